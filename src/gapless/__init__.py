@@ -1,0 +1,44 @@
+"""Gapless: a "what changed since?" API for SQLite and PostgreSQL tables, and exact mirrors of such APIs.
+
+The names in `__all__` are the whole Python API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+
+if TYPE_CHECKING:
+    from gapless.api.app import create_app
+    from gapless.loading import LoadResult, load
+    from gapless.mirroring import MirrorResult, VerifyResult, mirror, verify
+
+__all__ = [
+    "ConfigError",
+    "GaplessError",
+    "LoadResult",
+    "MirrorResult",
+    "TryAgainError",
+    "VerifyResult",
+    "create_app",
+    "load",
+    "mirror",
+    "verify",
+]
+
+# Imported on first use, so that a mirror run from cron does not pay for the server's libraries.
+_HOMES = {
+    "create_app": "gapless.api.app",
+    "load": "gapless.loading",
+    "LoadResult": "gapless.loading",
+    "mirror": "gapless.mirroring",
+    "MirrorResult": "gapless.mirroring",
+    "verify": "gapless.mirroring",
+    "VerifyResult": "gapless.mirroring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gapless' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

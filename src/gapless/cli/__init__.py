@@ -1,0 +1,1 @@
+"""The command line: a thin layer over library calls. A command imports its libraries when it runs."""

@@ -1,0 +1,46 @@
+"""The `gapless` command: its subcommands, and how a failure becomes a message and an exit code."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gapless.cli.common import say
+from gapless.errors import GaplessError
+
+app = typer.Typer(
+    name="gapless",
+    help='A "what changed since?" API for your tables, and exact mirrors of such APIs.',
+    epilog="Example: gapless init app.db && gapless serve",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gapless {version('gapless')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="gapless")
+    except GaplessError as error:
+        say(f"Error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        say(f"Error: {error}")
+        sys.exit(GaplessError.exit_code)

@@ -1,0 +1,120 @@
+"""Refuses settings that contradict each other. Those that contradict the database are found by `source.layout`."""
+
+import re
+from collections.abc import Iterator
+
+from gapless.config.model import Config, Jwt, Table
+from gapless.errors import ConfigError
+
+RESERVED_PATHS = ("/openapi.json", "/v1/changes", "/v1/catalog", "/v1/raw/tables")
+# A filter is a query parameter, so it cannot take the name of one that a list already has.
+_PARAMETERS = {"limit", "cursor", "offset", "starting_after", "updated_after", "checkpoint", "wait"}
+_DATE_PARAMETERS = {"start_date", "end_date"}
+
+
+def check(config: Config) -> None:
+    for name, table in config.tables.items():
+        _check_table(name, table)
+        _check_columns(name, table)
+    _check_names(config)
+    _check_paths(config)
+    if config.auth.jwt:
+        _check_jwt(config.auth.jwt)
+    for origin in config.cors_origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+            raise ConfigError(
+                f"{origin!r} in cors_origins is not an origin.", hint='Write it like "https://app.example.com".'
+            )
+
+
+def _check_table(name: str, table: Table) -> None:
+    if table.category in ("raw", "me"):
+        raise ConfigError(f"Table {name!r} has the category {table.category!r}, which is reserved.", "Pick another.")
+    segments = {"category": table.category, "list_name": table.position.list_name if table.position else None}
+    for setting, segment in segments.items():
+        if segment is not None and (segment in ("", ".", "..") or "/" in segment):
+            raise ConfigError(f"The {setting} of table {name!r} must be one part of a path, not {segment!r}.")
+    if table.columns is not None and table.hidden:
+        raise ConfigError(f"Table {name!r} has both `columns` and `hidden`.", hint="Keep one of them.")
+    if table.shared and table.owner_column:
+        raise ConfigError(
+            f"Table {name!r} is `shared` and has an `owner_column`.",
+            hint="Remove `shared` to keep owners apart, or `owner_column` to show every row to all of them.",
+        )
+    if table.owner_column is not None and "" in table.owner_column.split("."):
+        raise ConfigError(f"The owner_column of table {name!r} is incomplete.", 'Write "column" or "fk.column".')
+
+
+def _check_columns(name: str, table: Table) -> None:
+    feed = table.watermark
+    dated = [feed.date_column] if feed and feed.date_column else []
+    writable = feed.writable if feed else []
+    # Filtering on an unpublished column would reveal its values, one guess at a time.
+    for setting, columns in {"filters": table.filters, "date_column": dated, "writable": writable}.items():
+        for column in columns:
+            if not table.publishes(column):
+                raise ConfigError(
+                    f"Table {name!r} names {column!r} in `{setting}`, but does not publish that column.",
+                    hint=f"Publish it, or take it out of `{setting}`.",
+                )
+    for column in writable:
+        if column in (*dated, (table.owner_column or "").partition(".")[0]):
+            raise ConfigError(f"Column {column!r} of table {name!r} is its owner or date, so it cannot be writable.")
+    for column in table.filters:
+        if table.field_of(column) in _PARAMETERS | (_DATE_PARAMETERS if dated else set()):
+            raise ConfigError(
+                f"The filter {table.field_of(column)!r} of table {name!r} clashes with a query parameter.",
+                hint=f'Publish the column under another name: rename = {{ {column} = "…" }}.',
+            )
+
+
+def _check_names(config: Config) -> None:
+    """A scope opens one table, and a mirror names its tables by API name."""
+    taken: dict[tuple[str, str], str] = {}
+    for name, table in config.tables.items():
+        claims = [("name", feed.name) for feed in (table.watermark, table.position) if feed]
+        for setting, value in [("api_name", table.api_name), *claims]:
+            if (other := taken.setdefault((setting, value), name)) != name:
+                raise ConfigError(
+                    f"Tables {other!r} and {name!r} both have the {setting} {value!r}.",
+                    hint=f"Give one of them another `{setting}`.",
+                )
+
+
+def _paths(config: Config) -> Iterator[tuple[str, str]]:
+    for name, table in config.tables.items():
+        if table.category:
+            yield config.table_path(name), f"table {name!r}"
+        if table.watermark:
+            yield table.watermark.path, f"the watermark feed of {name!r}"
+        if table.position:
+            yield f"{table.position.path}/changes", f"the position feed of {name!r}"
+            yield f"{table.position.path}/{table.position.list_name}", f"the position list of {name!r}"
+
+
+def _check_paths(config: Config) -> None:
+    hint = "Set another `path`, `api_name` or `list_name`."
+    claimed = dict.fromkeys((*RESERVED_PATHS, "/v1/raw", "/_gapless"), "Gapless itself")
+    for path, claimant in _paths(config):
+        if not path.startswith("/") or {"", ".", ".."} & set(path.split("/")[1:]):
+            raise ConfigError(f"The path {path!r} of {claimant} is malformed.", hint='Write it like "/orders".')
+        if path in claimed:
+            raise ConfigError(f"The path {path!r} is claimed by both {claimed[path]} and {claimant}.", hint)
+        claimed[path] = claimant
+    # Below a watermark feed's path are its rows' ids.
+    feeds = [table.watermark.path for table in config.tables.values() if table.watermark]
+    for prefix in (*feeds, "/v1/raw", "/_gapless"):
+        for path, claimant in claimed.items():
+            if path.startswith(f"{prefix}/") and claimant != claimed[prefix]:
+                raise ConfigError(f"The path {path!r} of {claimant} is below {prefix!r} of {claimed[prefix]}.", hint)
+    if "tables" in config.tables and not config.tables["tables"].category:
+        raise ConfigError("The raw route of table 'tables' is the list of tables.", hint="Give it a `category`.")
+
+
+def _check_jwt(jwt: Jwt) -> None:
+    if (jwt.secret is None) == (jwt.jwks_url is None):
+        raise ConfigError("[auth.jwt] needs either `secret` or `jwks_url`, and not both.")
+    if jwt.secret is not None and len(jwt.secret.encode()) < 32:
+        raise ConfigError("The `secret` in [auth.jwt] is short enough to guess.", hint="Use 32 bytes or more.")
+    if jwt.jwks_url is not None and not jwt.jwks_url.startswith(("https://", "http://")):
+        raise ConfigError("The `jwks_url` in [auth.jwt] is not an https:// URL.")

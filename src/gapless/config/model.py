@@ -1,0 +1,102 @@
+"""The settings. `read_config` fills in every default that depends on another setting."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from gapless.errors import ConfigError, nearest
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Duration(float):
+    """Seconds, written like 90s, 5m, 1h or 45d."""
+
+    @classmethod
+    def parse(cls, text: object) -> "Duration":
+        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", text.lower()) if isinstance(text, str) else None
+        if not match or not 0 < (seconds := float(match[1]) * _UNITS[match[2]]) <= 36500 * 86400:
+            raise ValueError(f'{text!r} is not a duration like "90s", "5m", "1h" or "45d", of up to 100 years')
+        return cls(seconds)
+
+
+class WatermarkFeed(Struct, kw_only=True):
+    path: str = ""
+    name: str = ""
+    changed_field: Annotated[str, Meta(min_length=1)] = "updated_at"
+    date_column: str | None = None
+    writable: list[str] = []
+
+
+class PositionFeed(Struct, kw_only=True):
+    path: str = ""
+    name: str = ""
+    list_name: str = "items"
+    object: str = ""
+    not_permitted_code: Annotated[str, Meta(min_length=1)] = "not_permitted"
+    max_limit: Annotated[int, Meta(ge=1, le=100_000)] = 100
+
+
+class Table(Struct, kw_only=True):
+    """One `[tables.NAME]` section. Every setting names columns as the source does."""
+
+    category: str | None = None
+    api_name: str = ""
+    pk: Annotated[list[str], Meta(min_length=1)] | None = None
+    columns: Annotated[list[str], Meta(min_length=1)] | None = None
+    hidden: list[str] = []
+    rename: dict[str, Annotated[str, Meta(min_length=1)]] = {}
+    filters: list[str] = []
+    owner_column: str | None = None
+    shared: bool = False
+    deleted_when: str | None = None
+    poll: Duration | None = None
+    retention: Duration | None = None
+    watermark: WatermarkFeed | None = None
+    position: PositionFeed | None = None
+
+    @property
+    def owner_name(self) -> str | None:
+        """What keys call this table's owner: the last step of `owner_column`."""
+        return self.owner_column.rpartition(".")[2] if self.owner_column else None
+
+    def field_of(self, column: str) -> str:
+        return self.rename.get(column, column)
+
+    def publishes(self, column: str) -> bool:
+        return column not in self.hidden and (self.columns is None or column in self.columns)
+
+
+class Jwt(Struct, kw_only=True):
+    audience: Annotated[str, Meta(min_length=1)]
+    jwks_url: str | None = None
+    secret: str | None = None
+    issuer: str | None = None
+    owners: dict[str, str] = {}
+    scopes: list[str] = []
+
+
+class Auth(Struct, kw_only=True):
+    jwt: Jwt | None = None
+
+
+class Config(Struct, kw_only=True):
+    source: Annotated[str, Meta(min_length=1)]
+    store: Annotated[str, Meta(min_length=1)] = "gapless-store"
+    snapshot_ttl: Duration = Duration(3600)
+    cors_origins: list[str] = []
+    auth: Auth = field(default_factory=Auth)
+    tables: dict[str, Table] = {}
+
+    def select(self, names: list[str] | None) -> list[str]:
+        """The tables that a command was given, or all of them."""
+        for name in names or ():
+            if name not in self.tables:
+                raise ConfigError(f"The configuration has no table {name!r}.", hint=nearest(name, self.tables))
+        return list(dict.fromkeys(names or self.tables))
+
+    def table_path(self, name: str) -> str:
+        """Where the tables style serves a table."""
+        table = self.tables[name]
+        return f"/v1/{table.category}/{table.api_name}" if table.category else f"/v1/raw/{name}"

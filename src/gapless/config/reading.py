@@ -1,0 +1,107 @@
+"""Reads a configuration file into the model."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from gapless.config.checks import check
+from gapless.config.model import Config, Duration, Table
+from gapless.db import is_postgres
+from gapless.errors import ConfigError, nearest
+
+_POSITION_RETENTION = Duration(45 * 86400)
+
+
+def read_config(path: str | os.PathLike[str]) -> Config:
+    file = Path(path)
+    try:
+        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise ConfigError(
+            f"There is no configuration at {str(file)!r}.", hint="Write one with `gapless init`, or pass --config."
+        ) from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text.", hint="Save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"Cannot read {file}: {error}.") from None
+
+    document = _expand(document)
+    _refuse_unknown(document, inspect.type_info(Config), ())
+    if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
+        for name, table in tables.items():
+            _convert(table, Table, f"[tables.{name}]")
+    config: Config = _convert(document, Config, str(file))
+    config.source = _locate("source", config.source, file)
+    config.store = _locate("store", config.store, file)
+    for name, table in config.tables.items():
+        _fill_defaults(name, table)
+    check(config)
+    return config
+
+
+def _expand(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _expand(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item) for item in value]
+    return re.sub(r"\$\{(\w+)\}", _from_environment, value) if isinstance(value, str) else value
+
+
+def _from_environment(match: re.Match[str]) -> str:
+    if match[1] not in os.environ:
+        raise ConfigError(f"The configuration uses {match[0]}, which is not set.", hint=f"Export {match[1]}.")
+    return os.environ[match[1]]
+
+
+def _refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...]) -> None:
+    if not isinstance(value, dict):
+        return
+    if isinstance(shape, inspect.UnionType):
+        for option in shape.types:
+            _refuse_unknown(value, option, section)
+    elif isinstance(shape, inspect.DictType):
+        for name, item in value.items():
+            _refuse_unknown(item, shape.value_type, (*section, name))
+    elif isinstance(shape, inspect.StructType):
+        known = {setting.name: setting.type for setting in shape.fields}
+        for name, item in value.items():
+            if name not in known:
+                where = f" in [{'.'.join(section)}]" if section else ""
+                hint = nearest(name, known)
+                if shape.cls is Table and isinstance(item, dict):
+                    hint += f' A table in another schema is written [tables."{section[-1]}.{name}"].'
+                raise ConfigError(f"Unknown setting {name!r}{where}.", hint=hint)
+            _refuse_unknown(item, known[name], (*section, name))
+
+
+def _convert(value: Any, model: type, where: str) -> Any:
+    try:
+        return msgspec.convert(value, model, dec_hook=lambda _, text: Duration.parse(text))
+    except msgspec.ValidationError as error:
+        reason = str(error).replace("`$.", "`").replace("Object missing required field", "it needs the setting")
+        raise ConfigError(f"Bad setting in {where}: {reason}.") from None
+
+
+def _locate(setting: str, location: str, file: Path) -> str:
+    if is_postgres(location):
+        return location
+    if "://" in location:
+        raise ConfigError(f"`{setting}` is neither a path nor a postgresql:// URL.")
+    return str(file.absolute().parent / Path(location).expanduser())
+
+
+def _fill_defaults(name: str, table: Table) -> None:
+    table.api_name = table.api_name or name
+    if feed := table.watermark:
+        feed.path = feed.path or f"/{table.api_name}"
+        feed.name = feed.name or table.api_name
+    if position := table.position:
+        position.path = position.path or f"/v1/me/{table.api_name}"
+        position.name = position.name or table.api_name
+        position.object = position.object or table.api_name
+        table.retention = table.retention or _POSITION_RETENTION

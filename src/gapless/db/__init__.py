@@ -1,0 +1,26 @@
+"""What sources, stores and destinations share: quoting, connecting and the translation of driver errors."""
+
+
+def quote(*names: str) -> str:
+    """A (qualified) identifier, as SQLite, PostgreSQL and DuckDB all read it."""
+    return ".".join('"' + name.replace('"', '""') + '"' for name in names)
+
+
+def literal(text: str) -> str:
+    """A string constant, for the places in SQL that take no parameter."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def without_secrets(location: str) -> str:
+    """A database's path or URL, fit for a message."""
+    scheme, separator, rest = location.partition("://")
+    if not separator:
+        return location
+    credentials, at, address = rest.rpartition("@")
+    if "?" in credentials and "/" in credentials:  # the @ may be part of a password= parameter
+        credentials, at, address = "", "", credentials.rpartition("@")[2]
+    return f"{scheme}://{credentials.partition(':')[0]}{at}{address.partition('?')[0]}"

@@ -1,0 +1,50 @@
+"""Connecting to SQLite."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import apsw
+
+from gapless.errors import GaplessError, TryAgainError
+
+
+def connect(path: str | Path, *, create: bool = False, wait: float = 5) -> apsw.Connection:
+    """Open a database that waits up to `wait` seconds for a lock."""
+    db = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if create else 0))
+    db.set_busy_timeout(int(wait * 1000))
+    return db
+
+
+def is_idle(db: apsw.Connection) -> bool:
+    return not db.in_transaction
+
+
+@contextmanager
+def transaction(db: apsw.Connection, *, write: bool = False) -> Iterator[apsw.Connection]:
+    db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    try:
+        yield db
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:  # a full disk or an I/O error has rolled back already
+            db.execute("ROLLBACK")
+
+
+def translate(error: apsw.Error | OSError, what: str) -> GaplessError:
+    """Our error for the driver's. `what` names the database, as in "the source app.db"."""
+    if isinstance(error, apsw.BusyError | apsw.LockedError):
+        return TryAgainError(f"Another process has locked {what}.", hint="Try again when it has finished.")
+    if isinstance(error, apsw.FullError):
+        return TryAgainError(f"The disk that holds {what} is full.", hint="Free some space; nothing was lost.")
+    if isinstance(error, apsw.IOError | apsw.CantOpenError | apsw.ReadOnlyError | OSError):
+        return GaplessError(f"Cannot use {what}: {error}.", hint="Check its path, permissions and free disk space.")
+    return GaplessError(f"Cannot use {what}: {error}.")
+
+
+@contextmanager
+def translating(what: str) -> Iterator[None]:
+    try:
+        yield
+    except apsw.Error as error:
+        raise translate(error, what) from error

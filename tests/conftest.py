@@ -1,0 +1,65 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+from support.database import Database  # noqa: E402
+from support.postgres import Cluster, find_tools  # noqa: E402
+from support.site import Site  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skip a test whose program is not installed. In CI that is a failure."""
+
+    def check(found, hint):
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(hint)
+        return found
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def cluster(require):
+    require(find_tools(), "PostgreSQL is not installed: put initdb on PATH (on Debian, apt-get install postgresql)")
+    made = Cluster()
+    yield made
+    made.remove()
+
+
+@pytest.fixture
+def make_database(request, tmp_path):
+    """Makes an empty database of an engine: "sqlite", "postgres" or "duckdb"."""
+
+    def make(engine, name="app"):
+        if engine == "postgres":
+            return Database(request.getfixturevalue("cluster").create_database())
+        return Database(tmp_path / f"{name}.{'duckdb' if engine == 'duckdb' else 'db'}")
+
+    return make
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def source(request, make_database):
+    """An empty source. A test for one engine says @pytest.mark.parametrize("source", ["sqlite"], indirect=True)."""
+    return make_database(request.param)
+
+
+@pytest.fixture
+def site(source, tmp_path):
+    made = Site(tmp_path, source)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def sqlite_site(make_database, tmp_path):
+    made = Site(tmp_path, make_database("sqlite"))
+    yield made
+    made.close()

@@ -1,0 +1,1 @@
+"""Real databases, processes and HTTP clients for the tests."""

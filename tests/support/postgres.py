@@ -1,0 +1,71 @@
+"""A throwaway PostgreSQL cluster on loopback."""
+
+import glob
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def find_tools():
+    """The folder that holds initdb, or None."""
+    debian = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"), key=lambda path: int(Path(path).parts[-3]))
+    initdb = shutil.which("initdb") or (debian[-1] if debian else None)
+    return initdb and Path(initdb).resolve().parent
+
+
+class Cluster:
+    """Its databases belong to `app`, a role with no special rights. `postgres` is the superuser."""
+
+    def __init__(self, *, fsync=False):
+        self.tools = find_tools()
+        self.port = free_port()
+        self.home = Path(tempfile.mkdtemp(prefix="gapless-pg-"))
+        self.user = "postgres" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+        if self.user:
+            shutil.chown(self.home, self.user)
+        self.run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
+        with (self.home / "data/postgresql.conf").open("a") as settings:
+            settings.write(
+                f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
+                f"max_connections = 200\nfsync = {'on' if fsync else 'off'}\n"
+            )
+        self.start()
+        self.admin("CREATE ROLE app LOGIN")
+
+    def run(self, tool, *args):
+        subprocess.run([self.tools / tool, *args], user=self.user, cwd=self.home, check=True, stdout=subprocess.DEVNULL)
+
+    def start(self):
+        self.run("pg_ctl", "-D", "data", "-l", "log", "start")
+
+    def stop(self, mode="immediate"):
+        self.run("pg_ctl", "-D", "data", "-m", mode, "stop")
+
+    def url(self, database, role="app"):
+        return f"postgresql://{role}@127.0.0.1:{self.port}/{database}"
+
+    def admin(self, statement, database="postgres"):
+        with psycopg.connect(self.url(database, "postgres"), autocommit=True) as db:
+            db.execute(statement)
+
+    def create_database(self):
+        name = f"d{uuid.uuid4().hex[:12]}"
+        self.admin(f"CREATE DATABASE {name} OWNER app")
+        return self.url(name)
+
+    def remove(self):
+        if (self.home / "data/postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.home)
