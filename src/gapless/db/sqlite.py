@@ -1,11 +1,13 @@
 """Connecting to SQLite."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import apsw
 
+from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
 
 
@@ -48,3 +50,35 @@ def translating(what: str) -> Iterator[None]:
         yield
     except apsw.Error as error:
         raise translate(error, what) from error
+
+
+class File:
+    """Pooled connections to one database file. They are reopened after an error, and when the file is replaced."""
+
+    def __init__(self, path: Path, what: str, open_: Callable[[Path], apsw.Connection], size: int = 8) -> None:
+        self.path = path
+        self._what = what
+        self._pool = Pool(lambda: open_(path), is_idle, size)
+        self._inode = 0
+
+    def inode(self) -> int:
+        try:
+            return os.stat(self.path).st_ino
+        except OSError:
+            return 0
+
+    @contextmanager
+    def connection(self) -> Iterator[apsw.Connection]:
+        if (inode := self.inode()) != self._inode:
+            self._inode = inode
+            self.close()
+        try:
+            with self._pool.connection() as db:
+                yield db
+        except apsw.Error as error:
+            if not isinstance(error, apsw.BusyError):
+                self.close()
+            raise translate(error, self._what) from error
+
+    def close(self) -> None:
+        self._pool.close()

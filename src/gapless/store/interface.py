@@ -1,0 +1,174 @@
+"""What every store engine offers. Methods block, are thread-safe, and raise only `GaplessError`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from gapless.errors import TryAgainError
+from gapless.store.model import Frame, Key, NewVersion, Page, Selection, State, Tally, Usage, Version
+
+
+class PassRunningError(TryAgainError):
+    def __init__(self, table: str) -> None:
+        super().__init__(f"Another process is in a pass over table {table!r}.", hint="Try again when it has finished.")
+
+
+class View(Protocol):
+    """One table, in one snapshot of the store. Its owner arguments take None for all owners."""
+
+    state: State
+
+    def tally(self, owner: bytes | None) -> Tally:
+        """How many live rows an owner has, and when they last changed."""
+
+    def by_stamp(
+        self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
+    ) -> Page:
+        """The versions that were current at the horizon `at` and are stamped after `after`, oldest first."""
+
+    def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
+        """The live rows with a key after `after`, in the order of their keys."""
+
+    def count(self, selection: Selection) -> int:
+        """How many live rows match."""
+
+    def find(self, key: bytes, owner: bytes | None) -> Version | None:
+        """A key's current version, which may be a tombstone."""
+
+    def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
+        """The keys whose current version is a tombstone stamped after `after`, oldest first."""
+
+    def owners_changed(self, after: int) -> list[bytes]: ...
+
+
+class Writer(Protocol):
+    """One table, in the one transaction that may change it. Nothing is seen before it commits."""
+
+    state: State
+    # Changes when the engine may have lost commits, as in a failover. The next pass then expires all checkpoints.
+    lineage: str
+
+    def current(self, keys: Sequence[bytes]) -> list[Version]:
+        """The versions of these keys that are not replaced, for every owner."""
+
+    def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        """The first stamps in a range whose versions are neither tombstones nor replaced."""
+
+    def stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        """The first stamps in a range."""
+
+    def fetch(self, stamps: Sequence[int]) -> list[Version]: ...
+
+    def append(self, versions: Sequence[NewVersion]) -> None: ...
+
+    def replace(self, stamps: Sequence[int], at: int) -> None:
+        """Mark versions as replaced, and as outdated unless they are already."""
+
+    def outdate(self, stamps: Sequence[int], at: int) -> None: ...
+
+    def rewrite(self, versions: Sequence[tuple[Any, ...]]) -> None:
+        """Overwrite versions in place. Each is given as its stamp, its body and its facets."""
+
+    def set_facets(self, count: int) -> None:
+        """Have this many indexed facets. New ones are null; what the dropped ones held is gone."""
+
+    def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
+        """Add to these owners' counts of live rows, and note that they changed."""
+
+    def prune(self, replaced: int, deleted: int, limit: int) -> tuple[int, int]:
+        """Forget up to `limit` versions replaced by `replaced`, and as many tombstones stamped by `deleted`.
+
+        The oldest go first. Returns how many went, and the latest time at which one of the former was replaced.
+        """
+
+    def clear(self) -> None:
+        """Forget every version and tally."""
+
+    def save(self, state: State) -> None: ...
+
+
+class Keys(Protocol):
+    """API keys and rate counts. No pass can block them."""
+
+    def add(self, key: Key, digest: bytes) -> bool:
+        """False if the name is taken."""
+
+    def replace(self, key: Key) -> None: ...
+
+    def remove(self, key: Key) -> None: ...
+
+    def all(self) -> list[Key]:
+        """In the order of their names."""
+
+    def find(self, digest: bytes) -> Key | None: ...
+
+    def count(self, subject: str) -> Usage:
+        """Count one request. A new hour starts unless the clock is within the subject's present one."""
+
+    def usage(self, subjects: Sequence[str]) -> dict[str, Usage]: ...
+
+    def forget(self, before: int) -> None:
+        """Drop the counts of subjects that are not keys and made their last request before this."""
+
+
+class Syncs(Protocol):
+    """When each table last changed for each audience (see `sequencer.syncs`).
+
+    Times rise strictly over all tables, in the order in which they become visible.
+    """
+
+    def record(self, table: str, audiences: Sequence[bytes], upto: int | None = None) -> None:
+        """Give these audiences a new time. With `upto`, only if it is past `recorded(table)`, which it becomes."""
+
+    def recorded(self, table: str) -> int: ...
+
+    def times(self, wanted: Sequence[tuple[str, bytes]]) -> dict[str, int]:
+        """For each table, the latest time of its given audiences, all from one snapshot."""
+
+    def latest(self) -> int: ...
+
+    def after(self, time: int, limit: int) -> list[tuple[str, bytes]]:
+        """Tables and audiences with a later time."""
+
+
+class Notes(Protocol):
+    """Small records that workers leave for `status`, the console and the metrics. Losing them harms no feed."""
+
+    def put(self, kind: str, notes: Mapping[str, bytes]) -> None: ...
+
+    def get(self, kind: str) -> dict[str, bytes]: ...
+
+    def remove(self, kind: str, names: Sequence[str]) -> None: ...
+
+
+class Store(Protocol):
+    id: str  # 16 hexadecimal digits
+    secret: bytes  # 32 bytes that seal cursors
+    # Whether it is on this machine: then small reads and rate counts need no thread, and no other machine serves it.
+    local: bool
+
+    @property
+    def keys(self) -> Keys: ...
+
+    @property
+    def syncs(self) -> Syncs: ...
+
+    @property
+    def notes(self) -> Notes: ...
+
+    def now(self) -> int:
+        """The time that all servers of this store share. It does not block."""
+
+    def read(self, table: str) -> AbstractContextManager[View]:
+        """A table that was never written has an empty state."""
+
+    def write(self, table: str, wait: float) -> AbstractContextManager[Writer]:
+        """Take the table's lock, or raise PassRunningError after `wait` seconds. Leaving the block commits, durably.
+
+        The lock blocks no reader and no other table. A writer that loses it cannot commit.
+        """
+
+    def size(self) -> int:
+        """Bytes on disk."""
+
+    def close(self) -> None: ...

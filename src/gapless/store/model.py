@@ -1,0 +1,115 @@
+"""What a store holds."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from gapless.config.spec import Layout, Spec
+
+PAGE_BYTES = 64 * 2**20
+
+
+class State(Struct, kw_only=True):
+    """All that is known of a table apart from its rows. It is stored as JSON, and changes with them."""
+
+    spec: Spec | None = None  # the settings that the rows were rendered under
+    layout: Layout | None = None  # None until the table has been read in
+    retired: list[str] = []  # digests of the specs that it had before
+
+    horizon: int = 0  # every change is stamped up to here
+    floor: int = 0  # deletions stamped up to here may be forgotten
+    expired: int = 0  # the floor that the last expiry set; 0 if there has been none
+    pruned: int = 0  # snapshots before here may lack versions
+    changed: int = 0  # the horizon of the last pass that changed a row
+    renewed: int = 0  # the horizon of the last pass that every reader must hear of
+    clock: int = 0  # what the clock said when the horizon last moved
+    rescanned: int = 0  # what it said when the last rescan began
+
+    rows: int = 0
+    changes: int = 0  # how many have been published in all
+    widest: int = 0  # bytes in the largest body so far
+
+    bookmark: str = ""  # the source's own note of how far its queue has been read
+    lineage: str = ""  # see Writer.lineage
+    fault: str | None = None  # why the last pass failed, with the remedy
+    missing: bool = False  # whether that was because the source has no such table
+
+
+class Version(NamedTuple):
+    """One state of one row, as one owner sees it.
+
+    It is *current* until the next version of its key for the same owner *replaces* it. For a reader of all owners
+    it is *outdated* as soon as its key has a newer version for any owner.
+    """
+
+    stamp: int
+    key: bytes
+    owner: bytes | None
+    deleted: bool
+    outdated: int | None
+    body: bytes
+
+
+# A Version's fields, followed by one value for each facet.
+NewVersion = tuple[Any, ...]
+
+
+class Selection(Struct, kw_only=True):
+    """Which rows a read is about. Facets are the values that filters compare, numbered from 0."""
+
+    owner: bytes | None = None  # None for all owners
+    equal: dict[int, bytes] = {}
+    between: tuple[int, bytes, bytes] | None = None  # a facet, and its least and greatest value
+
+
+class Frame(Struct, frozen=True):
+    """What a style adds to each stored body as a page is joined."""
+
+    opening: bytes | None = None  # replaces the "{"
+    closing: tuple[bytes, bytes] | None = None  # for a live and a deleted row: then the stamp's second and "}" follow
+
+
+class Page(Struct, kw_only=True):
+    rows: bytes = b""  # JSON objects, joined by commas
+    count: int = 0
+    more: bool = False
+    last_stamp: int = 0  # by_stamp only
+    last_key: bytes = b""  # by_key only
+
+
+class Tally(NamedTuple):
+    rows: int
+    changed: int
+
+
+class Key(Struct, kw_only=True):
+    """An API key, without its secret."""
+
+    id: str
+    name: str
+    raw: bool = False
+    categories: list[str] = []
+    tables: list[str] = []
+    scopes: list[str] = []
+    owners: dict[str, str] = {}
+    expires: int | None = None
+    rate_limit: int | None = None
+    disabled: bool = False
+
+
+class Usage(NamedTuple):
+    used: int
+    resets: int
+    last_request: int
+
+
+def fitting(sizes: Iterable[int]) -> int:
+    """How many rows of these sizes go on one page. A row too large for any page goes alone."""
+    count = total = 0
+    for size in sizes:
+        total += size
+        if total > PAGE_BYTES:
+            break
+        count += 1
+    return max(count, 1)

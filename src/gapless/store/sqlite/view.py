@@ -1,0 +1,137 @@
+"""Reads pages from a table's file. SQLite joins the bytes, so Python handles no single row."""
+
+from typing import Any
+
+import apsw
+import msgspec
+
+from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version, fitting
+
+VERSION = "stamp, key, owner, deleted, outdated, body"
+_LIVE = "replaced IS NULL AND NOT deleted"
+_FEW = 2000  # entries of an index that are cheaper to sort than to look for in another order
+
+_decode_state = msgspec.json.Decoder(State).decode
+
+
+def read_state(db: apsw.Connection) -> State:
+    return _decode_state(db.execute("SELECT state FROM state").get)
+
+
+class SqliteView:
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db = db
+        self.state = read_state(db)
+
+    def tally(self, owner: bytes | None) -> Tally:
+        if owner is None:
+            return Tally(self.state.rows, self.state.changed)
+        return Tally(*(self._db.execute("SELECT rows, changed FROM owners WHERE owner = ?", (owner,)).get or (0, 0)))
+
+    def by_stamp(
+        self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
+    ) -> Page:
+        terms, values = _terms(selection)
+        # Every index ends in the stamp, so that of any equality gives its matches in order.
+        ordered = next((index for index, term in terms.items() if "BETWEEN" not in term), None)
+        index = ordered if len(terms) == bool(ordered) else self._narrowest(terms, values) or ordered
+        end = "outdated" if selection.owner is None else "replaced"
+        conditions = ["stamp <= :at", f"({end} IS NULL OR {end} > :at)", *([] if tombstones else ["NOT deleted"])]
+        rows, count, more, last = self._page(
+            "stamp", index, [*terms.values(), *conditions], {**values, "at": at, "after": after}, frame, limit
+        )
+        return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+
+    def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
+        terms, values = _terms(selection)
+        filters = {index: term for index, term in terms.items() if index != "by_owner"}
+        index = self._narrowest(filters, values) or ("by_key" if selection.owner is None else "by_owner_key")
+        rows, count, more, last = self._page(
+            "key", index, [*terms.values(), _LIVE], {**values, "after": after}, frame, limit
+        )
+        return Page(rows=rows, count=count, more=more, last_key=last or b"")
+
+    def count(self, selection: Selection) -> int:
+        if not (selection.equal or selection.between):
+            return self.tally(selection.owner).rows
+        terms, values = _terms(selection)
+        index = self._narrowest(terms, values) or next(iter(terms))
+        conditions = " AND ".join([*terms.values(), _LIVE])
+        return int(self._db.execute(f"SELECT count(*) FROM versions INDEXED BY {index} WHERE {conditions}", values).get)
+
+    def find(self, key: bytes, owner: bytes | None) -> Version | None:
+        found = self._db.execute(
+            f"SELECT {VERSION} FROM versions INDEXED BY by_key WHERE key = :key AND {_current_for(owner)}",
+            {"key": key, "owner": owner},
+        ).get
+        return found and Version(*found)  # type: ignore[no-any-return]
+
+    def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
+        values = {"after": after, "owner": owner}
+        terms = {"tombstones": "deleted AND stamp > :after", "by_owner": "owner = :owner AND stamp > :after"}
+        index = "tombstones" if owner is None else self._narrowest(terms, values) or "tombstones"
+        found = self._db.execute(
+            f"SELECT key FROM versions INDEXED BY {index}"
+            f" WHERE deleted AND stamp > :after AND {_current_for(owner)} ORDER BY stamp",
+            values,
+        )
+        return [key for (key,) in found]
+
+    def owners_changed(self, after: int) -> list[bytes]:
+        return [owner for (owner,) in self._db.execute("SELECT owner FROM owners WHERE changed > ?", (after,))]
+
+    def _narrowest(self, terms: dict[str, str], values: dict[str, Any]) -> str | None:
+        """An index in which few entries match. SQLite's planner cannot know that one owner or value is rare."""
+        for index, term in terms.items():
+            probe = f"SELECT 1 FROM versions INDEXED BY {index} WHERE {term} LIMIT 1 OFFSET {_FEW}"
+            if not self._db.execute(probe, values).get:
+                return index
+        return None
+
+    def _page(
+        self, order: str, index: str | None, conditions: list[str], values: dict[str, Any], frame: Frame, limit: int
+    ) -> tuple[bytes, int, bool, Any]:
+        using = f"INDEXED BY {index}" if index else "NOT INDEXED"
+        matching = f"FROM versions {using} WHERE {' AND '.join(conditions)} AND {order} > :after"
+        first = f"{matching} ORDER BY {order} LIMIT :limit"
+        values["limit"] = limit
+        if limit * self.state.widest > PAGE_BYTES:
+            sizes = self._db.execute(f"SELECT length(body) {first}", values).fetchall()
+            values["limit"] = fitting(size for (size,) in sizes)
+        rows, count, last = self._db.execute(
+            f"SELECT CAST(group_concat(item, ',') AS BLOB), count(*), max({order})"
+            f" FROM (SELECT {order}, {_framed(frame, values)} AS item {first})",
+            values,
+        ).get
+        full = count == values["limit"]
+        more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
+        return rows or b"", count, more, last
+
+
+def _terms(selection: Selection) -> tuple[dict[str, str], dict[str, Any]]:
+    """The selection's conditions, each under the name of its index, and their values."""
+    terms: dict[str, str] = {}
+    values: dict[str, Any] = {}
+    if selection.owner is not None:
+        terms["by_owner"], values["owner"] = "owner = :owner", selection.owner
+    for facet, value in selection.equal.items():
+        terms[f"by_f{facet}"], values[f"f{facet}"] = f"f{facet} = :f{facet}", value
+    if selection.between:
+        facet, values["least"], values["greatest"] = selection.between
+        terms[f"by_f{facet}"] = f"f{facet} BETWEEN :least AND :greatest"
+    return terms, values
+
+
+def _current_for(owner: bytes | None) -> str:
+    return "replaced IS NULL AND " + ("outdated IS NULL" if owner is None else "owner = :owner")
+
+
+def _framed(frame: Frame, values: dict[str, Any]) -> str:
+    item = "body"
+    if frame.closing:
+        values["live"], values["dead"] = frame.closing
+        item = "concat(substr(body, 1, length(body) - 1), iif(deleted, :dead, :live), stamp / 1000000, '}')"
+    if frame.opening:
+        values["opening"] = frame.opening
+        item = f"concat(:opening, substr({item}, 2))"
+    return item

@@ -1,0 +1,107 @@
+"""Changes a table's file, inside the transaction that holds its lock."""
+
+from collections.abc import Mapping, Sequence
+from itertools import starmap
+from typing import Any
+
+import apsw
+import msgspec
+
+from gapless.store.model import NewVersion, State, Version
+from gapless.store.sqlite.view import VERSION, read_state
+
+_STAMPS = "(SELECT value FROM json_each(?))"
+
+
+class SqliteWriter:
+    lineage = ""  # a file does not go back in time by itself
+
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db = db
+        self.state = read_state(db)
+
+    def current(self, keys: Sequence[bytes]) -> list[Version]:
+        if not keys:
+            return []
+        found = self._db.execute(
+            f"SELECT {VERSION} FROM carray(?) CROSS JOIN versions INDEXED BY by_key ON key = value AND replaced IS NULL",
+            (apsw.carray(tuple(keys)),),
+        )
+        return list(starmap(Version, found))
+
+    def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        return self._stamps("replaced IS NULL AND NOT deleted", after, upto, limit)
+
+    def stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        return self._stamps("true", after, upto, limit)
+
+    def _stamps(self, condition: str, after: int, upto: int, limit: int) -> list[int]:
+        found = self._db.execute(
+            "SELECT json_group_array(stamp) FROM (SELECT stamp FROM versions NOT INDEXED"
+            f" WHERE stamp > ? AND stamp <= ? AND {condition} ORDER BY stamp LIMIT ?)",
+            (after, upto, limit),
+        ).get
+        return msgspec.json.decode(found, type=list[int])
+
+    def fetch(self, stamps: Sequence[int]) -> list[Version]:
+        found = self._db.execute(f"SELECT {VERSION} FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
+        return list(starmap(Version, found))
+
+    def append(self, versions: Sequence[NewVersion]) -> None:
+        if versions:
+            width = len(versions[0])
+            facets = "".join(f", f{facet}" for facet in range(width - len(Version._fields)))
+            self._db.executemany(f"INSERT INTO versions ({VERSION}{facets}) VALUES ({','.join('?' * width)})", versions)
+
+    def replace(self, stamps: Sequence[int], at: int) -> None:
+        self._db.execute(
+            f"UPDATE versions SET replaced = ?1, outdated = coalesce(outdated, ?1) WHERE stamp IN {_STAMPS}",
+            (at, _json(stamps)),
+        )
+
+    def outdate(self, stamps: Sequence[int], at: int) -> None:
+        self._db.execute(f"UPDATE versions SET outdated = ? WHERE stamp IN {_STAMPS}", (at, _json(stamps)))
+
+    def rewrite(self, versions: Sequence[tuple[Any, ...]]) -> None:
+        if versions:
+            facets = "".join(f", f{facet} = ?{facet + 3}" for facet in range(len(versions[0]) - 2))
+            self._db.executemany(f"UPDATE versions SET body = ?2{facets} WHERE stamp = ?1", versions)
+
+    def set_facets(self, count: int) -> None:
+        present = self._db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get
+        for facet in range(count, present):
+            self._db.execute(f"DROP INDEX by_f{facet}; ALTER TABLE versions DROP COLUMN f{facet}")
+        for facet in range(present, count):
+            self._db.execute(
+                f"ALTER TABLE versions ADD COLUMN f{facet} BLOB;"
+                f"CREATE INDEX by_f{facet} ON versions (f{facet}) WHERE f{facet} IS NOT NULL"
+            )
+
+    def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
+        self._db.executemany(
+            "INSERT INTO owners VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET rows = rows + ?2, changed = ?3",
+            ((owner, added, changed) for owner, added in rows.items()),
+        )
+
+    def prune(self, replaced: int, deleted: int, limit: int) -> tuple[int, int]:
+        times = self._db.execute(
+            "DELETE FROM versions WHERE stamp IN"
+            " (SELECT stamp FROM versions WHERE replaced <= ? ORDER BY replaced LIMIT ?) RETURNING replaced",
+            (replaced, limit),
+        ).fetchall()
+        self._db.execute(
+            "DELETE FROM versions WHERE stamp IN"
+            " (SELECT stamp FROM versions INDEXED BY tombstones WHERE deleted AND stamp <= ? ORDER BY stamp LIMIT ?)",
+            (deleted, limit),
+        )
+        return len(times) + self._db.changes(), max((time for (time,) in times), default=0)
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM versions; DELETE FROM owners")
+
+    def save(self, state: State) -> None:
+        self._db.execute("UPDATE state SET state = ?", (msgspec.json.encode(state),))
+
+
+def _json(stamps: Sequence[int]) -> str:
+    return msgspec.json.encode(stamps).decode()
