@@ -118,7 +118,8 @@ def _terms(selection: Selection) -> tuple[dict[str, str], dict[str, Any]]:
         terms[f"by_f{facet}"], values[f"f{facet}"] = f"f{facet} = :f{facet}", value
     if selection.between:
         facet, values["least"], values["greatest"] = selection.between
-        terms[f"by_f{facet}"] = f"f{facet} BETWEEN :least AND :greatest"
+        exact = f"f{facet} = :f{facet} AND " if facet in selection.equal else ""
+        terms[f"by_f{facet}"] = f"{exact}f{facet} BETWEEN :least AND :greatest"
     return terms, values
 
 

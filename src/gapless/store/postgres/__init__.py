@@ -1,0 +1,65 @@
+"""The PostgreSQL store: the schema `gapless_store`, shared by any number of servers.
+
+Nothing outlives a transaction, neither a setting nor a lock, so it works through a transaction-mode pooler.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gapless.clock import Clock
+from gapless.store.postgres.catalog import PostgresKeys, PostgresNotes, PostgresSyncs
+from gapless.store.postgres.database import Database, Lane
+from gapless.store.postgres.locks import PassLocks
+from gapless.store.postgres.ranges import PLAIN_PLANS
+from gapless.store.postgres.view import FIND_TABLE, PostgresView
+from gapless.store.postgres.writer import LINEAGE, PostgresWriter
+
+# A reader takes no lock that matters, but the snapshot of a frozen one would hold back VACUUM.
+_BEGIN_READ = f"""
+    BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
+    SET LOCAL idle_in_transaction_session_timeout = '30s';
+    {PLAIN_PLANS}
+"""
+
+_SIZE = """
+    SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
+    WHERE relnamespace = 'gapless_store'::regnamespace AND relkind = 'r'
+"""
+
+
+class PostgresStore:
+    local = False
+
+    def __init__(self, url: str, clock: Clock | None = None) -> None:
+        database = Database(url)
+        self.id, self.secret = database.id, database.secret
+        self._clock = clock or database.clock.now
+        # Each kind of work has connections of its own, so that slow passes starve neither reads nor rate counts.
+        self._reads = Lane(database, size=8)
+        self._catalog = Lane(database, size=4)
+        self._locks = PassLocks(passes=Lane(database, size=8), heartbeats=Lane(database, size=1))
+        self.keys = PostgresKeys(self._catalog, self._clock)
+        self.syncs = PostgresSyncs(self._catalog, self._clock)
+        self.notes = PostgresNotes(self._catalog)
+
+    def now(self) -> int:
+        return self._clock()
+
+    @contextmanager
+    def read(self, table: str) -> Iterator[PostgresView]:
+        with self._reads.transaction() as transaction:
+            (found,) = transaction.begin(_BEGIN_READ, [FIND_TABLE], {"table": table})
+            yield PostgresView(transaction, found)
+
+    @contextmanager
+    def write(self, table: str, wait: float) -> Iterator[PostgresWriter]:
+        with self._locks.hold(table, wait, then=[FIND_TABLE, LINEAGE]) as (transaction, (found, [(lineage,)])):
+            yield PostgresWriter(transaction, table, found, lineage)
+
+    def size(self) -> int:
+        return int(self._reads.run(_SIZE)[0][0])
+
+    def close(self) -> None:
+        self._locks.close()
+        self._reads.close()
+        self._catalog.close()

@@ -1,0 +1,171 @@
+"""What the PostgreSQL store keeps beside its tables: keys, rate counts, sync times and notes.
+
+Every method is one statement, so no row stays locked while PostgreSQL waits for a process (see `Lane.run`).
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from gapless.clock import HOUR, Clock
+from gapless.store.model import Key, Usage
+from gapless.store.postgres.database import Lane
+
+_decode_key = msgspec.json.Decoder(Key).decode
+
+_SAME_HOUR = f"%(now)s < old.resets AND %(now)s > old.resets - {2 * HOUR}"
+_COUNT = f"""
+    INSERT INTO gapless_store.rates AS old VALUES (%(subject)s, 1, %(now)s + {HOUR}, %(now)s)
+    ON CONFLICT (subject) DO UPDATE SET
+        used = CASE WHEN {_SAME_HOUR} THEN old.used + 1 ELSE 1 END,
+        resets = CASE WHEN {_SAME_HOUR} THEN old.resets ELSE excluded.resets END,
+        last_request = excluded.last_request
+    RETURNING used, resets, last_request
+"""
+
+# The one row of last_sync stays locked until the commit, so times become visible in the order in which they rise.
+_RECORD = """
+    WITH advanced AS (
+        INSERT INTO gapless_store.recorded AS old SELECT %(table)s, %(upto)s WHERE %(upto)s IS NOT NULL
+        ON CONFLICT (table_name) DO UPDATE SET upto = excluded.upto WHERE old.upto < excluded.upto
+        RETURNING true
+    ), issued AS (
+        UPDATE gapless_store.last_sync SET time = greatest(time + 1, %(earliest)s)
+        WHERE %(upto)s IS NULL OR EXISTS (SELECT FROM advanced)
+        RETURNING time
+    ), stored AS (
+        INSERT INTO gapless_store.syncs SELECT %(table)s, unnest(%(audiences)s::bytea[]), time FROM issued
+        ON CONFLICT (table_name, audience) DO UPDATE SET time = excluded.time
+    )
+    SELECT time FROM issued
+"""
+
+_TIMES = """
+    SELECT table_name, max(time)
+    FROM unnest(%(tables)s::text[], %(audiences)s::bytea[]) AS wanted (table_name, audience), LATERAL (
+        SELECT time FROM gapless_store.syncs WHERE (table_name, audience) = (wanted.table_name, wanted.audience) LIMIT 1
+    ) AS found
+    GROUP BY table_name
+"""
+
+
+def _hashed(subject: str) -> bytes:
+    return hashlib.sha256(subject.encode(errors="surrogatepass")).digest()
+
+
+class PostgresKeys:
+    def __init__(self, lane: Lane, clock: Clock) -> None:
+        self._run = lane.run
+        self._clock = clock
+
+    def add(self, key: Key, digest: bytes) -> bool:
+        added = self._run(
+            "INSERT INTO gapless_store.keys VALUES (%(name)s, %(digest)s, %(subject)s, %(key)s)"
+            " ON CONFLICT DO NOTHING RETURNING true",
+            name=key.name,
+            digest=digest,
+            subject=_hashed(key.id),
+            key=msgspec.json.encode(key),
+        )
+        return bool(added)
+
+    def replace(self, key: Key) -> None:
+        self._run(
+            "UPDATE gapless_store.keys SET key = %(key)s WHERE name = %(name)s",
+            name=key.name,
+            key=msgspec.json.encode(key),
+        )
+
+    def remove(self, key: Key) -> None:
+        self._run("DELETE FROM gapless_store.keys WHERE name = %(name)s", name=key.name)
+
+    def all(self) -> list[Key]:
+        return [_decode_key(key) for (key,) in self._run("SELECT key FROM gapless_store.keys ORDER BY name")]
+
+    def find(self, digest: bytes) -> Key | None:
+        found = self._run("SELECT key FROM gapless_store.keys WHERE digest = %(digest)s", digest=digest)
+        return _decode_key(found[0][0]) if found else None
+
+    def count(self, subject: str) -> Usage:
+        # Waiting for the disk with the row locked would cap a key at one request for each flush.
+        return Usage(*self._run(_COUNT, durable=False, subject=_hashed(subject), now=self._clock())[0])
+
+    def usage(self, subjects: Sequence[str]) -> dict[str, Usage]:
+        named = {_hashed(subject): subject for subject in subjects}
+        found = self._run("SELECT * FROM gapless_store.rates WHERE subject = ANY (%(all)s::bytea[])", all=[*named])
+        return {named[subject]: Usage(*usage) for subject, *usage in found}
+
+    def forget(self, before: int) -> None:
+        self._run(
+            "DELETE FROM gapless_store.rates"
+            " WHERE last_request < %(before)s AND subject NOT IN (SELECT subject FROM gapless_store.keys)",
+            durable=False,
+            before=before,
+        )
+
+
+class PostgresSyncs:
+    def __init__(self, lane: Lane, clock: Clock) -> None:
+        self._run = lane.run
+        self._clock = clock
+        # A failover can lose times that clients have seen, and the new primary's clock may be behind them.
+        # So a process issues no time before one that it has met.
+        self._seen = 0
+
+    def _see(self, *times: int) -> None:
+        self._seen = max((self._seen, *times))
+
+    def record(self, table: str, audiences: Sequence[bytes], upto: int | None = None) -> None:
+        earliest = max(self._clock(), self._seen + 1)
+        for (time,) in self._run(_RECORD, table=table, audiences=[*{*audiences}], upto=upto, earliest=earliest):
+            self._see(time)
+
+    def recorded(self, table: str) -> int:
+        found = self._run("SELECT upto FROM gapless_store.recorded WHERE table_name = %(table)s", table=table)
+        return int(found[0][0]) if found else 0
+
+    def times(self, wanted: Sequence[tuple[str, bytes]]) -> dict[str, int]:
+        tables, audiences = [table for table, _ in wanted], [audience for _, audience in wanted]
+        times: dict[str, int] = dict(self._run(_TIMES, tables=tables, audiences=audiences))
+        self._see(*times.values())
+        return times
+
+    def latest(self) -> int:
+        [(time,)] = self._run("SELECT time FROM gapless_store.last_sync")
+        self._see(time)
+        return int(time)
+
+    def after(self, time: int, limit: int) -> list[tuple[str, bytes]]:
+        return self._run(
+            "SELECT table_name, audience FROM gapless_store.syncs WHERE time > %(time)s ORDER BY time LIMIT %(limit)s",
+            time=time,
+            limit=limit,
+        )
+
+
+class PostgresNotes:
+    def __init__(self, lane: Lane) -> None:
+        self._run = lane.run
+
+    def put(self, kind: str, notes: Mapping[str, bytes]) -> None:
+        names = sorted(notes)  # two workers lock the rows in one order, and cannot deadlock
+        self._run(
+            "INSERT INTO gapless_store.notes SELECT %(kind)s, * FROM unnest(%(names)s::text[], %(notes)s::bytea[])"
+            " ON CONFLICT (kind, name) DO UPDATE SET note = excluded.note",
+            durable=False,
+            kind=kind,
+            names=names,
+            notes=[notes[name] for name in names],
+        )
+
+    def get(self, kind: str) -> dict[str, bytes]:
+        return dict(self._run("SELECT name, note FROM gapless_store.notes WHERE kind = %(kind)s", kind=kind))
+
+    def remove(self, kind: str, names: Sequence[str]) -> None:
+        self._run(
+            "DELETE FROM gapless_store.notes WHERE kind = %(kind)s AND name = ANY (%(names)s::text[])",
+            durable=False,
+            kind=kind,
+            names=[*names],
+        )

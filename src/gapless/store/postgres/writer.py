@@ -1,0 +1,175 @@
+"""Changes a table's versions, inside the transaction that holds its lock.
+
+Nothing here takes a lock that a reader would wait for, which rules out TRUNCATE, ALTER TABLE and DROP INDEX.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from gapless.errors import GaplessError
+from gapless.store.model import NewVersion, State, Version
+from gapless.store.postgres.database import Rows, Transaction
+from gapless.store.postgres.ranges import facet_column
+from gapless.store.postgres.view import LIVE, VERSION, decode_state
+
+# Promoting a standby and recovering to a point in time both start a new timeline. Restoring a dump makes the tables
+# anew, in this cluster or another. A restart changes none of these, even after a crash.
+LINEAGE = """
+    SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), db.oid, store.tableoid)
+    FROM pg_control_system(), pg_database AS db, gapless_store.store
+    WHERE datname = current_database()
+"""
+
+# An owner and a key share one index entry, which PostgreSQL limits to about 2,700 bytes.
+LONGEST = {"key": 2048, "owner": 512}
+
+_TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "bytea[]"]
+_FIELDS = len(Version._fields)
+
+
+class PostgresWriter:
+    def __init__(self, transaction: Transaction, table: str, found: Rows, lineage: str) -> None:
+        self._transaction = transaction
+        self._execute, self._query = transaction.execute, transaction.query
+        self._table = table
+        self._number, self._facets, state = found[0] if found else self._create()
+        self._versions = f"gapless_store.versions_{self._number}"
+        self._owners = f"gapless_store.owners_{self._number}"
+        self.state = decode_state(state)
+        self.lineage = lineage
+
+    def _create(self) -> tuple[Any, ...]:
+        [(number, facets, state)] = self._query(
+            "INSERT INTO gapless_store.tables (name) VALUES ($1) RETURNING number, facets, state", self._table
+        )
+        # Bodies stay uncompressed while they fit a block, since every read would have to unpack them.
+        self._execute(
+            f"CREATE TABLE gapless_store.versions_{number} (LIKE gapless_store.versions_0 INCLUDING ALL)"
+            " WITH (toast_tuple_target = 8160, autovacuum_vacuum_scale_factor = 0.05);"
+            f"CREATE TABLE gapless_store.owners_{number} (LIKE gapless_store.owners_0 INCLUDING ALL)"
+        )
+        return number, facets, state
+
+    def current(self, keys: Sequence[bytes]) -> list[Version]:
+        if not keys:
+            return []
+        found = self._query(
+            f"SELECT {VERSION} FROM {self._versions} WHERE key = ANY ($1) AND replaced IS NULL", [*keys]
+        )
+        return list(starmap(Version, found))
+
+    def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        return self._stamps(LIVE, after, upto, limit)
+
+    def stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        return self._stamps("true", after, upto, limit)
+
+    def _stamps(self, condition: str, after: int, upto: int, limit: int) -> list[int]:
+        first = f"FROM {self._versions} WHERE stamp > $1 AND stamp <= $2 AND {condition} ORDER BY stamp LIMIT $3"
+        return list(self._query(f"SELECT ARRAY(SELECT stamp {first})", after, upto, limit)[0][0])
+
+    def fetch(self, stamps: Sequence[int]) -> list[Version]:
+        found = self._query(f"SELECT {VERSION} FROM {self._versions} WHERE stamp = ANY ($1)", _array(stamps))
+        return list(starmap(Version, found))
+
+    def append(self, versions: Sequence[NewVersion]) -> None:
+        if not versions:
+            return
+        for part, longest in LONGEST.items():
+            field = Version._fields.index(part)
+            if (length := max(len(version[field] or b"") for version in versions)) > longest:
+                raise GaplessError(
+                    f"A row of table {self._table!r} has {length:,} bytes in its {part}, "
+                    f"and a PostgreSQL store takes up to {longest:,}.",
+                    hint=f"Shorten it, choose other {part} columns, or use the SQLite store, which has no such limit.",
+                )
+        rows = ((*version[:_FIELDS], [*version[_FIELDS:]] or None) for version in versions)
+        self._transaction.copy(f"{self._versions} ({VERSION}, facets)", _TYPES, rows)
+
+    def replace(self, stamps: Sequence[int], at: int) -> None:
+        self._mark("replaced = $1, outdated = coalesce(outdated, $1)", stamps, at)
+
+    def outdate(self, stamps: Sequence[int], at: int) -> None:
+        self._mark("outdated = $1", stamps, at)
+
+    def _mark(self, assignments: str, stamps: Sequence[int], at: int) -> None:
+        if stamps:
+            self._execute(f"UPDATE {self._versions} SET {assignments} WHERE stamp = ANY ($2)", at, _array(stamps))
+
+    def rewrite(self, versions: Sequence[tuple[Any, ...]]) -> None:
+        if not versions:
+            return
+        stamps, *columns = zip(*versions, strict=True)
+        facets = [f"f{facet}" for facet in range(len(columns) - 1)]
+        arrays = ", ".join(f"${position + 2}::bytea[]" for position in range(len(columns)))
+        # Every row conflicts. UPDATE … FROM would say the same, but let the planner scan the table for each batch.
+        self._execute(
+            f"""
+            INSERT INTO {self._versions} (stamp, key, deleted, body, facets)
+            SELECT stamp, key, deleted, body, nullif(ARRAY[{", ".join(facets)}]::bytea[], '{{}}')
+            FROM unnest($1::bigint[], {arrays}) AS new ({", ".join(["stamp", "body", *facets])}),
+                LATERAL (SELECT key, deleted FROM {self._versions} WHERE stamp = new.stamp LIMIT 1) AS old
+            ON CONFLICT (stamp) DO UPDATE SET body = excluded.body, facets = excluded.facets
+            """,
+            _array(stamps),
+            *map(list, columns),
+        )
+
+    def set_facets(self, count: int) -> None:
+        if count == self._facets:
+            return
+        if count < self._facets:  # their indexes stay, and hold nothing
+            self._execute(
+                f"UPDATE {self._versions} SET facets = nullif(facets[:$1], '{{}}') WHERE cardinality(facets) > $1",
+                count,
+            )
+        for facet in range(self._facets, count):
+            column = facet_column(facet)
+            self._execute(
+                f"CREATE INDEX IF NOT EXISTS versions_{self._number}_facet_{facet}_idx"
+                f" ON {self._versions} ({column}, stamp) WHERE {column} IS NOT NULL"
+            )
+        self._execute("UPDATE gapless_store.tables SET facets = $2 WHERE name = $1", self._table, count)
+        self._facets = count
+
+    def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
+        if rows:
+            self._execute(
+                f"INSERT INTO {self._owners} AS old SELECT *, $3 FROM unnest($1::bytea[], $2::bigint[])"
+                " ON CONFLICT (owner) DO UPDATE SET rows = old.rows + excluded.rows, changed = excluded.changed",
+                [*rows],
+                _array([*rows.values()]),
+                changed,
+            )
+
+    def prune(self, replaced: int, deleted: int, limit: int) -> tuple[int, int]:
+        count, latest = self._forget("replaced <= $1 ORDER BY replaced", replaced, limit)
+        tombstones, _ = self._forget("deleted AND +stamp <= $1 ORDER BY +stamp", deleted, limit)
+        return count + tombstones, latest or 0
+
+    def _forget(self, which: str, upto: int, limit: int) -> tuple[Any, ...]:
+        oldest = f"ARRAY(SELECT stamp FROM {self._versions} WHERE {which} LIMIT $2)"
+        return self._query(
+            f"WITH gone AS (DELETE FROM {self._versions} WHERE stamp = ANY ({oldest}) RETURNING replaced)"
+            " SELECT count(*), max(replaced) FROM gone",
+            upto,
+            limit,
+        )[0]
+
+    def clear(self) -> None:
+        self._execute(f"DELETE FROM {self._versions}; DELETE FROM {self._owners}")
+
+    def save(self, state: State) -> None:
+        self._execute(
+            "UPDATE gapless_store.tables SET state = $2 WHERE name = $1 AND state <> $2",
+            self._table,
+            msgspec.json.encode(state),
+        )
+
+
+def _array(numbers: Sequence[int]) -> str:
+    """An array's text form. The driver would convert a list one item at a time."""
+    return "{" + msgspec.json.encode(numbers)[1:-1].decode() + "}"

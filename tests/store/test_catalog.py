@@ -1,0 +1,172 @@
+"""Identity, keys, rate counts, sync times and notes, on each engine."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from gapless.clock import HOUR, SECOND, system_clock
+from gapless.store.model import Key, Usage
+
+NOON = 1_800_000_000 * SECOND
+
+
+class SetClock:
+    time = NOON
+
+    def __call__(self):
+        return self.time
+
+
+@pytest.fixture
+def clock():
+    return SetClock()
+
+
+@pytest.fixture
+def store(location, opened, clock):
+    return opened(location, clock)
+
+
+def test_processes_that_start_at_once_make_one_store(location, opened):
+    start = threading.Barrier(6)
+
+    def open_(_):
+        start.wait()
+        return opened(location)
+
+    with ThreadPoolExecutor(6) as threads:
+        [(id_, secret)] = {(store.id, store.secret) for store in threads.map(open_, range(6))}
+
+    assert re.fullmatch("[0-9a-f]{16}", id_)
+    assert len(secret) == 32
+
+
+def test_store_has_a_clock_unless_it_is_given_one(store, location, opened):
+    assert store.now() == NOON
+    assert abs(opened(location).now() - system_clock()) < 5 * SECOND
+
+
+def test_keys_are_added_found_changed_and_removed(store):
+    ann = Key(id="1", name="ann's 100%", scopes=["mail:read"], owners={"user_id": "7"}, expires=NOON, rate_limit=5)
+    bob = Key(id="2", name="Bob", raw=True)
+
+    assert store.keys.add(ann, b"\x00a")
+    assert store.keys.add(bob, b"\x00b")
+    assert not store.keys.add(Key(id="3", name="Bob"), b"\x00c")
+    assert store.keys.all() == [bob, ann]
+    assert (store.keys.find(b"\x00a"), store.keys.find(b"\x00c")) == (ann, None)
+
+    store.keys.replace(replace(ann, disabled=True))
+    store.keys.remove(bob)
+    assert store.keys.all() == [store.keys.find(b"\x00a")] == [replace(ann, disabled=True)]
+
+
+def test_hour_starts_with_the_first_request_counted(store, clock):
+    assert store.keys.count("ann") == Usage(1, NOON + HOUR, NOON)
+    clock.time = NOON + HOUR - 1
+    assert store.keys.count("ann") == Usage(2, NOON + HOUR, clock.time)
+    clock.time = NOON + HOUR
+    assert store.keys.count("ann") == Usage(1, NOON + 2 * HOUR, clock.time)
+
+
+def test_clock_that_jumps_back_locks_no_key_out(store, clock):
+    store.keys.count("ann")
+    clock.time = NOON - SECOND
+    assert store.keys.count("ann").used == 2
+    clock.time = NOON - 9 * HOUR
+    assert store.keys.count("ann") == Usage(1, NOON - 8 * HOUR, clock.time)
+
+
+def test_count_is_exact_across_processes(location, opened):
+    stores = [opened(location) for _ in range(3)]
+
+    with ThreadPoolExecutor(6) as threads:
+        counts = threads.map(lambda request: stores[request % 3].keys.count("ann").used, range(150))
+
+    assert sorted(counts) == list(range(1, 151))
+
+
+def test_any_text_is_a_subject(store):
+    subjects = ["", "a", "a\x00b", "'%s", "".join(map(str, range(5000)))]
+
+    assert [store.keys.count(subject).used for subject in subjects] == [1] * len(subjects)
+    assert set(store.keys.usage([*subjects, "unseen"])) == set(subjects)
+    assert store.keys.usage([]) == {}
+
+
+def test_only_quiet_subjects_that_are_not_keys_are_forgotten(store, clock):
+    store.keys.add(Key(id="key", name="ann"), b"a")
+    store.keys.count("key")
+    store.keys.count("quiet")
+    clock.time += 1
+    store.keys.count("recent")
+
+    store.keys.forget(clock.time)
+
+    assert store.keys.usage(["key", "quiet", "recent"]) == {
+        "key": Usage(1, NOON + HOUR, NOON),
+        "recent": Usage(1, NOON + HOUR + 1, NOON + 1),
+    }
+
+
+def test_sync_times_rise_whatever_the_clock_does(store, clock):
+    assert store.syncs.latest() == 0
+    store.syncs.record("birds", [b"ann", b"bob", b"ann"])
+    store.syncs.record("fish", [b"ann"])
+    clock.time -= HOUR
+    store.syncs.record("birds", [b"bob"])
+
+    assert store.syncs.latest() == NOON + 2
+    assert store.syncs.times([("birds", b"ann"), ("fish", b"bob"), ("cats", b"ann")]) == {"birds": NOON}
+    assert store.syncs.times([("birds", b"bob"), ("birds", b"ann"), ("fish", b"ann")]) == {
+        "birds": NOON + 2,
+        "fish": NOON + 1,
+    }
+    assert store.syncs.times([]) == {}
+    assert sorted(store.syncs.after(NOON, 9)) == [("birds", b"bob"), ("fish", b"ann")]
+    assert len(store.syncs.after(0, 2)) == 2
+
+
+def test_each_horizon_is_recorded_once(store):
+    assert store.syncs.recorded("birds") == 0
+
+    for audience, upto in [(b"ann", 10), (b"bob", 10), (b"cy", 9)]:
+        store.syncs.record("birds", [audience], upto)
+    assert store.syncs.after(0, 9) == [("birds", b"ann")]
+    assert (store.syncs.recorded("birds"), store.syncs.latest()) == (10, NOON)
+
+    store.syncs.record("birds", [], 11)
+    assert store.syncs.recorded("birds") == 11
+
+
+def test_sync_time_never_appears_behind_one_already_seen(location, opened):
+    store, tables = opened(location), ["a", "b", "c"]
+
+    def record(table):
+        own = opened(location)
+        for _ in range(40):
+            own.syncs.record(table, [b""])
+
+    with ThreadPoolExecutor(3) as threads:
+        writers, seen = [threads.submit(record, table) for table in tables], {}
+        while not all(writer.done() for writer in writers):
+            times = store.syncs.times([(table, b"") for table in tables])
+            assert all(time > max(seen.values(), default=0) for _, time in times.items() - seen.items())
+            seen = times
+    assert [writer.exception() for writer in writers] == [None] * 3
+
+
+def test_notes_are_kept_by_kind_and_name(store):
+    store.notes.put("lag", {"ann": b"1", "b'ob": b"\x00\xff"})
+    store.notes.put("lag", {"ann": b"2"})
+    store.notes.put("worker", {"ann": b""})
+    store.notes.put("worker", {})
+    assert store.notes.get("lag") == {"ann": b"2", "b'ob": b"\x00\xff"}
+
+    store.notes.remove("lag", ["ann", "unseen"])
+    store.notes.remove("lag", [])
+    assert store.notes.get("lag") == {"b'ob": b"\x00\xff"}
+    assert store.notes.get("worker") == {"ann": b""}
