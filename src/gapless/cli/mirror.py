@@ -1,0 +1,184 @@
+"""`gapless mirror` and `gapless verify`."""
+
+import json
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gapless.cli.common import printable, say
+from gapless.errors import ConfigError, GaplessError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from gapless.mirroring.results import TableCheck, TableResult
+
+MIRROR_EXAMPLE = "Example: GAPLESS_API_KEY=gl_… gapless mirror https://api.example.com copy.db"
+VERIFY_EXAMPLE = "Example: GAPLESS_API_KEY=gl_… gapless verify https://api.example.com copy.db --repair"
+
+Dest = Annotated[str, typer.Argument(metavar="DEST", help="A SQLite file, a .duckdb file or a postgresql:// URL.")]
+
+_NOTES = {
+    "pending": "not ready on the server yet",
+    "gone": "no longer offered by the server; the copy stays as it was",
+    "exact": "exact",
+}
+
+
+def mirror(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A Gapless server's root URL, or the URL for --style.")],
+    dest: Dest,
+    style: Annotated[
+        str | None,
+        typer.Option(
+            "--style",
+            metavar="STYLE",
+            help="For any server: tables (URL is its root), watermark (the list) or position (…/changes).",
+        ),
+    ] = None,
+    tables: Annotated[
+        list[str] | None,
+        typer.Option("--table", metavar="TABLE", help="Copy only this table. With a row style, the name to give it."),
+    ] = None,
+    pk: Annotated[
+        list[str] | None, typer.Option("--pk", metavar="COL", help="With a row style, a key field. [default: id]")
+    ] = None,
+    list_url: Annotated[
+        str | None, typer.Option("--list-url", metavar="URL", help="With --style position, the list of all rows.")
+    ] = None,
+    filters: Annotated[
+        list[str] | None, typer.Option("--filter", metavar="COL=VALUE", help="Keep only the rows that match.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep the copy up to date until interrupted.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each run's summary as a line of JSON.")] = False,
+) -> None:
+    """Bring a copy of a server's tables up to date.
+
+    The secret comes from GAPLESS_API_KEY. --table, --pk and --filter can be repeated.
+    """
+    from gapless.mirroring.feeds import Recipe
+    from gapless.mirroring.job import Job
+    from gapless.mirroring.results import raise_failures
+
+    recipe = Recipe(url, style, tuple(pk or ()), list_url, _parse_filters(filters or []))
+    with _Bar() as bar, Job(url, dest, patient=follow, progress=bar.show) as job:
+        if not follow:
+            results = list(job.mirror(recipe, tables or ()))
+            bar.clear()
+            _print_run(results, as_json)
+            raise_failures(results)
+            return
+        from gapless.mirroring import following
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        for number, outcome in enumerate(following.follow(job, recipe, tables or ())):
+            bar.clear()
+            if isinstance(outcome, GaplessError):
+                say(f"Warning: {outcome}")
+                continue
+            if news := [table for table in outcome if number == 0 or table.added or table.changed or table.removed]:
+                _print_run(news, as_json)
+            for table in outcome:
+                if table.error:
+                    say(f"Warning: Table {table.name!r}: {table.error}")
+                elif table.status == "gone" and number:
+                    say(f"Warning: Table {table.name!r} is {_NOTES['gone']}.")
+
+
+def verify(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The URL that was given to `gapless mirror`.")],
+    dest: Dest,
+    repair: Annotated[bool, typer.Option("--repair", help="Put right whatever differs.")] = False,
+) -> None:
+    """Check a copy against a fresh read of every row.
+
+    Catches up first, then prints the keys that still differ, and exits with 1 if any are left.
+    """
+    from gapless.mirroring.job import Job
+    from gapless.mirroring.results import raise_failures
+    from gapless.mirroring.verifying import verify_tables
+
+    checks = []
+    with _Bar() as bar, Job(url, dest, create=False, progress=bar.show) as job:
+        for check in verify_tables(job, url, repair=repair):
+            bar.clear()
+            _print_check(check)
+            checks.append(check)
+    raise_failures(checks)
+    if any(check.status == "differs" for check in checks):
+        say("Run again with --repair to put the copy right.")
+        raise typer.Exit(1)
+
+
+def _parse_filters(filters: list[str]) -> tuple[tuple[str, str], ...]:
+    parsed: dict[str, str] = {}
+    for text in filters:
+        field, equals, value = text.partition("=")
+        if not (field and equals):
+            raise ConfigError(f"The filter {text!r} is not COL=VALUE.", hint="Write it like --filter status=open.")
+        if parsed.setdefault(field, value) != value:
+            raise ConfigError(f"No row can match two filters on {field!r}.", hint="Give each column one value.")
+    return tuple(sorted(parsed.items()))
+
+
+def _print_run(results: "list[TableResult]", as_json: bool) -> None:
+    if as_json:
+        totals = {count: sum(getattr(table, count) for table in results) for count in ("added", "changed", "removed")}
+        tables = [vars(table) | {"error": table.error and str(table.error)} for table in results]
+        print(json.dumps({**totals, "tables": tables}), flush=True)
+        return
+    for table in results:
+        counts = f"{table.added:,} added, {table.changed:,} changed, {table.removed:,} removed"
+        summary = _NOTES.get(table.status, counts if table.status == "current" else f"{counts} ({table.status})")
+        print(printable(f"{table.name}: {summary}"), flush=True)
+
+
+def _print_check(check: "TableCheck") -> None:
+    for difference in check.differences:
+        key = " ".join(f"{field}={_as_json(value)}" for field, value in difference.key.items())
+        print(printable(f"{check.name}: {difference.problem} {key}"))
+    rows = "1 row" if check.count == 1 else f"{check.count:,} rows"
+    notes = {"differs": f"{rows} wrong", "repaired": f"{rows} repaired", "failed": "not checked", **_NOTES}
+    listed = f" (the first {len(check.differences):,} are listed)" if check.count > len(check.differences) > 999 else ""
+    print(printable(f"{check.name}: {notes[check.status]}{listed}"), flush=True)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(
+        value, ensure_ascii=False, default=lambda other: other.hex() if isinstance(other, bytes) else str(other)
+    )
+
+
+class _Bar:
+    """A progress bar on a terminal. It appears, and Rich is imported, only once a run proves to be long."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> "_Bar":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.clear()
+
+    def show(self, table: str, received: int, total: int | None) -> None:
+        if received < 1000 or not sys.stderr.isatty():
+            return
+        if self._bar is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+            name, rows = TextColumn("{task.description}", markup=False), TextColumn("{task.completed:,} rows")
+            self._bar = Progress(
+                name, BarColumn(), rows, TimeElapsedColumn(), console=Console(stderr=True), transient=True
+            )
+            self._bar.add_task("", total=None)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], description=printable(table), completed=received, total=total)
+
+    def clear(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,142 @@
+"""From a page's JSON to columns of values that a destination can take in bulk."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from msgspec.json import Decoder, decode, encode
+from msgspec.structs import astuple
+
+from gapless.errors import GaplessError
+from gapless.mirroring.columns import Column, Naming, Shape, with_fields
+from gapless.mirroring.feeds import Feed
+from gapless.mirroring.styles import Page
+from gapless.mirroring.values import NULL, PLAIN, fit
+
+Fields = dict[str, list[Any]]  # a page's values, field by field
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A page's news, with each key in it at most once."""
+
+    shape: Shape  # wide enough for these values
+    values: list[list[Any]]  # of the live rows: a list for each column
+    gone: list[list[Any]]  # of the rows to remove: a list for each key column
+    received: int  # rows and deleted keys in the page
+
+
+def read_batch(page: Page, shape: Shape, feed: Feed, naming: Naming) -> Batch:
+    filters, protocol = dict(feed.recipe.filters), feed.style.protocol_fields
+    plain = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in filters}
+    if page.deleted:  # those keys are raw JSON, and will join their column
+        plain = {field: kind for field, kind in plain.items() if field not in shape.key}
+    expected = dict.fromkeys((*shape.by_field, *protocol))
+    try:
+        size, fields = _read_expected(page.rows, tuple((field, plain.get(field)) for field in expected))
+    except (ValueError, msgspec.DecodeError):
+        plain = {}
+        size, fields = _read_anything(page.rows, expected)
+        shape = with_fields(shape, (field for field in fields if field not in protocol), naming)
+
+    live, gone = _sort_out(fields, size, shape.key, feed.style.tombstone_field, filters, plain)
+    deleted = _deleted_keys(page, shape.key)
+    columns, values, gone_keys = [], [], {}
+    for column in shape.columns:
+        found = fields[column.field]
+        kept = found if live is None else [found[row] for row in live]
+        count = len(kept)
+        if column.field in shape.key:
+            kept = kept + [found[row] for row in gone] + deleted[column.field]
+        if column.field not in plain:
+            column, kept = _fit(column, kept, fields, shape.key)
+        if column.field in shape.key:
+            if None in kept:
+                hint = "Name the fields that tell rows apart with --pk."
+                raise GaplessError(f"A row has no value for its key field {column.field!r}.", hint)
+            kept, gone_keys[column.field] = kept[:count], kept[count:]
+        columns.append(column)
+        values.append(kept)
+    return Batch(Shape(tuple(columns), shape.key), values, [gone_keys[f] for f in shape.key], size + len(page.deleted))
+
+
+@lru_cache(maxsize=256)
+def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
+    fields = [
+        (f"f{n}", PLAIN[kind] | None, None) if kind else (f"f{n}", Raw, NULL) for n, (_, kind) in enumerate(kinds)
+    ]
+    names = {f"f{n}": field for n, (field, _) in enumerate(kinds)}
+    row: Any = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)
+    return Decoder(list[row])
+
+
+def _read_expected(rows: Raw, kinds: tuple[tuple[str, str | None], ...]) -> tuple[int, Fields]:
+    """The fast way, for a page with no new field and no surprise in a plain column."""
+    structs = _decoder(kinds).decode(rows)
+    flat = list(chain.from_iterable(map(astuple, structs)))
+    return len(structs), {field: flat[n :: len(kinds)] for n, (field, _) in enumerate(kinds)}
+
+
+def _read_anything(rows: Raw, expected: dict[str, None]) -> tuple[int, Fields]:
+    try:
+        objects = decode(rows, type=list[dict[str, Raw]])
+    except (ValueError, msgspec.DecodeError) as error:
+        raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
+    names = expected | dict.fromkeys(chain.from_iterable(objects))
+    return len(objects), {field: [row.get(field, NULL) for row in objects] for field in names}
+
+
+def _sort_out(
+    fields: Fields,
+    size: int,
+    key: tuple[str, ...],
+    tombstone: str | None,
+    filters: dict[str, str],
+    plain: dict[str, str],
+) -> tuple[list[int] | None, list[int]]:
+    """The positions of the rows to keep (None for all) and of those to remove. A key's last row is the one to count."""
+    unwanted: set[int] = set()
+    if tombstone and b"true" in encode(fields[tombstone]):
+        unwanted.update(row for row, flag in enumerate(fields[tombstone]) if bytes(flag) == b"true")
+    for field, wanted in filters.items():
+        unwanted.update(row for row, value in enumerate(fields.get(field, [NULL] * size)) if _as_text(value) != wanted)
+    parts = [fields[field] if field in plain else list(map(bytes, fields[field])) for field in key]
+    keys = list(zip(*parts, strict=True)) if len(parts) > 1 else parts[0] if parts else range(size)
+    if not unwanted and len(set(keys)) == size:
+        return None, []
+    last = sorted(dict(zip(keys, range(size), strict=True)).values())
+    return [row for row in last if row not in unwanted], [row for row in last if row in unwanted]
+
+
+def _as_text(value: Raw) -> str:
+    with suppress(ValueError, msgspec.DecodeError):
+        return decode(value, type=str)
+    return str(value, "utf-8", "replace")
+
+
+def _deleted_keys(page: Page, key: tuple[str, ...]) -> Fields:
+    if len(key) == 1:
+        return {key[0]: list(page.deleted)}
+    try:
+        rows = [dict(zip(key, decode(value, type=list[Raw]), strict=True)) for value in page.deleted]
+    except (ValueError, msgspec.DecodeError):
+        raise GaplessError(f"A deleted id is not a list of {len(key)} values.", hint="Check --pk.") from None
+    return {field: [row[field] for row in rows] for field in key}
+
+
+def _fit(column: Column, values: list[Raw], fields: Fields, key: tuple[str, ...]) -> tuple[Column, list[Any]]:
+    try:
+        return fit(column, values)
+    except ValueError as error:
+        problem = f"Field {column.field!r} cannot be stored: {error}."
+    for row, value in enumerate(fields[column.field]):
+        try:
+            fit(column, [value])
+        except ValueError:
+            named = ", ".join(f"{field}={encode(fields[field][row]).decode(errors='replace')[:80]}" for field in key)
+            raise GaplessError(f"{problem} The row is {named or f'number {row + 1} of its page'}.") from None
+    raise GaplessError(problem)

@@ -1,0 +1,55 @@
+"""`gapless.mirror` and `gapless.verify`. Both block, and use no event loop, so they run anywhere."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from gapless.mirroring.feeds import Recipe
+from gapless.mirroring.job import Job
+from gapless.mirroring.results import MirrorResult, VerifyResult, raise_failures
+from gapless.mirroring.verifying import verify_tables
+
+
+def mirror(
+    url: str,
+    dest: str | os.PathLike[str],
+    *,
+    api_key: str | None = None,
+    style: Literal["watermark", "position", "tables"] | None = None,
+    tables: str | Sequence[str] = (),
+    pk: str | Sequence[str] = (),
+    list_url: str | None = None,
+    filters: Mapping[str, str | int | bool | None] | None = None,
+) -> MirrorResult:
+    """Bring the copy in `dest` up to date: a SQLite file, a `.duckdb` file or a `postgresql://` URL.
+
+    The arguments are those of `gapless mirror`. `api_key` defaults to GAPLESS_API_KEY in the environment.
+
+    Every table is tried. If any failed, this then raises a GaplessError that names them, which is a
+    TryAgainError if the same call may succeed later.
+    """
+    conditions = sorted((field, _as_text(value)) for field, value in (filters or {}).items())
+    recipe = Recipe(url, style, _as_tuple(pk), list_url, tuple(conditions))
+    with Job(url, dest, api_key) as job:
+        results = list(job.mirror(recipe, _as_tuple(tables)))
+    raise_failures(results)
+    return MirrorResult({result.name: result for result in results})
+
+
+def verify(url: str, dest: str | os.PathLike[str], *, api_key: str | None = None, repair: bool = False) -> VerifyResult:
+    """Catch up, then compare each table that `dest` mirrors from `url` with a fresh read of all its rows.
+
+    Differences are a result, not an error. With `repair` they are also put right. Failures raise as in `mirror`.
+    """
+    with Job(url, dest, api_key, create=False) as job:
+        checks = list(verify_tables(job, url, repair=repair))
+    raise_failures(checks)
+    return VerifyResult({check.name: check for check in checks})
+
+
+def _as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _as_text(value: str | int | bool | None) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

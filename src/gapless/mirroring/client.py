@@ -1,0 +1,231 @@
+"""HTTP with one server: the secret, retries, the rate limit, and the limits on a response."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx2
+import msgspec
+
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+
+MAX_RESPONSE_BYTES = 256 * 2**20  # after decompression
+MAX_NESTING = 200
+SILENCE_SECONDS = 30.0
+RESPONSE_SECONDS = 600.0
+ATTEMPTS = 4
+_MAX_REDIRECTS = 5
+_LONGEST_IMPATIENT_WAIT = 60
+
+
+@dataclass(frozen=True)
+class Request:
+    url: str
+    reply: Any  # the type that the body must have
+    params: Mapping[str, str | int | None] = field(default_factory=dict)
+    bearer: bool = False
+    etag: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: Any  # None for 304 Not Modified
+    etag: str | None
+    date: float | None
+
+
+class Refusal(GaplessError):
+    """An answer that repeating the request will not change. A style may know a way round it."""
+
+    def __init__(self, message: str, hint: str | None = None, status: int = 0, text: str = "") -> None:
+        super().__init__(message, hint)
+        self.status, self.text = status, text
+
+
+class _Hiccup(Exception):
+    def __init__(self, reason: str, retry_after: float | None = None) -> None:
+        self.reason, self.retry_after = reason, retry_after
+
+
+def parse_url(text: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL, UnicodeError):
+        url = httpx2.URL(text)
+        if url.userinfo:
+            raise ConfigError("The URL holds a user name or password.", hint="Put the secret in GAPLESS_API_KEY.")
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
+            return url
+    raise ConfigError("The server's URL is malformed.", hint="Write it as https://HOST/PATH or http://HOST:PORT.")
+
+
+def shown(url: httpx2.URL | str) -> str:
+    """A URL without the parts that could hold a secret."""
+    return str(httpx2.URL(url).copy_with(query=None, fragment=None, userinfo=b""))
+
+
+class Client:
+    """Sends the secret to the origin of `url` and nowhere else. A `patient` one waits out any Retry-After."""
+
+    def __init__(self, url: str, secret: str, *, patient: bool = False) -> None:
+        if not (secret.isascii() and secret.isprintable()):
+            raise ConfigError("The API key holds characters that HTTP cannot carry.", hint="Copy it again.")
+        self._home = parse_url(url)
+        self._secret = secret
+        self._patient = patient
+        self._skew = 0.0
+        self._budget: tuple[float, float] | None = None
+        self.fingerprint = hashlib.sha256(f"gapless mirror {secret}".encode()).hexdigest()[:16]
+        try:
+            self._http = httpx2.Client(headers={"Accept": "application/json", "User-Agent": "gapless"})
+        except (ValueError, ImportError, httpx2.InvalidURL):  # its message may quote the proxy's password
+            raise ConfigError(
+                "The proxy cannot be used.", hint="Check HTTP_PROXY, HTTPS_PROXY and ALL_PROXY."
+            ) from None
+
+    def close(self) -> None:
+        self._http.close()
+
+    def now(self) -> float:
+        """The time by the server's clock, to about a second, once it has answered."""
+        return time.time() + self._skew
+
+    def seconds_per_request(self) -> float:
+        """The pace that makes the rate limit last until it resets, with a tenth left over for others."""
+        if self._budget is None:
+            return 0
+        remaining, reset = self._budget
+        return min(max(reset - self.now(), 0), 3600) / max(remaining * 0.9, 1)
+
+    def get(self, request: Request, *, wait: int = 0) -> Reply:
+        """The decoded reply, after retrying whatever may pass. `wait` makes it a long poll."""
+        try:
+            return self._attempt(request, wait)
+        except _Hiccup as hiccup:
+            first: _Hiccup | None = hiccup
+        import stamina  # only now: a run that goes well should not pay for the import
+
+        try:
+            for attempt in stamina.retry_context(self._backoff, ATTEMPTS, timeout=None, wait_jitter=0.3):
+                with attempt:
+                    if attempt.num == 1 and first:
+                        raise first
+                    reply = self._attempt(request, wait)
+        except _Hiccup as hiccup:
+            later = f"in {hiccup.retry_after:.0f} seconds" if hiccup.retry_after else "later"
+            raise TryAgainError(f"{shown(request.url)} {hiccup.reason}.", hint=f"Try again {later}.") from None
+        return reply
+
+    def _backoff(self, error: BaseException) -> bool | float:
+        if not isinstance(error, _Hiccup):
+            return False
+        if not error.retry_after:
+            return True
+        return error.retry_after if self._patient or error.retry_after <= _LONGEST_IMPATIENT_WAIT else False
+
+    def _attempt(self, request: Request, wait: int) -> Reply:
+        params = {name: value for name, value in {**request.params, "wait": wait or None}.items() if value is not None}
+        headers = {"If-None-Match": request.etag} if request.etag else {}
+        if self._secret:
+            headers |= {"Authorization": f"Bearer {self._secret}"} if request.bearer else {"X-API-Key": self._secret}
+        try:
+            url = httpx2.URL(request.url)
+            response, body = self._download(url.copy_merge_params(params) if params else url, headers, wait)
+        except httpx2.RequestError as error:
+            reason = self._scrub(str(error) or type(error).__name__).rstrip(".")
+            if "CERTIFICATE_VERIFY_FAILED" in reason:
+                hint = "Name a private authority's certificate in SSL_CERT_FILE."
+                raise GaplessError(f"{shown(request.url)} cannot be trusted: {reason}.", hint) from None
+            raise _Hiccup(f"gave no complete answer: {reason}") from None
+        except httpx2.InvalidURL:
+            raise GaplessError(f"{shown(self._home)} gave a path or cursor that makes no valid URL.") from None
+        date = self._note_headers(response.headers)
+        if response.status_code == 304 and request.etag:
+            return Reply(None, request.etag, date)
+        if not response.is_success:
+            raise self._failure(response, body)
+        etag = response.headers.get("ETag", "")
+        return Reply(_decode(request, body), etag if etag and etag.isascii() else None, date)
+
+    def _download(self, url: httpx2.URL, headers: dict[str, str], wait: int) -> tuple[httpx2.Response, bytearray]:
+        deadline = time.monotonic() + RESPONSE_SECONDS
+        for _ in range(_MAX_REDIRECTS):
+            if (url.scheme, url.host, url.port) != (self._home.scheme, self._home.host, self._home.port):
+                raise GaplessError(
+                    f"{self._scrub(shown(url))} is not on {shown(self._home.join('/'))}, so it was not sent the key.",
+                    hint="If you trust that address, give it as the URL.",
+                )
+            with self._http.stream("GET", url, headers=headers, timeout=SILENCE_SECONDS + wait) as response:
+                if response.next_request:
+                    url = response.next_request.url
+                    continue
+                body = bytearray()
+                for chunk in response.iter_bytes():
+                    body += chunk
+                    if len(body) > MAX_RESPONSE_BYTES:
+                        raise GaplessError(f"{shown(url)} sent more than {MAX_RESPONSE_BYTES >> 20} MiB at once.")
+                    if time.monotonic() > deadline:
+                        raise _Hiccup(f"took more than {RESPONSE_SECONDS:.0f} seconds over one answer")
+                return response, body
+        raise GaplessError(f"{shown(url)} redirects without end.")
+
+    def _note_headers(self, headers: httpx2.Headers) -> float | None:
+        with suppress(KeyError, ValueError):
+            self._budget = int(headers["X-RateLimit-Remaining"]), int(headers["X-RateLimit-Reset"])
+        date = _http_date(headers.get("Date", ""))
+        if date is not None:
+            self._skew = date - time.time()
+        return date
+
+    def _failure(self, response: httpx2.Response, body: bytearray) -> Exception:
+        status, text = response.status_code, self._scrub(body[:65536].decode(errors="replace"))
+        said = f"answered {status} {httpx2.codes.get_reason_phrase(status)}{_explanation(text)}"
+        if status in (408, 429) or status >= 500:
+            after = response.headers.get("Retry-After", "")
+            seconds = float(after) if after.isdecimal() else (_http_date(after) or 0) - self.now()
+            return _Hiccup(said, min(seconds, 86400) if seconds > 0 else None)
+        hints = {
+            401: "Check the API key in GAPLESS_API_KEY.",
+            403: "Check the API key in GAPLESS_API_KEY, and what it may read.",
+            404: "Check the URL.",
+        }
+        return Refusal(f"{shown(response.url)} {said}.", hints.get(status), status, text)
+
+    def _scrub(self, text: str) -> str:
+        return text.replace(self._secret, "…") if len(self._secret) > 3 else text
+
+
+def _decode(request: Request, body: bytearray) -> Any:
+    try:
+        return msgspec.json.decode(body, type=request.reply)
+    except msgspec.ValidationError as error:
+        hint = "Check the URL and the style."
+        raise Refusal(f"{shown(request.url)} answered in an unexpected shape: {error}.", hint) from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        what = "a web page" if body.lstrip().startswith(b"<") else "broken JSON"
+        raise _Hiccup(f"answered with {what} where JSON was expected") from None
+    except RecursionError:
+        raise GaplessError(f"{shown(request.url)} sent JSON nested more than {MAX_NESTING} deep.") from None
+
+
+def _explanation(text: str) -> str:
+    """The sentence in an error's body, wherever the styles put it."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        match msgspec.json.decode(text):
+            case {"detail": str(said)} | {"error": {"message": str(said)} | str(said)} | {"message": str(said)}:
+                return f": {said[:300].rstrip('.')}"
+    return ""
+
+
+def _http_date(text: str) -> float | None:
+    try:
+        return parsedate_to_datetime(text).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+# Without a handler, Python would print a cryptic line to stderr for each retry.
+logging.getLogger("stamina").addHandler(logging.NullHandler())

@@ -1,0 +1,68 @@
+"""A mirrored table's columns, in terms that no engine owns."""
+
+from collections.abc import Iterable, Mapping
+from itertools import count
+
+from msgspec import Struct
+
+TEMPORAL = ("date", "time", "timestamp", "timestamptz")
+_DECLARABLE = {"integer", "float", "decimal", "boolean", "text", "bytes", "json", *TEMPORAL}
+
+STEP, STATE = "_gapless_step", "_gapless_state"  # the stage's own columns
+
+
+class Column(Struct, frozen=True, omit_defaults=True):
+    field: str  # in a row's JSON
+    name: str  # in the destination
+    kind: str = "unknown"  # see `values`
+    declared: str | None = None  # the type that the server last gave
+    used: bool = False  # it has held a value, so from now on its kind can only widen
+    digits: tuple[int, int] = (0, 0)  # of a decimal: the most seen before and after the point
+
+
+class Shape(Struct, frozen=True):
+    columns: tuple[Column, ...] = ()
+    key: tuple[str, ...] = ()  # fields
+
+    @property
+    def by_field(self) -> dict[str, Column]:
+        return {column.field: column for column in self.columns}
+
+    @property
+    def key_columns(self) -> list[Column]:
+        by_field = self.by_field
+        return [by_field[field] for field in self.key]
+
+
+class Naming(Struct, frozen=True):
+    """What an engine allows in a column's name."""
+
+    max_bytes: int = 2**20
+    reserved: tuple[str, ...] = ()
+
+
+def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:
+    """Add a column for each new field. A name that is taken, in either case, gets a number: `name_2`."""
+    columns = shape.by_field
+    taken = {name.lower() for name in (STEP, STATE, *naming.reserved, *(column.name for column in shape.columns))}
+    for field in fields:
+        if field not in columns:
+            stem = field.replace("\0", "_").encode() or b"_"
+            suffixes = (f"_{number}" if number > 1 else "" for number in count(1))
+            names = (stem[: naming.max_bytes - len(end)].decode(errors="ignore") + end for end in suffixes)
+            columns[field] = Column(field, next(name for name in names if name.lower() not in taken))
+            taken.add(columns[field].name.lower())
+    return Shape(tuple(columns.values()), shape.key)
+
+
+def with_declared(shape: Shape, declared: Mapping[str, str], stored_as: Mapping[str, str]) -> Shape:
+    """Start a column afresh if the server gives it a new type. `stored_as` replaces the kinds that an engine lacks."""
+
+    def updated(column: Column) -> Column:
+        said = declared.get(column.field, "")
+        kind = stored_as.get(said, said)
+        return (
+            Column(column.field, column.name, kind, kind) if said in _DECLARABLE and kind != column.declared else column
+        )
+
+    return Shape(tuple(map(updated, shape.columns)), shape.key)

@@ -1,0 +1,153 @@
+"""A copy in DuckDB."""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import duckdb
+import msgspec
+
+from gapless.db import quote
+from gapless.errors import GaplessError, TryAgainError
+from gapless.mirroring.columns import Column, Shape
+from gapless.mirroring.destinations.base import names
+from gapless.mirroring.destinations.file import FileDestination
+
+_TYPES = {
+    "integer": "BIGINT",
+    "float": "DOUBLE",
+    "boolean": "BOOLEAN",
+    "bytes": "BLOB",
+    "date": "DATE",
+    "time": "TIME",
+    "timestamp": "TIMESTAMP",
+    "timestamptz": "TIMESTAMPTZ",
+    "any": "JSON",
+    "json": "JSON",
+}
+_MOST_DIGITS = 38
+_LOCK_WAIT = 5
+_MEMORY = 96 * 2**20
+
+
+class DuckDB(FileDestination):
+    updates_in_place = False  # DuckDB holds all of an UPDATE in memory, but writes an INSERT out as it goes
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._db: duckdb.DuckDBPyConnection | None = None
+        self._settings: list[tuple[Any, ...]] = []
+        self._memory = 0
+
+    @property
+    def db(self) -> duckdb.DuckDBPyConnection:
+        if self._db is None:
+            self.hold_lock()
+            self._db = self._connect()
+            # Settings belong to the file, which a notebook may have open too, so `release` puts them back.
+            self._settings = self.query("SELECT current_setting('memory_limit'), current_setting('threads')")
+            self._db.execute("SET threads = 1; SET enable_progress_bar = false")
+            self._memory = 0
+            self._allow_memory(_MEMORY)
+        return self._db
+
+    def _connect(self) -> duckdb.DuckDBPyConnection:
+        deadline = time.monotonic() + _LOCK_WAIT
+        while True:
+            try:
+                return duckdb.connect(os.path.abspath(self.label))
+            except duckdb.IOException as error:
+                if "lock" not in str(error).lower().replace(self.label.lower(), "").replace("block", ""):
+                    raise
+                if time.monotonic() > deadline:
+                    hint = "DuckDB lets only one process open a file that is being written. Close it there."
+                    raise TryAgainError(f"Another process has {self.label} open.", hint) from None
+                time.sleep(0.1)
+
+    def _allow_memory(self, size: int) -> None:
+        """Left alone, DuckDB would keep the whole table in memory. Past this limit it spills to disk."""
+        if size > self._memory:
+            self._memory = size
+            self.db.execute(f"SET memory_limit = '{size}B'")
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self.db.begin()
+            try:
+                yield
+                self.db.commit()
+            except BaseException:
+                with suppress(duckdb.Error):
+                    self.db.rollback()
+                raise
+        except duckdb.Error as error:
+            raise GaplessError(f"Cannot use {self.label}: {_reason(error)}.") from error
+
+    def query(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        return self.db.execute(sql, params).fetchall()
+
+    def change(self, sql: str) -> int:
+        return int(self.query(sql)[0][0])
+
+    def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
+        """Each column travels as one JSON array: DuckDB parses that far faster than it takes Python's objects."""
+        arrays, selected = [], []
+        for number, (column, items) in enumerate(zip(shape.columns, values, strict=True), 1):
+            if column.kind == "float" and (math.inf in items or -math.inf in items):  # which JSON has no number for
+                items = [None if item is None else str(item) for item in items]
+            arrays.append(msgspec.json.encode(items).decode())
+            element = self.column_type(column) if column.kind in ("integer", "float", "boolean") else "VARCHAR"
+            value = f"unnest(from_json_strict(${number}, '[\"{element}\"]'))"
+            selected.append(f"from_base64({value})" if column.kind == "bytes" else value)
+        self._allow_memory(_MEMORY + 16 * sum(map(len, arrays)))
+        self.query(f"INSERT INTO {quote(table)} ({names(shape.columns)}) SELECT {', '.join(selected)}", *arrays)
+
+    def describe(self, table: str) -> tuple[str, list[str]] | None:
+        here = "database_name = current_database() AND schema_name = current_schema()"
+        found = self.query(
+            f"SELECT sql FROM duckdb_tables() WHERE {here} AND lower(table_name) = lower($1) "
+            f"UNION ALL SELECT '' FROM duckdb_views() WHERE {here} AND lower(view_name) = lower($1)",
+            table,
+        )
+        if not found:
+            return None
+        return found[0][0], [row[0] for row in self.query(f"DESCRIBE {quote(table)}")] if found[0][0] else []
+
+    def column_type(self, column: Column) -> str:
+        if column.kind == "decimal" and sum(column.digits) <= _MOST_DIGITS:
+            return f"DECIMAL({_MOST_DIGITS}, {column.digits[1]})"
+        return _TYPES.get(column.kind, "VARCHAR")
+
+    def conversion(self, old: Column, new: Column) -> str | None:
+        was, now = self.column_type(old), self.column_type(new)
+        if was == now and (old.kind == new.kind or now == "JSON"):
+            return quote(old.name)
+        if old.kind == "integer":
+            return f"to_json({quote(old.name)})" if now == "JSON" else quote(old.name)
+        return quote(old.name) if was.startswith("DECIMAL") and now.startswith("DECIMAL") else None
+
+    def primary_key(self, shape: Shape) -> list[str]:
+        return []  # its index would have to fit in memory, and would keep the key from widening
+
+    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None:
+        for old, new in changes:
+            try:
+                self.query(self.alteration(table, old, new))
+            except (duckdb.CatalogException, duckdb.DependencyException, duckdb.BinderException) as error:
+                raise self.cannot_widen(new, f"DuckDB says: {_reason(error)}") from None
+
+    def release(self) -> None:
+        if self._db:
+            with suppress(duckdb.Error):
+                for memory, threads in self._settings:
+                    self._db.execute(f"SET memory_limit = '{memory}'; SET threads = {threads}")
+            self._db.close()
+            self._db = None
+
+
+def _reason(error: duckdb.Error) -> str:
+    return str(error).partition("\n")[0].rstrip(".!")

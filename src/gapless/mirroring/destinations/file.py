@@ -1,0 +1,34 @@
+"""What the destinations that are files share: keeping a second mirror away."""
+
+import os
+
+import apsw
+
+from gapless.db import sqlite
+from gapless.mirroring.destinations.base import Destination
+
+
+class FileDestination(Destination):
+    def __init__(self, path: str) -> None:
+        self.label = path
+        self._lock: apsw.Connection | None = None
+
+    def hold_lock(self) -> None:
+        """Lock an empty file beside ours. SQLite's locks work on any system, between threads too, and die with us."""
+        if self._lock:
+            return
+        with sqlite.translating(f"the lock file of {self.label}"):
+            lock = sqlite.connect(f"{os.path.realpath(self.label)}-mirror.lock", create=True, wait=0)
+            try:
+                lock.pragma("journal_mode", "off")
+                lock.execute("BEGIN IMMEDIATE")
+            except apsw.BusyError:
+                lock.close()
+                raise self.in_use() from None
+        self._lock = lock
+
+    def close(self) -> None:
+        self.release()
+        if self._lock:
+            self._lock.close()
+            self._lock = None

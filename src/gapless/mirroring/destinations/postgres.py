@@ -1,0 +1,159 @@
+"""A copy in PostgreSQL, in the first schema of the connection's search path."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+
+from gapless.db import postgres, quote, without_secrets
+from gapless.errors import ConfigError, GaplessError
+from gapless.mirroring.columns import Column, Naming, Shape
+from gapless.mirroring.destinations.base import STAGE, Destination, names
+
+_TYPES = {
+    "integer": "bigint",
+    "float": "double precision",
+    "decimal": "numeric",
+    "boolean": "boolean",
+    "bytes": "bytea",
+    "date": "date",
+    "time": "time",
+    "timestamp": "timestamp",
+    "timestamptz": "timestamptz",
+    "any": "jsonb",
+    "json": "jsonb",
+}
+_ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
+# A download may leave the transaction idle for long. Queries must not queue for long behind an ALTER that waits.
+_SETTINGS = "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL lock_timeout = '5s'; SET LOCAL jit = off"
+
+
+class Postgres(Destination):
+    naming = Naming(63, ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"))
+
+    def __init__(self, url: str) -> None:
+        self.label = without_secrets(url)
+        self._url = url
+        self._lock: postgres.Connection | None = None
+        self._db: postgres.Connection | None = None
+
+    @property
+    def db(self) -> postgres.Connection:
+        if self._db is None:
+            self._db = postgres.connect(self._url)
+        return self._db
+
+    def hold_lock(self) -> None:
+        """The lock lives in an open transaction of its own, since a pooler would mislay a session's lock."""
+        if self._lock:
+            with suppress(psycopg.OperationalError):
+                self._lock.execute("SELECT")
+                return
+            self.close()
+        lock = postgres.connect(self._url)
+        lock.execute(f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS}")
+        taken = lock.execute("SELECT pg_try_advisory_xact_lock(hashtext(concat('gapless mirror ', current_schema())))")
+        if taken.fetchone() != (True,):
+            lock.close()
+            raise self.in_use()
+        self._lock = lock
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with postgres.translating(self.label):
+            self.hold_lock()
+            if self._db and not postgres.is_idle(self._db):
+                self.release()
+            with self.db.transaction():
+                self.db.execute(_SETTINGS)
+                yield
+
+    def query(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        cursor = self.db.execute(sql, params or None)
+        return cursor.fetchall() if cursor.description else []
+
+    def change(self, sql: str) -> int:
+        return self.db.execute(sql).rowcount
+
+    def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
+        try:
+            with self.db.cursor().copy(f"COPY {quote(table)} ({names(shape.columns)}) FROM STDIN") as copy:
+                for row in zip(*values, strict=True):
+                    copy.write_row(row)
+        except psycopg.DataError:
+            _explain_nul(shape, values)
+            raise
+
+    def describe(self, table: str) -> tuple[str, list[str]] | None:
+        if len(table.encode()) > self.naming.max_bytes:
+            raise ConfigError(f"PostgreSQL allows a table's name only {self.naming.max_bytes} bytes.")
+        found = self.query(
+            """
+            SELECT array(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = t)::text,
+                   array(SELECT attname::text FROM pg_attribute WHERE attrelid = t AND attnum > 0 AND NOT attisdropped)
+            FROM to_regclass(quote_ident(current_schema()) || '.' || $1) AS t WHERE t IS NOT NULL
+            """,
+            quote(table),
+        )
+        return (found[0][0], found[0][1]) if found else None
+
+    def column_type(self, column: Column) -> str:
+        return _TYPES.get(column.kind, "text")
+
+    def conversion(self, old: Column, new: Column) -> str | None:
+        if self.column_type(old) == self.column_type(new) or (old.kind, new.kind) == ("integer", "decimal"):
+            return quote(old.name)
+        if new.kind in ("any", "json") and old.kind in ("integer", "decimal", "boolean", "text"):
+            return f"to_jsonb({quote(old.name)})"
+        return None
+
+    def comparable(self, column: Column, value: str) -> str:
+        return f"{value}::text" if column.kind == "decimal" else value  # 1.0 equals 1.00, but is not the same
+
+    def index_stage(self, key: Sequence[Column]) -> None:
+        self.query(f"ANALYZE {STAGE} ({names(key)})")  # autovacuum never sees a temporary table
+
+    def replace_key(self, table: str, shape: Shape) -> None:
+        keys = self.query(
+            "SELECT conname FROM pg_constraint WHERE conrelid = $1::regclass AND contype = 'p'", quote(table)
+        )
+        changes = [f"DROP CONSTRAINT {quote(name)}" for (name,) in keys]
+        changes += [f"ALTER COLUMN {quote(column.name)} DROP NOT NULL" for column in shape.columns]
+        self.query(f"ALTER TABLE {quote(table)} {', '.join(changes)}")
+        for key in self.primary_key(shape):
+            self.query(f"ALTER TABLE {quote(table)} ADD {key}")
+
+    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None:
+        for old, new in changes:
+            try:
+                self.query(self.alteration(table, old, new))
+            except (psycopg.NotSupportedError, psycopg.ProgrammingError) as error:
+                raise self.cannot_widen(new, error.diag.message_detail or str(error.diag.message_primary)) from None
+
+    def release(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+    def close(self) -> None:
+        self.release()
+        if self._lock:
+            with suppress(psycopg.Error):
+                self._lock.execute("ROLLBACK")  # now, where closing would free the lock a moment later
+            self._lock.close()
+            self._lock = None
+
+
+def _explain_nul(shape: Shape, values: Sequence[list[Any]]) -> None:
+    by_field = dict(zip(shape.by_field, values, strict=True))
+    for column in shape.columns:
+        is_json = column.kind in ("any", "json")
+        for row, value in enumerate(by_field[column.field]):
+            if isinstance(value, str) and (_ESCAPED_NUL.search(value) if is_json else "\0" in value):
+                named = ", ".join(f"{field}={by_field[field][row]!r:.80}" for field in shape.key or list(by_field)[:3])
+                raise GaplessError(
+                    f"Field {column.field!r} of the row with {named} holds U+0000, which PostgreSQL cannot store.",
+                    hint="Correct it at the source, or mirror into SQLite or DuckDB.",
+                ) from None

@@ -1,0 +1,158 @@
+"""A copy in SQLite."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar
+
+import apsw
+import msgspec
+
+from gapless.db import quote, sqlite
+from gapless.errors import GaplessError
+from gapless.mirroring.columns import STEP, TEMPORAL, Column, Shape
+from gapless.mirroring.destinations.base import STAGE, names
+from gapless.mirroring.destinations.file import FileDestination
+from gapless.mirroring.values import is_float
+
+# The other kinds have no declared type, since any affinity would turn some numbers or strings into others.
+_TYPES = {
+    "integer": "INTEGER",
+    "float": "REAL",
+    "boolean": "BOOLEAN",
+    "text": "TEXT",
+    "bytes": "BLOB",
+    "json": "JSON TEXT",
+}
+_VALUES_PER_STATEMENT = 2000
+
+
+class SQLite(FileDestination):
+    stored_as: ClassVar[Mapping[str, str]] = dict.fromkeys(TEMPORAL, "text")
+    fills_directly = True
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._db: apsw.Connection | None = None
+
+    @property
+    def db(self) -> apsw.Connection:
+        if self._db is None:
+            self.hold_lock()
+            self._db = sqlite.connect(self.label, create=True)
+            self._db.pragma("legacy_alter_table", True)  # so that `retype` leaves the user's views alone
+        return self._db
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with sqlite.translating(self.label):
+            self._use_wal()
+            with sqlite.transaction(self.db, write=True):
+                yield
+            with suppress(apsw.BusyError):
+                self._use_wal()
+
+    def _use_wal(self) -> None:
+        # With a WAL, readers see the last run while the next is written. But each page is written twice,
+        # which the first run can skip: a database with no tables has nothing to read.
+        if self.query("SELECT 1 FROM sqlite_schema LIMIT 1") and self.db.pragma("journal_mode", "wal") == "wal":
+            self.db.pragma("synchronous", "normal")  # a power cut may undo a run, but its checkpoint goes with it
+
+    def query(self, sql: str, *params: Any) -> list[tuple[Any, ...]]:
+        return self.db.execute(sql, params).fetchall()
+
+    def change(self, sql: str) -> int:
+        self.db.execute(sql)
+        return self.db.changes()
+
+    def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
+        width = len(values)
+        flat: list[Any] = [None] * (width * len(values[0]))
+        for position, column in enumerate(shape.columns):
+            flat[position::width] = _adapted(column, values[position])
+        # Many rows to a statement: the driver's cost is mostly for each execution.
+        start, row = (
+            f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)}) VALUES ",
+            f"({','.join('?' * width)})",
+        )
+        rows = max(_VALUES_PER_STATEMENT // width, 1)
+        split = len(flat) - len(flat) % (rows * width)
+        for sql, size, part in (
+            (",".join([row] * rows), rows * width, range(split)),
+            (row, width, range(split, len(flat))),
+        ):
+            if part:
+                self.db.executemany(start + sql, (flat[at : at + size] for at in part[::size]))
+
+    def remove(self, table: str, key: Sequence[Column], values: Sequence[list[Any]]) -> None:
+        matches = " AND ".join(f"{quote(column.name)} = ?" for column in key)
+        rows = zip(*map(_adapted, key, values), strict=True)
+        self.db.executemany(f"DELETE FROM {quote(table)} WHERE {matches}", rows)
+
+    def describe(self, table: str) -> tuple[str, list[str]] | None:
+        found = self.query("SELECT sql FROM sqlite_schema WHERE name = $1 COLLATE NOCASE AND type <> 'trigger'", table)
+        return (found[0][0], [name for name, *_ in self._columns(table)]) if found else None
+
+    def _columns(self, table: str) -> list[tuple[Any, ...]]:
+        return self.query("SELECT name, type, dflt_value, hidden FROM pragma_table_xinfo($1)", table)
+
+    def column_type(self, column: Column) -> str:
+        return _TYPES.get(column.kind, "")
+
+    def conversion(self, old: Column, new: Column) -> str | None:
+        value = quote(old.name)
+        if old.kind == "float" and new.kind in ("decimal", "any"):
+            return f"CASE {value} WHEN 9e999 THEN 'Infinity' WHEN -9e999 THEN '-Infinity' ELSE {value} END"
+        as_it_is = old.kind in ("integer", "decimal", "text") and new.kind in ("decimal", "any")
+        return value if as_it_is or old.kind == new.kind else None
+
+    def index_stage(self, key: Sequence[Column]) -> None:
+        self.query(f"CREATE INDEX temp._gapless_stage_key ON {STAGE} ({names(key)}, {STEP})")
+        self.query(f"ANALYZE temp.{STAGE}")
+
+    def replace_key(self, table: str, shape: Shape) -> None:
+        self.retype(table, [], shape)
+
+    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None:
+        """SQLite cannot alter a type or a key. Its manual's way is to copy the table and put the copy in its place."""
+        changed = {new.name: (self.definition(new), self.converted(old, new)) for old, new in changes}
+        columns = []
+        for name, declared, default, generated in self._columns(table):
+            if generated:
+                hint = "Drop that column, run the mirror, and add it again."
+                fields = ", ".join(repr(new.field) for _, new in changes) or "the key"
+                raise GaplessError(f"The generated column {name!r} keeps us from widening {fields}.", hint)
+            unchanged = f"{quote(name)} {declared}" + (f" DEFAULT ({default})" if default else ""), quote(name)
+            columns.append(changed.get(name, unchanged))
+        attached = (
+            "SELECT sql FROM sqlite_schema WHERE tbl_name = $1 COLLATE NOCASE AND type <> 'table' AND sql NOTNULL"
+        )
+        indexes_and_triggers = self.query(attached, table)
+        self.query(self.creation("_gapless_new", [text for text, _ in columns], shape, temporary=table == STAGE))
+        self.query(f"INSERT INTO _gapless_new SELECT {', '.join(value for _, value in columns)} FROM {quote(table)}")
+        self.query(f"DROP TABLE {quote(table)}")
+        self.query(f"ALTER TABLE _gapless_new RENAME TO {quote(table)}")
+        for (sql,) in indexes_and_triggers:
+            self.query(sql)
+
+    def release(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+
+def _adapted(column: Column, values: list[Any]) -> list[Any]:
+    if column.kind == "decimal":
+        return [value and _number(value) for value in values]
+    if column.kind == "any":
+        return [value and (msgspec.json.decode(value) if value[0] == '"' else _number(value)) for value in values]
+    return values
+
+
+def _number(digits: str) -> int | float | str:
+    """A number as a number where SQLite has one that is exact, and otherwise as its digits."""
+    if len(digits) <= 20 and digits.lstrip("-").isdecimal():
+        return int(digits) if -(2**63) <= int(digits) < 2**63 else digits
+    with suppress(ArithmeticError):
+        if digits[-1].isdecimal() and is_float(digits):
+            return float(digits)
+    return digits

@@ -1,0 +1,80 @@
+"""What a mirror and a verification report."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+
+
+@dataclass
+class TableResult:
+    """One table's part in a mirror run. The counts are of committed rows, even if the run failed later."""
+
+    name: str
+    status: Literal["current", "created", "rebuilt", "pending", "gone", "failed"] = "current"
+    added: int = 0
+    changed: int = 0
+    removed: int = 0
+    error: GaplessError | None = None
+
+
+@dataclass(frozen=True)
+class MirrorResult:
+    """What `mirror` did: `tables` by name, and the rows `added`, `changed` and `removed` over all of them."""
+
+    tables: dict[str, TableResult]
+
+    @property
+    def added(self) -> int:
+        return sum(table.added for table in self.tables.values())
+
+    @property
+    def changed(self) -> int:
+        return sum(table.changed for table in self.tables.values())
+
+    @property
+    def removed(self) -> int:
+        return sum(table.removed for table in self.tables.values())
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A row that is missing from the copy, extra in it, or different. Without a key, the whole row stands for one."""
+
+    problem: Literal["missing", "extra", "different"]
+    key: dict[str, Any]
+
+
+@dataclass
+class TableCheck:
+    """One table's verification. `count` covers every difference; `differences` lists the first thousand."""
+
+    name: str
+    status: Literal["exact", "differs", "repaired", "pending", "gone", "failed"] = "exact"
+    count: int = 0
+    differences: tuple[Difference, ...] = ()
+    error: GaplessError | None = None
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """What `verify` found: `tables` by name. It is `ok` if no difference is left."""
+
+    tables: dict[str, TableCheck]
+
+    @property
+    def ok(self) -> bool:
+        return all(table.status not in ("differs", "failed") for table in self.tables.values())
+
+
+def raise_failures(tables: Iterable[TableResult | TableCheck]) -> None:
+    """Raise one error for all the tables that failed. It says "try again" only if each of them does."""
+    errors = {table.name: table.error for table in tables if table.error}
+    if errors:
+        shared = (kind for kind in (TryAgainError, ConfigError) if all(isinstance(e, kind) for e in errors.values()))
+        names_by_reason: dict[str, list[str]] = {}
+        for name, error in errors.items():
+            names_by_reason.setdefault(str(error), []).append(repr(name))
+        lines = (f"Table {', '.join(names)}: {reason}" for reason, names in names_by_reason.items())
+        raise next(shared, GaplessError)(" ".join(lines))

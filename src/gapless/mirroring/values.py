@@ -1,0 +1,145 @@
+"""Which kind of column holds some JSON values exactly, and what they are in Python.
+
+Each reader takes one page's worth of a column, both as a JSON array and value by value, and raises ValueError if
+a value does not fit. Most do their work in a few calls into C.
+
+    integer, boolean, text, bytes   int, bool, str, bytes
+    float                           float, but the string "NaN"
+    decimal                         its digits, as a string
+    date, time, timestamp(tz)       the string
+    any, json                       its JSON text; `any` holds only numbers and strings
+"""
+
+import datetime as dt
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from itertools import accumulate
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+from msgspec.json import decode, encode
+from msgspec.structs import replace
+
+from gapless.mirroring.client import MAX_NESTING
+from gapless.mirroring.columns import Column
+
+# The kinds that msgspec reads exactly by itself.
+PLAIN: dict[str, Any] = {"integer": Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], "boolean": bool, "text": str}
+NULL = Raw(b"null")
+
+_NOT_FINITE = re.compile(rb'"(?:NaN|-?Infinity)"')
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+
+
+def _plain(kind: Any, array: bytes, values: list[Raw]) -> list[Any]:
+    return decode(array, type=list[kind | None])
+
+
+def is_float(digits: str) -> bool:
+    """Whether a number survives the trip to a float and back."""
+    return Decimal(repr(float(digits))) == Decimal(digits)
+
+
+def _floats(array: bytes, values: list[Raw]) -> list[Any]:
+    floats = decode(array, type=list[float | Literal["NaN", "Infinity", "-Infinity"] | None])
+    short = max(map(len, values)) <= 15 and b"e" not in array and b"E" not in array  # a float keeps any 15 digits
+    if not short and encode(floats) != array:
+        numbers = (str(raw, "ascii") for raw, value in zip(values, floats, strict=True) if type(value) is float)
+        if not all(map(is_float, numbers)):
+            raise ValueError
+    if b"Infinity" in array:
+        return [float(value) if value in ("Infinity", "-Infinity") else value for value in floats]
+    return floats
+
+
+def _decimals(array: bytes, values: list[Raw]) -> list[Any]:
+    if _NOT_FINITE.sub(b"", array).translate(None, b"0123456789+-.eE,nul") != b"[]":
+        raise ValueError
+    numbers = array[1:-1].replace(b'"', b"").decode().split(",")
+    if b"e" in array or b"E" in array:
+        if re.search(rb"[eE][+-]?0*[1-9]\d{3}", array):  # written out, it would run to thousands of digits
+            raise ValueError
+        numbers = [number if number == "null" else f"{Decimal(number):f}" for number in numbers]
+    return [None if number == "null" else number for number in numbers]
+
+
+def _digits(column: Column, numbers: list[str | None]) -> tuple[int, int]:
+    text = ",".join(filter(None, numbers))
+    whole = max(map(len, re.findall(r"(?<![.\d])\d+", text)), default=0)
+    scale = max(map(len, re.findall(r"\.(\d+)", text)), default=0)
+    if "N" in text or "I" in text:
+        whole = 1000  # no fixed-point type holds NaN or an infinity
+    held = (19, 0) if column.used and column.kind == "integer" else column.digits
+    return max(whole, held[0]), max(scale, held[1])
+
+
+def _bytes(array: bytes, values: list[Raw]) -> list[Any]:
+    blobs = decode(array, type=list[bytes | None])
+    if encode(blobs) != encode(decode(array)):
+        raise ValueError
+    return blobs
+
+
+def _temporal(kind: Any, endless: bool, array: bytes, values: list[Raw]) -> list[Any]:
+    finite = re.sub(rb'"-?infinity"', b"null", array) if endless else array
+    decode(finite, type=list[kind | None])
+    if re.search(rb"\.\d{7}|[tz]|[+-](?:1[6-9]|2\d):\d\d\"", finite):  # fine by RFC 3339, but not by the engines
+        raise ValueError
+    return decode(array, type=list[str | None])
+
+
+def _json(array: bytes, values: list[Raw]) -> list[Any]:
+    texts = [None if value == NULL else str(value, "utf-8") for value in values]
+    for text in filter(None, texts):
+        if text.count("[") + text.count("{") > MAX_NESTING:
+            brackets = re.findall(rb"[][{}]", _STRING.sub(b"", text.encode()))
+            if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
+                raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+    return texts
+
+
+def _scalars(array: bytes, values: list[Raw]) -> list[Any]:
+    if re.search(rb"[][{tf]", _STRING.sub(b"", array)[1:-1]):
+        raise ValueError
+    return _json(array, values)
+
+
+_READERS: dict[str, Callable[[bytes, list[Raw]], list[Any]]] = {
+    **{name: partial(_plain, kind) for name, kind in PLAIN.items()},
+    "float": _floats,
+    "decimal": _decimals,
+    "bytes": _bytes,
+    "date": partial(_temporal, dt.date, True),
+    "time": partial(_temporal, Annotated[dt.time, Meta(tz=False)], False),
+    "timestamp": partial(_temporal, Annotated[dt.datetime, Meta(tz=False)], True),
+    "timestamptz": partial(_temporal, Annotated[dt.datetime, Meta(tz=True)], True),
+    "any": _scalars,
+    "json": _json,
+}
+_FIRST_GUESSES = ("integer", "boolean", "text", "float", "decimal", "any")
+_WIDER = {
+    "integer": ("decimal", "any"),
+    "float": ("decimal", "any"),
+    "decimal": ("any",),
+    "boolean": (),
+    "any": (),
+    "json": (),
+}
+
+
+def fit(column: Column, values: list[Raw]) -> tuple[Column, list[Any]]:
+    """The column, widened as little as these values need, and the values. Raises ValueError if none can hold them."""
+    if all(map(NULL.__eq__, values)):
+        return column, [None] * len(values)
+    array = encode(values)
+    others = _WIDER.get(column.kind, ("text", "any")) if column.used else _FIRST_GUESSES
+    for kind in filter(_READERS.__contains__, (column.kind, *others)):
+        with suppress(ValueError, ArithmeticError, msgspec.DecodeError):
+            read = _READERS[kind](array, values)
+            digits = _digits(column, read) if kind == "decimal" else (0, 0)
+            return replace(column, kind=kind, used=True, digits=digits), read
+    return replace(column, kind="json", used=True, digits=(0, 0)), _json(array, values)

@@ -1,0 +1,265 @@
+"""One suite for every destination."""
+
+import json
+from contextlib import closing
+from decimal import Decimal
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import gapless
+from gapless import ConfigError, GaplessError, TryAgainError
+from support.vendor import Answer, exactly
+
+EXPIRED = Answer({"error": {"code": "sync_window_expired"}}, 400)
+
+
+def birds(*names, start=1):
+    return [{"id": number, "name": name} for number, name in enumerate(names, start)]
+
+
+def held(copy):
+    return copy.query("SELECT id, name FROM items ORDER BY id")
+
+
+@pytest.mark.parametrize("style", ["watermark", "position", "tables"])
+def test_a_copy_follows_inserts_updates_and_deletions(vendor, copy, sync, style):
+    vendor.page_size = 2
+    vendor.put(*birds("wren", "rook", "swift"))
+    assert sync(copy, style) == (3, 0, 0)
+
+    vendor.put({"id": 2, "name": "crow"}, {"id": 3, "name": "swift"}, {"id": 4, "name": None})
+    vendor.delete(1, 99)
+
+    assert sync(copy, style) == ((2, 0, 2) if style == "tables" else (1, 1, 1))  # that style has no keys
+    assert held(copy) == [(2, "crow"), (3, "swift"), (4, None)]
+    assert copy.columns("items") == ["id", "name"]
+
+
+@pytest.mark.parametrize("earlier", [[], birds("held", start=9)], ids=["first run", "later run"])
+def test_the_last_news_of_a_key_wins_within_and_across_pages(vendor, copy, sync, earlier):
+    if earlier:
+        vendor.put(*earlier)
+        sync(copy)
+    first = [*birds("old", "doomed", "doomed"), {"id": 3, "deleted": True}, {"id": 4, "deleted": True}]
+    second = [*birds("stale"), *birds("new"), {"id": 2, "deleted": True}, *birds("revived", start=4)]
+    vendor.script += [
+        {"data": first, "has_more": True, "next_cursor": "c", "watermark": 5},
+        {"data": second, "has_more": False, "watermark": 5},
+    ]
+
+    assert sync(copy) == (2, 0, 0)
+    assert held(copy) == [(1, "new"), (4, "revived")] + [(9, "held")] * len(earlier)
+
+
+def test_a_rebuild_removes_what_it_did_not_see_and_keeps_views_and_indexes(vendor, copy, sync):
+    vendor.put(*birds("wren", "rook", "swift"))
+    sync(copy)
+    copy.execute("CREATE VIEW report AS SELECT name FROM items", "CREATE INDEX by_name ON items (name)")
+    del vendor.changes[1]
+    vendor.put({"id": 2, "name": "crow", "seen": 4})
+    vendor.script.append(EXPIRED)
+
+    assert sync(copy) == (0, 1, 1)
+    assert copy.query("SELECT * FROM report ORDER BY 1") == [("crow",), ("swift",)]
+    copy.execute("DROP INDEX by_name")
+
+
+def test_a_run_that_fails_midway_leaves_the_copy_and_its_checkpoint(vendor, copy, sync):
+    vendor.put(*birds("wren", "rook"))
+    sync(copy)
+    vendor.page_size = 1
+    vendor.put({"id": 1, "name": "owl", "late": 1}, {"id": 2, "name": "kite"})
+    vendor.script += [None, *[Answer(b"", 502)] * 4]
+
+    with pytest.raises(TryAgainError, match="502"):
+        sync(copy)
+
+    assert copy.query("SELECT * FROM items ORDER BY id") == [(1, "wren"), (2, "rook")]
+    assert sync(copy) == (0, 2, 0)
+
+
+def as_sent(copy, value):
+    """A value from a column of mixed kinds."""
+    return json.loads(value) if copy.engine == "duckdb" and value is not None else value
+
+
+@pytest.mark.parametrize("one_run", [True, False])
+def test_a_field_that_changes_type_keeps_every_value(vendor, copy, sync, one_run):
+    vendor.page_size = 1
+    values = [None, 1, None, 1.5, "x", "007", 2**53 + 1]
+    for number, value in enumerate(values):
+        vendor.put({"id": number, "v": value})
+        if not one_run:
+            sync(copy)
+    sync(copy)
+
+    assert [as_sent(copy, value) for (value,) in copy.query("SELECT v FROM items ORDER BY id")] == values
+
+
+def test_widening_under_a_view_works_or_names_the_field(vendor, copy, sync):
+    vendor.put({"id": 1, "price": 1})
+    sync(copy)
+    copy.execute("CREATE VIEW report AS SELECT price FROM items", "CREATE INDEX by_id ON items (id)")
+    vendor.put({"id": 2, "price": 1.5})
+
+    if copy.engine != "sqlite":
+        with pytest.raises(GaplessError, match="Field 'price' now needs the type"):
+            sync(copy)
+        copy.execute("DROP VIEW report" if copy.engine == "postgres" else "DROP INDEX by_id")
+    assert sync(copy) == (1, 0, 0)
+
+    assert copy.query(f"SELECT price FROM {'items' if copy.engine == 'postgres' else 'report'} ORDER BY 1") == [
+        (1,),
+        (1.5,),
+    ]
+    if copy.engine != "duckdb":
+        copy.execute("DROP INDEX by_id")
+
+
+def test_large_ids_and_long_decimals_are_exact(vendor, copy, sync):
+    amounts = {2**53 + 1: "0.25", 2**64: "12345678901234567890.12345678901234567891", 2**64 + 1: "1e-30"}
+    for id_, amount in amounts.items():
+        vendor.put({"id": id_, "amount": exactly(amount)})
+        sync(copy)
+    vendor.put({"id": 2**64 + 2, "amount": 1})
+    sync(copy)
+    vendor.delete(2**64 + 2)
+    sync(copy)
+
+    found = {int(id_): Decimal(str(amount)) for id_, amount in copy.query("SELECT id, amount FROM items")}
+    assert found == {id_: Decimal(amount) for id_, amount in amounts.items()}
+
+
+def test_awkward_names_each_get_a_column(vendor, copy, sync):
+    fields = ["name", "Name", 'say "hi"', "50% $1 ?", "select", "xmin", "_gapless_step", "", "é" * 40, "é" * 41]
+    table = 'odd "table"; --'
+    vendor.put({"id": 1, **{field: number for number, field in enumerate(fields)}})
+    sync(copy, tables=table)
+    vendor.put({"id": 2, "NAME": "late"})
+    sync(copy, tables=table)
+
+    quoted = '"odd ""table""; --"'
+    assert copy.query(f"SELECT * FROM {quoted} ORDER BY id") == [(1, *range(10), None), (2, *[None] * 10, "late")]
+    assert copy.columns(quoted)[:4] == ["id", "name", "Name_2", 'say "hi"']
+
+
+@pytest.mark.parametrize("value", ["a\0b", {"inner": "a\0b"}])
+def test_a_nul_is_kept_or_its_row_and_column_are_named(vendor, copy, sync, value):
+    vendor.put({"id": 6, "note": None}, {"id": 7, "note": value})
+    if copy.engine == "postgres":
+        with pytest.raises(GaplessError, match=r"'note' of the row with id=7 holds U\+0000"):
+            sync(copy)
+    else:
+        sync(copy)
+        [(stored,)] = copy.query("SELECT note FROM items WHERE id = 7")
+        assert (stored if isinstance(value, str) else json.loads(stored)) == value
+
+
+def test_a_table_that_we_did_not_create_is_never_touched(vendor, copy, sync):
+    vendor.put(*birds("wren"))
+    sync(copy)
+    copy.execute(
+        "DROP TABLE items", "CREATE TABLE items (id integer, name text)", "INSERT INTO items VALUES (5, 'mine')"
+    )
+
+    with pytest.raises(ConfigError, match="'items' that is not this mirror's"):
+        sync(copy)
+
+    assert held(copy) == [(5, "mine")]
+
+
+@pytest.mark.parametrize("damage", ["DROP TABLE items", "ALTER TABLE items DROP COLUMN name"])
+def test_a_dropped_table_or_column_is_filled_again(vendor, copy, sync, damage):
+    vendor.put(*birds("wren"))
+    sync(copy)
+    copy.execute(damage)
+
+    sync(copy)
+
+    assert held(copy) == [(1, "wren")]
+
+
+def test_another_key_rebuilds_the_table_around_it(vendor, copy, sync):
+    vendor.put({"id": 1, "shop": "a", "line": 1})
+    sync(copy)
+    rows = [{"shop": "a", "line": 1}, {"shop": "a", "line": 2}]
+    vendor.script += [
+        {"data": rows, "has_more": False, "watermark": 1},
+        {"data": [rows[0] | {"deleted": True}], "has_more": False, "watermark": 2},
+    ]
+
+    assert sync(copy, pk=["shop", "line"]) == (2, 0, 1)
+    assert sync(copy, pk=["shop", "line"]) == (0, 0, 1)
+    assert copy.query("SELECT id, shop, line FROM items") == [(None, "a", 2)]
+
+
+def test_a_second_mirror_is_refused_and_the_next_is_not(vendor, copy, sync):
+    vendor.put(*birds("wren"))
+    refusals = []
+
+    def meanwhile(asked):
+        with pytest.raises(TryAgainError) as refusal:
+            sync(copy)
+        refusals.append(refusal.value.message)
+
+    vendor.script.append(meanwhile)
+    sync(copy)
+
+    assert len(refusals) == 1 and refusals[0].startswith("Another mirror is writing to")
+    assert sync(copy) == (0, 0, 0)
+
+
+def test_a_reader_sees_the_last_run_whole_while_the_next_is_written(vendor, copy, sync):
+    vendor.put(*birds("old", "old", "old", "old"))
+    sync(copy)
+    vendor.page_size = 1
+    vendor.put(*birds("new", "new", "new", "new"))
+    seen = []
+    vendor.script += [None, None, None, lambda asked: seen.extend(copy.query("SELECT DISTINCT name FROM items"))]
+
+    sync(copy)
+
+    assert seen == [("old",)]
+
+
+def test_a_notebooks_own_duckdb_connection_keeps_its_settings(vendor, make_database, sync):
+    copy = make_database("duckdb")
+    vendor.put(*birds("wren"))
+    with closing(copy.connect()) as db:
+        db.execute("SET memory_limit = '2GiB'; SET threads = 3")
+
+        sync(copy)
+
+        asked = "SELECT name, current_setting('memory_limit'), current_setting('threads') FROM items"
+        assert db.execute(asked).fetchall() == [("wren", "2.0 GiB", 3)]
+
+
+TEXTS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=4)
+VALUES = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**65), 2**65),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.decimals(allow_nan=False, allow_infinity=False, places=22).map(lambda number: exactly(str(number))),
+    st.sampled_from(["NaN", "-Infinity", "1", "1.0", "null"]),
+    TEXTS,
+    st.lists(TEXTS, max_size=2),
+)
+
+
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(runs=st.lists(st.dictionaries(st.integers(1, 4), st.tuples(VALUES, VALUES), min_size=1), min_size=2, max_size=4))
+def test_whatever_values_arrive_over_time_the_copy_equals_a_fresh_read(vendor, copy, sync, runs):
+    copy.execute("DROP TABLE IF EXISTS items")
+    vendor.changes.clear()
+    vendor.page_size = 2
+    for rows in runs:
+        vendor.put(*({"id": id_, "a": a, "b": b} for id_, (a, b) in rows.items()))
+        sync(copy)
+
+    check = gapless.verify(f"{vendor.url}/items", copy.url, api_key="first-secret").tables["items"]
+
+    assert (check.status, check.differences) == ("exact", ())
+    assert copy.query("SELECT count(*) FROM items") == [(len(vendor.rows),)]
