@@ -1,0 +1,93 @@
+"""Reads numbers, dates and times as people write them. Text that is none raises ValueError."""
+
+import re
+from dataclasses import dataclass
+from datetime import date, datetime, time
+from decimal import Decimal
+from functools import lru_cache
+
+# Two-digit years are left out: their century, and often the order of the parts, would be a guess.
+DATE_FORMATS = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
+)
+MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "\\n", "nan"})
+ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+# The plain forms are most of any export, and take a short cut.
+_PLAIN_INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
+_PLAIN_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,17}|0)\.[0-9]{1,30}")
+_PLAIN_TIMESTAMP = re.compile(ISO_DATE.pattern + r"[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?Z?")
+_CODE = re.compile(r"-?0[0-9].*|\+[0-9 ]+|[0-9]+[eE][0-9]+")  # 00601, +4930123456, 12E3
+_NOT_FINITE = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE)
+_NUMBER = {
+    mark: re.compile(
+        rf"([+-]?)(?=[{mark}]?[0-9])([0-9]{{0,400}}|[1-9][0-9]{{0,2}}(?:[{group}'\u2019 \xa0\u202f][0-9]{{3}}){{1,20}})"
+        rf"(?:[{mark}]([0-9]{{1,400}}))?([eE][+-]?[0-9]{{1,3}})?"
+    )
+    for mark, group in (".,", ",.")
+}
+_TIME_OF_DAY = re.compile(
+    r"(?:T|,? )([0-9]{1,2})(:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]{1,6}0*)?)?)\s?([AP]M)? ?(Z|UTC|[+-][0-9:]{2,5})?$",
+    re.IGNORECASE,
+)
+
+
+class CodeError(ValueError):
+    """The text would read as a number, but it would lose a zero or a sign that may matter."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How one column writes its values."""
+
+    decimal: str = "."
+    date_format: str = "%Y-%m-%d"
+    trusted: bool = False  # the user or the file has named its type, so 007 is the number 7
+    missing: frozenset[str] = MISSING
+
+    def is_missing(self, text: str) -> bool:
+        return len(text) < 5 and text.lower() in self.missing
+
+    def number(self, text: str) -> int | Decimal:
+        """An int if it is written as one."""
+        if _PLAIN_INTEGER.fullmatch(text):
+            return int(text)
+        if (self.decimal == "." and _PLAIN_DECIMAL.fullmatch(text)) or _NOT_FINITE.fullmatch(text):
+            return Decimal(text)
+        if not (match := _NUMBER[self.decimal].fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))):
+            raise ValueError
+        if not self.trusted and _CODE.fullmatch(text):
+            raise CodeError
+        sign, whole, fraction, exponent = match.groups("")
+        whole = sign + re.sub(r"\D", "", whole)
+        return Decimal(f"{whole}.{fraction}{exponent}") if fraction or exponent else int(whole)
+
+    def moment(self, text: str) -> date | datetime:
+        """A date if it has no time of day. ISO 8601 is understood whatever the format is."""
+        if _PLAIN_TIMESTAMP.fullmatch(text):
+            return datetime.fromisoformat(text)
+        if len(text) > 60:
+            raise ValueError
+        clock = _TIME_OF_DAY.search(text)
+        try:
+            day = _day(text[: clock.start()] if clock else text, self.date_format)
+        except ValueError:
+            return datetime.strptime(text, self.date_format)
+        return datetime.combine(day, _time(*clock.groups(""))) if clock else day
+
+
+@lru_cache(maxsize=20_000)
+def _day(text: str, date_format: str) -> date:
+    if ISO_DATE.fullmatch(text):
+        return date.fromisoformat(text)
+    if re.search("%[HIcX]", date_format):  # the format spells the time of day too
+        raise ValueError
+    return datetime.strptime(text, date_format).date()
+
+
+def _time(hour: str, rest: str, half: str, zone: str) -> time:
+    if half and not 1 <= int(hour) <= 12:
+        raise ValueError
+    hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+    return time.fromisoformat(f"{hours:02}{rest}{'Z' if zone.isalpha() else zone}")
