@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import settings
@@ -6,7 +7,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 
 from support.database import Database  # noqa: E402
-from support.postgres import Cluster, find_tools  # noqa: E402
+from support.pgbouncer import PgBouncer, find_pgbouncer  # noqa: E402
+from support.postgres import Cluster, Pair, find_tools  # noqa: E402
 from support.site import Site  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -34,12 +36,31 @@ def cluster(require):
 
 
 @pytest.fixture
+def pair(cluster):
+    """A primary and a standby of the test's own, which it may stop. (`cluster` skips it if need be.)"""
+    made = Pair()
+    yield made
+    made.remove()
+
+
+@pytest.fixture
+def pooler(require):
+    """Starts a PgBouncer in front of a cluster."""
+    require(find_pgbouncer(), "PgBouncer is not installed (on Debian, apt-get install pgbouncer)")
+    with ExitStack() as stack:
+        yield lambda cluster: stack.enter_context(closing(PgBouncer(cluster)))
+
+
+@pytest.fixture
 def make_database(request, tmp_path):
     """Makes an empty database of an engine: "sqlite", "postgres" or "duckdb"."""
 
     def make(engine, name="app"):
         if engine == "postgres":
-            return Database(request.getfixturevalue("cluster").create_database())
+            cluster = request.getfixturevalue("cluster")
+            url = cluster.create_database()
+            request.addfinalizer(lambda: cluster.drop_database(url))
+            return Database(url)
         return Database(tmp_path / f"{name}.{'duckdb' if engine == 'duckdb' else 'db'}")
 
     return make

@@ -3,10 +3,15 @@ import pytest
 from gapless.store import open_store
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", "postgres", "pgbouncer"])
 def location(request, make_database, tmp_path):
     """Where a new store goes. A test for one engine parametrizes this, indirectly."""
-    return make_database("postgres").url if request.param == "postgres" else str(tmp_path / "store")
+    if request.param == "sqlite":
+        return str(tmp_path / "store")
+    url = make_database("postgres").url
+    if request.param == "pgbouncer":
+        return request.getfixturevalue("pooler")(request.getfixturevalue("cluster")).url(url)
+    return url
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from gapless.clock import SECOND
 from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version
 from support.versions import END, by_key, by_stamp, fill, numbers, stored, version
 
+unpooled = pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)  # for the heavy tests
+
 
 def test_table_that_was_never_written_is_empty(store):
     with store.read("birds") as view:
@@ -71,6 +73,7 @@ def test_frame_is_added_to_each_body(store, frame, live, dead):
     assert json.loads(listed.rows) == row | live
 
 
+@unpooled
 def test_page_ends_early_at_its_size_and_a_larger_row_goes_alone(store):
     sizes = {1: PAGE_BYTES + 1, 2: 10, 3: 10}
     fill(store, [version(n, body=b'{"n":%d,"pad":"%s"}' % (n, b"x" * size)) for n, size in sizes.items()])
@@ -110,6 +113,7 @@ def test_view_keeps_its_snapshot_while_a_pass_commits(store):
     assert stored(store) == [2]
 
 
+@unpooled
 def test_every_selection_gives_what_a_plain_scan_would(store):
     """Owners and facets are common or rare, on both sides of where an engine changes its plan."""
     dice = random.Random(7)

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
@@ -28,21 +29,26 @@ def find_tools():
 class Cluster:
     """Its databases belong to `app`, a role with no special rights. `postgres` is the superuser."""
 
-    def __init__(self, *, fsync=False):
+    def __init__(self, *, fsync=False, standby_of=None):
         self.tools = find_tools()
         self.port = free_port()
         self.home = Path(tempfile.mkdtemp(prefix="gapless-pg-"))
         self.user = "postgres" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
         if self.user:
             shutil.chown(self.home, self.user)
-        self.run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
+        if standby_of:
+            primary = standby_of.url("postgres", "postgres")
+            self.run("pg_basebackup", "-D", "data", "-d", primary, "-R", "-c", "fast", "--no-sync", "--no-manifest")
+        else:
+            self.run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
         with (self.home / "data/postgresql.conf").open("a") as settings:
             settings.write(
                 f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
                 f"max_connections = 200\nfsync = {'on' if fsync else 'off'}\n"
             )
         self.start()
-        self.admin("CREATE ROLE app LOGIN")
+        if not standby_of:
+            self.admin("CREATE ROLE app LOGIN")
 
     def run(self, tool, *args):
         subprocess.run([self.tools / tool, *args], user=self.user, cwd=self.home, check=True, stdout=subprocess.DEVNULL)
@@ -52,6 +58,9 @@ class Cluster:
 
     def stop(self, mode="immediate"):
         self.run("pg_ctl", "-D", "data", "-m", mode, "stop")
+
+    def promote(self):
+        self.run("pg_ctl", "-D", "data", "promote")
 
     def url(self, database, role="app"):
         return f"postgresql://{role}@127.0.0.1:{self.port}/{database}"
@@ -65,7 +74,41 @@ class Cluster:
         self.admin(f"CREATE DATABASE {name} OWNER app")
         return self.url(name)
 
+    def drop_database(self, url):
+        """Its files are far quicker to remove now than after they have reached the disk."""
+        self.admin(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+
     def remove(self):
         if (self.home / "data/postmaster.pid").exists():
             self.stop()
         shutil.rmtree(self.home)
+
+
+class Pair:
+    """A primary and a streaming standby, with one database. Its `url` names both, and reaches the writable one."""
+
+    def __init__(self):
+        self.primary = Cluster()
+        self.name = self.primary.create_database().rpartition("/")[2]
+        self.standby = Cluster(standby_of=self.primary)
+        hosts = f"127.0.0.1:{self.primary.port},127.0.0.1:{self.standby.port}"
+        self.url = f"postgresql://app@{hosts}/{self.name}?target_session_attrs=read-write"
+
+    def fall_behind(self):
+        """The standby gets all that has been written so far, and nothing after."""
+        with psycopg.connect(self.primary.url("postgres", "postgres"), autocommit=True) as db:
+            [(written,)] = db.execute("SELECT pg_current_wal_flush_lsn()")
+            while not db.execute("SELECT FROM pg_stat_replication WHERE replay_lsn >= %s", [written]).rowcount:
+                time.sleep(0.02)
+            self.standby.admin("ALTER SYSTEM SET primary_conninfo = ''")
+            self.standby.admin("SELECT pg_reload_conf()")
+            while db.execute("SELECT FROM pg_stat_replication").rowcount:
+                time.sleep(0.02)
+
+    def fail_over(self):
+        self.primary.stop()
+        self.standby.promote()
+
+    def remove(self):
+        self.primary.remove()
+        self.standby.remove()

@@ -42,6 +42,16 @@ def _translating(db: Connection) -> Iterator[None]:
         raise translate(error, "the store") from error
 
 
+def _refuse_unfit(db: Connection) -> None:
+    if (major := db.info.server_version // 10000) < _OLDEST_SERVER:
+        raise ConfigError(f"The store needs PostgreSQL {_OLDEST_SERVER} or later, and found {major}.")
+    if db.info.parameter_status("standard_conforming_strings") == "off":  # the driver would garble arrays of bytes
+        raise ConfigError(
+            "The store's database has standard_conforming_strings off.",
+            hint="Turn it on for Gapless: ALTER ROLE … SET standard_conforming_strings = on.",
+        )
+
+
 class Database:
     """The store's database, created or upgraded if need be."""
 
@@ -49,8 +59,7 @@ class Database:
         self.url = url
         db = connect(url)
         try:
-            if (major := db.info.server_version // 10000) < _OLDEST_SERVER:
-                raise ConfigError(f"The store needs PostgreSQL {_OLDEST_SERVER} or later, and found {major}.")
+            _refuse_unfit(db)
             with _translating(db):
                 migrate(db)
                 [(id_, secret, now)] = db.execute(f"SELECT id, secret, {NOW} FROM gapless_store.store")
