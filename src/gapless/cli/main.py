@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gapless.cli import init, key, load, mirror, serve
 from gapless.cli.common import say
 from gapless.errors import GaplessError
 
@@ -16,6 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(epilog="Example: gapless init postgresql://app@localhost/shop")(init.init)
+app.command(epilog="Example: gapless serve --host 0.0.0.0 --workers 4")(serve.serve)
+app.add_typer(key.app, name="key")
+app.command(epilog="Example: gapless rescan orders")(serve.rescan)
+app.command(epilog="Example: gapless expire orders")(serve.expire)
+app.command(epilog="Example: gapless uninstall")(serve.uninstall)
+app.command(epilog=load.EXAMPLE)(load.load)
+app.command(epilog=mirror.MIRROR_EXAMPLE)(mirror.mirror)
+app.command(epilog=mirror.VERIFY_EXAMPLE)(mirror.verify)
 
 
 def _print_version(wanted: bool) -> None:

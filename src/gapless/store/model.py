@@ -19,6 +19,7 @@ class State(Struct, kw_only=True):
 
     horizon: int = 0  # every change is stamped up to here
     floor: int = 0  # deletions stamped up to here may be forgotten
+    born: int = 0  # the floor when the table was first read in
     expired: int = 0  # the floor that the last expiry set; 0 if there has been none
     pruned: int = 0  # snapshots before here may lack versions
     changed: int = 0  # the horizon of the last pass that changed a row

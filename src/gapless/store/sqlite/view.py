@@ -64,7 +64,7 @@ class SqliteView:
             f"SELECT {VERSION} FROM versions INDEXED BY by_key WHERE key = :key AND {_current_for(owner)}",
             {"key": key, "owner": owner},
         ).get
-        return found and Version(*found)  # type: ignore[no-any-return]
+        return Version(*found) if found else None
 
     def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
         values = {"after": after, "owner": owner}
@@ -96,8 +96,8 @@ class SqliteView:
         first = f"{matching} ORDER BY {order} LIMIT :limit"
         values["limit"] = limit
         if limit * self.state.widest > PAGE_BYTES:
-            sizes = self._db.execute(f"SELECT length(body) {first}", values).fetchall()
-            values["limit"] = fitting(size for (size,) in sizes)
+            sizes = [size for (size,) in self._db.execute(f"SELECT length(body) {first}", values)]
+            values["limit"] = fitting(sizes)
         rows, count, last = self._db.execute(
             f"SELECT CAST(group_concat(item, ',') AS BLOB), count(*), max({order})"
             f" FROM (SELECT {order}, {_framed(frame, values)} AS item {first})",

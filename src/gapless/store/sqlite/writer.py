@@ -84,7 +84,7 @@ class SqliteWriter:
         )
 
     def prune(self, replaced: int, deleted: int, limit: int) -> tuple[int, int]:
-        times = self._db.execute(
+        times: list[Any] = self._db.execute(
             "DELETE FROM versions WHERE stamp IN"
             " (SELECT stamp FROM versions WHERE replaced <= ? ORDER BY replaced LIMIT ?) RETURNING replaced",
             (replaced, limit),

@@ -1,0 +1,102 @@
+"""The ASGI application."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gapless.api.gate import Gate, new_request_id, route_path
+from gapless.api.refusals import unavailable
+from gapless.api.routes import Routes
+from gapless.api.service import Service
+from gapless.config import Config, read_config
+from gapless.errors import GaplessError
+from gapless.sequencer import Sequencer
+
+log = logging.getLogger("gapless")
+
+_EXPOSED = ("ETag", "Retry-After", "X-Request-Id", "X-Snapshot-At", "Date")
+_EXPOSED_RATE = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
+
+
+def create_app(config: str | os.PathLike[str] = "gapless.toml") -> ASGIApp:
+    """The API that a configuration file describes, as an ASGI application to run or to mount under a prefix.
+
+    It starts with its lifespan or, where the host passes none on, with its first request.
+    """
+    settings = read_config(config)
+    return Application(settings, partial(_prepared, settings))
+
+
+def _prepared(config: Config) -> Sequencer:
+    sequencer = Sequencer(config)
+    try:
+        sequencer.prepare()
+    except BaseException:
+        sequencer.close()
+        raise
+    return sequencer
+
+
+class Application:
+    def __init__(self, config: Config, open_sequencer: Callable[[], Sequencer]) -> None:
+        self._open_sequencer = open_sequencer
+        self._routes = Routes(config)
+        self._gate: Gate | None = None
+        self._starting = threading.Lock()
+        self._lifespan = Router(lifespan=self._running)
+        self._http: ASGIApp = self._respond
+        if config.cors_origins:
+            self._http = CORSMiddleware(
+                self._respond,
+                allow_origins=config.cors_origins,
+                allow_methods=("GET", "HEAD", "PATCH"),
+                allow_headers=("Authorization", "X-API-Key", "If-None-Match"),
+                expose_headers=_EXPOSED + _EXPOSED_RATE,
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._http if scope["type"] == "http" else self._lifespan)(scope, receive, send)
+
+    def release_waiting(self) -> None:
+        """Answer every long poll now, since the server is about to stop."""
+        if self._gate:
+            self._gate.waiting.released = True
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        if gate := self._gate or await asyncio.to_thread(self._start):
+            response = await gate.respond(request)
+        else:
+            route, _ = self._routes.find(route_path(request))
+            response = route.wording(unavailable(), scope["path"], new_request_id())
+        await response(scope, receive, send)
+
+    def _start(self) -> Gate | None:
+        with self._starting:
+            try:
+                if not self._gate:
+                    gate = Gate(Service(self._open_sequencer()), self._routes)
+                    gate.service.sequencer.start()
+                    self._gate = gate
+            except GaplessError as error:
+                log.error("Cannot start: %s", error)
+            return self._gate
+
+    @asynccontextmanager
+    async def _running(self, _: object) -> AsyncIterator[None]:
+        await asyncio.to_thread(self._start)
+        try:
+            yield
+        finally:
+            if gate := self._gate:
+                self._gate = None
+                await asyncio.to_thread(gate.service.close)

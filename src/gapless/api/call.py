@@ -1,0 +1,95 @@
+"""One authenticated request, with what its handler needs."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from gapless import keys
+from gapless.api.callers import Callers
+from gapless.api.query import Query
+from gapless.api.refusals import RefusalError
+from gapless.api.service import Service
+from gapless.api.waiting import Interest, Waiting
+from gapless.store.model import Key
+
+# A response, and whether it reports anything.
+Answer = tuple[Response, bool]
+
+
+@dataclass(slots=True)
+class Call:
+    service: Service
+    callers: Callers
+    waiting: Waiting
+    request: Request
+    id: str
+    secret: str
+    key: Key
+    rest: str  # of the path, below a route that takes all under it
+
+    def query(self, known: Collection[str] = ()) -> Query:
+        return Query(self.request.scope["query_string"], known)
+
+    def admit(self, name: str, way: keys.Way) -> bytes | None:
+        """Refuse the call, or return the owner whose rows it may see: None for all."""
+        table = self.service.config.tables[name]
+        denial = keys.denial(self.key, name, table, way)
+        if denial == "grant" and way != "tables":
+            raise RefusalError(403, "insufficient_scope", f"This key lacks the scope {keys.scope_for(table, way)}.")
+        if denial:
+            code = table.position.not_permitted_code if table.position and way == "position" else "not_permitted"
+            reason = "it is not granted" if denial == "grant" else "it is not shared with keys that have an owner"
+            if denial == "owner" and table.owner_name:
+                reason = f"its rows belong to a {table.owner_name}, and the key has none"
+            raise RefusalError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
+        return keys.owner_of(self.key, table)
+
+    async def answer(
+        self, tables: Sequence[str], interests: Sequence[Interest], wait: float, read: Callable[[], Awaitable[Answer]]
+    ) -> Response:
+        """Read from fresh tables. While that reports nothing, wait for news and read again.
+
+        `read` must check access each time, since the key may change meanwhile.
+        """
+        deadline = time.monotonic() + wait
+        await self.service.freshen(tables)
+        if wait:
+            with self.waiting.register(self.key.id, interests) as news:
+                response = await self._until_reported(news, deadline, read)
+            if response:
+                return response
+            await self.service.freshen(tables)
+        return (await read())[0]
+
+    async def _until_reported(
+        self, news: asyncio.Event, deadline: float, read: Callable[[], Awaitable[Answer]]
+    ) -> Response | None:
+        leaving = asyncio.create_task(self._until_client_leaves())
+        leaving.add_done_callback(lambda _: news.set())
+        try:
+            news.set()
+            while (left := deadline - time.monotonic()) > 0 and not self.waiting.released:
+                if leaving.done():
+                    raise ClientDisconnect
+                before, self.key = self.key, await self.callers.identify(self.secret)
+                if news.is_set() or self.key != before:
+                    news.clear()
+                    response, reported = await read()
+                    if reported:
+                        return response
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(1, left)):
+                        await news.wait()
+            self.key = await self.callers.identify(self.secret)
+            return None
+        finally:
+            leaving.cancel()
+
+    async def _until_client_leaves(self) -> None:
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass

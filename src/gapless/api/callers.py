@@ -1,0 +1,73 @@
+"""Who is calling, and whether they have requests left this hour."""
+
+import time
+from collections.abc import Mapping
+
+from gapless import keys
+from gapless.api.refusals import RefusalError
+from gapless.api.service import Service
+from gapless.clock import SECOND
+from gapless.store.model import Key
+
+_TRUSTED_FOR = 0.5  # seconds, so that a change to a key takes effect quickly on every worker
+
+
+def credential(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
+
+
+def _unauthorized(message: str, status: int, detail: str) -> RefusalError:
+    headers = {"WWW-Authenticate": "Bearer"}
+    return RefusalError(401, "unauthorized", message, headers=headers, as_problem=(status, detail))
+
+
+class Callers:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._tokens = None
+        if service.config.auth.jwt:
+            from gapless.api.tokens import Tokens
+
+            self._tokens = Tokens(service.config.auth.jwt)
+        self._recent: dict[str, Key] = {}
+        self._recent_until = 0.0
+
+    async def identify(self, secret: str, *, cached: bool = True) -> Key:
+        if not secret:
+            raise _unauthorized("Send an API key, as X-API-Key or as a bearer token.", 401, "API key required")
+        if time.monotonic() > self._recent_until:
+            self._recent, self._recent_until = {}, time.monotonic() + _TRUSTED_FOR
+        recent = self._recent
+        key = recent[secret] = (cached and recent.get(secret)) or await self._look_up(secret)
+        if key.expires is not None and key.expires <= self._service.store.now():
+            raise _unauthorized("This API key has expired.", 401, "API key required")
+        if key.disabled:
+            raise _unauthorized("This API key is disabled.", 403, "API key is disabled")
+        return key
+
+    async def _look_up(self, secret: str) -> Key:
+        if self._tokens and secret.count(".") == 2:
+            if key := await self._service.in_thread(self._tokens.verify, secret):
+                return key
+            raise _unauthorized("This token is invalid or has expired.", 401, "API key required")
+        if key := await self._service.briefly(self._service.store.keys.find, keys.digest(secret)):
+            return key
+        raise _unauthorized("This API key is not known.", 403, "Invalid API key")
+
+    async def count(self, key: Key) -> dict[str, str]:
+        """Count a request, and return the rate headers."""
+        usage = await self._service.briefly(self._service.store.keys.count, key.id)
+        if key.rate_limit is None:
+            return {}
+        headers = {
+            "X-RateLimit-Limit": str(key.rate_limit),
+            "X-RateLimit-Remaining": str(max(0, key.rate_limit - usage.used)),
+            "X-RateLimit-Reset": str(-(-usage.resets // SECOND)),
+        }
+        if usage.used > key.rate_limit:
+            headers["Retry-After"] = str(max(1, -((usage.last_request - usage.resets) // SECOND)))
+            raise RefusalError(
+                429, "rate_limited", f"Rate limit exceeded: {key.rate_limit} per 1 hour", headers=headers
+            )
+        return headers

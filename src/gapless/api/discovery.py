@@ -1,0 +1,80 @@
+"""`/_gapless/feeds` and `/_gapless/health`."""
+
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+
+from gapless import keys
+from gapless.api import table_pages, watermark
+from gapless.api.call import Call
+from gapless.api.refusals import json_response, unavailable
+from gapless.api.served import Served
+from gapless.api.service import Service
+from gapless.config.spec import Layout
+
+_WAYS: tuple[keys.Way, ...] = ("tables", "watermark", "position", "patch")
+
+
+class Offer(NamedTuple):
+    """A table, and the ways in which the caller may use it."""
+
+    served: Served
+    ways: list[keys.Way]
+    layout: Layout | None
+
+
+async def offers(tables: list[Served], call: Call) -> list[Offer]:
+    ways = {t: [way for way in _WAYS if not keys.denial(call.key, t.name, t.table, way)] for t in tables}
+    usable = [served for served in tables if ways[served]]
+    await call.service.freshen(served.name for served in usable)
+    state = call.service.sequencer.state
+    return [Offer(t, ways[t], t.safe_layout(await call.service.briefly(state, t.name))) for t in usable]
+
+
+async def feeds(tables: list[Served], call: Call) -> Response:
+    call.query()
+    listed = []
+    for served, ways, layout in await offers(tables, call):
+        if styles := _styles(call, served, ways):
+            owner = keys.owner_of(call.key, served.table)
+            listed.append(
+                {
+                    "name": served.table.api_name if served.table.category or served.spec.needs_key else served.name,
+                    "table_name": served.name,
+                    "ready": layout is not None,
+                    "owner": None if owner is None else owner.decode(),
+                    "key": [column.field for column in layout.key] if layout else [],
+                    "columns": [{"name": c.field, "type": c.type} for c in layout.columns] if layout else [],
+                    "styles": styles,
+                }
+            )
+    return json_response({"server": call.service.store.id, "tables": listed})
+
+
+def _styles(call: Call, served: Served, ways: list[keys.Way]) -> dict[str, Any]:
+    table, styles = served.table, dict[str, Any]()
+    if table.watermark and "watermark" in ways:
+        styles["watermark"] = {
+            "path": table.watermark.path,
+            "max_limit": watermark.MAX_LIMIT,
+            "changed_field": table.watermark.changed_field,
+        }
+    if table.position and "position" in ways:
+        styles["position"] = {
+            "path": f"{table.position.path}/changes",
+            "list_path": f"{table.position.path}/{table.position.list_name}",
+            "max_limit": table.position.max_limit,
+        }
+    if "tables" in ways:
+        styles["tables"] = {
+            "path": call.service.config.table_path(served.name),
+            "max_limit": table_pages.MAX_LIMIT if table.category else table_pages.MAX_RAW_LIMIT,
+        }
+    return styles
+
+
+async def health(service: Service) -> Response:
+    if not all(follower.reported for follower in service.sequencer.followers.values()):
+        raise unavailable("Tables are still being read in.")
+    await service.briefly(service.store.syncs.latest)
+    return json_response({"status": "ok"})

@@ -1,0 +1,88 @@
+"""The way of every request: key, rate, then its handler, which checks permission and parameters."""
+
+import logging
+import secrets
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from gapless.api.call import Call
+from gapless.api.callers import Callers, credential
+from gapless.api.compression import compress
+from gapless.api.refusals import RefusalError, unavailable
+from gapless.api.routes import OPEN, UNKNOWN, Route, Routes, not_found
+from gapless.api.service import Service
+from gapless.api.table_changes import category_unavailable
+from gapless.api.waiting import Waiting
+from gapless.errors import GaplessError
+
+log = logging.getLogger("gapless")
+
+MAX_URL = 16384
+
+
+def route_path(request: Request) -> str:
+    """The path below wherever the application is mounted."""
+    return str(request.scope["path"]).removeprefix(request.scope.get("root_path", ""))
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(10)}"
+
+
+class Gate:
+    def __init__(self, service: Service, routes: Routes) -> None:
+        self.service = service
+        self.waiting = Waiting(service)
+        self._callers = Callers(service)
+        self._routes = routes
+
+    async def respond(self, request: Request) -> Response:
+        request_id, path = new_request_id(), route_path(request)
+        route, rest = self._routes.find(path)
+        headers = {"X-Request-Id": request_id, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+        try:
+            response = await self._handle(request, request_id, path, route, rest, headers)
+            await compress(response, request.headers.get("accept-encoding", ""), self.service)
+        except ClientDisconnect:
+            return Response(status_code=499)
+        except Exception as error:
+            refusal = error if isinstance(error, RefusalError) else self._failure(error, request, request_id)
+            response = route.wording(refusal, request.scope["path"], request_id)
+        present = {name for name, _ in response.raw_headers}
+        for name, value in headers.items():
+            if (raw := name.lower().encode()) not in present:
+                response.raw_headers.append((raw, value.encode()))
+        return response
+
+    async def _handle(
+        self, request: Request, request_id: str, path: str, route: Route, rest: str, headers: dict[str, str]
+    ) -> Response:
+        if len(path) + len(request.scope["query_string"]) > MAX_URL:
+            raise RefusalError(414, "invalid_request", f"The URL is longer than {MAX_URL} bytes.")
+        method = "GET" if request.method == "HEAD" else request.method
+        if path in OPEN and method == "GET":
+            return await OPEN[path](self.service)
+        secret = credential(request.headers)
+        if route is UNKNOWN and not secret and not path.startswith("/v1/"):
+            raise not_found()
+
+        key = await self._callers.identify(secret)
+        headers |= await self._callers.count(key)
+        if route is UNKNOWN:
+            raise not_found()
+        if method not in route.handlers:
+            allowed = ", ".join([*route.handlers, "HEAD"])
+            raise RefusalError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
+        call = Call(self.service, self._callers, self.waiting, request, request_id, secret, key, rest)
+        return await route.handlers[method](call)
+
+    def _failure(self, error: Exception, request: Request, request_id: str) -> RefusalError:
+        """The cause goes to the log alone: a database's message can quote hidden columns."""
+        expected = isinstance(error, GaplessError)
+        log.error("%s failed: %s", request_id, error, exc_info=not expected)
+        if not expected:
+            return RefusalError(500, "internal_error", f"Something went wrong. The log has it under {request_id}.")
+        if route_path(request) == "/v1/changes" and "category" in request.query_params:
+            return category_unavailable()
+        return unavailable()

@@ -1,0 +1,75 @@
+"""The body of a PATCH: its limits, and whether its values suit their columns."""
+
+from base64 import b64decode
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+
+from gapless.api.refusals import RefusalError, bad_parameter
+from gapless.config import Table
+from gapless.config.spec import ColumnType, Layout
+
+MAX_BODY = 2**20
+MAX_DEPTH = 64
+
+decode = msgspec.json.Decoder(float_hook=Decimal).decode
+
+_NUMBER = (int, Decimal), "a number"
+_ACCEPTED: dict[ColumnType, tuple[tuple[type, ...], str]] = {
+    "integer": ((int,), "an integer"),
+    "float": _NUMBER,
+    "decimal": _NUMBER,
+    "boolean": ((bool,), "true or false"),
+    "json": ((dict, list, str, int, Decimal, bool), "JSON"),
+    "any": ((str, int, Decimal), "a string or a number"),
+}
+
+
+async def read_body(request: Request) -> dict[str, Any]:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY:
+            raise RefusalError(413, "invalid_request", f"The body is larger than {MAX_BODY} bytes.")
+    too_deep = RefusalError(400, "invalid_request", f"The body is nested more than {MAX_DEPTH} levels deep.")
+    try:
+        document = decode(body)
+    except RecursionError:
+        raise too_deep from None
+    except (ValueError, ArithmeticError):
+        document = None
+    if not isinstance(document, dict):
+        raise RefusalError(400, "invalid_request", "The body must be a JSON object of the columns to change.")
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return document
+
+
+def values_for(document: dict[str, Any], table: Table, layout: Layout) -> dict[str, Any]:
+    """The new values, under the source's names for their columns."""
+    allowed = table.watermark.writable if table.watermark else []
+    writable = {c.field: c for c in layout.columns if c.name in allowed and c not in layout.key}
+    values = {}
+    for field, value in document.items():
+        if field not in writable:
+            raise bad_parameter(field, f"Not a writable field. These are: {', '.join(writable) or 'none'}.")
+        values[writable[field].name] = _value(field, value, writable[field].type)
+    return values
+
+
+def _value(field: str, value: Any, type_: ColumnType) -> Any:
+    if type_ in ("float", "decimal") and value in ("NaN", "Infinity", "-Infinity"):
+        return Decimal(value)
+    kinds, description = _ACCEPTED.get(type_, ((str,), "a string"))
+    if value is not None and type(value) not in kinds:
+        raise bad_parameter(field, f"Must be {description}.")
+    try:
+        return b64decode(value, validate=True) if type_ == "bytes" and value is not None else value
+    except ValueError:
+        raise bad_parameter(field, "Must be base64.") from None

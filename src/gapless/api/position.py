@@ -1,0 +1,119 @@
+"""The position style.
+
+A handle holds two marks: how far rows have been sent, and how far deletions have. Rows are paged and deletions are
+not, so in the middle of a walk the second is ahead. Both read current versions only, so no id is ever revived.
+"""
+
+from starlette.responses import Response
+
+from gapless.api.call import Answer, Call
+from gapless.api.query import Query, whole_number
+from gapless.api.refusals import RefusalError, bad_parameter, encode, json_response, window_expired
+from gapless.api.seals import BadSealError, ForeignSealError
+from gapless.api.served import Served, as_of
+from gapless.clock import micros, parse_timestamp
+from gapless.config import PositionFeed
+from gapless.sequencer.identity import key_json
+from gapless.store.interface import View
+from gapless.store.model import Frame, Selection, State
+
+DEFAULT_LIMIT = 20
+
+_RELOAD = "Load the list again, and go on from its next_since."
+
+
+async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
+    owner = call.admit(served.name, "position")
+    query = call.query(("since", "limit", "wait"))
+    seals, for_handle = call.service.seals, _for_handle(served, owner)
+    if not query.get("since"):
+        raise RefusalError(400, "missing_since", "since is required: an ISO 8601 timestamp, or an earlier next_since.")
+    limit, wait = _limit(query, feed), query.wait()
+
+    timestamp = parse_timestamp(query["since"])
+    if timestamp is None:
+        try:
+            rows_mark, deletions_mark = seals.open(for_handle, query["since"]).numbers
+        except ForeignSealError:
+            raise window_expired(_RELOAD) from None
+        except BadSealError:
+            message = "since is neither an ISO 8601 timestamp nor a next_since of this feed and owner."
+            raise RefusalError(400, "invalid_since", message) from None
+    elif timestamp < call.service.store.now() - micros(served.table.retention or 0):
+        raise window_expired(_RELOAD)
+    else:
+        rows_mark = deletions_mark = timestamp - 1
+
+    def honoured(state: State) -> bool:
+        if timestamp is None:
+            return state.floor <= deletions_mark <= state.horizon
+        # A time from before the table was first read in asks for all of it, and no deletion has been forgotten.
+        return state.floor <= max(deletions_mark, state.born)
+
+    def read(view: View) -> Answer:
+        served.layout(view.state)
+        if not honoured(view.state):
+            raise window_expired(_RELOAD)
+        at = view.state.horizon
+        page = view.by_stamp(
+            Selection(owner=owner), _frame(feed), after=rows_mark, at=at, limit=limit, tombstones=False
+        )
+        deleted = view.deleted_keys(owner, deletions_mark)
+        handle = seals.seal(for_handle, page.last_stamp if page.more else at, at)
+        body = b'{"data":{"object":%s,"updated":[%s],"deleted":[%s],%s,"meta":%s}' % (
+            encode(f"{feed.name}_changes"),
+            page.rows,
+            b",".join(map(key_json, deleted)),
+            encode({"has_more": page.more, "next_since": handle})[1:],
+            encode({"request_id": call.id}),
+        )
+        return json_response(body), bool(page.count or deleted)
+
+    async def attempt() -> Answer:
+        call.admit(served.name, "position")
+        return await call.service.read(served.name, read, after=rows_mark)
+
+    return await call.answer([served.name], served.interests(owner), wait, attempt)
+
+
+async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
+    owner = call.admit(served.name, "position")
+    query = call.query(("cursor", "limit"))
+    limit, seals, for_cursor = _limit(query, feed), call.service.seals, ["list", served.name, owner]
+    began, after = None, b""
+    if "cursor" in query:
+        try:
+            [began], after = seals.open(for_cursor, query["cursor"])
+        except BadSealError:
+            raise bad_parameter("cursor", "Not a next_cursor of this list. Start again without one.") from None
+    else:
+        await call.service.freshen([served.name])
+
+    def read(view: View) -> Response:
+        served.layout(view.state)
+        since = began or view.state.horizon
+        page = view.by_key(Selection(owner=owner), _frame(feed), after=after, limit=limit)
+        rest = {
+            "has_more": page.more,
+            "next_cursor": seals.seal(for_cursor, since, rest=page.last_key) if page.more else None,
+            "next_since": seals.seal(_for_handle(served, owner), since, since),
+            "meta": {"request_id": call.id},
+        }
+        return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), as_of(view.state))
+
+    return await call.service.read(served.name, read)
+
+
+def _for_handle(served: Served, owner: bytes | None) -> object:
+    return ["handle", served.name, owner]
+
+
+def _frame(feed: PositionFeed) -> Frame:
+    return Frame(opening=b'{"object":%s,' % encode(feed.object))
+
+
+def _limit(query: Query, feed: PositionFeed) -> int:
+    limit = whole_number(query["limit"]) if "limit" in query else DEFAULT_LIMIT
+    if not limit:
+        raise bad_parameter("limit", "Must be a positive integer.", code="invalid_limit")
+    return min(limit, feed.max_limit)

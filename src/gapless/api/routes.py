@@ -1,0 +1,70 @@
+"""Which handler answers a path. Paths are compared as plain text, since they hold users' names."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from starlette.responses import Response
+
+from gapless.api import discovery, position, rows, table_changes, table_pages, watermark
+from gapless.api.call import Call
+from gapless.api.refusals import RefusalError, Wording, as_position, as_problem, as_watermark
+from gapless.api.served import Served
+from gapless.api.service import Service
+from gapless.config import Config
+
+Handler = Callable[[Call], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class Route:
+    handlers: dict[str, Handler]  # by method
+    wording: Wording = as_problem
+
+
+def not_found() -> RefusalError:
+    return RefusalError(404, "resource_missing", "There is nothing at this path.")
+
+
+UNKNOWN = Route({})
+
+# These need no key.
+OPEN: dict[str, Callable[[Service], Awaitable[Response]]] = {"/_gapless/health": discovery.health}
+
+
+class Routes:
+    def __init__(self, config: Config) -> None:
+        tables = [Served(config, name) for name in config.tables]
+        self._exact: dict[str, Route] = {}
+        self._below = {"/v1/raw/": Route({"GET": table_pages.unknown_raw_table})}
+        for served in tables:
+            self._add_table(config, served)
+        self._add("/v1/changes", table_changes.changes)
+        self._add("/v1/catalog", table_changes.catalog)
+        self._add("/v1/raw/tables", table_changes.raw_tables)
+        self._add("/_gapless/feeds", partial(discovery.feeds, tables))
+
+    def _add(self, path: str, get: Handler, wording: Wording = as_problem) -> None:
+        self._exact[path] = Route({"GET": get}, wording)
+
+    def _add_table(self, config: Config, served: Served) -> None:
+        table = served.table
+        self._add(f"/v1/raw/{served.name}", partial(table_pages.page, served, raw=True))
+        if table.category:
+            self._add(config.table_path(served.name), partial(table_pages.page, served, raw=False))
+        if table.watermark:
+            self._add(table.watermark.path, partial(watermark.list_rows, served), as_watermark)
+            by_id: dict[str, Handler] = {"GET": partial(rows.get_row, served), "PATCH": partial(rows.patch_row, served)}
+            self._below[f"{table.watermark.path}/"] = Route(by_id, as_watermark)
+        if feed := table.position:
+            self._add(f"{feed.path}/changes", partial(position.changes, served, feed), as_position)
+            self._add(f"{feed.path}/{feed.list_name}", partial(position.list_rows, served, feed), as_position)
+
+    def find(self, path: str) -> tuple[Route, str]:
+        """The route, and the rest of the path below it."""
+        if route := self._exact.get(path):
+            return route, ""
+        for prefix, route in self._below.items():
+            if path.startswith(prefix):
+                return route, path[len(prefix) :]
+        return UNKNOWN, ""

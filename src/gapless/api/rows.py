@@ -1,0 +1,107 @@
+"""Single rows of the watermark style: ids as text, reading by id, and PATCH."""
+
+import re
+from base64 import b64decode
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from gapless.api import patches
+from gapless.api.call import Call
+from gapless.api.refusals import RefusalError, encode, json_response
+from gapless.api.served import Served
+from gapless.clock import SECOND
+from gapless.config.spec import Layout
+from gapless.sequencer.identity import decode_json, encode_key, key_json, key_parts
+from gapless.source.interface import RejectedChangeError
+from gapless.store.interface import View
+from gapless.store.model import Frame, State, Version
+
+
+def frame(served: Served) -> Frame:
+    assert served.table.watermark
+    changed = encode(served.table.watermark.changed_field)
+    return Frame(closing=(b',"deleted":false,%s:' % changed, b',"deleted":true,%s:' % changed))
+
+
+def _missing() -> RefusalError:
+    return RefusalError(404, "resource_missing", "There is no row with that id.")
+
+
+def _readings(layout: Layout, text: str) -> list[bytes]:
+    """The keys that an id may stand for, the likelier first: 7 may be a number or a text."""
+    as_json = []
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        if not re.search(r"(^|[\[,\s])-?[\d.]+[eE][+-]?0*[1-9]\d{3}", text):  # no key has an exponent to fill memory
+            value = decode_json(text)
+            if len(layout.key) == 1:
+                as_json.append(encode_key([value]))
+            elif isinstance(value, list) and len(value) == len(layout.key):
+                as_json.append(encode_key(value))
+    if len(layout.key) > 1:
+        return as_json
+    as_text = [encode_key([text])]
+    return as_text + as_json if layout.key[0].type == "text" else as_json + as_text
+
+
+def find(served: Served, view: View, owner: bytes | None, text: str) -> Version:
+    """The current version of the row with this id, which may be its tombstone."""
+    found = [version for key in _readings(served.layout(view.state), text) if (version := view.find(key, owner))]
+    if not found:
+        raise _missing()
+    return min(found, key=lambda version: version.deleted)
+
+
+def id_text(served: Served, view: View, owner: bytes | None, key: bytes) -> str:
+    """A text key goes bare, unless it would then stand for another row, as '7' beside 7 in one SQLite column."""
+    as_json = key_json(key).decode()
+    bare = msgspec.json.decode(as_json) if as_json.startswith('"') else as_json
+    return str(bare) if find(served, view, owner, bare).key == key else as_json
+
+
+async def _live(served: Served, call: Call, owner: bytes | None) -> tuple[Version, State]:
+    await call.service.freshen([served.name])
+    version, state = await call.service.read(served.name, lambda v: (find(served, v, owner, call.rest), v.state))
+    if version.deleted:
+        raise _missing()
+    return version, state
+
+
+def _respond(served: Served, body: bytes, deleted: bool, stamp: int) -> Response:
+    closing = frame(served).closing
+    assert closing
+    return json_response(b"%s%s%d}" % (body[:-1], closing[deleted], stamp // SECOND))
+
+
+async def get_row(served: Served, call: Call) -> Response:
+    owner = call.admit(served.name, "watermark")
+    call.query()
+    version, _ = await _live(served, call, owner)
+    return _respond(served, version.body, False, version.stamp)
+
+
+async def patch_row(served: Served, call: Call) -> Response:
+    owner = call.admit(served.name, "patch")
+    call.query()
+    document = await patches.read_body(call.request)
+    version, state = await _live(served, call, owner)
+    layout, service = served.layout(state), call.service
+    values = patches.values_for(document, served.table, layout)
+    key: list[Any] = [patches.decode(part) for part in key_parts(version.key)]
+    with suppress(ValueError, TypeError):  # in SQLite, a column of blobs may hold anything
+        key = [b64decode(v, validate=True) if c.type == "bytes" else v for v, c in zip(key, layout.key, strict=True)]
+    try:
+        # The source checks the owner again, in the transaction that writes: the row may have moved since.
+        written = await service.in_thread(service.sequencer.source.update, state.spec, key, owner, values)
+    except RejectedChangeError as error:
+        raise RefusalError(400, "invalid_request", str(error)) from None
+    if written is None:
+        raise _missing()
+
+    await service.freshen([served.name], rescan=served.spec.polled)
+    now = await service.read(served.name, lambda view: view.find(version.key, owner))
+    if now and (now.deleted or now.body == written):
+        return _respond(served, written, now.deleted, now.stamp)
+    return _respond(served, written, False, service.store.now())

@@ -1,0 +1,67 @@
+"""A configured table as the styles see it: whether the store may be served, and how parameters select its rows."""
+
+from email.utils import formatdate
+
+from gapless.api.query import Query
+from gapless.api.refusals import unavailable
+from gapless.api.waiting import Interest
+from gapless.clock import SECOND, system_clock
+from gapless.config import Config
+from gapless.config.spec import Layout, Spec
+from gapless.sequencer.facets import wanted_facet
+from gapless.sequencer.syncs import EVERYONE, audience
+from gapless.store.model import Selection, State
+
+
+class Served:
+    def __init__(self, config: Config, name: str) -> None:
+        self.name = name
+        self.table = config.tables[name]
+        self.spec = Spec.of(config, name)
+        self.filters = {self.table.field_of(column): column for column in self.table.filters}
+
+    def safe_layout(self, state: State) -> Layout | None:
+        """None unless the rows are there, and were rendered under settings that show no more than ours would."""
+        layout, spec = state.layout, state.spec
+        if not (layout and spec) or spec == self.spec:
+            return layout
+        safe = (
+            spec.owner_path == self.spec.owner_path
+            and (layout.key or not self.spec.needs_key)
+            and all(self.spec.publishes(c.name) and c.field not in self.spec.reserved for c in layout.columns)
+        )
+        return layout if safe else None
+
+    def layout(self, state: State) -> Layout:
+        if layout := self.safe_layout(state):
+            return layout
+        raise unavailable(f"Table '{self.table.api_name}' is not ready yet. Please retry.")
+
+    def conditions(self, query: Query) -> dict[str, str]:
+        """The parameters that narrow a list. A cursor is good only with the same ones."""
+        return {name: query[name] for name in (*sorted(self.filters), "start_date", "end_date") if name in query}
+
+    def selection(self, state: State, owner: bytes | None, query: Query) -> Selection:
+        layout, selection = self.layout(state), Selection(owner=owner)
+        indexed = state.spec or self.spec
+        for field, name in self.filters.items():
+            if field in query:
+                column = layout.column(name)
+                if not column or name not in indexed.filters:
+                    raise unavailable(f"The filter '{field}' is not ready yet. Please retry.")
+                selection.equal[indexed.filters.index(name)] = wanted_facet(query[field], column.type)
+        if self.spec.date_column and ("start_date" in query or "end_date" in query):
+            if indexed.date_column != self.spec.date_column:
+                raise unavailable("The date filters are not ready yet. Please retry.")
+            least, greatest = query.date("start_date") or b"0000", query.date("end_date") or b"9999-99"
+            selection.between = len(indexed.filters), least, greatest
+        return selection
+
+    def interests(self, owner: bytes | None) -> list[Interest]:
+        return [(self.name, EVERYONE), (self.name, audience(owner))]
+
+
+def as_of(state: State) -> dict[str, str]:
+    """Clients start to follow changes from a list's Date, so a list that is behind the clock must say so."""
+    second = state.horizon // SECOND
+    return {"Date": formatdate(second, usegmt=True)} if second < system_clock() // SECOND else {}

@@ -1,0 +1,81 @@
+"""The tables style's pages. All pages of a run show the table as it was at the first one's horizon."""
+
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from gapless.api.call import Call
+from gapless.api.refusals import RefusalError, encode, json_response
+from gapless.api.seals import BadSealError
+from gapless.api.served import Served
+from gapless.api.table_changes import sync_text, sync_times
+from gapless.clock import micros
+from gapless.store.interface import View
+from gapless.store.model import Frame
+
+DEFAULT_LIMIT, MAX_LIMIT, MAX_RAW_LIMIT = 1000, 100_000, 10_000
+
+
+class Run(NamedTuple):
+    """What a cursor carries. Counting the total again on each page would make a run quadratic."""
+
+    at: int
+    after: int
+    total: int
+    began: int
+    synced: int
+
+
+def require_raw(call: Call) -> None:
+    if not call.key.raw:
+        raise RefusalError(403, "not_permitted", "Raw routes need a raw key.")
+
+
+async def unknown_raw_table(call: Call) -> Response:
+    require_raw(call)
+    raise RefusalError(404, "resource_missing", "There is no such table.")
+
+
+async def page(served: Served, call: Call, *, raw: bool) -> Response:
+    if raw:
+        require_raw(call)
+    owner, service = call.admit(served.name, "tables"), call.service
+    query = call.query(("limit", "cursor", "offset", *(() if raw else served.filters)))
+    if "offset" in query:
+        raise RefusalError(400, "invalid_request", "Paging by offset is not supported. Pass next_cursor as cursor.")
+    limit = query.limit(DEFAULT_LIMIT, MAX_RAW_LIMIT if raw else MAX_LIMIT)
+    for_cursor = ["table", served.name, owner, served.conditions(query), raw]
+    resumed, synced = None, 0
+    if "cursor" in query:
+        try:
+            resumed = Run(*service.seals.open(for_cursor, query["cursor"]).numbers)
+        except BadSealError:
+            raise RefusalError(400, "invalid_request", "Invalid cursor for this table and query.") from None
+    else:
+        await service.freshen([served.name])
+        if raw:  # before the rows: the time shown may be older than they are, but never newer
+            synced = (await sync_times(call, [served.name])).get(served.name, 0)
+
+    def read(view: View) -> Response:
+        state, now = view.state, service.store.now()
+        if not state.layout:
+            raise RefusalError(400, "unavailable", f"Table '{served.table.api_name}' is not ready: it has not synced.")
+        selection = served.selection(state, owner, query)
+        run = resumed or Run(state.horizon, 0, view.count(selection), now, synced or state.renewed)
+        # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
+        aged = now - run.began > micros(service.config.snapshot_ttl) or run.at < state.pruned
+        if not state.expired <= run.at <= state.horizon or (aged and view.tally(owner).changed > run.at):
+            raise RefusalError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
+
+        found = view.by_stamp(selection, Frame(), after=run.after, at=run.at, limit=limit, tombstones=False)
+        following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
+        rest = {
+            "count": found.count,
+            "next_cursor": service.seals.seal(for_cursor, *following) if found.more else None,
+            "total": run.total,
+            **({"table_name": served.name} if raw else {}),
+        }
+        headers = {"X-Snapshot-At": sync_text(run.synced)} if raw else None
+        return json_response(b'{"data":[%s],%s' % (found.rows, encode(rest)[1:]), headers)
+
+    return await service.read(served.name, read)

@@ -1,0 +1,59 @@
+"""The application's own tokens, which stand in for a transformed key."""
+
+import hashlib
+from typing import Any
+
+import jwt
+
+from gapless.config import Jwt
+from gapless.errors import TryAgainError
+from gapless.keys import DEFAULT_RATE_LIMIT
+from gapless.store.model import Key
+
+_SHARED = ["HS256", "HS384", "HS512"]
+_PUBLIC = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+_UNKNOWN_OWNER = ""  # names no column, so it opens nothing, and still keeps the token out of unshared tables
+
+
+class Tokens:
+    def __init__(self, settings: Jwt) -> None:
+        self._settings = settings
+        # The set is kept for five minutes, and fetched early, at most once a second, for a key that is not in it.
+        self._jwks = settings.jwks_url and jwt.PyJWKClient(settings.jwks_url, timeout=5, cooldown_duration=1)
+
+    def verify(self, token: str) -> Key | None:
+        """May block on the key server."""
+        try:
+            claims = jwt.decode(
+                token,
+                self._key_for(token),
+                algorithms=_PUBLIC if self._jwks else _SHARED,
+                audience=self._settings.audience,
+                issuer=self._settings.issuer,
+                options={"require": ["exp", "sub"], "verify_sub": False, "verify_iat": False},
+            )
+        except (jwt.PyJWTError, TypeError, ValueError, OverflowError, RecursionError):
+            return None
+        owners = {
+            column: str(claims[claim])
+            for column, claim in self._settings.owners.items()
+            if type(claims.get(claim)) in (str, int)
+        }
+        subject = hashlib.sha256(ascii(str(claims["sub"])).encode()).hexdigest()[:32]
+        return Key(
+            id=f"jwt:{subject}",
+            name="a token",
+            scopes=self._settings.scopes,
+            owners=owners or ({_UNKNOWN_OWNER: ""} if self._settings.owners else {}),
+            rate_limit=DEFAULT_RATE_LIMIT,
+        )
+
+    def _key_for(self, token: str) -> Any:
+        if not self._jwks:
+            return self._settings.secret
+        key_id = jwt.get_unverified_header(token).get("kid")
+        try:
+            keys = self._jwks.get_signing_keys()
+        except (jwt.PyJWTError, ValueError, OSError) as error:
+            raise TryAgainError(f"Cannot get the signing keys from jwks_url: {error}.") from error
+        return (keys[0] if key_id is None and len(keys) == 1 else self._jwks.get_signing_key(str(key_id))).key

@@ -1,0 +1,70 @@
+"""Long polls. A waiting request is an entry in a dict; one task per worker watches the sync times for all of them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from gapless.api.refusals import RefusalError
+from gapless.api.service import Service
+from gapless.errors import GaplessError
+
+MAX_WAITING_PER_KEY = 2000  # in one worker
+_MANY = 10_000  # news items past which it is cheaper to wake everyone
+
+Interest = tuple[str, bytes]  # a table and an audience
+
+
+class Waiting:
+    def __init__(self, service: Service) -> None:
+        self.released = False  # set when the server is stopping: every wait then ends at once
+        self._service = service
+        self._events: dict[Interest, set[asyncio.Event]] = {}
+        self._per_key: Counter[str] = Counter()
+        self._heard = service.store.syncs.latest()
+        self._watcher: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def register(self, key_id: str, interests: Sequence[Interest]) -> Iterator[asyncio.Event]:
+        """An event that is set whenever there may be news. Register before reading, or some could slip between."""
+        if self._per_key[key_id] >= MAX_WAITING_PER_KEY:
+            message = f"This key has {MAX_WAITING_PER_KEY} requests waiting already."
+            raise RefusalError(429, "rate_limited", message, headers={"Retry-After": "1"})
+        event = asyncio.Event()
+        followers = [self._service.sequencer.followers[table] for table in {table for table, _ in interests}]
+        self._per_key[key_id] += 1
+        for interest in interests:
+            self._events.setdefault(interest, set()).add(event)
+        for follower in followers:
+            follower.listen(+1)
+        if not self._watcher or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        try:
+            yield event
+        finally:
+            for follower in followers:
+                follower.listen(-1)
+            for interest in interests:
+                self._events[interest].remove(event)
+                if not self._events[interest]:
+                    del self._events[interest]
+            self._per_key[key_id] -= 1
+            if not self._per_key[key_id]:
+                del self._per_key[key_id]
+
+    async def _watch(self) -> None:
+        while self._per_key:
+            await asyncio.sleep(0.005 if self._service.store.local else 0.02)
+            with suppress(GaplessError):  # the waiting requests find out for themselves, when they check their keys
+                for interest in await self._news():
+                    for event in self._events.get(interest, ()):
+                        event.set()
+
+    async def _news(self) -> list[Interest]:
+        syncs = self._service.store.syncs
+        latest = await self._service.briefly(syncs.latest)
+        if latest == self._heard and not self.released:
+            return []
+        news = await self._service.briefly(syncs.after, self._heard, _MANY)
+        self._heard = latest
+        return news if 0 < len(news) < _MANY else list(self._events)

@@ -1,0 +1,110 @@
+"""The watermark style's two lists."""
+
+from collections.abc import Mapping
+
+from starlette.responses import Response
+
+from gapless.api import rows
+from gapless.api.call import Answer, Call
+from gapless.api.query import Query, whole_number
+from gapless.api.refusals import RefusalError, bad_parameter, encode, json_response, window_expired
+from gapless.api.seals import BadSealError
+from gapless.api.served import Served, as_of
+from gapless.clock import SECOND
+from gapless.store.interface import View
+from gapless.store.model import Page
+
+DEFAULT_LIMIT, MAX_LIMIT = 100, 10_000
+LAST_SECOND = 253402300799
+
+_START_AGAIN = "Start again from updated_after=0."
+
+
+async def list_rows(served: Served, call: Call) -> Response:
+    owner = call.admit(served.name, "watermark")
+    dates = ("start_date", "end_date") if served.spec.date_column else ()
+    query = call.query(("updated_after", "starting_after", "limit", "checkpoint", "wait", *dates, *served.filters))
+    limit = query.limit(DEFAULT_LIMIT, MAX_LIMIT)
+    for name in dates:
+        query.date(name)
+    if "updated_after" in query:
+        return await _incremental(served, call, owner, query, limit)
+    for name in ("checkpoint", "wait"):
+        if name in query:
+            raise bad_parameter(name, "Goes only with updated_after.")
+    return await _classic(served, call, owner, query, limit)
+
+
+async def _classic(served: Served, call: Call, owner: bytes | None, query: Query, limit: int) -> Response:
+    def read(view: View) -> Response:
+        selection = served.selection(view.state, owner, query)
+        after = rows.find(served, view, owner, query["starting_after"]).key if "starting_after" in query else b""
+        page = view.by_key(selection, rows.frame(served), after=after, limit=limit)
+        cursor = rows.id_text(served, view, owner, page.last_key) if page.more else None
+        return _envelope(page, {"next_cursor": cursor}, as_of(view.state))
+
+    if "starting_after" not in query:
+        await call.service.freshen([served.name])
+    return await call.service.read(served.name, read)
+
+
+async def _incremental(served: Served, call: Call, owner: bytes | None, query: Query, limit: int) -> Response:
+    seals, wait = call.service.seals, query.wait()
+    second = _second(query["updated_after"])
+    conditions = served.conditions(query)
+    for_checkpoint = ["checkpoint", served.name, owner, conditions]
+    for_cursor = ["run", served.name, owner, conditions, second]
+
+    after, end, exact = second * SECOND - 1, None, 0
+    if "checkpoint" in query:
+        try:
+            [exact] = seals.open(for_checkpoint, query["checkpoint"]).numbers
+        except BadSealError:
+            raise window_expired(_START_AGAIN) from None
+        after = exact if exact // SECOND == second else after  # it refines its own watermark, and no other
+    if "starting_after" in query:
+        try:
+            after, end = seals.open(for_cursor, query["starting_after"]).numbers
+        except BadSealError:
+            raise _unknown_cursor() from None
+
+    def read(view: View) -> Answer:
+        state = view.state
+        selection = served.selection(state, owner, query)
+        if (second and after < state.floor) or exact > state.horizon:
+            raise window_expired(_START_AGAIN)
+        at = end or state.horizon
+        if at > state.horizon:
+            raise _unknown_cursor()
+        page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
+        paging = {
+            "next_cursor": seals.seal(for_cursor, page.last_stamp, at) if page.more else None,
+            "watermark": at // SECOND,
+            "checkpoint": seals.seal(for_checkpoint, at),
+        }
+        return _envelope(page, paging), page.count > 0
+
+    async def attempt() -> Answer:
+        call.admit(served.name, "watermark")
+        return await call.service.read(served.name, read, after=after)
+
+    if end:
+        return (await attempt())[0]
+    return await call.answer([served.name], served.interests(owner), wait, attempt)
+
+
+def _second(text: str) -> int:
+    second = whole_number(text)
+    if second is None or second > LAST_SECOND:
+        milliseconds = " This looks like milliseconds." if second and second < LAST_SECOND * 1000 else ""
+        raise bad_parameter("updated_after", f"Must be Unix seconds, from 0 to {LAST_SECOND}.{milliseconds}")
+    return second
+
+
+def _unknown_cursor() -> RefusalError:
+    message = "This cursor was not issued for this query. Start the run again."
+    return RefusalError(404, "resource_missing", message, param="starting_after")
+
+
+def _envelope(page: Page, paging: Mapping[str, object], headers: dict[str, str] | None = None) -> Response:
+    return json_response(b'{"data":[%s],%s' % (page.rows, encode({"has_more": page.more, **paging})[1:]), headers)

@@ -1,0 +1,184 @@
+"""`gapless key`."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from gapless.cli.common import DEFAULT_CONFIG, ConfigFile, print_table, say
+from gapless.errors import ConfigError
+
+if TYPE_CHECKING:
+    from gapless.config import Config
+    from gapless.store.interface import Store
+    from gapless.store.model import Key
+
+app = typer.Typer(help="Create and manage API keys.", epilog="Example: gapless key list", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The key's name.")]
+Categories = Annotated[list[str] | None, typer.Option("--category", metavar="C", help="A category that it may read.")]
+Tables = Annotated[
+    list[str] | None, typer.Option("--table", metavar="T", help="A table, as the configuration names it.")
+]
+Scopes = Annotated[list[str] | None, typer.Option("--scope", metavar="S", help="NAME:read or NAME:write, for a feed.")]
+Expires = Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601, a duration like 90d, or never.")]
+RateLimit = Annotated[str | None, typer.Option(metavar="N|none", help="Requests an hour. A new key has 2500.")]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple["Store", "Config"]]:
+    from gapless.config import read_config
+    from gapless.store import open_store
+
+    config = read_config(path)
+    with closing(open_store(config.store)) as store:
+        yield store, config
+
+
+@app.command(epilog="Example: gapless key create acme --owner company_id=7 --scope orders:read")
+def create(
+    name: Name,
+    type_: Annotated[
+        Literal["raw", "transformed"], typer.Option("--type", help="A raw key reads everything, of every owner.")
+    ] = "transformed",
+    categories: Categories = None,
+    tables: Tables = None,
+    scopes: Scopes = None,
+    owners: Annotated[
+        list[str] | None, typer.Option("--owner", metavar="COLUMN=VALUE", help="Whose rows it sees.")
+    ] = None,
+    expires: Expires = None,
+    rate_limit: RateLimit = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Create a key, and print its secret. That is the only time it is shown."""
+    from gapless import keys
+
+    with _opened(config) as (store, settings):
+        given = _settings(store.now(), categories, tables, scopes, expires, rate_limit or str(keys.DEFAULT_RATE_LIMIT))
+        key, secret = keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners or []), **given)
+    print(secret)
+    _warn(key, settings)
+
+
+@app.command(epilog="Example: gapless key update acme --rate-limit 10000")
+def update(
+    name: Name,
+    categories: Categories = None,
+    tables: Tables = None,
+    scopes: Scopes = None,
+    expires: Expires = None,
+    rate_limit: RateLimit = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Replace each setting that is given; an empty value clears a list. A key's type and owners never change."""
+    from gapless import keys
+
+    with _opened(config) as (store, settings):
+        given = _settings(store.now(), categories, tables, scopes, expires, rate_limit)
+        if not given:
+            raise ConfigError("There is nothing to update.", hint="Give a setting; `--help` lists them.")
+        _warn(keys.update(store, settings, name, **given), settings)
+
+
+@app.command("list", epilog="Example: gapless key list")
+def list_(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """List the keys, without their secrets."""
+    from gapless.clock import to_datetime
+
+    with _opened(config) as (store, _):
+        now, found = store.now(), store.keys.all()
+    rows = [
+        (
+            key.name,
+            "raw" if key.raw else "transformed",
+            "disabled" if key.disabled else "expired" if key.expires is not None and key.expires <= now else "active",
+            " ".join(f"{column}={value}" for column, value in key.owners.items()),
+            " ".join([*(f"category={c}" for c in key.categories), *(f"table={t}" for t in key.tables), *key.scopes]),
+            "none" if key.rate_limit is None else str(key.rate_limit),
+            "never" if key.expires is None else f"{to_datetime(key.expires):%Y-%m-%dT%H:%M:%SZ}",
+        )
+        for key in found
+    ]
+    print_table(("NAME", "TYPE", "STATE", "OWNERS", "GRANTS", "RATE LIMIT", "EXPIRES"), rows)
+
+
+@app.command(epilog="Example: gapless key disable acme")
+def disable(name: Name, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Refuse a key until it is enabled again."""
+    _switch(config, name, disabled=True)
+
+
+@app.command(epilog="Example: gapless key enable acme")
+def enable(name: Name, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Accept a disabled key again."""
+    _switch(config, name, disabled=False)
+
+
+@app.command(epilog="Example: gapless key delete acme")
+def delete(name: Name, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Delete a key for good."""
+    from gapless import keys
+
+    with _opened(config) as (store, _):
+        store.keys.remove(keys.find(store, name))
+
+
+def _switch(config: Path, name: str, *, disabled: bool) -> None:
+    from gapless import keys
+
+    with _opened(config) as (store, settings):
+        keys.update(store, settings, name, disabled=disabled)
+
+
+def _settings(
+    now: int,
+    categories: list[str] | None,
+    tables: list[str] | None,
+    scopes: list[str] | None,
+    expires: str | None,
+    rate_limit: str | None,
+) -> dict[str, Any]:
+    lists = {"categories": categories, "tables": tables, "scopes": scopes}
+    given: dict[str, Any] = {name: sorted(set(values) - {""}) for name, values in lists.items() if values}
+    if expires is not None:
+        given["expires"] = _expiry(expires, now)
+    if rate_limit is not None:
+        if not (rate_limit.lower() == "none" or (rate_limit.isdecimal() and 0 < float(rate_limit) < 1e15)):
+            raise ConfigError(f"--rate-limit takes a positive whole number or none, not {rate_limit!r}.")
+        given["rate_limit"] = int(rate_limit) if rate_limit.isdecimal() else None
+    return given
+
+
+def _expiry(text: str, now: int) -> int | None:
+    from gapless.clock import DAY, micros, parse_timestamp
+    from gapless.config.model import Duration
+
+    if text.lower() == "never":
+        return None
+    try:
+        instant = parse_timestamp(text) or parse_timestamp(f"{text}T00:00") or now + micros(Duration.parse(text))
+    except ValueError:
+        raise ConfigError(f"--expires takes a time like 2030-01-31T12:00:00Z, or 90d, not {text!r}.") from None
+    return max(0, min(instant, now + 365_000 * DAY))
+
+
+def _owners(pairs: list[str]) -> dict[str, str]:
+    owners: dict[str, str] = {}
+    for pair in pairs:
+        column, _, value = pair.partition("=")
+        if not (column and value) or owners.setdefault(column, value) != value:
+            raise ConfigError(f"--owner takes COLUMN=VALUE, once for each column, not {pair!r}.")
+    return owners
+
+
+def _warn(key: "Key", config: "Config") -> None:
+    from gapless.keys import reads_nothing
+
+    if reads_nothing(key, config):
+        say(
+            "Warning: this key can read nothing. It needs a --scope, --category or --table that the configuration has, "
+            "and for tables with an owner_column an --owner."
+        )

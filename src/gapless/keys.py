@@ -1,0 +1,104 @@
+"""API keys: making and changing them, and what each may read. Every style decides access here."""
+
+import hashlib
+import secrets
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from gapless.config import Config, Table
+from gapless.errors import ConfigError, nearest
+from gapless.sequencer.syncs import key_audience
+from gapless.store.interface import Store
+from gapless.store.model import Key
+
+PREFIX = "gl_"
+DEFAULT_RATE_LIMIT = 2500
+
+Way = Literal["tables", "watermark", "position", "patch"]
+Denial = Literal["grant", "owner"]
+
+
+def digest(secret: str) -> bytes:
+    """A secret is 256 random bits, so a fast hash guards it well enough."""
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def denial(key: Key, name: str, table: Table, way: Way) -> Denial | None:
+    """Why a key may not use a table in this way, or None if it may."""
+    if not _granted(key, name, table, way):
+        return "grant"
+    if key.raw:
+        return None
+    if table.owner_name:
+        return None if table.owner_name in key.owners else "owner"
+    return "owner" if key.owners and not table.shared else None
+
+
+def scope_for(table: Table, way: Way) -> str | None:
+    feed = table.position if way == "position" else table.watermark
+    return f"{feed.name}:{'write' if way == 'patch' else 'read'}" if feed else None
+
+
+def _granted(key: Key, name: str, table: Table, way: Way) -> bool:
+    if way == "tables":
+        return key.raw or (table.category is not None and (table.category in key.categories or name in key.tables))
+    scope = scope_for(table, way)
+    return scope is not None and (scope in key.scopes or (key.raw and way != "patch"))
+
+
+def owner_of(key: Key, table: Table) -> bytes | None:
+    """Whose rows a key that is not denied sees. None for all."""
+    return None if key.raw or not table.owner_name else key.owners[table.owner_name].encode()
+
+
+def readable(key: Key, config: Config, way: Way) -> list[str]:
+    return [name for name, table in config.tables.items() if not denial(key, name, table, way)]
+
+
+def reads_nothing(key: Key, config: Config) -> bool:
+    return not (
+        readable(key, config, "tables") or readable(key, config, "watermark") or readable(key, config, "position")
+    )
+
+
+def create(store: Store, config: Config, name: str, **settings: Any) -> tuple[Key, str]:
+    """Returns the key and its secret, which is not kept."""
+    key = Key(id=secrets.token_hex(8), name=name, **settings)
+    if not name.strip() or len(name) > 200:
+        raise ConfigError("A key's name must have 1 to 200 characters.")
+    config.select(key.tables)
+    _check(key)
+    secret = PREFIX + secrets.token_urlsafe(32)
+    if not store.keys.add(key, digest(secret)):
+        raise ConfigError(f"There is a key named {name!r} already.", hint="Pick another name, or delete that key.")
+    return key, secret
+
+
+def find(store: Store, name: str) -> Key:
+    keys = {key.name: key for key in store.keys.all()}
+    if name not in keys:
+        raise ConfigError(f"There is no key named {name!r}.", hint=nearest(name, keys))
+    return keys[name]
+
+
+def update(store: Store, config: Config, name: str, **settings: Any) -> Key:
+    before = find(store, name)
+    key = replace(before, **settings)
+    config.select(settings.get("tables"))
+    _check(key)
+    store.keys.replace(key)
+    # After the key: whoever sees the new time then also sees the grant.
+    for table in set(readable(key, config, "tables")) - set(readable(before, config, "tables")):
+        store.syncs.record(table, [key_audience(key.id)])
+    return key
+
+
+def _check(key: Key) -> None:
+    for scope in key.scopes:
+        if not scope.endswith((":read", ":write")):
+            raise ConfigError(f"{scope!r} is not a scope.", hint="Write NAME:read or NAME:write.")
+    if key.raw and (key.categories or key.tables or key.owners):
+        raise ConfigError(
+            "A raw key reads everything, so it takes no category, table or owner.", hint="Use a transformed key."
+        )

@@ -1,0 +1,125 @@
+"""The sequencer: moves changes from the source to the store, and stamps them after they have committed.
+
+Since a stamp is given after the commit, nothing can land behind a checkpoint. Since rows are compared with what the
+store holds, doing anything twice is harmless.
+"""
+
+import logging
+import threading
+from contextlib import closing, suppress
+
+from gapless.clock import Clock
+from gapless.config import Config
+from gapless.config.spec import Layout, require_columns
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.sequencer.follower import Follower
+from gapless.sequencer.passes import Passes
+from gapless.sequencer.syncs import EVERYONE
+from gapless.source import open_source
+from gapless.source.interface import persistently
+from gapless.store import open_store
+from gapless.store.model import State
+
+log = logging.getLogger("gapless")
+
+COMMAND_WAIT = 600.0  # how long a command waits for a running pass to end
+_RESCANS = 3  # at once in a process, which bounds its memory and leaves connections for quick passes
+
+
+class Sequencer:
+    def __init__(self, config: Config, *, take_over: bool = False, clock: Clock | None = None) -> None:
+        self.config = config
+        self.source = open_source(config.source)
+        self.store = open_store(config.store, clock)
+        self._take_over = take_over
+        # On one machine, to start with a configuration is to mean it. Among many, it may be an old server's restart.
+        self._decides = take_over or self.store.local
+        rescans = threading.Semaphore(_RESCANS)
+        self.passes = {
+            table: Passes(config, table, self.source, self.store, rescans, adopt=self._decides)
+            for table in config.tables
+        }
+        self.followers: dict[str, Follower] = {}
+
+    def state(self, table: str) -> State:
+        with self.store.read(table) as view:
+            return view.state
+
+    def prepare(self) -> None:
+        """Refuse a configuration that does not fit the source; then install or repair capture."""
+        states = {table: self.state(table) for table in self.passes}
+        try:
+            self.source.pulse()
+        except TryAgainError as error:
+            if not any(state.layout for state in states.values()):
+                raise
+            log.warning("%s Until then, each table is served as it last was.", error)
+            return
+        sound = [table for table, state in states.items() if self._check(table, state)]
+        specs = {table: self.passes[table].spec_for(state) for table, state in states.items()}
+        watched = [table for table, spec in specs.items() if not spec.polled]
+        if watched:
+            self.source.claim(self.store.id, take_over=self._take_over)
+        # All before the first pass, since each change to a SQLite schema rescans every table.
+        for table in watched:
+            if table in sound:
+                with suppress(GaplessError):  # its passes try again, and report it
+                    self.source.install(specs[table], self.store.id)
+        if self._decides and watched:
+            with suppress(TryAgainError):
+                self.source.uninstall(keep=watched)
+
+    def _check(self, table: str, state: State) -> bool:
+        passes = self.passes[table]
+        spec = passes.spec_for(state)
+        if spec != passes.spec:
+            log.warning(
+                "Table %r is rendered by newer settings from another server. "
+                "To go back to this configuration, start with --take-over.",
+                table,
+            )
+        try:
+            layout = self.source.describe(spec)
+        except ConfigError:
+            if spec != state.spec:
+                raise
+            return False  # these settings have worked, so it is the table that changed: that must not stop the others
+        except GaplessError:  # not there yet, or locked
+            return False
+        if spec == passes.spec:
+            self._check_writable(table, layout)
+        return True
+
+    def _check_writable(self, table: str, layout: Layout) -> None:
+        feed = self.config.tables[table].watermark
+        require_columns(table, feed.writable if feed else (), (column.name for column in layout.columns))
+        for column in layout.key:
+            if feed and column.name in feed.writable:
+                raise ConfigError(f"Column {column.name!r} of table {table!r} is its key, so it cannot be writable.")
+
+    def rescan(self, table: str) -> tuple[int, int]:
+        """Returns how many rows the table has, and how many changes were published meanwhile."""
+        before = self.state(table)
+        after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, rescan=True))
+        return after.rows, after.changes - before.changes
+
+    def start(self) -> None:
+        for table, passes in self.passes.items():
+            self.followers[table] = Follower(self.config, passes, self.source, self.store)
+            self.followers[table].start()
+
+    def close(self) -> None:
+        for follower in self.followers.values():
+            follower.stop()
+        for follower in self.followers.values():
+            follower.join(timeout=2)
+        self.source.close()
+        self.store.close()
+
+
+def note_load(config: Config, table: str) -> None:
+    """A load has committed. That moves `last_sync_at` even if no row changed."""
+    with closing(Sequencer(config)) as sequencer:
+        if config.tables[table].poll:
+            sequencer.rescan(table)
+        sequencer.store.syncs.record(table, [EVERYONE])

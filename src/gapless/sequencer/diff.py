@@ -1,0 +1,151 @@
+"""Compares rows from the source with the store, and stamps and writes those that differ."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import count, repeat
+
+from gapless.errors import GaplessError
+from gapless.sequencer.bodies import Bodies
+from gapless.sequencer.identity import key_json
+from gapless.sequencer.scratch import Scratch
+from gapless.source.interface import Batch
+from gapless.store.interface import Writer
+from gapless.store.model import NewVersion, Version
+
+
+class Diff:
+    """First `put` the rows that the source has. Then delete, among the others, those that it should have had."""
+
+    def __init__(self, table: str, writer: Writer, bodies: Bodies, scratch: Scratch, first_stamp: int) -> None:
+        self._table = table
+        self._writer = writer
+        self._bodies = bodies
+        self._scratch = scratch
+        self._first = first_stamp
+        self.last_stamp = first_stamp - 1
+        self.rows = 0  # how many more are live than before
+        self.found = 0  # how many that were live the source still has
+        self.widest = writer.state.widest
+
+    @property
+    def changes(self) -> int:
+        return self.last_stamp + 1 - self._first
+
+    def put(self, batch: Batch) -> None:
+        keys, facets = self._bodies.read(batch.bodies)
+        keys = keys or self._scratch.content_keys(batch.bodies, batch.owners)
+        if len(set(keys)) < len(keys):
+            raise self._repeated(Counter(keys).most_common(1)[0][0])
+        self.widest = max(self.widest, *map(len, batch.bodies))
+        held = self._writer.current(keys)
+        if held:
+            self._compare(held, zip(keys, batch.owners, batch.bodies, *facets, strict=True), batch.may_repeat)
+        else:  # all new, as in every batch of a first read
+            stamps = count(self.last_stamp + 1)
+            self._append(
+                list(zip(stamps, keys, batch.owners, repeat(False), repeat(None), batch.bodies, *facets, strict=False)),
+                Counter(batch.owners),
+            )
+
+    def _compare(self, held: list[Version], rows: Iterator[NewVersion], may_repeat: bool) -> None:
+        newest = {version.key: version for version in held if version.outdated is None}
+        # Tombstones for owners that a row has left. They stay current until it comes back.
+        parked = {(version.key, version.owner): version.stamp for version in held if version.outdated is not None}
+        versions: list[NewVersion] = []
+        tallies: Counter[bytes | None] = Counter()
+        unchanged, replaced, outdated = list[int](), list[int](), list[int]()
+        for row in rows:
+            key, owner, body = row[:3]
+            old = newest.get(key)
+            if old and old.stamp >= self._first:
+                if may_repeat:
+                    continue
+                raise self._repeated(key)
+            if old and not old.deleted:
+                if old.body == body and old.owner == owner:
+                    unchanged.append(old.stamp)
+                    continue
+                self.found += 1
+                tallies[old.owner] -= 1
+                if old.owner not in (owner, None):  # a deletion for that owner, which readers of all owners never see
+                    versions += self._tombstones([old], self.last_stamp + 1 + len(versions), outdated=self._first)
+            if old:
+                (outdated if old.deleted and old.owner not in (owner, None) else replaced).append(old.stamp)
+            if (key, owner) in parked:
+                replaced.append(parked[key, owner])
+            versions.append((self.last_stamp + 1 + len(versions), key, owner, False, None, *row[2:]))
+            tallies[owner] += 1
+
+        self.found += len(unchanged)
+        again = self._scratch.see(unchanged + replaced)
+        if again and not may_repeat:
+            raise self._repeated(self._writer.fetch(again[:1])[0].key)
+        if replaced:
+            self._writer.replace(replaced, self._first)
+        if outdated:
+            self._writer.outdate(outdated, self._first)
+        self._append(versions, tallies)
+
+    def keep(self, keys: list[bytes]) -> None:
+        """The source still has the rows with these key-only bodies."""
+        self._scratch.see([version.stamp for version in self._live(keys)])
+
+    def delete_unseen(self, keys: list[bytes]) -> None:
+        """Delete the rows with these key-only bodies, unless they were put."""
+        self._delete(self._scratch.unseen([version.stamp for version in self._live(keys)]))
+
+    def delete_all_unseen(self) -> Iterator[None]:
+        """Yields after each batch."""
+        for stamps in self._earlier(self._writer.live_stamps):
+            self._delete(self._scratch.unseen(stamps))
+            yield
+
+    def rewrite_earlier(self) -> Iterator[None]:
+        """Bring the versions from before this pass in line with new columns or filters. Yields after each batch."""
+        for stamps in self._earlier(self._writer.stamps):
+            versions = self._writer.fetch(stamps)
+            bodies = [
+                self._bodies.carry_over(v.body, deleted=v.deleted) if v.deleted or v.outdated else v.body
+                for v in versions
+            ]
+            rewritten = zip(versions, bodies, self._bodies.facets(bodies), strict=True)
+            self._writer.rewrite([(version.stamp, body, *facets) for version, body, facets in rewritten])
+            yield
+
+    def _earlier(self, select: Callable[[int, int, int], list[int]]) -> Iterator[list[int]]:
+        stamps, size = [0], max(1, min(4000, 2**25 // (self.widest or 1)))
+        while stamps := select(stamps[-1], self._first - 1, size):
+            yield stamps
+
+    def _live(self, keys: list[bytes]) -> list[Version]:
+        held = self._writer.current(list(set(self._bodies.read(keys)[0])))
+        return [version for version in held if not version.deleted and version.stamp < self._first]
+
+    def _delete(self, stamps: list[int]) -> None:
+        if stamps:
+            gone = self._writer.fetch(stamps)
+            tallies: Counter[bytes | None] = Counter()
+            tallies.subtract(version.owner for version in gone)
+            self._writer.replace(stamps, self._first)
+            self._append(self._tombstones(gone, self.last_stamp + 1, outdated=None), tallies)
+
+    def _tombstones(self, gone: list[Version], stamp: int, outdated: int | None) -> list[NewVersion]:
+        bodies = [self._bodies.carry_over(version.body, deleted=True) for version in gone]
+        return [
+            (stamp + n, version.key, version.owner, True, outdated, body, *facets)
+            for n, (version, body, facets) in enumerate(zip(gone, bodies, self._bodies.facets(bodies), strict=True))
+        ]
+
+    def _append(self, versions: list[NewVersion], tallies: Counter[bytes | None]) -> None:
+        if versions:
+            self._writer.append(versions)
+            self.last_stamp += len(versions)
+            self.rows += tallies.total()
+            if owned := {owner: rows for owner, rows in tallies.items() if owner is not None}:
+                self._writer.add_tallies(owned, self._first)
+
+    def _repeated(self, key: bytes) -> GaplessError:
+        return GaplessError(
+            f"Table {self._table!r} has more than one row with the key {key_json(key).decode()[:200]}.",
+            hint='Remove the repeats, or name columns that are unique with pk = ["…"].',
+        )

@@ -1,0 +1,43 @@
+"""Facets: the values that filters compare, as the store indexes them. A table has one per filter, then its date."""
+
+import hashlib
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from gapless.config.spec import ColumnType
+
+_LONGEST = 80
+
+
+def facet(value: Any) -> bytes | None:
+    """A value's text. Null matches no filter."""
+    if value is None:
+        return None
+    text = value.encode() if type(value) is str else msgspec.json.encode(value)
+    if type(value) is Raw:
+        text = _without_zeros(text)
+    return text if len(text) <= _LONGEST else b"\xff" + hashlib.sha256(text).digest()
+
+
+def wanted_facet(text: str, type_: ColumnType) -> bytes:
+    """The facet of the rows that match a filter given as text."""
+    if type_ == "boolean":
+        text = {"true": "true", "1": "true", "false": "false", "0": "false"}.get(text.lower(), text)
+    elif type_ in ("integer", "float", "decimal"):
+        text = _without_zeros(text.encode()).decode()
+    return facet(text) or b""
+
+
+def _without_zeros(number: bytes) -> bytes:
+    return number.rstrip(b"0").rstrip(b".") if re.fullmatch(rb"-?\d+\.\d+", number) else number
+
+
+def date_facet(value: Any) -> bytes | None:
+    """YYYY-MM-DD, from an ISO 8601 date or timestamp, or from Unix seconds."""
+    if type(value) is int and 0 <= value <= 253402300799:
+        return datetime.fromtimestamp(value, UTC).date().isoformat().encode()
+    return value[:10].encode() if type(value) is str else None

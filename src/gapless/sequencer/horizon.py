@@ -1,0 +1,32 @@
+"""How a table's horizon and floor move. Neither ever moves back, whatever the clock does."""
+
+from msgspec.structs import replace
+
+from gapless.clock import SECOND, micros
+from gapless.store.model import State
+
+
+def next_stamp(state: State, now: int) -> int:
+    if state.horizon - now > 2 * SECOND:
+        # The clock has jumped back. If the horizon waited for it, the watermark would stick and every run repeat.
+        # So go on with the time that passes, a little slower, and let the clock catch up.
+        return state.horizon + max(1, (now - state.clock) * 15 // 16)
+    return max(now, state.horizon + 1)
+
+
+def advance(state: State, horizon: int, now: int) -> State:
+    # The floor follows the horizon and not the deletions pruned, whose times belong to their owners.
+    return replace(state, horizon=horizon, clock=now, floor=max(state.floor, forgettable(state, horizon)))
+
+
+def forgettable(state: State, horizon: int) -> int:
+    """The stamp up to which deletions are older than the table's retention."""
+    retention = state.spec.retention if state.spec else None
+    return 0 if retention is None else horizon - micros(retention)
+
+
+def expire(state: State, now: int, beyond: int = 0) -> State:
+    """Put the floor above every checkpoint issued so far, even the watermarks of this same second."""
+    horizon = (max(next_stamp(state, now), beyond + 1) // SECOND + 1) * SECOND
+    state = replace(state, horizon=horizon, clock=now, floor=horizon - 1, renewed=horizon, rescanned=0)
+    return replace(state, expired=state.floor) if state.born else replace(state, born=state.floor)

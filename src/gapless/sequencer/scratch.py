@@ -1,0 +1,52 @@
+"""What a pass must remember of every row. SQLite keeps it in memory while it is small, then in a temporary file."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import apsw
+import msgspec
+
+from gapless.db.sqlite import translating
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._db: apsw.Connection | None = None
+
+    def _run(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+        with translating("the temporary folder"):
+            if not self._db:
+                self._db = apsw.Connection("")
+                self._db.pragma("journal_mode", "OFF")
+                self._db.execute(
+                    "BEGIN; CREATE TABLE seen (stamp INTEGER PRIMARY KEY);"
+                    "CREATE TABLE contents (digest BLOB PRIMARY KEY, occurrences INTEGER) WITHOUT ROWID"
+                )
+            return [value for (value,) in self._db.executemany(sql, rows)]
+
+    def _with_stamps(self, sql: str, stamps: list[int]) -> list[int]:
+        return self._run(sql, [(msgspec.json.encode(stamps).decode(),)]) if stamps else []
+
+    def see(self, stamps: list[int]) -> list[int]:
+        """Remember that these versions' rows are still in the source. Returns those that were seen before."""
+        again = self._with_stamps("SELECT value FROM json_each(?) WHERE value IN seen", stamps)
+        self._with_stamps("INSERT OR IGNORE INTO seen SELECT value FROM json_each(?)", stamps)
+        return again
+
+    def unseen(self, stamps: list[int]) -> list[int]:
+        return self._with_stamps("SELECT value FROM json_each(?) WHERE value NOT IN seen", stamps)
+
+    def content_keys(self, bodies: list[bytes], owners: Sequence[bytes | None]) -> list[bytes]:
+        """Keys for the rows of a keyless table: a row is its content, and which occurrence of that it is."""
+        digests = [hashlib.blake2b(b"%r%s" % row, digest_size=16).digest() for row in zip(owners, bodies, strict=True)]
+        occurrences = self._run(
+            "INSERT INTO contents VALUES (?, 1) ON CONFLICT DO UPDATE SET occurrences = occurrences + 1"
+            " RETURNING occurrences",
+            [(digest,) for digest in digests],
+        )
+        return [b"%s%d" % pair for pair in zip(digests, occurrences, strict=True)]
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()

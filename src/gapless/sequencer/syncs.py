@@ -1,0 +1,32 @@
+"""Sync times: when each table last changed, for each audience. They are `last_sync_at`, and they wake long polls.
+
+A stamp is ordered only within its table: a slow pass commits after another table's later one. So a change gets its
+sync time once it has committed. If a crash comes in between, the next pass makes up for it.
+"""
+
+from gapless.store.interface import Store
+from gapless.store.model import State
+
+EVERYONE = b"*"
+
+
+def audience(owner: bytes | None) -> bytes:
+    """Those who read one owner's rows or, for None, the rows of all."""
+    return b"a" if owner is None else b"o" + owner
+
+
+def key_audience(key_id: str) -> bytes:
+    return b"k" + key_id.encode()
+
+
+def announce(store: Store, table: str, state: State) -> None:
+    recorded = store.syncs.recorded(table)
+    if max(state.changed, state.renewed) <= recorded:
+        return
+    with store.read(table) as view:
+        state = view.state
+        if state.renewed > recorded:
+            audiences = [EVERYONE]
+        else:
+            audiences = [audience(owner) for owner in (None, *view.owners_changed(recorded))]
+    store.syncs.record(table, audiences, upto=max(state.changed, state.renewed))

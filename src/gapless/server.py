@@ -1,0 +1,101 @@
+"""Runs the application on Granian."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from granian.constants import Interfaces
+from granian.log import LogLevels
+from granian.server.mp import MPServer
+
+from gapless.api.app import Application
+from gapless.config import Config
+from gapless.errors import ConfigError, GaplessError
+from gapless.logs import LOGGING
+from gapless.sequencer import Sequencer
+
+log = logging.getLogger("gapless")
+
+_CONNECTIONS = 16384  # that one worker holds, most of them long polls
+
+
+class _Server(MPServer):
+    stopping: Connection
+
+    def signal_handler_interrupt(self, *args: Any, **kwargs: Any) -> None:
+        self.stopping.send_bytes(b"")
+        super().signal_handler_interrupt(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool) -> None:
+    """Returns after SIGTERM or Ctrl-C."""
+    address = _free_address(host, port)
+    _allow_many_files()
+    with closing(Sequencer(config, take_over=take_over)) as sequencer:  # closed before the workers are forked
+        sequencer.prepare()
+    stopped, stopping = multiprocessing.Pipe(duplex=False)
+    server = _Server(
+        "gapless",
+        address=address,
+        port=port,
+        interface=Interfaces.ASGI,
+        workers=workers,
+        websockets=False,
+        backlog=4096,
+        backpressure=_CONNECTIONS,
+        respawn_failed_workers=True,
+        workers_kill_timeout=8,
+        log_level=LogLevels.error,
+        log_dictconfig=LOGGING,
+    )
+    server.stopping = stopping
+    log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    try:
+        server.serve(target_loader=partial(_load, config, take_over, stopped), wrap_loader=False)
+    except SystemExit:
+        raise GaplessError("The server's workers keep failing.", hint="The lines above say why.") from None
+
+
+def _free_address(host: str, port: int) -> str:
+    """Granian's workers share their port, and would share it with another server without a word."""
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        socket.create_server(address[:2], family=family).close()
+    except (OSError, UnicodeError) as error:
+        reason = os.strerror(error.errno) if type(error) is OSError and error.errno else error
+        raise ConfigError(f"Cannot listen on {host}:{port}: {reason}.", "Choose another --port or --host.") from None
+    return str(address[0])
+
+
+def _allow_many_files() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
+
+
+def _load(config: Config, take_over: bool, stopped: Connection) -> Application:
+    app = Application(config, partial(Sequencer, config, take_over=take_over))
+    threading.Thread(target=_stop_with_parent, args=(app, stopped), daemon=True).start()
+    return app
+
+
+def _stop_with_parent(app: Application, stopped: Connection) -> None:
+    parent = multiprocessing.parent_process()
+    wait([stopped, parent.sentinel] if parent else [stopped])
+    for _ in range(40):  # again and again, since a worker that is still starting does not hear it
+        app.release_waiting()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.25)
+    os._exit(0)

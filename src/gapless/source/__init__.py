@@ -1,0 +1,18 @@
+"""The source: the application's database, and the triggers and queues that say which of its rows may have changed."""
+
+from pathlib import Path
+
+from gapless.db import is_postgres
+from gapless.errors import needs_extra
+from gapless.source.interface import Source
+
+
+def open_source(location: str) -> Source:
+    """Connects on first use."""
+    if is_postgres(location):
+        with needs_extra("postgres", "A PostgreSQL source"):
+            from gapless.source.postgres import PostgresSource
+        return PostgresSource(location)
+    from gapless.source.sqlite import SqliteSource
+
+    return SqliteSource(Path(location))

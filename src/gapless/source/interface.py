@@ -1,0 +1,103 @@
+"""What every source engine offers. Methods block, are thread-safe, and raise only `GaplessError`."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from gapless.config.spec import Layout, Spec
+from gapless.errors import GaplessError, TryAgainError
+from gapless.source.plan import Relation
+
+T = TypeVar("T")
+
+
+class RejectedChangeError(GaplessError):
+    """The database refused a write. Its own message is withheld, since that can quote unpublished columns."""
+
+    def __init__(self) -> None:
+        super().__init__("The database refused this change: a value does not fit its column, or breaks a constraint.")
+
+
+class Batch(NamedTuple):
+    bodies: list[bytes]  # JSON objects
+    owners: Sequence[bytes | None]
+    may_repeat: bool = False  # whether these rows may have been in an earlier batch
+
+
+class Snapshot(Protocol):
+    """A table and its queue at one instant."""
+
+    layout: Layout
+    queued: bool  # whether anything is in the queue
+    whole: bool  # whether only a rescan can tell what has changed
+    ahead: int  # a horizon that the source has heard of and the store has not: it was restored. Else 0.
+
+    def all_rows(self) -> Iterator[Batch]: ...
+
+    def queued_rows(self) -> Iterator[Batch]: ...
+
+    def queued_keys(self) -> Iterator[list[bytes]]:
+        """Bodies that hold only the key's fields."""
+
+    def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
+        """Every key, if rows can go without a trigger firing and there are fewer than expected."""
+
+    def close(self) -> None:
+        """Release the snapshot. The two methods below are for afterwards."""
+
+    def bookmark(self, horizon: int) -> str:
+        """What the store must keep for the next pass, once it holds this one's changes."""
+
+    def acknowledge(self, horizon: int) -> None:
+        """Let the queue go: the store has committed that bookmark."""
+
+
+class Source(Protocol):
+    local: bool  # whether `pulse` is quick enough to need no thread
+
+    def relations(self) -> dict[str, Relation]:
+        """The application's tables and views, under the names that a configuration would use."""
+
+    def describe(self, spec: Spec) -> Layout:
+        """Check a spec against the database, which is left as it is."""
+
+    def claim(self, store_id: str, *, take_over: bool) -> None:
+        """Become the reader of the queues, where they can have only one."""
+
+    def install(self, spec: Spec, store_id: str) -> None:
+        """Install or repair a table's capture, unless it is sound."""
+
+    def uninstall(self, keep: Collection[str] = ()) -> int:
+        """Remove the capture of all other tables, and with the last of them everything else. Returns how many."""
+
+    def pulse(self) -> object:
+        """A value that is the same as before only if nothing has been committed since."""
+
+    def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> Snapshot:
+        """Repairs capture first, if need be."""
+
+    def backlog(self, spec: Spec, bookmark: str) -> int:
+        """How many entries of the queue are waiting."""
+
+    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
+        """Write to a row if it is there, and is this owner's unless that is None. Returns its new body."""
+
+    def close(self) -> None: ...
+
+
+def persistently(work: Callable[[], T]) -> T:
+    """For commands. A source gives up quickly on a lock, so as not to hold up the application."""
+    for _ in range(10):
+        with suppress(TryAgainError):
+            return work()
+        time.sleep(0.3)
+    return work()
+
+
+FIRST_BATCH = 16
+
+
+def next_batch_size(bodies: list[bytes]) -> int:
+    """As many rows as make about 2 MB, going by the last batch."""
+    return max(1, min(4000, 4 * len(bodies), 2**21 * len(bodies) // (sum(map(len, bodies)) or 1)))

@@ -1,0 +1,53 @@
+"""The SQL that turns PostgreSQL rows into JSON. The server renders, so no value passes through a driver's types."""
+
+from collections.abc import Sequence
+
+from gapless.config.spec import Column
+from gapless.db import quote
+from gapless.errors import ConfigError
+from gapless.source.plan import Plan
+from gapless.source.postgres.catalog import NativeType, native
+
+# Neither the role's nor the database's defaults may change how a value prints, or silently hide rows.
+SETTINGS = """
+    SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'postgres';
+    SET LOCAL extra_float_digits = 1; SET LOCAL standard_conforming_strings = on; SET LOCAL row_security = off;
+    SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1;
+    SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '30s';
+"""
+
+_AS_THEY_ARE = {"int2", "int4", "int8", "float4", "float8", "numeric", "bool", "json", "jsonb", "text", "varchar"}
+_AS_THEY_ARE |= {"date", "time", "timestamp", "bpchar"}
+_REWRITTEN = {
+    "timestamptz": "replace(to_json({}) #>> '{{}}', '+00:00', 'Z')",
+    "timetz": "replace(({} AT TIME ZONE 'UTC')::text, '+00', 'Z')",
+    "bytea": "translate(encode({}, 'base64'), chr(10), '')",
+}
+
+
+def _value(value: str, type_: NativeType) -> str:
+    if type_.base in _AS_THEY_ARE:
+        return value
+    if type_.base not in _REWRITTEN:
+        # format() prints as psql does, where a cast to text may not (an inet gains its mask).
+        text = f"CASE WHEN num_nonnulls({value}) = 1 THEN format('%s', {value}) END"
+        return f"({text})::text[]" if type_.is_array and type_.base != "box" else text
+    if not type_.is_array:
+        return _REWRITTEN[type_.base].format(value)
+    # unnest() flattens, so the rewritten elements are poured back into a mould of the array's shape.
+    mould = f"""regexp_replace(to_json({value})::text, '"[^"]*"|null', '%s', 'g')"""
+    element = f"coalesce(to_json({_REWRITTEN[type_.base].format('element')})::text, 'null')"
+    return f"format({mould}, VARIADIC ARRAY(SELECT {element} FROM unnest({value}) AS element))::json"
+
+
+def select(plan: Plan, columns: Sequence[Column], owner: str, relation: str) -> str:
+    """A query for the body and the owner of each row in `relation`, which has these columns under t0."""
+    types = native(plan.table).native
+    for column in columns:
+        if len(column.field.encode()) > 63:
+            raise ConfigError(f"The name {column.field!r} is longer than PostgreSQL's 63 bytes.", "Pick a shorter one.")
+    fields = ", ".join(f"{_value(f't0.{quote(c.name)}', types[c.name])} AS {quote(c.field)}" for c in columns)
+    return (
+        f"SELECT convert_to(row_to_json(rendered.*)::text, 'UTF8'), convert_to({owner}::text, 'UTF8')"
+        f" FROM {relation} CROSS JOIN LATERAL (SELECT {fields}) AS rendered"
+    )

@@ -1,0 +1,138 @@
+"""The SQLite source."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from gapless.config.spec import Layout, Spec
+from gapless.db import quote
+from gapless.db.sqlite import File, connect, transaction
+from gapless.errors import ConfigError, TryAgainError
+from gapless.source.interface import RejectedChangeError
+from gapless.source.plan import Plan, Relation, bad_condition, make_plan
+from gapless.source.sqlite import capture, catalog, rendering
+from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
+
+
+class SqliteSource:
+    local = True
+
+    def __init__(self, path: Path) -> None:
+        self._what = f"the source {path}"
+        self._file = File(path, self._what, self._open, size=64)
+        # data_version means something only from one call to the next on the same connection.
+        self._pulse = File(path, self._what, partial(self._open, wait=0), size=1)
+
+    def _open(self, path: Path, wait: float = 2) -> apsw.Connection:
+        if not path.is_file():
+            raise ConfigError(f"There is no SQLite database at {str(path)!r}.", hint="Check the path of the source.")
+        db = connect(path, wait=wait)
+        db.pragma("foreign_keys", True)
+        rendering.prepare(db)
+        return db
+
+    def relations(self) -> dict[str, Relation]:
+        found = {}
+        with self._file.connection() as db, transaction(db):
+            for name in catalog.names(db):
+                with suppress(apsw.SQLError):  # a broken view, or a virtual table whose module we lack
+                    found[name] = catalog.describe(db, name)
+        return {name: relation for name, relation in found.items() if relation}
+
+    def describe(self, spec: Spec) -> Layout:
+        with self._file.connection() as db, transaction(db):
+            return _plan(db, spec).layout
+
+    def claim(self, store_id: str, *, take_over: bool) -> None:
+        """Any number of stores can read a ring."""
+
+    def install(self, spec: Spec, store_id: str) -> None:
+        with self._file.connection() as db:
+            with transaction(db):
+                if capture.is_sound(db, _plan(db, spec)):
+                    return
+            if db.pragma("journal_mode", "wal") != "wal":  # in any other mode, our reads would block the application
+                raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
+            with transaction(db, write=True):
+                if not capture.is_sound(db, plan := _plan(db, spec)):
+                    capture.install(db, plan)
+
+    def uninstall(self, keep: Collection[str] = ()) -> int:
+        with self._file.connection() as db:
+            return capture.uninstall(db, keep)
+
+    def pulse(self) -> object:
+        with self._pulse.connection() as db:
+            return db, db.execute("PRAGMA data_version").get
+
+    def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> SqliteSnapshot:
+        for _ in range(3):
+            with ExitStack() as stack:
+                db = stack.enter_context(self._file.connection())
+                stack.enter_context(transaction(db))
+                plan = _plan(db, spec)
+                if spec.polled or capture.is_sound(db, plan):
+                    snapshot = SqliteSnapshot(db, plan, self._file.inode(), bookmark, release := ExitStack())
+                    release.push(stack.pop_all())
+                    return snapshot
+            self.install(spec, store_id)
+        raise TryAgainError(f"Table {spec.table!r} keeps losing its triggers; a migration may be under way.")
+
+    def backlog(self, spec: Spec, bookmark: str) -> int:
+        queue = capture.queue_name(spec.table)
+        with self._file.connection() as db, transaction(db):
+            if not db.table_exists("main", queue):
+                return 0
+            last = db.execute(f"SELECT max(seq) FROM {queue}").get or 0
+        return max(0, last - (Bookmark.parse(bookmark).seq or 1))
+
+    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
+        with self._file.connection() as db:
+            try:
+                with transaction(db, write=True):
+                    return _update(db, _plan(db, spec), list(map(_bindable, key)), owner, values)
+            except (apsw.ConstraintError, apsw.MismatchError, apsw.TooBigError, OverflowError):
+                raise RejectedChangeError from None
+
+    def close(self) -> None:
+        self._file.close()
+        self._pulse.close()
+
+
+def _plan(db: apsw.Connection, spec: Spec) -> Plan:
+    plan = make_plan(spec, partial(catalog.describe, db))
+    if spec.deleted_when is not None:
+        try:
+            db.execute(f"SELECT 1 FROM {plan.live} LIMIT 0")
+        except (apsw.SQLError, apsw.BindingsError) as error:
+            raise bad_condition(spec, str(error)) from None
+    return plan
+
+
+def _update(
+    db: apsw.Connection, plan: Plan, key: list[Any], owner: bytes | None, values: Mapping[str, Any]
+) -> bytes | None:
+    columns = plan.layout.columns
+    select = partial(rendering.read, db, columns, rendering.values_of(columns))
+    where = "WHERE " + " AND ".join(f"{find} = ?" for find in plan.taps[0].finds)
+    owners = [found for batch in select(plan.owner, f"FROM {plan.joined} {where}", key) for found in batch.owners]
+    if len(owners) != 1 or owner not in (None, owners[0]):
+        return None
+    if values:
+        # OR ABORT, or a column declared ON CONFLICT REPLACE would let one owner evict another's row.
+        assignments = ", ".join(f"{quote(column)} = ?" for column in values)
+        db.execute(
+            f"UPDATE OR ABORT {plan.table.sql} AS t0 SET {assignments} {where}",
+            [*map(_bindable, values.values()), *key],
+        )
+    written = [batch.bodies[0] for batch in select("NULL", f"FROM {plan.table.sql} AS t0 {where}", key)]
+    return written[0] if written else None
+
+
+def _bindable(value: Any) -> Any:
+    return float(value) if isinstance(value, Decimal) else value

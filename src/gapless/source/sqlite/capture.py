@@ -1,0 +1,82 @@
+"""The triggers and the queue of a SQLite table.
+
+The queue is a ring that trims itself, so the server only reads. Each entry has a random tag: if the last entry read
+is no longer there with its tag, the ring has overflowed or the file was restored.
+"""
+
+from collections.abc import Collection
+
+import apsw
+
+from gapless.db import quote
+from gapless.db.sqlite import transaction
+from gapless.source.plan import Plan, capture_name
+
+RING = 65536
+_TRIM_EVERY = 1024  # trimming on each write would dirty one more page in each of the application's commits
+
+
+def queue_name(table: str) -> str:
+    return f"_gapless_{capture_name(table)}"
+
+
+def width(plan: Plan) -> int:
+    return max(1, len(plan.layout.key))
+
+
+def _objects(plan: Plan) -> dict[str, str]:
+    """The statement that creates each object. Any difference from it, an older format too, is repaired."""
+    queue = queue_name(plan.spec.table)
+    columns = ", ".join(f"{side}{n}" for side in ("old", "new") for n in range(width(plan)))
+    objects = {
+        queue: f"CREATE TABLE {queue} (/* format 1 */ seq INTEGER PRIMARY KEY, tag, tap, {columns})",
+        f"{queue}_trim": f"CREATE TRIGGER {queue}_trim AFTER INSERT ON {queue} WHEN NEW.seq % {_TRIM_EVERY} = 0"
+        f" BEGIN DELETE FROM {queue} WHERE seq <= NEW.seq - {RING}; END",
+    }
+    for n, tap in enumerate(plan.taps):
+        for event, rows in {"insert": ("NEW", "NEW"), "update": ("OLD", "NEW"), "delete": ("OLD", "OLD")}.items():
+            # A parent's one column fills every place. A null, as from a keyless table, queues the whole table.
+            queued = (tap.columns * width(plan))[: width(plan)] if plan.layout.key else []
+            values = ", ".join(f"{row}.{quote(column)}" for row in rows for column in queued) or "NULL, NULL"
+            name = f"{queue}_{n}_{event}"
+            # A plain append, since the outer statement's OR IGNORE would override any conflict clause here.
+            objects[name] = (
+                f"CREATE TRIGGER {name} AFTER {event.upper()} ON {tap.relation.sql}"
+                f" BEGIN INSERT INTO {queue} VALUES (NULL, random(), {n}, {values}); END"
+            )
+    return objects
+
+
+def is_sound(db: apsw.Connection, plan: Plan) -> bool:
+    # SQLite rewrites a trigger's text when its table is renamed, so this also finds one that was carried away.
+    queue = queue_name(plan.spec.table)
+    found = dict(db.execute("SELECT name, sql FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",)))
+    return (
+        found == _objects(plan)
+        and db.pragma("journal_mode") == "wal"
+        and db.execute(f"SELECT max(seq) FROM {queue}").get is not None
+    )
+
+
+def install(db: apsw.Connection, plan: Plan) -> None:
+    """Call it in a write transaction."""
+    queue = queue_name(plan.spec.table)
+    _drop(db, [name for (name,) in db.execute("SELECT name FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",))])
+    for statement in _objects(plan).values():
+        db.execute(statement)
+    db.execute(f"INSERT INTO {queue} (tag) VALUES (random())")  # so that there always is a last entry read
+
+
+def uninstall(db: apsw.Connection, keep: Collection[str]) -> int:
+    kept = tuple(map(queue_name, keep))
+    found = db.execute("SELECT name, type FROM sqlite_schema WHERE name GLOB ?", (f"_gapless_*_{'[0-9a-f]' * 8}*",))
+    doomed = {name: kind for name, kind in found if not name.startswith(kept)}
+    if doomed:
+        with transaction(db, write=True):
+            _drop(db, doomed)
+    return list(doomed.values()).count("table")
+
+
+def _drop(db: apsw.Connection, names: Collection[str]) -> None:
+    for name in names:
+        db.execute(f"DROP TRIGGER IF EXISTS {quote(name)}; DROP TABLE IF EXISTS {quote(name)}")

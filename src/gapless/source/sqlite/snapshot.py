@@ -1,0 +1,103 @@
+"""A SQLite table and its queue, read in one transaction."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+
+import apsw
+import msgspec
+
+from gapless.config.spec import Column
+from gapless.db.sqlite import translating
+from gapless.source.interface import Batch
+from gapless.source.plan import Plan
+from gapless.source.sqlite import capture, catalog, rendering
+
+
+class Bookmark(msgspec.Struct):
+    fingerprint: str = ""
+    seq: int = 0  # the last entry read
+    tag: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Bookmark":
+        return msgspec.json.decode(text or "{}", type=cls)
+
+
+class SqliteSnapshot:
+    ahead = 0  # we leave nothing in the source, so a restored store takes `gapless expire`
+
+    def __init__(self, db: apsw.Connection, plan: Plan, inode: int, bookmark: str, release: ExitStack) -> None:
+        self._db = db
+        self._plan = plan
+        self._release = release
+        self._queue = capture.queue_name(plan.spec.table)
+        self.layout = plan.layout
+        self._before = Bookmark.parse(bookmark)
+        self._now = Bookmark(f"{inode}:{db.pragma('schema_version')}")
+        self.queued, self.whole = False, True
+        if not plan.spec.polled:
+            self._read_queue()
+
+    def _read_queue(self) -> None:
+        db, queue, before = self._db, self._queue, self._before
+        self._now.seq, self._now.tag = db.execute(f"SELECT seq, tag FROM {queue} ORDER BY seq DESC LIMIT 1").get
+        self.queued = self._now.seq != before.seq
+        keyless = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
+        self.whole = (
+            self._now.fingerprint != before.fingerprint
+            or db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag
+            or bool(db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND ({keyless}) LIMIT 1", (before.seq,)).get)
+        )
+
+    def _entries(self, tap: int) -> str:
+        """Both keys of each new entry. Not UNION, to which 1 and 1.0 are one."""
+        places = range(len(self._plan.taps[tap].columns))
+        sides = (
+            f"SELECT {', '.join(f'+{side}{n} AS k{n}' for n in places)} FROM {self._queue}"
+            f" WHERE seq > {self._before.seq} AND tap = {tap}"
+            for side in ("old", "new")
+        )
+        return f"({' UNION ALL '.join(sides)})"
+
+    def _read(self, columns: Sequence[Column], values: list[str], owner: str, rest: str) -> Iterator[Batch]:
+        with translating("the source"):
+            yield from self._release.enter_context(closing(rendering.read(self._db, columns, values, owner, rest)))
+
+    def _rows(self, where: str) -> Iterator[Batch]:
+        columns = self.layout.columns
+        return self._read(columns, rendering.values_of(columns), self._plan.owner, f"FROM {self._plan.joined} {where}")
+
+    def _keys(self, values: list[str], rest: str) -> Iterator[list[bytes]]:
+        return (batch.bodies for batch in self._read(self.layout.key, values, "NULL", rest))
+
+    def all_rows(self) -> Iterator[Batch]:
+        return self._rows("")
+
+    def queued_rows(self) -> Iterator[Batch]:
+        for n, tap in enumerate(self._plan.taps):
+            with translating("the source"):
+                entries = self._entries(n)
+                if not self._db.execute(f"SELECT 1 FROM {entries} LIMIT 1").get:
+                    continue
+            for batch in self._rows(f"WHERE ({', '.join(tap.finds)}) IN (SELECT * FROM {entries})"):
+                yield batch._replace(may_repeat=n > 0)
+
+    def queued_keys(self) -> Iterator[list[bytes]]:
+        return self._keys([f"k{n}" for n in range(len(self.layout.key))], f"FROM {self._entries(0)}")
+
+    def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
+        with translating("the source"):
+            if not catalog.can_evict(self._db, self._plan):
+                return None
+            if self._db.execute(f"SELECT count(*) FROM {self._plan.live}").get >= expected:
+                return None
+        return self._keys(rendering.values_of(self.layout.key), f"FROM {self._plan.live}")
+
+    def close(self) -> None:
+        self._release.close()
+
+    def bookmark(self, horizon: int) -> str:
+        return msgspec.json.encode(self._now).decode()
+
+    def acknowledge(self, horizon: int) -> None:
+        """The ring trims itself."""

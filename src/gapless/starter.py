@@ -1,0 +1,90 @@
+"""Writes a first configuration for a database, without writing to it."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit, urlunsplit
+
+from gapless.db import is_postgres
+from gapless.errors import ConfigError
+from gapless.source import open_source
+from gapless.source.plan import Relation
+
+_TAKEN_PATHS = {"v1", "_gapless", "openapi.json", ".", ".."}
+
+_HEAD = """\
+# Written by `gapless init`. It works as it is: remove what you do not want to publish.
+# Relative paths start at this file.
+
+{password}source = {source}
+# store = "gapless-store"   # a folder, or postgresql://… for several servers
+
+# Each table publishes only its `columns`, so one that is added later stays private. A table can also have:
+#   owner_column = "company_id"   each key sees only its own owner's rows
+#   filters = ["status"]          columns that lists can be narrowed by
+#   category = "sales"            serves it in the tables style, to keys with that category
+#   [tables.NAME.position]        serves it in the position style
+"""
+_PASSWORD = "# The password is not kept here. Put it in the environment as PGPASSWORD, or in ~/.pgpass.\n"
+
+
+def write_config(source: str, file: Path) -> tuple[int, bool]:
+    """Returns how many tables it lists, and whether a password was left out."""
+    if file.exists():
+        raise ConfigError(f"{file} exists already.", hint="Remove it, or name another file with --config.")
+    if "://" in source and not is_postgres(source):
+        raise ConfigError("The source is neither a path nor a postgresql:// URL.")
+    with closing(open_source(source)) as database:
+        relations = database.relations()
+    if is_postgres(source):
+        location, had_password = _without_password(source)
+    else:
+        location, had_password = source if os.path.isabs(source) else os.path.relpath(source, file.parent), False
+    sections = ["\n".join(_section(name, relation)) + "\n" for name, relation in relations.items() if relation.columns]
+    head = _HEAD.format(source=_text(location), password=_PASSWORD if had_password else "")
+    file.write_text("\n".join([head, *sections]), encoding="utf-8")
+    return len(sections), had_password
+
+
+def _without_password(url: str) -> tuple[str, bool]:
+    parts = urlsplit(url)
+    credentials, at, address = parts.netloc.rpartition("@")
+    given = parse_qsl(parts.query)
+    kept = [(name, value) for name, value in given if "password" not in name]
+    rest = urlunsplit(("", "", parts.path, urlencode(kept, quote_via=quote), ""))
+    return f"{parts.scheme}://{credentials.partition(':')[0]}{at}{address}{rest}", ":" in credentials or kept != given
+
+
+def _section(name: str, relation: Relation) -> Iterator[str]:
+    columns = list(relation.columns)
+    yield f"[tables.{_key(name)}]"
+    yield f"columns = [{', '.join(map(_text, columns))}]"
+    if not relation.watchable:
+        yield 'poll = "5m"   # it can have no triggers, so it is rescanned on this schedule'
+    if name == "tables":
+        yield 'category = "data"   # its raw route is taken by the list of tables'
+    if not relation.primary_key:
+        yield '# It has no primary key, so it is served whole. For a row feed, name its unique columns: pk = ["…"]'
+        return
+    if "deleted" in columns:
+        yield f'rename = {{ deleted = "{_unused("is_deleted", columns)}" }}   # the feed has a field of that name'
+    yield f"[tables.{_key(name)}.watermark]"
+    if name in _TAKEN_PATHS or not name or "/" in name:
+        yield f"path = {_text('/table-' + quote(name, safe='').replace('%', '-'))}"
+    if "updated_at" in columns:
+        yield f'changed_field = "{_unused("changed_at", columns)}"   # the table has an updated_at of its own'
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _text(name)
+
+
+def _text(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
