@@ -21,6 +21,9 @@ SAVED = {
     "semicolons and decimal commas": "id;city;rent\n1;Köln;1.234,50\n2;Ulm;\n",
     "excel's sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": "Rent roll\n\n" + CLEAN,
+    "title with a comma": "Rent roll, July\n" + CLEAN,
+    "title as wide as the table": "Rent roll, July 5, 2026\n\n" + CLEAN,
+    "details of the export": "Exported by,Ann\nOn,2026-07-05\n\n" + CLEAN,
     "title padded with commas": "Rent roll,,\n,,\n" + CLEAN,
     "blank rows": "\n\nid,city,rent\n\n1,Köln,1234.5\n  \n,,\n2,Ulm,\n\n",
     "spaces": ' id , city , rent\n1, "Köln", 1234.5 \n2 , Ulm , \n',
@@ -57,6 +60,11 @@ def test_options_say_what_cannot_be_judged(sqlite_load, content, options):
 
 def test_lines_above_the_header_are_not_left_out_silently(sqlite_load):
     assert "line 3 is taken as the header" in sqlite_load.warnings("Rent roll, July\n\nid,a,b,c\n1,2,3,4\n")
+
+
+@pytest.mark.parametrize("rows", ["\nAnn,none\nBob,some\n", "\nAnn,n/a\nBob,5\n", "Ann,5\n\nBob,none\nCy,6\n"])
+def test_a_row_of_words_after_a_blank_line_is_not_taken_for_the_header(sqlite_load, rows):
+    assert sqlite_load(f"name,rent\n{rows}").rows == len(rows.split())
 
 
 def test_commas_in_a_semicolon_file_do_not_split_it(sqlite_load):

@@ -92,7 +92,7 @@ def test_an_empty_json_array_can_empty_the_table(sqlite_load):
     ("name", "content", "named"),
     [
         ("u.json", '[{"id": 1},', "not a whole JSON"),
-        ("u.json", '[{"id": 1}, {"id": [2]', "Cannot read u.json"),
+        ("u.json", '[{"id": 1}, {"id" 2}]', "near record 2"),
         ("u.json", '[{"id": 1}][{"id": 2}]', "Cannot read u.json"),
         ("u.json", '[{"id": 1}, 2]', "record 2: a row must be an object"),
         ("u.json", '{"a": [{"id": 1}], "b": [{"id": 1}]}', "several lists"),

@@ -33,8 +33,8 @@ class Options:
             raise ConfigError(f"--delimiter takes one character, or the word tab, not {self.delimiter!r}.")
         if self.decimal not in (None, ".", ","):
             raise ConfigError(f"--decimal takes a point or a comma, not {self.decimal!r}.")
-        if self.skip is not None and self.skip < 0:
-            raise ConfigError("--skip takes the number of lines above the header, which cannot be negative.")
+        if self.skip is not None and not 0 <= self.skip <= 1_000_000:
+            raise ConfigError("--skip takes the number of lines above the header, from 0 to 1,000,000.")
         if self.date_format is not None and not _spells_a_date(self.date_format):
             raise ConfigError(
                 f"--date-format {self.date_format!r} does not spell a year, a month and a day.",

@@ -16,6 +16,7 @@ from gapless.loading.plan import Plan
 from gapless.loading.progress import Bar
 from gapless.loading.sheet import Sheet, shown
 from gapless.loading.targets import Changes, RejectedError, Target, open_target
+from gapless.sequencer import note_load
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,3 +127,8 @@ def _announce(config: Config, table: str, served: list[str]) -> Iterator[str]:
     """Tell the store of a load that has committed. Whatever goes wrong now is only a warning."""
     if not served:
         yield f"Table {table!r} is not in the configuration, so it will not be served. Add it under [tables]."
+    for name in served:
+        try:
+            note_load(config, name)
+        except (GaplessError, OSError) as error:
+            yield f"The rows are loaded, but the store was not told, so last_sync_at may lag: {error}"

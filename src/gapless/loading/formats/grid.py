@@ -8,6 +8,7 @@ from statistics import median_high
 from gapless.errors import GaplessError
 from gapless.loading.options import Options
 from gapless.loading.sheet import Row, Sheet, shown
+from gapless.loading.spelling import MISSING
 
 _SAMPLE_ROWS = 100
 _LOOKS_LIKE_DATA = re.compile(r"-?[0-9][0-9.,:/ TZ-]*")
@@ -51,9 +52,12 @@ def _filled(cells: Sequence[str | None]) -> int:
 
 
 def _find_header(sample: list[Row], sheet: Sheet) -> int:
-    """The first row that is over half as full as the fuller rows of the table. Those above it are titles."""
-    table = [_filled(cells) for _, cells in sample[len(sample) // 2 :]]
-    start = next(index for index, (_, cells) in enumerate(sample) if 2 * _filled(cells) > median_high(table))
+    """The first row that is over half as full as the table's rows, unless a better one follows."""
+    width = median_high(_filled(cells) for _, cells in sample[len(sample) // 2 :])
+    start = next(index for index, (_, cells) in enumerate(sample) if 2 * _filled(cells) > width)
+    better = next((index for index in range(start + 1, len(sample)) if _filled(sample[index][1]) >= width), None)
+    if better is not None and _outranks(sample, better, start, width):
+        start = better
     line, header = sample[start]
     if _LOOKS_LIKE_DATA.fullmatch(first := next(filter(None, header))):
         raise GaplessError(
@@ -66,6 +70,21 @@ def _find_header(sample: list[Row], sheet: Sheet) -> int:
             f"Confirm that with --skip {line - 1}."
         )
     return start
+
+
+def _outranks(sample: list[Row], index: int, first: int, width: int) -> bool:
+    """A title with a comma in it can pass for a header. Any one sign of that may be chance, so it takes two."""
+    line, cells = sample[index]
+    if _has_data(cells) or any(cell.lower() in MISSING for cell in cells if cell):
+        return False
+    is_fuller = _filled(sample[first][1]) < width
+    follows_a_blank = line > sample[index - 1][0] + 1
+    precedes_data = any(_has_data(below) for _, below in sample[index + 1 : index + 2])
+    return (is_fuller or index == first + 1) and is_fuller + follows_a_blank + precedes_data >= 2
+
+
+def _has_data(cells: Sequence[str | None]) -> bool:
+    return any(_LOOKS_LIKE_DATA.fullmatch(cell) for cell in cells if cell)
 
 
 def _named_cells(rows: Iterable[Row], names: list[str | None], header_line: int, sheet: Sheet) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Opening a file as text, or for DuckDB."""
 
 import gzip
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,6 +64,8 @@ def duckdb_reading(sheet: Sheet, what: str) -> Iterator[tuple["DuckDBPyConnectio
                     f"{sheet.name} has a JSON value of over {MAX_TEXT:,} characters, which is the limit for one.",
                     hint="Export the rows as a bare array or as JSON Lines, which may be of any length.",
                 ) from None
+            if malformed := re.search(r"record/value ([0-9]+): (.*)", reason):  # its count runs one ahead
+                reason = f"near record {max(1, int(malformed[1]) - 1)}, {malformed[2]}"
             raise GaplessError(f"Cannot read {sheet.name} as {what}: {reason.rstrip('. ')}.") from None
 
 
