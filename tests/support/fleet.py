@@ -1,0 +1,94 @@
+"""Several servers on one store, and a client that asks them in turn, as a load balancer would have it."""
+
+import itertools
+import os
+import signal
+
+from support.database import Database
+from support.site import Site
+
+BIRDS = """
+[tables.birds]
+category = "property"
+{settings}
+[tables.birds.watermark]
+[tables.birds.position]
+"""
+
+# Python imports a sitecustomize module from its path as it starts.
+_WRONG_CLOCK = """
+import time
+true_time, true_time_ns = time.time, time.time_ns
+time.time, time.time_ns = lambda: true_time() + {0}, lambda: true_time_ns() + {0} * 10**9
+"""
+
+
+class Fleet:
+    """Serves the table `birds`, which starts with ids 1 to 5."""
+
+    def __init__(self, folder, source, store):
+        self.folder, self.source, self.store = folder, Database(source), store
+        self.sites = []
+        self.key = None
+        self.source.execute(
+            "CREATE TABLE birds (id int PRIMARY KEY, name text, nest text)",
+            "INSERT INTO birds SELECT n, 'wren', 'hidden in oak ' || n FROM generate_series(1, 5) AS n",
+        )
+
+    def add(self, settings="", *, clock_error=0):
+        """A server in a folder of its own, not yet started. Its machine's clock is wrong by `clock_error` seconds."""
+        folder = self.folder / f"server{len(self.sites)}"
+        folder.mkdir()
+        site = Site(folder, self.source, store=self.store).configure(BIRDS.format(settings=settings))
+        if clock_error:
+            (folder / "sitecustomize.py").write_text(_WRONG_CLOCK.format(clock_error))
+            site.env["PYTHONPATH"] = str(folder)
+        self.sites.append(site)
+        self.key = self.key or site.key("--type", "raw")
+        return site
+
+    def get(self, site, path, **params):
+        response = site.get(path, self.key, **params)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def close(self):
+        for site in self.sites:
+            site.close()
+
+
+class Copy:
+    """What a client of the watermark style holds. It sends each request to the next of its servers."""
+
+    def __init__(self, fleet, *sites):
+        self.rows, self.position = {}, {"updated_after": 0}
+        self._fleet, self._sites = fleet, itertools.cycle(sites)
+
+    def sync(self, *sites):
+        """Follow one run to its end, and return the rows in it."""
+        turns, cursor, sent = itertools.cycle(sites) if sites else self._sites, {}, []
+        while True:
+            page = self._fleet.get(next(turns), "/birds", limit=2, **self.position, **cursor)
+            sent += page["data"]
+            if not page["has_more"]:
+                break
+            cursor = {"starting_after": page["next_cursor"]}
+        for row in sent:
+            if row["deleted"]:
+                self.rows.pop(row["id"], None)
+            else:
+                self.rows[row["id"]] = row["name"]
+        self.position = {"updated_after": page["watermark"], "checkpoint": page["checkpoint"]}
+        return sent
+
+    def catch_up(self, *sites):
+        self.sync(*sites)
+        assert self.rows == dict(self._fleet.source.query("SELECT id, name FROM birds"))
+
+
+def freeze(site):
+    os.killpg(site.server.pid, signal.SIGSTOP)
+
+
+def thaw(site):
+    os.killpg(site.server.pid, signal.SIGCONT)
