@@ -30,7 +30,7 @@ def test_a_copy_follows_inserts_updates_and_deletions(vendor, copy, sync, style)
     assert sync(copy, style) == (3, 0, 0)
 
     vendor.put({"id": 2, "name": "crow"}, {"id": 3, "name": "swift"}, {"id": 4, "name": None})
-    vendor.delete(1, 99)
+    vendor.delete(1, 99, "never held")
 
     assert sync(copy, style) == ((2, 0, 2) if style == "tables" else (1, 1, 1))  # that style has no keys
     assert held(copy) == [(2, "crow"), (3, "swift"), (4, None)]
@@ -263,3 +263,11 @@ def test_whatever_values_arrive_over_time_the_copy_equals_a_fresh_read(vendor, c
 
     assert (check.status, check.differences) == ("exact", ())
     assert copy.query("SELECT count(*) FROM items") == [(len(vendor.rows),)]
+
+
+@pytest.mark.parametrize(("rows", "fields", "length"), [(3, 900, 1), (600, 1, 100_000)], ids=["wide", "long"])
+def test_wide_tables_and_long_values_fit(vendor, copy, sync, rows, fields, length):
+    for letter, counts in (("a", (rows, 0, 0)), ("b", (0, rows, 0))):
+        vendor.put(*({"id": id_} | {f"c{n}": f"{id_}{letter * length}" for n in range(fields)} for id_ in range(rows)))
+
+        assert sync(copy) == counts

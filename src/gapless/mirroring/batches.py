@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import chain
+from operator import iadd
 from typing import Any
 
 import msgspec
@@ -44,24 +45,46 @@ def read_batch(page: Page, shape: Shape, feed: Feed, naming: Naming) -> Batch:
         shape = with_fields(shape, (field for field in fields if field not in protocol), naming)
 
     live, gone = _sort_out(fields, size, shape.key, feed.style.tombstone_field, filters, plain)
-    deleted = _deleted_keys(page, shape.key)
-    columns, values, gone_keys = [], [], {}
+    columns, values = {}, []
     for column in shape.columns:
-        found = fields[column.field]
-        kept = found if live is None else [found[row] for row in live]
-        count = len(kept)
-        if column.field in shape.key:
-            kept = kept + [found[row] for row in gone] + deleted[column.field]
+        kept = fields[column.field] if live is None else [fields[column.field][row] for row in live]
         if column.field not in plain:
             column, kept = _fit(column, kept, fields, shape.key)
         if column.field in shape.key:
-            if None in kept:
-                hint = "Name the fields that tell rows apart with --pk."
-                raise GaplessError(f"A row has no value for its key field {column.field!r}.", hint)
-            kept, gone_keys[column.field] = kept[:count], kept[count:]
-        columns.append(column)
+            _require_key(column.field, kept)
+        columns[column.field] = column
         values.append(kept)
-    return Batch(Shape(tuple(columns), shape.key), values, [gone_keys[f] for f in shape.key], size + len(page.deleted))
+
+    deleted = _deleted_keys(page, shape.key)
+    removals = {field: [fields[field][row] for row in gone] + deleted[field] for field in shape.key}
+    unread = [field for field in shape.key if field not in plain]
+    if never_held := {row for field in unread for row in _misfits(columns[field], removals[field])}:
+        removals = {
+            field: [v for row, v in enumerate(keys) if row not in never_held] for field, keys in removals.items()
+        }
+    for field in unread:
+        columns[field], removals[field] = _fit(columns[field], removals[field], fields, shape.key)
+    for field, keys in removals.items():
+        _require_key(field, keys)
+    return Batch(Shape(tuple(columns.values()), shape.key), values, list(removals.values()), size + len(page.deleted))
+
+
+def _require_key(field: str, values: list[Any]) -> None:
+    if None in values:
+        hint = "Name the fields that tell rows apart with --pk."
+        raise GaplessError(f"A row has no value for its key field {field!r}.", hint)
+
+
+def _misfits(column: Column, keys: list[Raw]) -> list[int]:
+    """The removed keys that the column cannot be holding. One from before a migration must not widen it."""
+
+    def fits(values: list[Raw]) -> bool:
+        with suppress(ValueError):
+            after = fit(column, values)[0]
+            return (after.kind, after.used) == (column.kind, column.used)
+        return False
+
+    return [] if fits(keys) else [row for row, key in enumerate(keys) if not fits([key])]
 
 
 @lru_cache(maxsize=256)
@@ -77,7 +100,7 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
 def _read_expected(rows: Raw, kinds: tuple[tuple[str, str | None], ...]) -> tuple[int, Fields]:
     """The fast way, for a page with no new field and no surprise in a plain column."""
     structs = _decoder(kinds).decode(rows)
-    flat = list(chain.from_iterable(map(astuple, structs)))
+    flat: list[Any] = reduce(iadd, map(astuple, structs), [])
     return len(structs), {field: flat[n :: len(kinds)] for n, (field, _) in enumerate(kinds)}
 
 

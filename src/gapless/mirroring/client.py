@@ -80,7 +80,10 @@ class Client:
         self._budget: tuple[float, float] | None = None
         self.fingerprint = hashlib.sha256(f"gapless mirror {secret}".encode()).hexdigest()[:16]
         try:
-            self._http = httpx2.Client(headers={"Accept": "application/json", "User-Agent": "gapless"})
+            # Loading certificates is slow, and we never leave an http:// origin for one that has any.
+            headers = {"Accept": "application/json", "User-Agent": "gapless"}
+            limits = httpx2.Limits(max_connections=None)  # long polls must not hold up a run
+            self._http = httpx2.Client(headers=headers, limits=limits, verify=self._home.scheme == "https")
         except (ValueError, ImportError, httpx2.InvalidURL):  # its message may quote the proxy's password
             raise ConfigError(
                 "The proxy cannot be used.", hint="Check HTTP_PROXY, HTTPS_PROXY and ALL_PROXY."

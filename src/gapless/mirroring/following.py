@@ -12,11 +12,12 @@ from gapless.mirroring.job import Job
 from gapless.mirroring.paging import identity, in_background
 from gapless.mirroring.results import TableResult, raise_failures
 
-POLL_SECONDS = 5.0  # between rounds where there is no long poll, and after a failure
+_POLL_SECONDS = 5.0  # between rounds where there is no long poll, and after a failure
 _REPLAN_SECONDS = 300  # between looks for new tables
 _LONG_POLL_SECONDS = 50  # under the minute at which many proxies give up
 _MOST_LONG_POLLS = 50
-_BREATH = 0.2  # lets a burst of changes gather, and gives others a turn at a DuckDB file
+_BUSY_PAUSE = 0.2  # lets a burst of changes gather, and gives others a turn at a DuckDB file
+_IDLE_PAUSE = 1.0  # in case something on the way cuts long polls short
 
 
 def follow(job: Job, recipe: Recipe, tables: Sequence[str]) -> Iterator[list[TableResult] | TryAgainError]:
@@ -32,7 +33,7 @@ def follow(job: Job, recipe: Recipe, tables: Sequence[str]) -> Iterator[list[Tab
             except TryAgainError as outage:
                 job.destination.release()
                 yield outage
-                time.sleep(POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
 
 def _rounds(
@@ -51,10 +52,11 @@ def _rounds(
         notices = []
         if troubled := {result.name for result in results if result.status in ("failed", "pending")}:
             healthy -= troubled  # they are tried again after the next plan, which comes early
-            patience = 6 * POLL_SECONDS if healthy else POLL_SECONDS
+            patience = 6 * _POLL_SECONDS if healthy else _POLL_SECONDS
             replan_at = min(replan_at, time.monotonic() + patience)
-        spread = len(due) * job.pager.client.seconds_per_request()
-        due = _await_changes(job, [feed for feed in feeds if feed.name in healthy], polls, spread, replan_at)
+        busy = any(result.added or result.changed or result.removed for result in results)
+        pause = max(len(due) * job.pager.client.seconds_per_request(), _BUSY_PAUSE if busy else _IDLE_PAUSE)
+        due = _await_changes(job, [feed for feed in feeds if feed.name in healthy], polls, pause, replan_at)
         if not due:
             return
 
@@ -68,10 +70,10 @@ def _await_changes(
     asked = [identity(step.request) for step in steps]
     requests = dict(zip(asked, (step.request for step in steps), strict=True))
     if not 0 < len(requests) <= _MOST_LONG_POLLS or not all(checkpoint["vouched"] for checkpoint in checkpoints):
-        time.sleep(max(POLL_SECONDS, len(requests) * client.seconds_per_request()))
+        time.sleep(max(_POLL_SECONDS, pause, len(requests) * client.seconds_per_request()))
         return feeds if time.monotonic() < until else []
 
-    time.sleep(max(pause, _BREATH))
+    time.sleep(pause)
     for stale in polls.keys() - requests.keys():
         del polls[stale]
     for name in requests.keys() - polls.keys():
@@ -84,5 +86,5 @@ def _await_changes(
         try:
             job.pager.known[name] = polls.pop(name).result()
         except GaplessError:  # the run will meet the same fault, and knows what to do about it
-            time.sleep(POLL_SECONDS / len(answered))
+            time.sleep(_POLL_SECONDS / len(answered))
     return [feed for feed, name in zip(feeds, asked, strict=True) if name in answered]

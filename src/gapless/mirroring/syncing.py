@@ -7,7 +7,7 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
 from gapless.mirroring.batches import read_batch
 from gapless.mirroring.bookkeeping import Record, write_record
 from gapless.mirroring.columns import Shape, with_declared, with_fields
-from gapless.mirroring.destinations.base import MARK, Destination
+from gapless.mirroring.destinations.base import MARK, Destination, NeededMoreRoom
 from gapless.mirroring.feeds import Feed
 from gapless.mirroring.paging import Pager, StartAgain
 from gapless.mirroring.results import TableResult
@@ -79,6 +79,8 @@ class Copy:
             shape = self.shape
             try:
                 return run(step)
+            except NeededMoreRoom:
+                continue
             except StartAgain as again:
                 restarts += self.shape == shape  # a column can only widen a few times, so those need no limit
                 if restarts > _MOST_RESTARTS:
@@ -118,7 +120,7 @@ class Copy:
                 record = Record(self.feed.recipe, self.feed.origin, credential, stage.shape, page.checkpoint)
                 if record != self.record:
                     write_record(self.destination, self.feed.name, record)
-            if step.whole and result.status == "current":
+            if step.whole and (start.whole or self.checkpoint is None) and result.status == "current":
                 result.status = "rebuilt" if self.held.columns else "created"
             result.added += added
             result.changed += changed

@@ -16,6 +16,10 @@ STAGE = "_gapless_stage"  # a temporary table
 MARK = "mirrored by gapless"
 
 
+class NeededMoreRoom(Exception):
+    """A transaction outgrew a limit of our own making and was rolled back. The limit is lifted, so run it again."""
+
+
 def names(columns: Sequence[Column], prefix: str = "") -> str:
     return ", ".join(prefix + quote(column.name) for column in columns)
 

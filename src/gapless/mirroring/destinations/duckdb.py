@@ -13,7 +13,7 @@ import msgspec
 from gapless.db import quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import Column, Shape
-from gapless.mirroring.destinations.base import names
+from gapless.mirroring.destinations.base import NeededMoreRoom, names
 from gapless.mirroring.destinations.file import FileDestination
 
 _TYPES = {
@@ -30,7 +30,9 @@ _TYPES = {
 }
 _MOST_DIGITS = 38
 _LOCK_WAIT = 5
-_MEMORY = 96 * 2**20
+_MEMORY = 64 * 2**20
+_MEMORY_PER_COLUMN = 2**20
+_VECTOR_ROWS = 2048
 
 
 class DuckDB(FileDestination):
@@ -41,6 +43,7 @@ class DuckDB(FileDestination):
         self._db: duckdb.DuckDBPyConnection | None = None
         self._settings: list[tuple[Any, ...]] = []
         self._memory = 0
+        self._frugal = True
 
     @property
     def db(self) -> duckdb.DuckDBPyConnection:
@@ -69,7 +72,7 @@ class DuckDB(FileDestination):
 
     def _allow_memory(self, size: int) -> None:
         """Left alone, DuckDB would keep the whole table in memory. Past this limit it spills to disk."""
-        if size > self._memory:
+        if self._frugal and size > self._memory:
             self._memory = size
             self.db.execute(f"SET memory_limit = '{size}B'")
 
@@ -85,6 +88,10 @@ class DuckDB(FileDestination):
                     self.db.rollback()
                 raise
         except duckdb.Error as error:
+            if self._frugal and (isinstance(error, duckdb.OutOfMemoryException) or "MiB used)" in str(error)):
+                self._frugal = False
+                self.release()
+                raise NeededMoreRoom from None
             raise GaplessError(f"Cannot use {self.label}: {_reason(error)}.") from error
 
     def query(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
@@ -103,7 +110,9 @@ class DuckDB(FileDestination):
             element = self.column_type(column) if column.kind in ("integer", "float", "boolean") else "VARCHAR"
             value = f"unnest(from_json_strict(${number}, '[\"{element}\"]'))"
             selected.append(f"from_base64({value})" if column.kind == "bytes" else value)
-        self._allow_memory(_MEMORY + 16 * sum(map(len, arrays)))
+        size, rows = sum(map(len, arrays)), len(values[0])
+        vector = size * _VECTOR_ROWS // max(rows, 100)  # DuckDB's operators each hold this many rows at once
+        self._allow_memory(_MEMORY + _MEMORY_PER_COLUMN * len(values) + max(16 * size, 6 * vector))
         self.query(f"INSERT INTO {quote(table)} ({names(shape.columns)}) SELECT {', '.join(selected)}", *arrays)
 
     def describe(self, table: str) -> tuple[str, list[str]] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any, ClassVar
 
 import apsw
@@ -23,7 +24,7 @@ _TYPES = {
     "bytes": "BLOB",
     "json": "JSON TEXT",
 }
-_VALUES_PER_STATEMENT = 2000
+_VALUES_PER_STATEMENT = 500
 
 
 class SQLite(FileDestination):
@@ -65,23 +66,15 @@ class SQLite(FileDestination):
         return self.db.changes()
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        width = len(values)
-        flat: list[Any] = [None] * (width * len(values[0]))
-        for position, column in enumerate(shape.columns):
-            flat[position::width] = _adapted(column, values[position])
-        # Many rows to a statement: the driver's cost is mostly for each execution.
-        start, row = (
-            f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)}) VALUES ",
-            f"({','.join('?' * width)})",
-        )
-        rows = max(_VALUES_PER_STATEMENT // width, 1)
-        split = len(flat) - len(flat) % (rows * width)
-        for sql, size, part in (
-            (",".join([row] * rows), rows * width, range(split)),
-            (row, width, range(split, len(flat))),
-        ):
-            if part:
-                self.db.executemany(start + sql, (flat[at : at + size] for at in part[::size]))
+        """Many rows to a statement, since much of the cost is for each execution. The rest go one by one."""
+        start = f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)}) VALUES "
+        row = f"({','.join('?' * len(values))})"
+        size = max(_VALUES_PER_STATEMENT // len(values), 1)
+        columns = [iter(_adapted(column, items)) for column, items in zip(shape.columns, values, strict=True)]
+        if statements := len(values[0]) // size:
+            groups = islice(zip(*columns * size, strict=False), statements)  # each takes `size` values of each column
+            self.db.executemany(start + ",".join([row] * size), groups)
+        self.db.executemany(start + row, zip(*columns, strict=True))
 
     def remove(self, table: str, key: Sequence[Column], values: Sequence[list[Any]]) -> None:
         matches = " AND ".join(f"{quote(column.name)} = ?" for column in key)
