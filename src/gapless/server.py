@@ -43,6 +43,10 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     with closing(Sequencer(config, take_over=take_over)) as sequencer:  # closed before the workers are forked
         sequencer.prepare()
     stopped, stopping = multiprocessing.Pipe(duplex=False)
+    # Only the first workers take over. One that is started again may find settings newer than ours, and must follow.
+    permits, granting = multiprocessing.Pipe(duplex=False)
+    for _ in range(workers if take_over else 0):
+        granting.send_bytes(b"")
     server = _Server(
         "gapless",
         address=address,
@@ -60,7 +64,7 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     server.stopping = stopping
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     try:
-        server.serve(target_loader=partial(_load, config, take_over, stopped), wrap_loader=False)
+        server.serve(target_loader=partial(_load, config, permits, stopped), wrap_loader=False)
     except SystemExit:
         raise GaplessError("The server's workers keep failing.", hint="The lines above say why.") from None
 
@@ -85,7 +89,9 @@ def _allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
 
 
-def _load(config: Config, take_over: bool, stopped: Connection) -> Application:
+def _load(config: Config, permits: Connection, stopped: Connection) -> Application:
+    if take_over := permits.poll():
+        permits.recv_bytes()
     app = Application(config, partial(Sequencer, config, take_over=take_over))
     threading.Thread(target=_stop_with_parent, args=(app, stopped), daemon=True).start()
     return app
