@@ -9,17 +9,9 @@ from support.site import eventually, kill
 
 def stop_within_a_pass(fleet, site, stop):
     """Stop a server once its pass has read the source, and before it has published the name 'stale'."""
-    store = Database(fleet.store)
-    with store.connect() as db, db.transaction():
-        db.execute("LOCK TABLE gapless_store.versions_1 IN SHARE MODE")
+    with fleet.holding_up_passes() as wait_for_one:
         fleet.source.execute("UPDATE birds SET name = 'stale' WHERE id = 1")
-
-        def waiting():
-            assert store.query(
-                "SELECT FROM pg_locks WHERE NOT granted AND relation = 'gapless_store.versions_1'::regclass"
-            )
-
-        eventually(waiting)
+        wait_for_one()
         stop(site)
 
 

@@ -1,6 +1,12 @@
 """Servers with different configurations share a store for a while."""
 
 import json
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
 
 from support.database import Database
 from support.fleet import Copy
@@ -64,3 +70,39 @@ def test_old_server_s_filters_keep_their_meaning_or_wait(make_fleet):
         assert len(fleet.get(site, "/birds", name="wren")["data"]) == 5
     assert len(fleet.get(new, "/birds", nest="hidden in oak 2")["data"]) == 1
     assert old.get("/birds", fleet.key, id=2).status_code == 503
+
+
+def test_worker_that_is_started_again_does_not_take_over_again(make_fleet):
+    fleet = make_fleet()
+    old = fleet.add().start("--take-over")
+    fleet.add('hidden = ["nest"]').start()
+
+    [worker] = subprocess.check_output(["pgrep", "-P", str(old.server.pid)]).split()
+    os.kill(int(worker), signal.SIGKILL)
+
+    def answers():
+        try:
+            return shows_nests(fleet, old)
+        except httpx2.TransportError as error:
+            raise AssertionError from error
+
+    assert not any(eventually(answers))
+
+
+def test_source_is_not_locked_while_the_store_makes_room_for_new_settings(make_fleet):
+    fleet = make_fleet()
+    site = fleet.add().start()
+    site.kill()
+    new = fleet.add('filters = ["name"]')
+
+    with ThreadPoolExecutor(1) as threads:
+        with fleet.holding_up_passes() as wait_for_one:  # as indexing a large table would
+            starting = threads.submit(new.start)
+            wait_for_one()
+            fleet.source.execute("SET lock_timeout = '5s'", "ALTER TABLE birds ADD COLUMN song text")
+        starting.result()
+
+    def read_in():
+        assert [row["song"] for row in fleet.get(new, "/birds", name="wren")["data"]] == [None] * 5
+
+    eventually(read_in)

@@ -3,9 +3,10 @@
 import itertools
 import os
 import signal
+from contextlib import contextmanager
 
 from support.database import Database
-from support.site import Site
+from support.site import Site, eventually
 
 BIRDS = """
 [tables.birds]
@@ -51,6 +52,18 @@ class Fleet:
         response = site.get(path, self.key, **params)
         assert response.status_code == 200, response.text
         return response.json()
+
+    @contextmanager
+    def holding_up_passes(self):
+        """Passes wait at their first write to the store. Yields a function that returns once one does."""
+        store, versions = Database(self.store), "gapless_store.versions_1"
+
+        def one_waits():
+            assert store.query(f"SELECT FROM pg_locks WHERE NOT granted AND relation = '{versions}'::regclass")
+
+        with store.connect() as db, db.transaction():
+            db.execute(f"LOCK TABLE {versions} IN EXCLUSIVE MODE")
+            yield lambda: eventually(one_waits)
 
     def close(self):
         for site in self.sites:

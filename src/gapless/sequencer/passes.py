@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gapless.clock import DAY, SECOND, micros
 from gapless.config import Config
-from gapless.config.spec import Spec
+from gapless.config.spec import Layout, Spec
 from gapless.errors import GaplessError, TryAgainError
 from gapless.sequencer import horizon
 from gapless.sequencer.bodies import Bodies
@@ -88,13 +88,15 @@ class Passes:
             rescan |= spec != state.spec or writer.lineage != state.lineage
             rescan |= not -SECOND <= began - state.rescanned < self._period
             if rescan or not spec.polled:
-                snapshot = stack.enter_context(closing(self._source.snapshot(spec, state.bookmark, self._store.id)))
+                snapshot = self._snapshot(spec, state, stack)
                 rescan |= snapshot.whole or snapshot.layout != state.layout
             if rescan and not has_slot:
                 if not self._rescans.acquire(blocking=False):
                     raise _NoSlotError
                 stack.callback(self._rescans.release)
 
+            if snapshot and (spec != state.spec or _starts_over(state, spec, snapshot.layout)):
+                snapshot = self._make_room(writer, spec, snapshot, stack)
             if snapshot and (rescan or snapshot.queued):
                 state, acknowledge = self._publish(writer, spec, snapshot, rescan), True
                 state = replace(state, rescanned=began) if rescan else state
@@ -110,12 +112,25 @@ class Passes:
                 snapshot.acknowledge(state.horizon)
         return state
 
+    def _snapshot(self, spec: Spec, state: State, stack: ExitStack) -> Snapshot:
+        return stack.enter_context(closing(self._source.snapshot(spec, state.bookmark, self._store.id)))
+
+    def _make_room(self, writer: Writer, spec: Spec, snapshot: Snapshot, stack: ExitStack) -> Snapshot:
+        """Fit the store to new settings. It can take minutes, so this lets the snapshot go and returns another."""
+        layout = snapshot.layout
+        snapshot.close()
+        if _starts_over(writer.state, spec, layout):
+            writer.clear()
+        writer.set_facets(Bodies(spec, layout, layout).facet_count)
+        snapshot = self._snapshot(spec, writer.state, stack)
+        if _key_fields(snapshot.layout) != _key_fields(layout):
+            raise TryAgainError(f"The key of table {self.table!r} is changing; a migration may be under way.")
+        return snapshot
+
     def _publish(self, writer: Writer, spec: Spec, snapshot: Snapshot, rescan: bool) -> State:
         state = self._prepare(writer, spec, snapshot)
         before = state.spec or spec
         bodies = Bodies(spec, snapshot.layout, state.layout or snapshot.layout)
-        if spec != state.spec:
-            writer.set_facets(bodies.facet_count)
         with closing(Scratch()) as scratch:
             diff = Diff(self.table, writer, bodies, scratch, horizon.next_stamp(state, self._store.now()))
             incomplete = self._read_all(diff, snapshot, state) if rescan else self._read_queued(diff, snapshot, state)
@@ -145,10 +160,7 @@ class Passes:
         state = writer.state
         if not (state.spec and state.layout):
             return horizon.expire(state, self._store.now(), snapshot.ahead)
-        keys = [[column.field for column in layout.key] for layout in (state.layout, snapshot.layout)]
-        # Under another owner column, the old tombstones would reach whoever has the same value in the new one.
-        if keys[0] != keys[1] or state.spec.owner_path != spec.owner_path:
-            writer.clear()
+        if _starts_over(state, spec, snapshot.layout):
             return horizon.expire(replace(state, rows=0), self._store.now(), snapshot.ahead)
         if snapshot.ahead or writer.lineage != state.lineage:
             return horizon.expire(state, self._store.now(), snapshot.ahead)
@@ -204,6 +216,18 @@ class Passes:
             if latest > state.pruned:
                 writer.save(replace(state, pruned=latest))
         return pruned >= _PRUNE_BATCH
+
+
+def _starts_over(state: State, spec: Spec, layout: Layout) -> bool:
+    """Whether the stored versions must all go."""
+    if not (state.spec and state.layout):
+        return False
+    # Under another owner column, the old tombstones would reach whoever has the same value in the new one.
+    return _key_fields(state.layout) != _key_fields(layout) or state.spec.owner_path != spec.owner_path
+
+
+def _key_fields(layout: Layout) -> list[str]:
+    return [column.field for column in layout.key]
 
 
 def _kept(spec: Spec) -> object:
