@@ -14,6 +14,9 @@ VERSION = "stamp, key, owner, deleted, outdated, body"
 LIVE = "replaced IS NULL AND NOT deleted"
 TOMBSTONES = Index(None, "+stamp", "deleted")
 
+# Rows joined by one query. A whole large page would need fresh memory at both ends, which costs more than round trips.
+_SLICE = 2000
+
 decode_state = msgspec.json.Decoder(State).decode
 
 
@@ -34,7 +37,7 @@ class PostgresView:
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
     ) -> Page:
-        values = Values()
+        values = Values([after])
         terms, horizon = terms_of(selection, values), values(at)
         indexes = [Index(term, "stamp") for term in terms]
         if not (indexes and indexes[0].gives("stamp")):
@@ -43,15 +46,15 @@ class PostgresView:
         conditions: list[Term | str] = [*terms, f"stamp <= {horizon}", f"({end} IS NULL OR {end} > {horizon})"]
         if not tombstones:
             conditions.append("NOT deleted")
-        rows, count, more, last = self._page(indexes, conditions, "stamp", values(after), values, frame, limit)
+        rows, count, more, last = self._page(indexes, conditions, "stamp", values, frame, limit)
         return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
-        values = Values()
+        values = Values([after])
         terms = terms_of(selection, values)
         owner = None if selection.owner is None else terms[0]
         indexes = [Index(owner, "key", "replaced IS NULL"), *(Index(term, "stamp") for term in terms if term != owner)]
-        rows, count, more, last = self._page(indexes, [*terms, LIVE], "key", values(after), values, frame, limit)
+        rows, count, more, last = self._page(indexes, [*terms, LIVE], "key", values, frame, limit)
         return Page(rows=rows, count=count, more=more, last_key=last or b"")
 
     def count(self, selection: Selection) -> int:
@@ -93,27 +96,35 @@ class PostgresView:
         indexes: Sequence[Index],
         conditions: Sequence[Term | str],
         order: str,
-        after: str,
         values: Values,
         frame: Frame,
         limit: int,
     ) -> tuple[bytes, int, bool, Any]:
-        index = self._choose(indexes, order, after, values)
-        first, following = (index.rows(self._versions, conditions, order, start) for start in (after, "page.last"))
+        """The first of `values` is the stamp or key to start after."""
+        index = self._choose(indexes, order, "$1", values)
+        first, following = (index.rows(self._versions, conditions, order, start) for start in ("$1", "slice.last"))
         if limit * self.state.widest > PAGE_BYTES:
             sizes = self._query(f"SELECT length(body) {first} LIMIT {limit:d}", *values)
             limit = fitting(size for (size,) in sizes)
-        [(rows, count, more, last)] = self._query(
-            f"""
-            SELECT rows, count, CASE WHEN count = {limit:d} THEN (SELECT true {following} LIMIT 1) END, last
-            FROM (
-                SELECT string_agg({_framed(frame, values)}, ',') AS rows, count(*), (array_agg(place))[count(*)] AS last
-                FROM (SELECT {order} AS place, stamp, deleted, body {first} LIMIT {limit:d}) AS items
-            ) AS page
-            """,
-            *values,
-        )
-        return rows or b"", count, bool(more), last
+
+        item = _framed(frame, values)
+        slices, total, more, last = [], 0, True, None
+        while more and total < limit:
+            size = min(_SLICE, limit - total)
+            [(rows, count, more, last)] = self._query(
+                f"""
+                SELECT rows, count, CASE WHEN count = {size:d} THEN (SELECT true {following} LIMIT 1) END, last
+                FROM (
+                    SELECT string_agg({item}, ',') AS rows, count(*), (array_agg(place))[count(*)] AS last
+                    FROM (SELECT {order} AS place, stamp, deleted, body {first} LIMIT {size:d}) AS items
+                ) AS slice
+                """,
+                *values,
+            )
+            slices.append(rows or b"")
+            total += count
+            values[0] = last
+        return b",".join(slices), total, bool(more), last
 
 
 def _framed(frame: Frame, values: Values) -> str:
