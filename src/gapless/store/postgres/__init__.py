@@ -15,9 +15,11 @@ from gapless.store.postgres.view import FIND_TABLE, PostgresView
 from gapless.store.postgres.writer import LINEAGE, PostgresWriter
 
 # A reader takes no lock that matters, but the snapshot of a frozen one would hold back VACUUM.
+# With that much work_mem, the largest page is joined without a temporary file.
 _BEGIN_READ = f"""
     BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
     SET LOCAL idle_in_transaction_session_timeout = '30s';
+    SET LOCAL work_mem = '80MB';
     {PLAIN_PLANS}
 """
 
@@ -35,7 +37,7 @@ class PostgresStore:
         self.id, self.secret = database.id, database.secret
         self._clock = clock or database.clock.now
         # Each kind of work has connections of its own, so that slow passes starve neither reads nor rate counts.
-        self._reads = Lane(database, size=8)
+        self._reads = Lane(database, size=8, for_pages=True)
         self._catalog = Lane(database, size=4)
         self._locks = PassLocks(passes=Lane(database, size=8), heartbeats=Lane(database, size=1))
         self.keys = PostgresKeys(self._catalog, self._clock)

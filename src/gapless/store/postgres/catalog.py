@@ -16,9 +16,9 @@ _decode_key = msgspec.json.Decoder(Key).decode
 
 _SAME_HOUR = f"%(now)s < old.resets AND %(now)s > old.resets - {2 * HOUR}"
 _COUNT = f"""
-    INSERT INTO gapless_store.rates AS old VALUES (%(subject)s, 1, %(now)s + {HOUR}, %(now)s)
+    INSERT INTO gapless_store.rates AS old VALUES (%(subject)s, %(requests)s, %(now)s + {HOUR}, %(now)s)
     ON CONFLICT (subject) DO UPDATE SET
-        used = CASE WHEN {_SAME_HOUR} THEN old.used + 1 ELSE 1 END,
+        used = CASE WHEN {_SAME_HOUR} THEN old.used ELSE 0 END + excluded.used,
         resets = CASE WHEN {_SAME_HOUR} THEN old.resets ELSE excluded.resets END,
         last_request = excluded.last_request
     RETURNING used, resets, last_request
@@ -87,9 +87,10 @@ class PostgresKeys:
         found = self._run("SELECT key FROM gapless_store.keys WHERE digest = %(digest)s", digest=digest)
         return _decode_key(found[0][0]) if found else None
 
-    def count(self, subject: str) -> Usage:
+    def count(self, subject: str, requests: int = 1) -> Usage:
         # Waiting for the disk with the row locked would cap a key at one request for each flush.
-        return Usage(*self._run(_COUNT, durable=False, subject=_hashed(subject), now=self._clock())[0])
+        [usage] = self._run(_COUNT, durable=False, subject=_hashed(subject), requests=requests, now=self._clock())
+        return Usage(*usage)
 
     def usage(self, subjects: Sequence[str]) -> dict[str, Usage]:
         named = {_hashed(subject): subject for subject in subjects}

@@ -1,5 +1,6 @@
 """Reads pages from a table's versions. PostgreSQL joins the bytes, so Python handles no single row."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,25 @@ VERSION = "stamp, key, owner, deleted, outdated, body"
 LIVE = "replaced IS NULL AND NOT deleted"
 TOMBSTONES = Index(None, "+stamp", "deleted")
 
-# Rows joined by one query. A whole large page would need fresh memory at both ends, which costs more than round trips.
-_SLICE = 2000
+# A page comes in slices, so that one is on its way while the next is joined, and no connection is left
+# with buffers the size of a page.
+_SLICE = 250
+_PAGE = """
+    WITH RECURSIVE slices (rows, total, last) AS (
+        SELECT NULL::bytea, 0::bigint, $1::{type}
+        UNION ALL
+        SELECT slice.rows, total + slice.count, slice.last
+        FROM slices, LATERAL (
+            SELECT string_agg({item}, ',') AS rows, count(*), (array_agg(place))[count(*)] AS last
+            FROM (
+                SELECT {order} AS place, stamp, deleted, body {following} LIMIT least({size}, {limit} - total)
+            ) AS items
+        ) AS slice
+        WHERE total < {limit} AND total % {size} = 0 AND slice.count > 0
+    )
+    SELECT rows, total, CASE WHEN total = {limit} THEN (SELECT true {following} LIMIT 1) END, last
+    FROM slices WHERE total > 0
+"""
 
 decode_state = msgspec.json.Decoder(State).decode
 
@@ -23,7 +41,7 @@ decode_state = msgspec.json.Decoder(State).decode
 class PostgresView:
     def __init__(self, transaction: Transaction, found: Rows) -> None:
         number, _, state = found[0] if found else (0, 0, b"{}")
-        self._query = transaction.query
+        self._query, self._stream = transaction.query, transaction.stream
         self._versions = f"gapless_store.versions_{number}"
         self._owners = f"gapless_store.owners_{number}"
         self.state = decode_state(state)
@@ -102,29 +120,23 @@ class PostgresView:
     ) -> tuple[bytes, int, bool, Any]:
         """The first of `values` is the stamp or key to start after."""
         index = self._choose(indexes, order, "$1", values)
-        first, following = (index.rows(self._versions, conditions, order, start) for start in ("$1", "slice.last"))
         if limit * self.state.widest > PAGE_BYTES:
-            sizes = self._query(f"SELECT length(body) {first} LIMIT {limit:d}", *values)
-            limit = fitting(size for (size,) in sizes)
+            first = index.rows(self._versions, conditions, order, "$1")
+            limit = fitting(size for (size,) in self._query(f"SELECT length(body) {first} LIMIT {limit:d}", *values))
 
-        item = _framed(frame, values)
-        slices, total, more, last = [], 0, True, None
-        while more and total < limit:
-            size = min(_SLICE, limit - total)
-            [(rows, count, more, last)] = self._query(
-                f"""
-                SELECT rows, count, CASE WHEN count = {size:d} THEN (SELECT true {following} LIMIT 1) END, last
-                FROM (
-                    SELECT string_agg({item}, ',') AS rows, count(*), (array_agg(place))[count(*)] AS last
-                    FROM (SELECT {order} AS place, stamp, deleted, body {first} LIMIT {size:d}) AS items
-                ) AS slice
-                """,
-                *values,
-            )
-            slices.append(rows or b"")
-            total += count
-            values[0] = last
-        return b",".join(slices), total, bool(more), last
+        query = _PAGE.format(
+            item=_framed(frame, values),
+            order=order,
+            type="bigint" if order == "stamp" else "bytea",
+            following=index.rows(self._versions, conditions, order, "slices.last"),
+            limit=limit,
+            size=_SLICE if index.gives(order) else limit,  # what needs a sort is sorted once
+        )
+        joined, count, more, last = io.BytesIO(), 0, False, None
+        for rows, *progress in self._stream(query, *values):
+            joined.writelines((b"," if count else b"", rows))
+            count, more, last = progress
+        return joined.getvalue(), count, bool(more), last
 
 
 def _framed(frame: Frame, values: Values) -> str:
