@@ -149,7 +149,11 @@ def test_every_selection_gives_what_a_plain_scan_would(store):
                 equal=dice.choice([{}, {0: b"brown"}, {0: b"pink"}, {1: b"07"}, {0: b"brown", 1: b"07"}]),
                 between=dice.choice([None, None, (1, b"05", b"06"), (1, b"03", b"39"), (1, b"07", b"07")]),
             )
-            after, at, limit = dice.choice([0, 3000, 6900]), dice.choice([5999, 6000, END]), dice.choice([3, 9000])
+            after, at, limit = (
+                dice.choice([0, 3000, 6900]),
+                dice.choice([5999, 6000, END]),
+                dice.choice([3, 500, 610, 9000]),
+            )
             tombstones, after_key = dice.random() < 0.5, dice.choice([b"", b"\xf0"])
             chosen = [row for row in rows if matches(row, selection)]
 
