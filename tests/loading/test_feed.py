@@ -28,7 +28,7 @@ def changes(site, key, since):
 def position(site, key):
     reply = site.get("/units/items", key)
     assert reply.status_code == 200, reply.text
-    return reply.json()["data"]["next_since"]
+    return reply.json()["next_since"]
 
 
 @pytest.mark.parametrize("extra", ["", 'poll = "1h"'], ids=["triggers", "poll"])
