@@ -86,6 +86,8 @@ def test_small_requests_read_little_of_a_large_table(store, location, statistics
             lambda: by_key(view, owner=b"big", between=days),
             lambda: view.count(Selection(owner=b"big", equal=pink)),
         )
+        with pytest.raises(AssertionError):  # the count does see a large read
+            check(view._query, 2100, lambda: by_stamp(view, limit=3000))
     with store.write("birds", 0) as writer:
         check(
             writer._query,
