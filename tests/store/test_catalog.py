@@ -170,3 +170,7 @@ def test_notes_are_kept_by_kind_and_name(store):
     store.notes.remove("lag", [])
     assert store.notes.get("lag") == {"b'ob": b"\x00\xff"}
     assert store.notes.get("worker") == {"ann": b""}
+
+
+def test_requests_counted_together_each_count(store):
+    assert [store.keys.count("ann", requests).used for requests in (3, 1, 5)] == [3, 4, 9]

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from gapless import keys
 from gapless.api.refusals import RefusalError
+from gapless.api.rounds import Rounds
 from gapless.api.service import Service
 from gapless.clock import SECOND
-from gapless.store.model import Key
+from gapless.store.model import Key, Usage
 
 _TRUSTED_FOR = 0.5  # seconds, so that a change to a key takes effect quickly on every worker
 
@@ -32,6 +33,7 @@ class Callers:
             self._tokens = Tokens(service.config.auth.jwt)
         self._recent: dict[str, Key] = {}
         self._recent_until = 0.0
+        self._counts = Rounds(self._count_together)
 
     async def identify(self, secret: str, *, cached: bool = True) -> Key:
         if not secret:
@@ -57,7 +59,7 @@ class Callers:
 
     async def count(self, key: Key) -> dict[str, str]:
         """Count a request, and return the rate headers."""
-        usage = await self._service.briefly(self._service.store.keys.count, key.id)
+        usage = await self._counts.join(key.id, None)
         if key.rate_limit is None:
             return {}
         headers = {
@@ -71,3 +73,7 @@ class Callers:
                 429, "rate_limited", f"Rate limit exceeded: {key.rate_limit} per 1 hour", headers=headers
             )
         return headers
+
+    async def _count_together(self, subject: str, requests: list[None]) -> list[Usage]:
+        used, *times = await self._service.briefly(self._service.store.keys.count, subject, len(requests))
+        return [Usage(used - later, *times) for later in reversed(range(len(requests)))]

@@ -71,7 +71,7 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
 
     async def attempt() -> Answer:
         call.admit(served.name, "position")
-        return await call.service.read(served.name, read, after=rows_mark)
+        return await call.service.poll(served.name, read, after=rows_mark)
 
     return await call.answer([served.name], served.interests(owner), wait, attempt)
 

@@ -1,15 +1,29 @@
 """What all requests of one worker share, and how they reach the blocking store from the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from gapless.api.refusals import RefusalError
+from gapless.api.rounds import Rounds
 from gapless.api.seals import Seals
 from gapless.sequencer import Sequencer
 from gapless.store.interface import View
 
 T = TypeVar("T")
+
+
+class _Poll(NamedTuple):
+    reader: Callable[[View], Any]
+    after: int
+
+    def outcome(self, view: View) -> Any:
+        """A refusal is this request's alone. Any other failure is the snapshot's, and so the whole round's."""
+        try:
+            return self.reader(view)
+        except RefusalError as refusal:
+            return refusal
 
 
 class Service:
@@ -22,6 +36,8 @@ class Service:
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
         self._brief_threads = ThreadPoolExecutor(8, "gapless lookups")
+        self._passes = Rounds(self._freshen_together)
+        self._polls = Rounds(self._poll_together)
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
@@ -32,24 +48,39 @@ class Service:
             return work(*args)
         return await asyncio.get_running_loop().run_in_executor(self._brief_threads, work, *args)
 
-    async def read(self, table: str, reader: Callable[[View], T], *, after: int = 0) -> T:
-        """Read from one snapshot. Given the stamp that the reader starts after, an idle poll needs no thread."""
-        if after and self.store.local:
-            with self.store.read(table) as view:
-                if view.state.changed <= after:
-                    return reader(view)
+    async def read(self, table: str, reader: Callable[[View], T]) -> T:
+        """Read from one snapshot."""
         return await self.in_thread(self._read, table, reader)
 
     def _read(self, table: str, reader: Callable[[View], T]) -> T:
         with self.store.read(table) as view:
             return reader(view)
 
-    async def freshen(self, tables: Iterable[str], *, rescan: bool = False) -> None:
+    def poll(self, table: str, reader: Callable[[View], T], *, after: int) -> Awaitable[T]:
+        """Read the changes after a stamp, which are usually few or none. Polls that come together share a snapshot."""
+        return self._polls.join(table, _Poll(reader, after))
+
+    async def _poll_together(self, table: str, polls: list[_Poll]) -> list[Any]:
+        def read(view: View) -> list[Any]:
+            return [poll.outcome(view) for poll in polls]
+
+        if self.store.local:
+            with self.store.read(table) as view:
+                if all(view.state.changed <= poll.after for poll in polls):  # nothing to read, so no need of a thread
+                    return read(view)
+        return await self.read(table, read)
+
+    def freshen(self, tables: Iterable[str], *, rescan: bool = False) -> Awaitable[None]:
         """Wait until the store has every write committed so far, or those tables' passes have had their time."""
+        return self._passes.join((tuple(tables), rescan), None)
+
+    async def _freshen_together(self, wanted: tuple[tuple[str, ...], bool], callers: list[None]) -> list[None]:
+        tables, rescan = wanted
         requests = [request for table in tables if (request := self.sequencer.followers[table].request(rescan=rescan))]
         if requests:
             passes = [asyncio.wrap_future(future) for future, _ in requests]
             await asyncio.wait(passes, timeout=max(patience for _, patience in requests))
+        return callers
 
     def close(self) -> None:
         for threads in (self._threads, self._brief_threads):

@@ -76,7 +76,9 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
         at = end or state.horizon
         if at > state.horizon:
             raise _unknown_cursor()
-        page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
+        page = Page()
+        if after < state.changed:
+            page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
         paging = {
             "next_cursor": seals.seal(for_cursor, page.last_stamp, at) if page.more else None,
             "watermark": at // SECOND,
@@ -86,10 +88,10 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
 
     async def attempt() -> Answer:
         call.admit(served.name, "watermark")
-        return await call.service.read(served.name, read, after=after)
+        return await call.service.poll(served.name, read, after=after)
 
     if end:
-        return (await attempt())[0]
+        return (await call.service.read(served.name, read))[0]
     return await call.answer([served.name], served.interests(owner), wait, attempt)
 
 

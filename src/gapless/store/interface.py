@@ -102,8 +102,8 @@ class Keys(Protocol):
 
     def find(self, digest: bytes) -> Key | None: ...
 
-    def count(self, subject: str) -> Usage:
-        """Count one request. A new hour starts unless the clock is within the subject's present one."""
+    def count(self, subject: str, requests: int = 1) -> Usage:
+        """A new hour starts unless the clock is within the subject's present one."""
 
     def usage(self, subjects: Sequence[str]) -> dict[str, Usage]: ...
 

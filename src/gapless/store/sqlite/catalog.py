@@ -11,9 +11,9 @@ from gapless.store.model import Key, Usage
 _decode_key = msgspec.json.Decoder(Key).decode
 
 _COUNT = f"""
-    INSERT INTO rates VALUES (?1, 1, ?2 + {HOUR}, ?2)
+    INSERT INTO rates VALUES (?1, ?3, ?2 + {HOUR}, ?2)
     ON CONFLICT DO UPDATE SET
-        used = iif(?2 < resets AND ?2 > resets - 2 * {HOUR}, used + 1, 1),
+        used = iif(?2 < resets AND ?2 > resets - 2 * {HOUR}, used, 0) + ?3,
         resets = iif(?2 < resets AND ?2 > resets - 2 * {HOUR}, resets, ?2 + {HOUR}),
         last_request = ?2
     RETURNING used, resets, last_request
@@ -48,9 +48,9 @@ class SqliteKeys:
             key = db.execute("SELECT key FROM keys WHERE digest = ?", (digest,)).get
         return _decode_key(key) if key else None
 
-    def count(self, subject: str) -> Usage:
+    def count(self, subject: str, requests: int = 1) -> Usage:
         with self._counts.connection() as db:
-            return Usage(*db.execute(_COUNT, (subject, self._clock())).get)
+            return Usage(*db.execute(_COUNT, (subject, self._clock(), requests)).get)
 
     def usage(self, subjects: Sequence[str]) -> dict[str, Usage]:
         with self._counts.connection() as db:
