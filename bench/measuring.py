@@ -1,0 +1,87 @@
+"""Timing calls and commands, and watching their memory."""
+
+import os
+import re
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.lab import LIFETIME
+from support.site import kill
+
+
+def seconds(work, *args):
+    began = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - began
+
+
+def take_turns(contenders):
+    """Takes {name: (repeats, measure)} and gives each name's samples. Turns spread the machine's moods over all."""
+    samples = {name: [] for name in contenders}
+    for turn in range(max(repeats for repeats, _ in contenders.values())):
+        for name, (repeats, measure) in contenders.items():
+            if turn < repeats:
+                samples[name].append(measure())
+    return samples
+
+
+def peak_memory(pid):
+    """In MB: the sum of the peak resident sizes of a process and its descendants."""
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")).split()
+    return (int(peak[1]) * 1024 / 1e6 if peak else 0) + sum(map(peak_memory, children))
+
+
+class Finished(NamedTuple):
+    seconds: float
+    memory: float
+    output: str
+
+
+def command(*args, cwd=None, env=None, watch_memory=False):
+    """Run a command to its end. Its time includes its start-up."""
+    os.sync()  # so that it does not wait for the disk on account of the one before
+    peaks, began = [0.0], time.perf_counter()
+    with running(*args, cwd=cwd, env=env, stdout=subprocess.PIPE) as process:
+        if watch_memory:
+            threading.Thread(target=_watch, args=(process, peaks), daemon=True).start()
+        output, _ = process.communicate()
+        took = time.perf_counter() - began
+    if process.returncode:
+        raise RuntimeError(f"{args} exited with {process.returncode}:\n{output[-3000:]}")
+    return Finished(took, max(peaks), output)
+
+
+def _watch(process, peaks):
+    # The usage that wait4 reports would count this process's own memory, which the child had until its exec.
+    while process.returncode is None:
+        time.sleep(0.02)
+        with suppress(OSError):
+            peaks.append(peak_memory(process.pid))
+
+
+@contextmanager
+def running(*args, cwd=None, env=None, stdout=subprocess.DEVNULL):
+    """A process that is killed, with its children, at the end of the block or of its lifetime."""
+    process = subprocess.Popen(
+        list(map(str, args)),
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    watchdog = threading.Timer(LIFETIME, kill, [process])
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        yield process
+    finally:
+        watchdog.cancel()
+        kill(process)

@@ -1,0 +1,1 @@
+"""The systems that Gapless is compared with."""

@@ -1,0 +1,1 @@
+"""Each module measures one subject, in its `run(lab, report)`."""

@@ -1,0 +1,120 @@
+"""How time and memory grow with ten times the rows, on a table that has an owner column and a filter."""
+
+import itertools
+import time
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from functools import partial
+
+from bench import flights
+from bench.client import PAGE, Client, last_field, present
+from bench.lab import FEED
+from bench.measuring import command, peak_memory, seconds, take_turns
+from bench.sections.mirror import copy
+from support.site import GAPLESS
+
+_TABLE = f'[tables.flights]\nowner_column = "carrier"\nfilters = ["dest"]\n{FEED}'
+_CHANGES = 100
+_LAST_PAGE = 1000
+_REQUESTS = 51
+
+_TIMES = ("Reading in", "A rescan", "A first mirror into SQLite", "A first mirror into DuckDB")
+_MEMORY = ("Peak memory of the server", "Peak memory of a mirror into SQLite", "Peak memory of a mirror into DuckDB")
+
+
+def run(lab, report):
+    _reading_in(lab, report)
+    with ExitStack() as stack:
+        small, large = defaultdict(list), defaultdict(list)
+        for _ in range(2):
+            with ExitStack() as trial:
+                _whole_table(lab, trial, 1, small)
+        servers = _whole_table(lab, stack, 1, small), _whole_table(lab, stack, 10, large)
+        once, tenfold = (_requests(server, stack) for server in servers)
+        for work in once:
+            times = take_turns({"once": (_REQUESTS, once[work]), "tenfold": (_REQUESTS, tenfold[work])})
+            report.grow(work, times["once"], times["tenfold"], 1.5)
+    for work in _TIMES:
+        report.grow(work, small[work], large[work], 12)
+    for work in _MEMORY:
+        report.grow(work, small[work], large[work], 1.5, "MB")
+
+
+def _reading_in(lab, report):
+    """On the plain table that the other sections use."""
+    reading, mirroring = [], []
+    for _ in range(3):
+        with lab.sqlite() as source, lab.site(source) as server:
+            reading.append(seconds(server.start))
+            mirroring.append(copy(server, server.folder / "copy.db").seconds)
+            server.kill()
+            stored = _settled_size(server.folder / server.store)
+    report.compare("Reading in", "our first mirror into SQLite", reading, mirroring, 1)
+    report.figure("The SQLite store's size", [stored / 1e6], "MB")
+    report.figure("The SQLite store's size, against the source's", [stored / lab.flights.stat().st_size], "times")
+
+
+def _settled_size(folder):
+    """Without the write-ahead logs, which are emptied into the files."""
+    for path in folder.glob("*.db"):
+        with flights.connect(path) as db:
+            db.pragma("wal_checkpoint", "TRUNCATE")
+    return sum(path.stat().st_size for path in folder.glob("*.db"))
+
+
+def _whole_table(lab, stack, times, samples):
+    """Measure the work that touches every row. Returns the server, still running."""
+    source = stack.enter_context(lab.sqlite(times))
+    server = stack.enter_context(lab.site(source, _TABLE))
+    samples["Reading in"].append(seconds(server.start))
+    samples["A rescan"].append(command(*GAPLESS, "rescan", cwd=server.folder).seconds)
+    for engine, name in {"SQLite": "copy.db", "DuckDB": "copy.duckdb"}.items():
+        with lab.folder() as folder:
+            finished = copy(server, folder / name, watch_memory=True)
+            flights.check("The mirror", flights.read(folder / name), source)
+        samples[f"A first mirror into {engine}"].append(finished.seconds)
+        samples[f"Peak memory of a mirror into {engine}"].append(finished.memory)
+    samples["Peak memory of the server"].append(peak_memory(server.server.pid))
+    return server
+
+
+def _requests(server, stack):
+    """The work that must not depend on the table's size, each as a function that times it once."""
+    db = stack.enter_context(flights.connect(server.source.url))
+    rarest = "SELECT {0}, count(*) FROM flights GROUP BY 1 HAVING count(*) > 5 ORDER BY 2, length({0}), 1 LIMIT 1"
+    (carrier, owned), (dest, matching) = (db.execute(rarest.format(name)).get for name in ("carrier", "dest"))
+    owner_key = server.key("--scope", "flights:read", "--owner", f"carrier={carrier}")
+    everyone = stack.enter_context(closing(Client(server.port, server.headers)))
+    owner = stack.enter_context(closing(Client(server.port, {"X-API-Key": owner_key})))
+    rows, rounds = db.execute("SELECT max(id) FROM flights").get, itertools.count(1)
+
+    def timed(client, path, expected, **params):
+        began = time.perf_counter()
+        body = client.get(path, **params)
+        took = time.perf_counter() - began
+        if (found := body.count(b'{"id":')) != expected:
+            raise flights.WrongRowsError(f"{path} with {params} gave {found} rows and not {expected}.")
+        return took
+
+    def changes():
+        """The request's time includes the pass that it waits for."""
+        before, first = present(everyone), next(rounds)
+        spread = ", ".join(str(first + n * (rows // _CHANGES)) for n in range(_CHANGES))
+        db.execute(f"UPDATE flights SET minute = minute + 1 WHERE id IN ({spread})")
+        return timed(everyone, "/flights", _CHANGES, **before)
+
+    return {
+        "A small owner's first page": partial(timed, owner, "/flights", min(owned, 100), updated_after=0),
+        "A filtered page": partial(timed, everyone, "/flights", min(matching, 100), updated_after=0, dest=dest),
+        "A run's last page": partial(timed, everyone, "/flights", _LAST_PAGE, **_last_page(everyone, rows)),
+        f"A run of {_CHANGES} changes": changes,
+    }
+
+
+def _last_page(client, rows):
+    """Walk a run until one page is left, and return that page's parameters."""
+    cursor, left = None, rows - _LAST_PAGE
+    while left:
+        body = client.get("/flights", updated_after=0, limit=min(left, PAGE), starting_after=cursor)
+        cursor, left = last_field(body, "next_cursor"), max(left - PAGE, 0)
+    return {"updated_after": 0, "limit": _LAST_PAGE, "starting_after": cursor}

@@ -1,0 +1,46 @@
+"""The machine and the versions that a run had."""
+
+import json
+import os
+import platform
+import re
+from datetime import date
+from importlib.metadata import distributions
+from pathlib import Path
+
+import apsw
+
+from bench.lab import ROOT, TOOLS
+from bench.measuring import command
+from support.postgres import find_tools
+
+
+def describe(lab):
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    filesystem = command("df", "--output=fstype", lab.home).output.split()[-1]
+    engines = [f"SQLite {apsw.sqlite_lib_version()}"]
+    if tools := find_tools():
+        engines.append(f"PostgreSQL {command(tools / 'postgres', '--version').output.split()[2]}")
+    peers = _versions(TOOLS / "peers", "datasette", "dlt", "sqlite-utils", "requests")
+    for record in TOOLS.glob("couchdb/conda-meta/couchdb-*.json"):
+        peers.append(f"CouchDB {json.loads(record.read_text())['version']}")
+    return {
+        "Date": date.today().isoformat(),
+        "Rows": f"{lab.rows:,} flights",
+        "Machine": f"{os.cpu_count()} cores of {processor[1] if processor else platform.machine()}, "
+        f"{memory:.0f} GiB, {platform.system()}, {filesystem}",
+        "Gapless": ", ".join(
+            [
+                f"Python {platform.python_version()}",
+                *_versions(ROOT / ".venv", "gapless", "granian", "duckdb"),
+                *engines,
+            ]
+        ),
+        "Peers": ", ".join(peers),
+    }
+
+
+def _versions(environment, *names):
+    folders = list(map(str, environment.glob("lib/*/site-packages")))
+    return [f"{name} {found.version}" for name in names for found in distributions(name=name, path=folders)]
