@@ -5,7 +5,7 @@ from email.utils import formatdate
 from gapless.api.query import Query
 from gapless.api.refusals import unavailable
 from gapless.api.waiting import Interest
-from gapless.clock import SECOND, system_clock
+from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.config.spec import Layout, Spec
 from gapless.sequencer.facets import wanted_facet
@@ -62,6 +62,8 @@ class Served:
 
 
 def as_of(state: State) -> dict[str, str]:
-    """Clients start to follow changes from a list's Date, so a list that is behind the clock must say so."""
-    second = state.horizon // SECOND
-    return {"Date": formatdate(second, usegmt=True)} if second < system_clock() // SECOND else {}
+    """Clients start to follow changes from a list's Date, so it is the horizon and never the clock.
+
+    A time past the horizon would skip changes. One before it may be below the floor, as after an expiry.
+    """
+    return {"Date": formatdate(state.horizon // SECOND, usegmt=True)}
