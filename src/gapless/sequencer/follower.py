@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from gapless.clock import SECOND
 from gapless.config import Config
-from gapless.errors import GaplessError, TryAgainError
+from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer.passes import Passes, StoppedError
 from gapless.source.interface import Source
+from gapless.source.plan import MissingTableError
 from gapless.store.interface import PassRunningError, Store
 
 log = logging.getLogger("gapless")
@@ -100,6 +101,8 @@ class Follower:
             more = self._prune()
             eager = self._listeners and not (self._fault or self._poll)
             rest = max(time.monotonic() - began, _EAGER_TICK if eager or more else min(_TICK, self._quiet))
+            if self._busy_since:  # behind another worker's pass: no request waits for us until we have had our turn
+                rest = _EAGER_TICK
 
     def _step(self, began: float, *, asked: bool, rescan: bool) -> None:
         try:
@@ -115,7 +118,9 @@ class Follower:
             transient = isinstance(error, TryAgainError)
             # An entry in the queue may be what fails, and a rescan reads none.
             self._rescan |= rescan or not transient
-            self._retry_at = time.monotonic() + min(4 * (time.monotonic() - began), 0.9 if transient else 300)
+            # Requests do not wait out a long rest, so it is only for failures that may have cost a whole rescan.
+            cheap = transient or isinstance(error, ConfigError | MissingTableError)
+            self._retry_at = time.monotonic() + min(4 * (time.monotonic() - began), 0.9 if cheap else 300)
             self._settled = None
             if self._fault != str(error):
                 self._fault = str(error)
