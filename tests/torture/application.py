@@ -1,0 +1,126 @@
+"""The application: writers whose transactions overlap, and end in the order that the seed chooses."""
+
+import sqlite3
+
+import psycopg
+
+from torture import writes
+from torture.history import TABLES
+
+LOCK_WAIT = 10  # seconds. Nothing but Gapless can hold a lock that the application wants.
+
+
+class Application:
+    def __init__(self, source, judge, random, *, overlap=True):
+        self.source, self.judge, self.random = source, judge, random
+        self.engine = source.engine
+        self.tables = TABLES  # those that it may touch
+        self._at_once = writes.LANES if overlap and self.engine == "postgres" else 1
+        self._open = {}  # for each lane in a transaction, how many savepoints it has
+        source.execute(*writes.SCHEMA)
+        self.connect()
+        self.record()
+
+    def connect(self):
+        self._observer = self._connection()
+        self._writers = [self._connection() for _ in range(self._at_once)]
+        self.db = self._writers[0]
+
+    def _connection(self):
+        db = self.source.connect()
+        if self.engine == "postgres":
+            db.prepare_threshold = None
+            db.execute(f"SET lock_timeout = '{LOCK_WAIT}s'")
+        else:
+            for pragma in ("foreign_keys = ON", "synchronous = OFF", f"busy_timeout = {LOCK_WAIT * 1000}"):
+                db.execute(f"PRAGMA {pragma}")
+        return db
+
+    def close(self):
+        for db in (self._observer, *self._writers):
+            db.close()
+
+    def record(self):
+        self.judge.history.record(self._observer, self.tables)
+
+    def execute(self, *statements, lane=0):
+        for statement in statements:
+            self.judge.note(f"lane {lane}: {statement}")
+            try:
+                self._writers[lane % self._at_once].execute(statement)
+            except (sqlite3.Error, psycopg.Error) as error:
+                self.judge.does_no_harm(f"{statement!r} failed: {error}")
+            else:
+                self.judge.does_no_harm(None)
+
+    def step(self):
+        """One writer begins, writes, sets or returns to a savepoint, or ends. Returns whether it committed."""
+        lane = self.random.randrange(writes.LANES)
+        if lane not in self._open and len(self._open) == self._at_once:
+            lane = self.random.choice(sorted(self._open))
+        if lane not in self._open:
+            self._begin(lane)
+            self._write(lane)
+            return False
+        # The last lane dawdles, so that its commits come long after later ones.
+        ends = 0.1 if lane == writes.LANES - 1 and self._at_once > 1 else 0.5
+        if self.random.random() < ends:
+            return self._end(lane, commit=self.random.random() < 0.85)
+        if self._open[lane] and self.random.random() < 0.5:
+            self._open[lane] -= 1
+            undo = self.random.random() < 0.6
+            self.execute(*["ROLLBACK TO mark"] * undo, "RELEASE mark", lane=lane)
+            self.judge.tally["savepoints rolled back"] += undo
+        else:
+            if self.random.random() < 0.4:
+                self._open[lane] += 1
+                self.execute("SAVEPOINT mark", lane=lane)
+            self._write(lane)
+        return False
+
+    def _begin(self, lane):
+        self.execute("BEGIN IMMEDIATE" if self.engine == "sqlite" else "BEGIN", lane=lane)
+        self._open[lane] = 0
+
+    def _write(self, lane):
+        everything = writes.OF_SQLITE if self.engine == "sqlite" else writes.OF_BOTH
+        for _ in range(self.random.randint(1, 3)):
+            templates = everything if "entries" in self.tables else writes.OF_ACCOUNTS
+            self.execute(*writes.draw(self.random, templates, lane), lane=lane)
+
+    def _end(self, lane, *, commit=True):
+        self.execute("COMMIT" if commit else "ROLLBACK", lane=lane)
+        self.judge.tally["commits" if commit else "rollbacks"] += 1
+        self.judge.tally["commits that overtook an earlier transaction"] += commit and lane != next(iter(self._open))
+        del self._open[lane]
+        if commit:
+            self.record()
+        return commit
+
+    def end_all(self):
+        for lane in self.random.sample(sorted(self._open), len(self._open)):
+            self._end(lane)
+
+    def commit(self, *statements):
+        """Run statements, or else some random writes, in a transaction that has the database to itself."""
+        self.end_all()
+        lane = 0 if statements else self.random.randrange(writes.LANES)
+        self._begin(lane)
+        if statements:
+            self.execute(*statements)
+        else:
+            self._write(lane)
+        self._end(lane)
+
+    def touch(self):
+        """Commit a change to each table that no earlier state can be taken for."""
+        mark = f"'touched {self.judge.history.latest}'"
+        self.commit(
+            f"UPDATE accounts SET note = {mark} WHERE id = 0",
+            f"INSERT INTO entries (id, account_id, memo) VALUES (0, 0, {mark})"
+            " ON CONFLICT (id) DO UPDATE SET memo = excluded.memo, deleted_at = NULL",
+        )
+
+    def foreign_commits(self):
+        """On SQLite, a number that moves when anyone but the application commits."""
+        return self.db.execute("PRAGMA data_version").fetchone()[0] if self.engine == "sqlite" else None

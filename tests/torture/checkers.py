@@ -1,0 +1,192 @@
+"""One checker for each guarantee. Each allows for the limits in docs/guarantees.md, and for nothing else."""
+
+import time
+from collections import Counter, deque
+from typing import NamedTuple
+
+from torture.clock import DAY
+from torture.deployment import RETENTION, SNAPSHOT_TTL
+from torture.history import EVERYONE, TABLES, History, lasting
+from torture.writes import SECRET
+
+GUARANTEES = tuple(f"G{n}" for n in range(1, 9))
+PATIENCE = 2  # seconds that a request waits for a pass
+RECOVERY = 60  # seconds that we give Gapless to recover. It takes one or two, on a machine with nothing else to do.
+_ROUNDING = 3  # a quiet horizon moves once a second, a watermark is whole seconds, and an expiry rounds up
+
+
+class ViolationError(AssertionError):
+    def __init__(self, guarantee, message):
+        super().__init__(f"{guarantee}: {message}")
+        self.guarantee = guarantee
+
+
+class Moment(NamedTuple):
+    """When an answer was given. It must show a state from `earliest` to `latest`, which only G2's limits part."""
+
+    earliest: int
+    latest: int
+    time: float  # monotonic, and no later than its horizon was set
+    highest: int  # see Clock
+    forward: int
+    expiries: int
+    out_of_reach: bool = False
+
+
+def _difference(held, true):
+    wrong = sorted(id_ for id_ in held.keys() | true.keys() if held.get(id_) != true.get(id_))
+    return "".join(f"\n  {id_}: has {held.get(id_)}, and not {true.get(id_)}" for id_ in wrong[:5])
+
+
+class Judge:
+    def __init__(self, clock, enforced=GUARANTEES):
+        self.history = History()
+        self.tally = Counter()
+        self.journal = deque(maxlen=60)
+        self.out_of_reach = set()  # tables that are locked, gone, or wait for a lock to have their capture repaired
+        self.expiries = 0
+        self._clock, self._enforced = clock, enforced
+        self._last_pass = dict.fromkeys(TABLES, Moment(0, 0, 0, 0, 0, 0))
+
+    def note(self, event):
+        self.journal.append(f"{time.strftime('%X')} state {self.history.latest}: {event}"[:240])
+
+    def _require(self, guarantee, holds, complaint):
+        self.tally[f"{guarantee} checks"] += 1
+        if not holds and guarantee in self._enforced:
+            raise ViolationError(guarantee, complaint())
+
+    def moment(self, table, asked):
+        """Of the answer, just received, to a request sent at `asked`."""
+        latest, last_pass = self.history.latest, self._last_pass[table]
+        # A pass may have taken over 2 s if that long has gone by since one was last seen to end.
+        if table in self.out_of_reach or time.monotonic() - last_pass.time >= PATIENCE:
+            return last_pass._replace(latest=latest, expiries=self.expiries, out_of_reach=table in self.out_of_reach)
+        return Moment(latest, latest, asked, self._clock.highest, self._clock.forward, self.expiries)
+
+    def saw_whole(self, table, rows, asked):
+        """Returns whether these are the table's present rows. If they are new too, a pass has just ended."""
+        history, last_pass = self.history, self._last_pass[table]
+        present = rows == history.view(table, EVERYONE)
+        if present and rows != history.view(table, EVERYONE, last_pass.latest):
+            now = history.latest
+            self._last_pass[table] = Moment(now, now, asked, self._clock.highest, self._clock.forward, self.expiries)
+        return present
+
+    def _state_of(self, client, rows, moment, shape=dict):
+        """The last state up to a moment in which a client's rows were these, or None."""
+        rows = {id_: shape(row) for id_, row in rows.items()}
+        for state in range(moment.latest, max(0, moment.earliest - 100) - 1, -1):
+            if rows == {id_: shape(row) for id_, row in self.history.view(client.table, client.reader, state).items()}:
+                return state
+        return None
+
+    def _complaint(self, client, rows, moment, what):
+        true = self.history.view(client.table, client.reader, moment.latest)
+        return lambda: f"{client} {what}, at {moment}:{_difference(rows, true)}"
+
+    def answered(self, client, response, *statuses):
+        self._require("G1", response.status_code in statuses, lambda: f"{client} was told {response.text}")
+
+    def no_gaps(self, client, moment):
+        """G1. A client that has been told of everything holds the rows of a state of the source."""
+        state = self._state_of(client, client.rows, moment)
+        self._require("G1", state is not None, self._complaint(client, client.rows, moment, "has caught up wrongly"))
+        self._fresh(client, client.rows, moment, state)
+
+    def _fresh(self, client, rows, moment, state):
+        """G2. And that state has every write committed before the request."""
+        if state is not None:
+            self._require("G2", state >= moment.earliest, self._complaint(client, rows, moment, f"saw state {state}"))
+            self.tally["stale while out of reach" if moment.out_of_reach else "stale after 2 s"] += (
+                state < moment.latest
+            )
+
+    def seldom_slow(self):
+        """G2. A slow pass is an excuse for an answer now and then, or a server that is never fresh would pass."""
+        slow, judged = self.tally["stale after 2 s"], self.tally["G2 checks"]
+        self._require("G2", slow <= judged / 10, lambda: f"{slow} of {judged} answers were stale")
+
+    def fresh_page(self, client, rows, moment):
+        state = self._state_of(client, rows, moment)
+        self._require("G3", state is not None, self._complaint(client, rows, moment, "got a page of no one state"))
+        self._fresh(client, rows, moment, state)
+
+    def fresh_row(self, client, id_, row, moment):
+        views = (self.history.view(client.table, client.reader, n) for n in range(moment.earliest, moment.latest + 1))
+        holds = any(view.get(id_) == row for view in views)
+        self._require("G2", holds, lambda: f"{client} read row {id_} as {row}, at {moment}")
+
+    def _outlasted_snapshot(self, began):
+        elapsed = time.monotonic() - began.time + self._clock.forward - began.forward
+        return elapsed > SNAPSHOT_TTL - 1 or began.expiries != self.expiries
+
+    def one_instant(self, client, rows, began, *, always=False):
+        """G3. A run shows the state at its first page. A column that is dropped meanwhile leaves that state too."""
+        if self._outlasted_snapshot(began) and not always:
+            self.tally["runs that outlasted snapshot_ttl"] += 1
+            return
+        shape = lasting if self.history.reshaped(client.table, began.earliest) else dict
+        state = self._state_of(client, rows, began, shape)
+        self._require("G3", state is not None, self._complaint(client, rows, began, "had a run of no one state"))
+        self._fresh(client, rows, began, state)
+
+    def needed_restart(self, client, began):
+        """G3. A run is refused only if it has outlasted its snapshot."""
+        self._require("G3", self._outlasted_snapshot(began), lambda: f"{client} lost its snapshot of {began}")
+        self.tally["runs refused as too old"] += 1
+
+    def only_real_changes(self, client, ids, since, moment):
+        """G4. Each row or deletion that is sent has changed since the client's checkpoint."""
+        for id_ in ids:
+            changed = self.history.changed(client.table, client.reader, id_, since.earliest, moment.latest)
+            self._require("G4", changed, lambda id_=id_: f"{client} got row {id_}, unchanged from {since} to {moment}")
+
+    def needed_rebuild(self, client, since, window=None):
+        """G5. Only `gapless expire` or old age may cost a client its checkpoint."""
+        if window:  # which goes by the clock, where retention goes by the horizon
+            aged = self._clock.forward - since.forward >= window
+        else:
+            aged = time.monotonic() - since.time + self._clock.highest - since.highest + _ROUNDING
+            aged = aged >= RETENTION[client.table]
+        needed = aged or since.expiries != self.expiries
+        self._require("G5", needed, lambda: f"{client} had to rebuild, with a checkpoint of {since}")
+        self.tally["rebuilds, all needed"] += 1
+
+    def heals_itself(self, read):
+        """G5. Left alone, Gapless comes to show the source as it is. `read` returns what it shows of a table."""
+        self._recovers("G5", read)
+
+    def does_no_harm(self, harm):
+        """G6. The application's statements succeed, and serving writes nothing to a SQLite source."""
+        self._require("G6", not harm, lambda: harm)
+
+    def owners_apart(self, client, response, rows=(), ids=()):
+        """G7. No hidden column, and no id or content that was never the reader's."""
+        self._require("G7", SECRET not in response.text, lambda: f"{client} got a hidden column: {response.text}")
+        for sent in (*rows, *ids):
+            seen = self.history.could_see(client.table, client.reader, sent)
+            self._require("G7", seen, lambda sent=sent: f"{client} got {sent}, which was never its to see")
+
+    def own_count(self, client, total, rows):
+        """G7. A total counts the reader's rows alone."""
+        self._require("G7", total == len(rows), lambda: f"{client} got a total of {total} for {len(rows)} rows")
+
+    def own_change_time(self, client, since, moment):
+        """G7. A table's sync time moves for the reader's own rows, for an expiry, or when it is 60 days old."""
+        changed = self.history.changed(client.table, client.reader, None, since.earliest, moment.latest)
+        renewed = since.expiries != self.expiries or self._clock.forward - since.forward >= 60 * DAY
+        self._require("G7", changed or renewed, lambda: f"{client} heard of no change of its own since {since}")
+
+    def crash_safe(self, read):
+        """G8. What was killed has lost nothing. `read` returns what it now holds of a table."""
+        self._recovers("G8", read)
+
+    def _recovers(self, guarantee, read):
+        deadline = time.monotonic() + RECOVERY
+        for table in TABLES:
+            true = self.history.view(table, EVERYONE)
+            while (rows := read(table)) != true and time.monotonic() < deadline:
+                time.sleep(0.1)
+            complaint = f"{table} is still wrong after {RECOVERY} s:{_difference(rows, true)}"
+            self._require(guarantee, rows == true, lambda complaint=complaint: complaint)

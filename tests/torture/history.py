@@ -1,0 +1,77 @@
+"""Every state that the source has committed, read from it with plain SQL. All answers are judged against this."""
+
+from bisect import bisect_right
+from collections import defaultdict
+
+TABLES = ("accounts", "entries")
+EVERYONE = "raw"
+READERS = (EVERYONE, 1, 2)  # a raw key, and two of the three companies
+PASSING_COLUMNS = ("colour", "tint")  # which migrations add, rename and drop
+
+_UNPUBLISHED = ("owner", "secret", "updated_at")
+_QUERIES = {
+    "accounts": "SELECT company_id AS owner, * FROM accounts",
+    "entries": "SELECT company_id AS owner, entries.* FROM entries JOIN accounts ON accounts.id = account_id"
+    " WHERE deleted_at IS NULL",
+}
+
+
+def lasting(row):
+    """A row without the columns that come and go."""
+    return frozenset(item for item in row.items() if item[0] not in PASSING_COLUMNS)
+
+
+class History:
+    """States are numbered from 0. A table's state maps each id to the row's owner and published content."""
+
+    def __init__(self):
+        self._states = []
+        self._changes = defaultdict(list)  # (table, reader, id or None for any): the states that changed it
+        self._shown = defaultdict(set)  # (table, reader): every id and content that it could ever see
+        self._columns = {}
+        self._reshaped = {}
+
+    @property
+    def latest(self):
+        return len(self._states) - 1
+
+    def record(self, db, tables=TABLES):
+        state = dict(self._states[-1]) if self._states else {}
+        for table in tables:
+            cursor = db.execute(_QUERIES[table])
+            columns = [column[0] for column in cursor.description]
+            if columns != self._columns.get(table):
+                self._columns[table], self._reshaped[table] = columns, len(self._states)
+            before, now = state.get(table, {}), {}
+            for values in cursor.fetchall():
+                row = {name: value for name, value in zip(columns, values, strict=True) if name not in _UNPUBLISHED}
+                old = before.get(row["id"])
+                now[row["id"]] = old if old == (values[0], row) else (values[0], row)
+            for id_ in before.keys() | now.keys():
+                if before.get(id_) != now.get(id_):
+                    self._note_change(table, id_, before.get(id_), now.get(id_))
+                    state[table] = now
+            state.setdefault(table, now)
+        self._states.append(state)
+
+    def _note_change(self, table, id_, old, new):
+        for reader in {EVERYONE, *(version[0] for version in (old, new) if version)}:
+            self._changes[table, reader, id_].append(len(self._states))
+            self._changes[table, reader, None].append(len(self._states))
+        for reader in (EVERYONE, new[0]) if new else ():
+            self._shown[table, reader] |= {id_, lasting(new[1])}
+
+    def view(self, table, reader, state=-1):
+        """The rows that a reader may see, by id."""
+        return {id_: row for id_, (owner, row) in self._states[state][table].items() if reader in (EVERYONE, owner)}
+
+    def changed(self, table, reader, id_, after, upto):
+        """Whether a row (or, for None, any row) changed for a reader between two states."""
+        states = self._changes[table, reader, id_]
+        return bisect_right(states, upto) > bisect_right(states, after)
+
+    def could_see(self, table, reader, id_or_row):
+        return (lasting(id_or_row) if isinstance(id_or_row, dict) else id_or_row) in self._shown[table, reader]
+
+    def reshaped(self, table, after):
+        return self._reshaped[table] > after

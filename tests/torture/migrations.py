@@ -1,0 +1,93 @@
+"""What applications and their operators do to a schema, with no thought for Gapless."""
+
+import re
+
+from torture.history import PASSING_COLUMNS, TABLES
+
+
+def change_a_column(app):
+    """Add it; the next time, rename it; the time after, drop it."""
+    table, (first, second) = app.random.choice(TABLES), PASSING_COLUMNS
+    columns = app.source.columns(table)
+    if first in columns:
+        app.commit(f"ALTER TABLE {table} RENAME COLUMN {first} TO {second}")
+    elif second in columns:
+        app.commit(f"ALTER TABLE {table} DROP COLUMN {second}")
+    else:
+        app.commit(f"ALTER TABLE {table} ADD COLUMN {first} text DEFAULT 'red'")
+
+
+def rewrite_the_storage(app):
+    """On PostgreSQL, rows change with no trigger firing, and the key changes its type."""
+    if app.engine == "sqlite":
+        app.execute("VACUUM")
+    else:
+        width = app.random.choice(("integer", "bigint"))
+        app.commit(f"ALTER TABLE entries ALTER id TYPE {width}, ALTER amount TYPE {width} USING amount + id % 2")
+
+
+def empty_and_refill(app):
+    app.commit(
+        f"CREATE TEMP TABLE kept AS SELECT * FROM entries WHERE id % 7 <> {app.random.randrange(7)}",
+        "DELETE FROM entries" if app.engine == "sqlite" else "TRUNCATE entries",
+        "INSERT INTO entries SELECT * FROM kept",
+        "DROP TABLE kept",
+    )
+
+
+def rebuild_a_table(app):
+    """Copy, drop and rename, which loses the triggers."""
+    if app.engine == "sqlite":
+        table = app.random.choice(TABLES)
+        [(definition,)] = app.source.query(f"SELECT sql FROM sqlite_schema WHERE name = '{table}'")
+        create = [re.sub(r"TABLE \S+", "TABLE fresh", definition, count=1)]
+        app.execute("PRAGMA foreign_keys = OFF")
+    else:
+        table = "entries"
+        create = [
+            "CREATE TABLE fresh (LIKE entries INCLUDING ALL)",
+            "ALTER TABLE fresh ADD FOREIGN KEY (account_id) REFERENCES accounts ON DELETE CASCADE",
+        ]
+    app.commit(
+        *create,
+        f"INSERT INTO fresh SELECT * FROM {table}",
+        f"UPDATE fresh SET {'amount = amount' if table == 'entries' else 'balance = balance'} + 1 WHERE id % 3 = 0",
+        f"DROP TABLE {table}",
+        f"ALTER TABLE fresh RENAME TO {table}",
+    )
+    if app.engine == "sqlite":
+        app.execute("PRAGMA foreign_keys = ON")
+
+
+def drop_triggers(app):
+    if app.engine == "sqlite":
+        found = app.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
+    else:
+        found = app.source.query(
+            "SELECT tgname || ' ON ' || tgrelid::regclass FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
+        )
+    app.commit(*(f"DROP TRIGGER {name}" for (name,) in app.random.sample(found, 2)), *_unseen_writes(app))
+
+
+def write_behind_the_triggers(app):
+    """They are back as they were before anyone can look."""
+    if app.engine == "sqlite":
+        found = app.source.query("SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
+        off, on = [f"DROP TRIGGER {name}" for name, _ in found], [sql for _, sql in found]
+    else:
+        off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in TABLES]
+        found = app.source.query("SELECT tgrelid::regclass::text, tgname FROM pg_trigger WHERE NOT tgisinternal")
+        on = [f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {name}" for table, name in sorted(found)]
+    app.commit(*off, *_unseen_writes(app), *on)
+
+
+def _unseen_writes(app):
+    return (
+        f"UPDATE accounts SET company_id = company_id % 3 + 1 WHERE id % 4 = {app.random.randrange(4)}",
+        f"DELETE FROM entries WHERE id % 9 = {app.random.randrange(9)}",
+    )
+
+
+# After these, Gapless must write to the source to repair its capture, which waits for open transactions.
+DAMAGING = (rewrite_the_storage, rebuild_a_table, drop_triggers)
+HARMLESS = (change_a_column, empty_and_refill, write_behind_the_triggers)

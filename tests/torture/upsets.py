@@ -1,0 +1,181 @@
+"""What goes wrong. Each upset takes the run, and leaves it fit for the next."""
+
+import time
+from contextlib import closing
+from functools import wraps
+
+from torture import migrations
+from torture.backups import PostgresBackup, SqliteBackup
+from torture.clock import DAY
+from torture.history import EVERYONE, TABLES
+
+_OVER_THE_RING = 70_000
+
+
+def _migrating(migration):
+    @wraps(migration)
+    def upset(run):
+        run.app.end_all()
+        migration(run.app)
+        if migration in migrations.DAMAGING:
+            run.judge.out_of_reach.update(TABLES)
+            for _ in range(run.random.randrange(4)):
+                run.app.commit()
+            if run.random.random() < 0.3:  # open transactions now hold up the repair
+                run.play(0.1)
+        else:
+            for table in TABLES:
+                run.look(table)
+        run.recover(run.judge.heals_itself)
+
+    return upset
+
+
+def flood(run):
+    """Real changes, then enough writes that change nothing to push those out of a SQLite table's ring."""
+    app = run.app
+    times = _OVER_THE_RING // 8 if app.engine == "sqlite" else 100
+    app.end_all()
+    app.execute("BEGIN IMMEDIATE" if app.engine == "sqlite" else "BEGIN")
+    app.execute("UPDATE accounts SET balance = balance + 1", "UPDATE entries SET amount = amount + 1")
+    for _ in range(times):
+        app.db.execute("UPDATE accounts SET note = note WHERE id < 8")
+    app.execute("COMMIT")
+    app.record()
+
+
+def take_a_table_away(run):
+    """It keeps its last state, and the other table stays fresh."""
+    app = run.app
+    app.end_all()
+    run.judge.out_of_reach.add("entries")
+    app.tables = ("accounts",)
+    if app.engine == "postgres" and run.random.random() < 0.5:
+        with closing(app.source.connect()) as holder, holder.transaction():
+            holder.execute("LOCK TABLE entries")
+            run.play(0.2)
+            app.end_all()
+        app.tables = TABLES
+        app.record()
+    else:
+        app.commit("ALTER TABLE entries RENAME TO away")
+        run.play(0.4)
+        app.end_all()
+        app.tables = TABLES
+        app.commit("ALTER TABLE away RENAME TO entries")
+    run.recover(run.judge.heals_itself)
+
+
+def restore_the_source(run):
+    app = run.app
+    app.end_all()
+    if app.engine == "sqlite":
+        backup = SqliteBackup(app.db)
+    else:
+        backup = _during_an_outage(run, lambda: PostgresBackup(run.servers.cluster, app.source.url))
+        run.recover(run.judge.heals_itself)
+    run.play(0.5)
+    if run.random.random() < 0.3:
+        app.end_all()
+        migrations.change_a_column(app)
+    app.end_all()
+    if app.engine == "sqlite":
+        backup.restore()
+    else:
+        _during_an_outage(run, backup.restore)
+    app.record()
+    for _ in range(run.random.randrange(8)):  # new entries in the queue take the places of lost ones
+        app.commit()
+    run.recover(run.judge.heals_itself)
+
+
+def _during_an_outage(run, work):
+    run.judge.out_of_reach.update(TABLES)
+    run.app.close()
+    result = work()
+    run.app.connect()
+    return result
+
+
+def set_the_clock_ahead(run):
+    clock = run.servers.clock
+    clock.set(clock.highest + run.random.choice((2, 6, 3600, 400 * DAY)))
+
+
+def set_the_clock_back(run):
+    """Until it is next set."""
+    clock = run.servers.clock
+    clock.set(clock.offset - run.random.choice((1, 5, 3600, 400 * DAY)))
+
+
+def _kill_in_a_pass(run, sites):
+    run.app.touch()
+    time.sleep(run.random.uniform(0, 0.03))
+    for site in sites:
+        site.kill()
+    run.judge.tally["servers killed"] += len(sites)
+
+
+def kill_a_server(run):
+    """Where there is another, clients go on with that."""
+    _kill_in_a_pass(run, [run.random.choice(run.servers.sites)])
+    run.play(0.5)
+    if run.random.random() < 0.5:
+        run.app.end_all()
+        run.judge.out_of_reach.update(TABLES)
+        run.random.choice(migrations.DAMAGING + migrations.HARMLESS)(run.app)
+        run.app.commit()
+    run.servers.start()
+    run.recover(run.judge.crash_safe)
+
+
+def kill_the_mirror(run):
+    """It stays dead for the rest of the round, so that passes also meet many commits at once."""
+    run.app.touch()
+    time.sleep(run.random.uniform(0, 0.05))
+    run.servers.kill_mirror()
+    run.play(0.3)
+    run.app.end_all()
+    copy = {}
+
+    def read(table):
+        if table not in copy:
+            copy.update(run.servers.mirrored())
+        columns = next(iter(run.judge.history.view(table, EVERYONE).values()), ())
+        # A column that has gone away stays in a mirror, as nulls.
+        return {
+            id_: {name: value for name, value in row.items() if name in columns or value is not None}
+            for id_, row in copy.pop(table).items()
+        }
+
+    run.judge.crash_safe(read)
+
+
+def restore_the_store(run):
+    """As the operator must: with the servers stopped and the clock right, and then `gapless expire`."""
+    servers = run.servers
+    _kill_in_a_pass(run, servers.sites)
+    backup = servers.back_up_store()
+    servers.start()
+    run.recover(run.judge.crash_safe)
+    run.play(0.5)
+    _kill_in_a_pass(run, servers.sites)
+    backup.restore()
+    servers.clock.set(servers.clock.highest)
+    run.judge.expiries += 1
+    servers.sites[0].run("expire")
+    servers.start()
+    run.recover(run.judge.heals_itself)
+
+
+UPSETS = (
+    *map(_migrating, migrations.DAMAGING + migrations.HARMLESS),
+    flood,
+    take_a_table_away,
+    restore_the_source,
+    set_the_clock_ahead,
+    set_the_clock_back,
+    kill_a_server,
+    kill_the_mirror,
+    restore_the_store,
+)

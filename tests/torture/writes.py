@@ -1,0 +1,79 @@
+"""The application's schema, and the writes that it makes.
+
+Each writer keeps to a lane: the ids that leave its number as their remainder. So open transactions never wait for
+each other, and one thread can choose the order of their commits. Lanes still meet: any entry may belong to a lasting
+account, which another writer moves meanwhile. No write depends on what an earlier one returned, or can fail.
+"""
+
+LANES = 4
+LASTING_ACCOUNTS, ACCOUNTS, ENTRIES = 8, 20, 48
+SECRET = "hush"
+
+SCHEMA = (
+    "CREATE TABLE accounts (id integer PRIMARY KEY, company_id integer, balance integer, note text, secret text)",
+    "CREATE TABLE entries (id integer PRIMARY KEY, account_id integer NOT NULL REFERENCES accounts ON DELETE CASCADE,"
+    " amount integer, memo text, code integer UNIQUE, secret text, deleted_at text)",
+    *(
+        f"INSERT INTO accounts VALUES ({n}, {n % 3 + 1}, 100, 'opened', '{SECRET}')"
+        for n in range(LASTING_ACCOUNTS + LANES)
+    ),
+    *(
+        f"INSERT INTO entries VALUES ({n}, {n % LASTING_ACCOUNTS}, {n}, 'opened', NULL, '{SECRET}', NULL)"
+        for n in range(ENTRIES // 2)
+    ),
+)
+
+# Those that leave the entries alone, and so can run while that table is locked.
+OF_ACCOUNTS = (
+    "INSERT INTO accounts (id, company_id, balance, note, secret) VALUES ({account}, {company}, 0, {text}, {secret})"
+    " ON CONFLICT (id) DO UPDATE SET note = excluded.note",
+    "UPDATE accounts SET company_id = {company}, note = {text} WHERE id = {account}",
+    "UPDATE accounts SET balance = balance - {number} WHERE id = {account};"
+    "UPDATE accounts SET balance = balance + {number} WHERE id = {own_lasting}",
+    "UPDATE accounts SET secret = {secret}, note = note WHERE {lane}",
+)
+
+_PUT_ENTRY = (
+    "INTO entries (id, account_id, amount, memo, code, secret)"
+    " SELECT {entry}, id, {number}, {text}, {code}, {secret} FROM accounts WHERE id = {parent}"
+)
+_UPSERT_ENTRY = f"INSERT {_PUT_ENTRY} ON CONFLICT (id) DO UPDATE SET memo = excluded.memo, deleted_at = NULL"
+
+OF_BOTH = (
+    *OF_ACCOUNTS,
+    *[_UPSERT_ENTRY] * 4,
+    "DELETE FROM accounts WHERE id = {passing}",
+    "DELETE FROM entries WHERE id = {entry}",
+    "UPDATE entries SET deleted_at = {text} WHERE id = {entry}",
+    "UPDATE entries SET deleted_at = NULL WHERE id = {entry}",
+    "UPDATE entries SET account_id = {lasting}, memo = {text} WHERE id = {entry}",
+    "UPDATE entries SET id = {other} WHERE id = {entry} AND NOT EXISTS (SELECT 1 FROM entries WHERE id = {other})",
+    "UPDATE entries SET amount = amount + 1 WHERE {lane}",
+    "UPDATE entries SET secret = {secret}, amount = amount WHERE {lane}",
+    "CREATE TEMP TABLE kept AS SELECT * FROM entries WHERE {lane}; DELETE FROM entries WHERE {lane};"
+    "INSERT INTO entries SELECT * FROM kept; DROP TABLE kept",
+)
+
+# It evicts whichever row has the code, and no trigger fires for that one.
+OF_SQLITE = (*OF_BOTH, "REPLACE " + _PUT_ENTRY.replace("{code}", "{number} % 3"))
+
+
+def draw(random, templates, lane):
+    """The statements of one write."""
+    lasting, passing = random.randrange(LASTING_ACCOUNTS), random.randrange(LASTING_ACCOUNTS + lane, ACCOUNTS, LANES)
+    statements = random.choice(templates).format(
+        lane=f"id % {LANES} = {lane}",
+        account=random.randrange(lane, ACCOUNTS, LANES),
+        own_lasting=random.randrange(lane, LASTING_ACCOUNTS, LANES),
+        lasting=lasting,
+        passing=passing,
+        parent=random.choice((lasting, lasting, passing)),
+        entry=random.randrange(lane, ENTRIES, LANES),
+        other=random.randrange(lane, ENTRIES, LANES),
+        company=random.choice((1, 1, 2, 2, 3, "NULL")),
+        number=random.randrange(1, 100),
+        code="NULL",
+        text=f"'{random.getrandbits(32):x}'",
+        secret=f"'{SECRET} {random.getrandbits(32):x}'",
+    )
+    return statements.split(";")
