@@ -14,6 +14,9 @@ class GaplessError(Exception):
         self.message = message
         self.hint = hint
 
+    def __reduce__(self) -> tuple[object, ...]:  # so that it crosses processes, whatever a subclass's arguments are
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
     def __str__(self) -> str:
         return f"{self.message} {self.hint}" if self.hint else self.message
 

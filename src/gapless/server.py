@@ -101,7 +101,7 @@ def _stop_with_parent(app: Application, stopped: Connection) -> None:
     parent = multiprocessing.parent_process()
     wait([stopped, parent.sentinel] if parent else [stopped])
     for _ in range(40):  # again and again, since a worker that is still starting does not hear it
-        app.release_waiting()
+        app._release_waiting()
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.25)
     os._exit(0)

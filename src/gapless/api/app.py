@@ -4,8 +4,7 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from functools import partial
 
 from starlette.middleware.cors import CORSMiddleware
@@ -27,17 +26,18 @@ _EXPOSED = ("ETag", "Retry-After", "X-Request-Id", "X-Snapshot-At", "Date")
 _EXPOSED_RATE = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
 
 
-def create_app(config: str | os.PathLike[str] = "gapless.toml") -> ASGIApp:
+def create_app(config: str | os.PathLike[str] = "gapless.toml") -> "Application":
     """The API that a configuration file describes, as an ASGI application to run or to mount under a prefix.
 
-    It starts with its lifespan or, where the host passes none on, with its first request.
+    A host passes no lifespan on to what it mounts, so enter it with `async with` in the host's own. Failing that, it
+    starts with its first request.
     """
     settings = read_config(config)
     return Application(settings, partial(_prepared, settings))
 
 
 def _prepared(config: Config) -> Sequencer:
-    sequencer = Sequencer(config)
+    sequencer = Sequencer(config, guest=True)
     try:
         sequencer.prepare()
     except BaseException:
@@ -52,7 +52,7 @@ class Application:
         self._routes = Routes(config)
         self._gate: Gate | None = None
         self._starting = threading.Lock()
-        self._lifespan = Router(lifespan=self._running)
+        self._lifespan = Router(lifespan=lambda _: self)
         self._http: ASGIApp = self._respond
         if config.cors_origins:
             self._http = CORSMiddleware(
@@ -66,7 +66,7 @@ class Application:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._http if scope["type"] == "http" else self._lifespan)(scope, receive, send)
 
-    def release_waiting(self) -> None:
+    def _release_waiting(self) -> None:
         """Answer every long poll now, since the server is about to stop."""
         if self._gate:
             self._gate.waiting.released = True
@@ -91,12 +91,10 @@ class Application:
                 log.error("Cannot start: %s", error)
             return self._gate
 
-    @asynccontextmanager
-    async def _running(self, _: object) -> AsyncIterator[None]:
+    async def __aenter__(self) -> None:
         await asyncio.to_thread(self._start)
-        try:
-            yield
-        finally:
-            if gate := self._gate:
-                self._gate = None
-                await asyncio.to_thread(gate.service.close)
+
+    async def __aexit__(self, *_: object) -> None:
+        if gate := self._gate:
+            self._gate = None
+            await asyncio.to_thread(gate.service.close)

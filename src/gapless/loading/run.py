@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from gapless import apart
 from gapless.config import Config, read_config
 from gapless.errors import ConfigError, GaplessError
 from gapless.loading.formats import read_file
@@ -31,6 +32,7 @@ class LoadResult:
     warnings: tuple[str, ...]
 
 
+@apart.if_open(lambda arguments: read_config(arguments["config"]).source)
 def load(
     file: str | os.PathLike[str],
     table: str,

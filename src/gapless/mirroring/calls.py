@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Literal
 
+from gapless import apart
 from gapless.mirroring.feeds import Recipe
 from gapless.mirroring.job import Job
 from gapless.mirroring.results import MirrorResult, VerifyResult, raise_failures
 from gapless.mirroring.verifying import verify_tables
 
 
+@apart.if_open(itemgetter("dest"))
 def mirror(
     url: str,
     dest: str | os.PathLike[str],
@@ -36,6 +39,7 @@ def mirror(
     return MirrorResult({result.name: result for result in results})
 
 
+@apart.if_open(itemgetter("dest"))
 def verify(url: str, dest: str | os.PathLike[str], *, api_key: str | None = None, repair: bool = False) -> VerifyResult:
     """Catch up, then compare each table that `dest` mirrors from `url` with a fresh read of all its rows.
 

@@ -27,9 +27,11 @@ _RESCANS = 3  # at once in a process, which bounds its memory and leaves connect
 
 
 class Sequencer:
-    def __init__(self, config: Config, *, take_over: bool = False, clock: Clock | None = None) -> None:
+    def __init__(
+        self, config: Config, *, take_over: bool = False, guest: bool = False, clock: Clock | None = None
+    ) -> None:
         self.config = config
-        self.source = open_source(config.source)
+        self.source = open_source(config.source, guest=guest)
         self.store = open_store(config.store, clock)
         self._take_over = take_over
         # On one machine, to start with a configuration is to mean it. Among many, it may be an old server's restart.

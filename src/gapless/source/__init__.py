@@ -7,12 +7,16 @@ from gapless.errors import needs_extra
 from gapless.source.interface import Source
 
 
-def open_source(location: str) -> Source:
-    """Connects on first use."""
+def open_source(location: str, *, guest: bool = False) -> Source:
+    """Connects on first use. `guest` says that this process is another program's."""
     if is_postgres(location):
         with needs_extra("postgres", "A PostgreSQL source"):
             from gapless.source.postgres import PostgresSource
         return PostgresSource(location)
+    if guest:
+        from gapless.source.guest import GuestSource
+
+        return GuestSource(Path(location))
     from gapless.source.sqlite import SqliteSource
 
     return SqliteSource(Path(location))

@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import apsw
 
@@ -27,6 +28,7 @@ class SqliteSource:
         self._file = File(path, self._what, self._open, size=64)
         # data_version means something only from one call to the next on the same connection.
         self._pulse = File(path, self._what, partial(self._open, wait=0), size=1)
+        self._pulsed: tuple[object, str] = None, ""  # that connection, and a name for it
 
     def _open(self, path: Path, wait: float = 2) -> apsw.Connection:
         if not path.is_file():
@@ -68,7 +70,9 @@ class SqliteSource:
 
     def pulse(self) -> object:
         with self._pulse.connection() as db:
-            return db, db.execute("PRAGMA data_version").get
+            if db is not self._pulsed[0]:
+                self._pulsed = db, uuid4().hex
+            return self._pulsed[1], db.execute("PRAGMA data_version").get
 
     def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> SqliteSnapshot:
         for _ in range(3):

@@ -1,0 +1,35 @@
+"""A SQLite source for when Gapless is a guest in another program's process. `gapless.apart` says why."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gapless.apart import Child
+from gapless.errors import GaplessError
+from gapless.source.sqlite import SqliteSource
+
+
+class GuestSource:
+    """Passes every call on to the same source in a child process, which it starts again if that has died."""
+
+    local = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._running: tuple[Child, Any] | None = None
+
+    def __getattr__(self, method: str) -> Any:
+        with self._lock:
+            if not (self._running and self._running[0].alive):
+                child = Child()
+                self._running = child, child.call(SqliteSource, self._path)
+            return getattr(self._running[1], method)
+
+    def close(self) -> None:
+        if self._running:
+            child, source = self._running
+            with suppress(GaplessError):
+                source.close()
+            child.close()

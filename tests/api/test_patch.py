@@ -1,0 +1,106 @@
+import decimal
+import json
+
+import pytest
+
+SETTINGS = """
+[tables.orders]
+owner_column = "shop"
+hidden = ["margin"]
+rename = { note = "memo" }
+deleted_when = "note = 'void'"
+[tables.orders.watermark]
+writable = ["note", "items", "paid", "code"]
+"""
+WRITER = {"owners": {"shop": "a"}, "scopes": ["orders:read", "orders:write"]}
+
+
+def shop(api, unique="UNIQUE", settings=SETTINGS):
+    api.source.execute(
+        "CREATE TABLE orders (id integer PRIMARY KEY, shop text, note text NOT NULL, items integer, paid boolean,"
+        f" code text {unique}, margin text, CHECK (items < 100))",
+        "INSERT INTO orders VALUES (1, 'a', '', 1, false, 'x', 'PRIVATE'), (2, 'b', '', 1, false, 'y', 'PRIVATE')",
+    )
+    return api.serve(settings).key(**WRITER)
+
+
+def patch(api, key, body, row=1):
+    content = body if isinstance(body, str | bytes) else json.dumps(body)
+    return api.http.patch(f"/orders/{row}", content=content, headers={"X-API-Key": key})
+
+
+def test_a_patch_writes_the_source_and_reaches_the_feed(api):
+    key = shop(api)
+    row = patch(api, key, {"memo": "it's 100%", "paid": True, "items": None}).json()
+    assert (row["memo"], row["paid"], row["items"], row["deleted"]) == ("it's 100%", True, None, False)
+    assert api.source.query("SELECT note FROM orders ORDER BY id") == [("it's 100%",), ("",)]
+    assert api.read("/orders", key, updated_after=0)["data"] == [row]
+    assert patch(api, key, {}).json() == row
+
+
+def test_a_refused_patch_changes_nothing_and_quotes_nothing(api):
+    key = shop(api)
+    before = api.source.query("SELECT * FROM orders ORDER BY id")
+    for body in [
+        {"memo": "fine", "items": 100},
+        {"memo": None},
+        {"code": "y"},
+        {"items": 1.5},
+        {"items": True},
+        {"items": -(2**70)},
+        {"paid": 1},
+        {"note": "its source name"},
+        {"id": 5},
+        {"margin": "x"},
+        "{",
+        b"\xff",
+        '{"memo": "\\ud800"}',
+        '{"memo":' + "[" * 65 + "]" * 65 + "}",
+        '{"memo":' + "[" * 100_000,
+    ]:
+        response = patch(api, key, body)
+        assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_request"), body
+        assert "PRIVATE" not in response.text
+    assert patch(api, key, {"memo": "x" * 2**20}).status_code == 413
+    assert patch(api, key, {"memo": "x"}, row=2).status_code == 404
+    assert patch(api, api.key(raw=True), {"memo": "x"}).json()["error"]["code"] == "insufficient_scope"
+    assert api.source.query("SELECT * FROM orders ORDER BY id") == before
+
+
+def test_a_patch_that_soft_deletes_its_row_says_so(api):
+    key = shop(api)
+    assert patch(api, key, {"memo": "void"}).json()["deleted"] is True
+    assert patch(api, key, {"memo": "back"}).status_code == 404
+
+
+def test_the_source_has_the_last_word_on_whose_row_it_is(api):
+    key = shop(api, settings=SETTINGS.replace("hidden", 'poll = "1h"\nhidden'))
+    assert patch(api, key, {"memo": "mine"}).json()["memo"] == "mine"
+    assert api.read("/orders/1", key)["memo"] == "mine"
+
+    api.source.execute("UPDATE orders SET shop = 'b'")
+    assert patch(api, key, {"memo": "no longer"}).status_code == 404
+    assert api.source.query("SELECT note FROM orders WHERE id = 1") == [("mine",)]
+
+
+def test_a_patch_cannot_evict_another_owners_row(sqlite_api):
+    key = shop(sqlite_api, "UNIQUE ON CONFLICT REPLACE")
+    assert patch(sqlite_api, key, {"code": "y"}).status_code == 400
+    assert sqlite_api.source.query("SELECT count(*) FROM orders") == [(2,)]
+
+
+@pytest.mark.parametrize("api", ["postgres"], indirect=True)
+def test_what_was_read_from_postgres_can_be_written_back(api):
+    api.source.execute(
+        "CREATE TABLE orders (id bytea PRIMARY KEY, n numeric, f float8, b bytea, j jsonb, a int[], t timestamptz)",
+        "INSERT INTO orders (id) VALUES ('\\x00ff')",
+    )
+    api.serve('[tables.orders.watermark]\nwritable = ["n", "f", "b", "j", "a", "t"]')
+    key = api.key(raw=True, scopes=["orders:write"])
+    body = (
+        '{"n": 0.12345678901234567890123, "f": "-Infinity", "b": "AQI=", "j": {"k": [1.10]}, "a": [[1], [null]],'
+        ' "t": "2026-01-02T03:04:05Z"}'
+    )
+    row, sent = (json.loads(text, parse_float=decimal.Decimal) for text in (patch(api, key, body, "AP8=").text, body))
+    assert {field: row[field] for field in sent} == sent
+    assert patch(api, key, {"t": "soon"}, "AP8=").status_code == 400

@@ -1,0 +1,103 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from support.site import eventually
+
+SECRET = "thirty-two bytes or more of shared secret"
+SETTINGS = """
+[auth.jwt]
+{method}
+audience = "mail"
+issuer = "login"
+owners = {{ user_id = "uid" }}
+scopes = ["mail:read", "plans:read"]
+[tables.mail]
+owner_column = "user_id"
+[tables.mail.watermark]
+[tables.plans.watermark]
+"""
+
+
+def post_office(api, method):
+    api.source.execute(
+        "CREATE TABLE mail (id integer PRIMARY KEY, user_id integer)",
+        "INSERT INTO mail VALUES (1, 7), (2, 8), (3, 7)",
+        "CREATE TABLE plans (id integer PRIMARY KEY)",
+    )
+    api.serve(SETTINGS.format(method=method))
+
+
+def bearer(key=SECRET, algorithm="HS256", kid=None, **claims):
+    claims = {"sub": "s", "uid": 7, "aud": "mail", "iss": "login", "exp": time.time() + 600, **claims}
+    present = {name: value for name, value in claims.items() if value is not None}
+    return {"Authorization": f"Bearer {jwt.encode(present, key, algorithm, {'kid': kid} if kid else None)}"}
+
+
+@pytest.fixture
+def key_server():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.requests += 1
+            public = {
+                kid: jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) for kid, key in server.keys.items()
+            }
+            self.send_response(200 if public else 502)
+            self.end_headers()
+            self.wfile.write(json.dumps({"keys": [{**jwk, "kid": kid} for kid, jwk in public.items()]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.keys, server.requests = {}, 0
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_token_reads_its_owners_rows_and_is_counted_by_its_subject(sqlite_api):
+    api = sqlite_api
+    post_office(api, f'secret = "{SECRET}"')
+    first = api.get("/mail", None, bearer(), updated_after=0, limit=1)
+    renewed = api.get("/mail", None, bearer(jti="2"), updated_after=0, starting_after=first.json()["next_cursor"])
+    other = api.get("/mail", None, bearer(sub="t", uid="8"))
+    assert [[row["id"] for row in r.json()["data"]] for r in (first, renewed, other)] == [[1], [3], [2]]
+    assert [r.headers["X-RateLimit-Remaining"] for r in (first, renewed, other)] == ["2499", "2498", "2499"]
+
+
+def test_a_token_fails_closed(sqlite_api):
+    api = sqlite_api
+    post_office(api, f'secret = "{SECRET}"')
+    for claims in ({"exp": None}, {"exp": 1}, {"exp": "x"}, {"sub": None}, {"aud": None}, {"iss": "x"}, {"nbf": 2e10}):
+        assert api.get("/mail", None, bearer(**claims)).status_code == 401, claims
+    assert api.get("/mail", "a.b.c").status_code == 401
+    for claim in (None, [7], True):
+        assert [api.get(path, None, bearer(uid=claim)).status_code for path in ("/mail", "/plans")] == [403, 403]
+
+
+def test_signing_keys_are_cached_and_follow_a_rotation(sqlite_api, key_server):
+    api = sqlite_api
+    post_office(api, f'jwks_url = "http://127.0.0.1:{key_server.server_port}/jwks.json"')
+    old, new = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+
+    def status(key, kid, algorithm="ES256"):
+        return api.get("/mail", None, bearer(key, algorithm, kid, jti=str(time.time()))).status_code
+
+    assert status(old, "old") == 503
+    key_server.keys, key_server.requests = {"old": old}, 0
+    assert [status(old, "old"), status(old, "old"), status(old, None)] == [200] * 3 and key_server.requests == 1
+    assert [status(new, "old"), status(SECRET, "old", "HS256"), status(new, "new")] == [401] * 3
+
+    key_server.keys = {"new": new}
+
+    def rotated():
+        assert status(new, "new") == 200
+
+    eventually(rotated)
+    assert status(old, "old") == 401

@@ -1,0 +1,109 @@
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gapless.api import waiting
+from support.site import eventually
+
+SETTINGS = """
+[tables.tasks]
+category = "work"
+owner_column = "team"
+[tables.tasks.watermark]
+[tables.tasks.position]
+"""
+GRANTS = {"owners": {"team": "red"}, "categories": ["work"], "scopes": ["tasks:read"]}
+
+
+def board(api):
+    api.source.execute("CREATE TABLE tasks (id integer PRIMARY KEY, team text)", "INSERT INTO tasks VALUES (1, 'red')")
+    return api.serve(SETTINGS).key("red", **GRANTS)
+
+
+def idle_requests(api, key):
+    """For each style, a request that would report nothing."""
+    page = api.read("/tasks", key, updated_after=0)
+    [table] = api.read("/v1/changes", key, since=api.ago(days=1))
+    return [
+        ("/tasks", {"updated_after": page["watermark"], "checkpoint": page["checkpoint"]}),
+        ("/v1/me/tasks/changes", {"since": api.read("/v1/me/tasks/items", key)["next_since"]}),
+        ("/v1/changes", {"since": table["last_sync_at"]}),
+    ]
+
+
+def until_waiting(api, count):
+    def check():
+        assert api.app._gate.waiting._per_key.total() == count
+
+    eventually(check)
+
+
+@pytest.fixture
+def hold():
+    """Sends long polls, and returns their futures once the server holds them."""
+    with ThreadPoolExecutor(3) as threads:
+
+        def send(api, key):
+            held = [threads.submit(api.get, path, key, wait=50, **params) for path, params in idle_requests(api, key)]
+            until_waiting(api, 3)
+            return held
+
+        yield send
+
+
+def test_each_style_wakes_for_its_own_owner_alone(api, hold):
+    held = hold(api, board(api))
+    api.source.execute("INSERT INTO tasks VALUES (2, 'blue')")
+    api.read("/tasks/2", api.key(raw=True))
+    assert not any(request.done() for request in held)
+
+    api.source.execute("DELETE FROM tasks WHERE id = 1")
+    watermark, position, tables = (request.result(30).json() for request in held)
+    assert [(row["id"], row["deleted"]) for row in watermark["data"]] == [(1, True)]
+    assert (position["data"]["deleted"], [table["table_name"] for table in tables]) == ([1], ["tasks"])
+
+
+def test_a_wait_that_runs_out_reports_nothing(api):
+    key = board(api)
+    watermark, position, tables = (api.read(path, key, wait=0.2, **params) for path, params in idle_requests(api, key))
+    assert (watermark["data"], position["data"]["updated"], tables) == ([], [], [])
+
+
+@pytest.mark.parametrize(
+    ("change", "statuses"), [({"disabled": True}, [401, 401, 403]), ({"scopes": []}, [403, 403, None])]
+)
+def test_a_wait_ends_when_its_key_loses_access(sqlite_api, hold, change, statuses):
+    held = hold(sqlite_api, board(sqlite_api))
+    sqlite_api.update_key("red", **change)
+    assert [
+        status and request.result(30).status_code for status, request in zip(statuses, held, strict=True)
+    ] == statuses
+    sqlite_api.app._release_waiting()
+
+
+def test_an_expiry_ends_the_wait(sqlite_api, hold):
+    held = hold(sqlite_api, board(sqlite_api))
+    sqlite_api.sequencer.passes["tasks"].expire(wait=10)
+    assert [request.result(30).status_code for request in held] == [400, 400, 200]
+
+
+def test_waits_hold_no_thread_are_limited_and_end_when_their_clients_leave(sqlite_api, monkeypatch):
+    api, key = sqlite_api, board(sqlite_api)
+    monkeypatch.setattr(waiting, "MAX_WAITING_PER_KEY", 100)
+    path, params = idle_requests(api, key)[1]
+    threads = threading.active_count()
+    clients = [socket.create_connection(("127.0.0.1", api.http.base_url.port)) for _ in range(100)]
+    for client in clients:
+        client.sendall(
+            f"GET {path}?wait=60&since={params['since']} HTTP/1.1\r\nHost: x\r\nX-API-Key: {key}\r\n\r\n".encode()
+        )
+    until_waiting(api, 100)
+    assert threading.active_count() < threads + 20
+    assert api.get(path, key, wait=1, **params).json()["error"]["code"] == "rate_limited"
+    assert api.get(path, key, **params).status_code == 200
+
+    for client in clients:
+        client.close()
+    until_waiting(api, 0)
