@@ -1,11 +1,12 @@
 """The `gapless` command: its subcommands, and how a failure becomes a message and an exit code."""
 
+import gc
 import sys
 from typing import Annotated
 
 import typer
 
-from gapless.cli import init, key, load, mirror, serve
+from gapless.cli import demo, init, key, load, mirror, serve
 from gapless.cli.common import say
 from gapless.errors import GaplessError
 
@@ -17,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(epilog="Example: gapless demo --keep")(demo.demo)
 app.command(epilog="Example: gapless init postgresql://app@localhost/shop")(init.init)
 app.command(epilog="Example: gapless serve --host 0.0.0.0 --workers 4")(serve.serve)
 app.add_typer(key.app, name="key")
@@ -46,6 +48,8 @@ def _options(
 
 
 def main() -> None:
+    # Rows pass through as many small objects with no cycles, which the collector would otherwise search all the time.
+    gc.set_threshold(20_000)
     try:
         app(prog_name="gapless")
     except GaplessError as error:
@@ -54,3 +58,5 @@ def main() -> None:
     except OSError as error:
         say(f"Error: {error}")
         sys.exit(GaplessError.exit_code)
+    finally:
+        gc.freeze()  # spares the exit a search of every module: a tenth of a short command's time

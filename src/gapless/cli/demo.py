@@ -1,0 +1,22 @@
+"""`gapless demo`."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    keep: Annotated[bool, typer.Option("--keep", help="Stay up afterwards, and print requests to try.")] = False,
+) -> None:
+    """Copy a busy sample database with Gapless and with an updated_at poller, and count each copy's wrong rows.
+
+    It takes about 20 seconds, uses a temporary folder, and exits 0 only if the Gapless copy is exact.
+    """
+    for name in ("SIGTERM", "SIGHUP"):  # these too must remove the folder
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    from gapless.demo.show import run
+
+    if not run(keep=keep):
+        raise typer.Exit(1)

@@ -1,0 +1,101 @@
+"""Sets up the shop, its server and both copies in a temporary folder, and keeps them all at work."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gapless import keys
+from gapless.config import read_config
+from gapless.db.sqlite import translating
+from gapless.demo import score, shop
+from gapless.demo.poller import Poller
+from gapless.demo.server import serving
+from gapless.mirroring import mirror
+from gapless.store import open_store
+
+POLL_EVERY = 1.0  # seconds, for the mirror and the poller alike
+
+
+class Stage:
+    def __init__(self, folder: Path, url: str, secrets: dict[str, str]) -> None:
+        self.folder, self.url, self.secrets = folder, url, secrets
+        self.source, self.copy = folder / "shop.db", folder / "copy.db"
+        self.writers = shop.Writers(self.source)
+        self.mirrored = 0  # rows added, changed or removed
+        self._pollers = {table: Poller(self.source, table) for table in shop.STYLES}
+
+    def mirror(self) -> None:
+        """Given only the server's root, the mirror takes each table in the one style that the demo gives it."""
+        result = mirror(self.url, self.copy, api_key=self.secrets["warehouse"])
+        self.mirrored += result.added + result.changed + result.removed
+
+    def poll(self) -> None:
+        for poller in self._pollers.values():
+            poller.poll()
+
+    def busy(self, pause: float = 0) -> AbstractContextManager[threading.Event]:
+        """Write and copy in the background, with this pause between writes. A failure sets the event."""
+        writing = [(writer, pause) for writer in self.writers.all()]
+        return _repeating([*writing, (self.mirror, POLL_EVERY), (self.poll, POLL_EVERY)])
+
+    def scores(self) -> Iterator[score.Score]:
+        for table, poller in self._pollers.items():
+            truth = score.read(self.source, f"SELECT * FROM {table} WHERE deleted_at IS NULL")
+            ours = score.read(self.copy, f"SELECT * FROM {table}")
+            yield score.Score(table, len(truth), score.compare(truth, ours), score.compare(truth, poller.rows))
+
+
+@contextmanager
+def set_up() -> Iterator[Stage]:
+    with TemporaryDirectory(prefix="gapless-demo-") as name, translating("the demo's database"):
+        folder = Path(name)
+        shop.create(folder / "shop.db")
+        (folder / "gapless.toml").write_text(files(__package__).joinpath("gapless.toml").read_text())
+        secrets = _create_keys(folder / "gapless.toml")
+        with serving(folder) as url:
+            yield Stage(folder, url, secrets)
+
+
+def _create_keys(path: Path) -> dict[str, str]:
+    config = read_config(path)
+    with closing(open_store(config.store)) as store:
+        made = [
+            keys.create(store, config, "warehouse", raw=True),
+            keys.create(store, config, "console", raw=True),
+            keys.create(
+                store,
+                config,
+                "acme",
+                owners={"customer": "acme"},
+                scopes=["messages:read", "orders:read"],
+                categories=["operations"],
+                rate_limit=keys.DEFAULT_RATE_LIMIT,
+            ),
+        ]
+    return {key.name: secret for key, secret in made}
+
+
+@contextmanager
+def _repeating(steps: list[tuple[Callable[[], None], float]]) -> Iterator[threading.Event]:
+    """Repeat each step after its pause, in a thread of its own. A failure stops all, and is raised after the block."""
+    stop = threading.Event()
+
+    def repeat(step: Callable[[], None], pause: float) -> None:
+        try:
+            while not stop.wait(pause):
+                step()
+        finally:
+            stop.set()
+
+    with ThreadPoolExecutor(len(steps)) as threads:
+        try:
+            running = [threads.submit(repeat, step, pause) for step, pause in steps]
+            yield stop
+        finally:
+            stop.set()
+    for thread in running:
+        thread.result()
