@@ -1,0 +1,61 @@
+import pytest
+
+from gapless import ConfigError
+from gapless.config import read_config
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_(text, encoding="utf-8"):
+        (tmp_path / "gapless.toml").write_bytes(f'source = "app.db"\n{text}'.encode(encoding))
+        return read_config(tmp_path / "gapless.toml")
+
+    return read_
+
+
+def test_defaults_follow_the_api_name_and_paths_follow_the_file(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHELF", "books")
+    config = read('[tables.a]\r\napi_name = "${SHELF}"\r\n[tables.a.watermark]\r\n[tables.a.position]', "utf-8-sig")
+    table = config.tables["a"]
+    assert (config.source, config.store) == (str(tmp_path / "app.db"), str(tmp_path / "gapless-store"))
+    assert (table.watermark.path, table.position.path, table.position.object) == ("/books", "/v1/me/books", "books")
+    assert (config.snapshot_ttl, table.retention) == (3600, 45 * 86400)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('snapshot_tll = "1h"', "Did you mean 'snapshot_ttl'"),
+        ("[tables.a.watermark]\nWritable = []", "Did you mean 'writable'"),
+        ("[tables.billing.invoices]", '[tables."billing.invoices"]'),
+        ("snapshot_ttl = 60", "duration"),
+        ('[tables.a]\npoll = "0s"', "[tables.a]"),
+        ('[tables.a]\nfilters = "x"', "`filters`"),
+        ('store = "${NOT_SET_ANYWHERE}"', "Export NOT_SET_ANYWHERE"),
+        ('store = "mysql://me:hunter2@db"', "neither a path nor"),
+        ("[tables\n", "line 2"),
+        ("x = " + "[" * 5000, "Cannot read"),
+        ('cors_origins = ["https://a.example/"]', "not an origin"),
+        ('[auth.jwt]\nsecret = "hunter2"', "audience"),
+        ('[auth.jwt]\nsecret = "hunter2"\naudience = "a"', "32 bytes"),
+        ('[auth.jwt]\naudience = "a"', "either `secret` or `jwks_url`"),
+        ('[tables.a]\ncategory = "raw"', "reserved"),
+        ('[tables.a]\ncolumns = ["x"]\nhidden = ["y"]', "both `columns` and `hidden`"),
+        ('[tables.a]\nshared = true\nowner_column = "x"', "`shared`"),
+        ('[tables.a]\nhidden = ["x"]\nfilters = ["x"]', "does not publish"),
+        ('[tables.a]\nfilters = ["limit"]', "rename"),
+        ('[tables.a]\nowner_column = "x.y"\n[tables.a.watermark]\nwritable = ["x"]', "cannot be writable"),
+        ('[tables.a]\n[tables.b]\napi_name = "a"', "both have the api_name"),
+        ('[tables.a.watermark]\n[tables.b.position]\nname = "a"', "both have the name"),
+        ('[tables.a.watermark]\npath = "a"', "malformed"),
+        ('[tables.a.watermark]\npath = "/v1/changes"', "claimed by both"),
+        ('[tables.a.watermark]\npath = "/_gapless/a"', "is below"),
+        ('[tables.a.watermark]\n[tables.b.watermark]\npath = "/a/b"', "is below"),
+        ('[tables.a.position]\nlist_name = "changes"', "claimed by both"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_setting_is_refused_with_the_way_out(read, text, said):
+    with pytest.raises(ConfigError) as refusal:
+        read(text)
+    assert said in str(refusal.value) and "hunter2" not in str(refusal.value)

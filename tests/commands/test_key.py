@@ -1,0 +1,48 @@
+import re
+
+from support.site import eventually
+
+
+def test_a_key_from_creation_to_deletion(sqlite_site, tmp_path):
+    site = sqlite_site
+    site.source.execute("CREATE TABLE t (id integer PRIMARY KEY)")
+    site.configure("[tables.t.watermark]").start()
+    created = site.run("key", "create", "acme\x1b[2J", "--expires", "2999-01-31")
+    secret, name = created.stdout.removesuffix("\n"), "acme\x1b[2J"
+    assert re.fullmatch(r"gl_[\w-]{43}", secret) and "can read nothing" in created.stderr
+    assert not any(secret.encode() in file.read_bytes() for file in (tmp_path / "gapless-store").iterdir())
+
+    def answers(status):
+        def check():
+            assert site.get("/t", secret).status_code == status
+
+        eventually(check, 5)
+
+    answers(403)
+    assert site.run("key", "update", name, "--scope", "t:read", "--rate-limit", "999").stderr == ""
+    answers(200)
+    site.run("key", "disable", name)
+    answers(401)
+    listed = site.run("key", "list").stdout.splitlines()[1].split()
+    assert listed == ["acme\\x1b[2J", "transformed", "disabled", "-", "t:read", "999", "2999-01-31T00:00:00Z"]
+    site.run("key", "enable", name)
+    answers(200)
+    site.run("key", "delete", name)
+    answers(401)
+
+
+def test_bad_arguments_make_no_key(sqlite_site):
+    site = sqlite_site.configure("[tables.orders]")
+    site.key(name="acme")
+    for args, said in [
+        (("create", "acme"), "already"),
+        (("create", "b", "--table", "order"), "Did you mean 'orders'"),
+        (("create", "b", "--scope", "orders"), "NAME:read"),
+        (("create", "b", "--owner", "7"), "COLUMN=VALUE"),
+        (("create", "b", "--type", "raw", "--owner", "a=7"), "raw key"),
+        (("create", "b", "--expires", "soon"), "--expires"),
+        (("create", "b", "--rate-limit", "0"), "--rate-limit"),
+        (("disable", "acmee"), "Did you mean 'acme'"),
+    ]:
+        assert said in site.run("key", *args, code=2).stderr
+    assert len(site.run("key", "list").stdout.splitlines()) == 2
