@@ -1,6 +1,7 @@
 """The application: writers whose transactions overlap, and end in the order that the seed chooses."""
 
 import sqlite3
+import zlib
 
 import psycopg
 
@@ -15,6 +16,7 @@ class Application:
         self.source, self.judge, self.random = source, judge, random
         self.engine = source.engine
         self.tables = TABLES  # those that it may touch
+        self.checksum = 0  # of every statement so far, which shows that a replay took the same steps
         self._at_once = writes.LANES if overlap and self.engine == "postgres" else 1
         self._open = {}  # for each lane in a transaction, how many savepoints it has
         source.execute(*writes.SCHEMA)
@@ -46,6 +48,7 @@ class Application:
     def execute(self, *statements, lane=0):
         for statement in statements:
             self.judge.note(f"lane {lane}: {statement}")
+            self.checksum = zlib.crc32(f"{lane} {statement}".encode(), self.checksum)
             try:
                 self._writers[lane % self._at_once].execute(statement)
             except (sqlite3.Error, psycopg.Error) as error:

@@ -4,6 +4,7 @@ One thread takes every step, so the source's state at each request is known exac
 again. What the servers and the mirror do in the background is not under the seed's control.
 """
 
+import math
 import time
 from random import Random
 
@@ -33,28 +34,32 @@ class Torture:
         self._foreign_commits = None
 
     def run(self, seconds=0):
-        """Rounds of every upset once, in any order, until the time is up. Returns the figures."""
+        """Every upset once, and then more until the time is up. Returns the figures."""
         began = time.monotonic()
         try:
             self.servers.start()
             self.recover(self.judge.heals_itself)
             self._round()
-            while time.monotonic() - began < seconds:
-                self._round()
+            while time.monotonic() < began + seconds:
+                self._round(until=began + seconds)
         except ViolationError as violation:
             violation.add_note(f"Seed {self.seed}, step {self.judge.tally['steps']}. The last events:")
             violation.add_note("\n".join(self.judge.journal))
             violation.add_note(f"The servers' logs end:\n{self.servers.logs()[-3000:]}")
             raise
-        return {"seed": self.seed, "seconds": round(time.monotonic() - began), **dict(sorted(self.judge.tally.items()))}
+        figures = {"seed": self.seed, "checksum of the writes": self.app.checksum}
+        return {**figures, "seconds": round(time.monotonic() - began), **dict(sorted(self.judge.tally.items()))}
 
-    def _round(self):
+    def _round(self, until=math.inf):
+        """Each upset in any order. Then the application rests, and every client catches up."""
         self.servers.start_mirror()
         for upset in self.random.sample(UPSETS, len(UPSETS)):
             self.play()
             self.judge.note(f"UPSET {upset.__name__}")
             self.judge.tally[f"upset: {upset.__name__}"] += 1
             upset(self)
+            if time.monotonic() > until:
+                break
         self.app.end_all()
         for client in self.clients:
             while not client.turn(limit=100):

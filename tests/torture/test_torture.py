@@ -22,7 +22,7 @@ def test_every_guarantee_holds(kind, make_database, request, tmp_path):
     store_url = make_database("postgres").url if kind == "two_servers" else None
 
     with closing(Deployment(tmp_path, source, cluster, store_url)) as servers:
-        torture = Torture(source, servers, SEED, stretch=100 if MINUTES else 16, pace=PACE)
+        torture = Torture(source, servers, SEED, stretch=70 if MINUTES else 16, pace=PACE)
         with closing(torture.app):
             figures = torture.run(MINUTES * 60)
 
