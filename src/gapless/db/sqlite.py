@@ -1,14 +1,18 @@
 """Connecting to SQLite."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import apsw
 
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
+
+_VALUES_PER_STATEMENT = 500
 
 
 def connect(path: str | Path, *, create: bool = False, wait: float = 5) -> apsw.Connection:
@@ -31,6 +35,18 @@ def transaction(db: apsw.Connection, *, write: bool = False) -> Iterator[apsw.Co
     finally:
         if db.in_transaction:  # a full disk or an I/O error has rolled back already
             db.execute("ROLLBACK")
+
+
+def insert_rows(db: apsw.Connection, insert: str, rows: Sequence[Sequence[Any]]) -> None:
+    """Run `insert` with these rows as its VALUES: many to a statement, since much of the cost is for each execution."""
+    if not rows:
+        return
+    width = len(rows[0])
+    size, marks = max(_VALUES_PER_STATEMENT // width, 1), f"({','.join('?' * width)})"
+    if grouped := len(rows) - len(rows) % size:
+        values = chain.from_iterable(rows[:grouped])
+        db.executemany(f"{insert} VALUES {','.join([marks] * size)}", zip(*[values] * (size * width), strict=True))
+    db.executemany(f"{insert} VALUES {marks}", rows[grouped:])
 
 
 def translate(error: apsw.Error | OSError, what: str) -> GaplessError:

@@ -10,7 +10,7 @@ from itertools import filterfalse, islice
 from gapless.loading.kinds import INT64, MOMENTS, NUMBERS, Kind
 from gapless.loading.options import Options
 from gapless.loading.sheet import Field, Sheet, shown
-from gapless.loading.spelling import DATE_FORMATS, ISO_DATE, MISSING, CodeError, Spelling
+from gapless.loading.spelling import DATE_FORMATS, ISO_DATE, MISSING, PLAIN_INTEGER, CodeError, Spelling
 from gapless.loading.values import fits_float
 
 _SAMPLE = 200
@@ -62,7 +62,7 @@ class Judge:
     def _numbers(self, is_key: bool) -> Kind | None:
         spelling = self.spelling(Kind.DECIMAL)
         kind = Kind.INTEGER
-        for text in self._values():
+        for text in filterfalse(PLAIN_INTEGER.fullmatch, self._values()):
             try:
                 number = spelling.number(text)
             except CodeError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import IO, Any
 
 from msgspec import msgpack
@@ -57,8 +57,9 @@ class Sheet:
         while batch := list(islice(rows, wanted)):
             start, width = self._spool.tell(), len(self.fields)
             lines, cells = zip(*batch, strict=True)
-            whole = (row if len(row) == width else [*row, *[None] * (width - len(row))] for row in cells)
-            for each, column in zip(self.fields, zip(*whole, strict=True), strict=True):
+            if min(map(len, cells)) < width:
+                cells = tuple([*row, *[None] * (width - len(row))] for row in cells)
+            for each, column in zip(self.fields, zip(*cells, strict=True), strict=True):
                 each.extents[len(self._batches)] = self._write(column)
                 each.has_commas = each.has_commas or "," in "".join(filter(None, column))
             self._batches.append(self._write(lines))
@@ -77,7 +78,7 @@ class Sheet:
         """A field's values in the order of the file, without nulls and without most repeats."""
         seen: set[str | None] = {None}
         for extent in of.extents.values():
-            fresh = [text for text in dict.fromkeys(self._read(extent)) if text not in seen]
+            fresh = dict.fromkeys(filterfalse(seen.__contains__, self._read(extent)))
             yield from fresh
             if len(seen) < _REMEMBERED and extent[1] < _BATCH_BYTES // 10:
                 seen.update(fresh)

@@ -15,7 +15,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "\\n", "nan"})
 ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 # The plain forms are most of any export, and take a short cut.
-_PLAIN_INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
+PLAIN_INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
 _PLAIN_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,17}|0)\.[0-9]{1,30}")
 _PLAIN_TIMESTAMP = re.compile(ISO_DATE.pattern + r"[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?Z?")
 _CODE = re.compile(r"-?0[0-9].*|\+[0-9 ]+|[0-9]+[eE][0-9]+")  # 00601, +4930123456, 12E3
@@ -51,7 +51,7 @@ class Spelling:
 
     def number(self, text: str) -> int | Decimal:
         """An int if it is written as one."""
-        if _PLAIN_INTEGER.fullmatch(text):
+        if PLAIN_INTEGER.fullmatch(text):
             return int(text)
         if (self.decimal == "." and _PLAIN_DECIMAL.fullmatch(text)) or _NOT_FINITE.fullmatch(text):
             return Decimal(text)

@@ -8,7 +8,7 @@ from typing import Any
 import apsw
 
 from gapless.db import quote
-from gapless.db.sqlite import connect, translating
+from gapless.db.sqlite import connect, insert_rows, translating
 from gapless.loading.kinds import Column, Kind, Table
 from gapless.loading.targets.base import Batches, Target, broken_rule, not_a_table
 
@@ -70,7 +70,7 @@ class SqliteTarget(Target):
         columns = ", ".join(f"c{n} {declared}" for n, declared in enumerate(types))
         self._db.execute(f"BEGIN; CREATE TABLE {self._stage} (line INTEGER PRIMARY KEY, {columns})")
         for batch in batches:
-            self._db.executemany(f"INSERT INTO {self._stage} VALUES (?{', ?' * len(types)})", batch)
+            insert_rows(self._db, f"INSERT OR FAIL INTO {self._stage}", batch)
         if key := [f"c{n}" for name in table.key for n, column in enumerate(table.columns) if column.name == name]:
             self._db.execute(f"CREATE INDEX temp.gapless_stage_key ON gapless_stage ({', '.join(key)})")
         self._db.execute("COMMIT")

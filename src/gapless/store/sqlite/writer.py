@@ -7,6 +7,7 @@ from typing import Any
 import apsw
 import msgspec
 
+from gapless.db.sqlite import insert_rows
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.sqlite.view import VERSION, read_state
 
@@ -21,11 +22,12 @@ class SqliteWriter:
         self.state = read_state(db)
 
     def current(self, keys: Sequence[bytes]) -> list[Version]:
-        if not keys:
+        current = "versions INDEXED BY by_key WHERE replaced IS NULL"
+        # A first read usually goes in the order of the keys, and then one look-up answers for a whole batch.
+        if not keys or not self._db.execute(f"SELECT 1 FROM {current} AND key >= ? LIMIT 1", (min(keys),)).get:
             return []
         found = self._db.execute(
-            f"SELECT {VERSION} FROM carray(?) CROSS JOIN versions INDEXED BY by_key ON key = value AND replaced IS NULL",
-            (apsw.carray(tuple(keys)),),
+            f"SELECT {VERSION} FROM carray(?) CROSS JOIN {current} AND key = value", (apsw.carray(tuple(keys)),)
         )
         return list(starmap(Version, found))
 
@@ -49,9 +51,9 @@ class SqliteWriter:
 
     def append(self, versions: Sequence[NewVersion]) -> None:
         if versions:
-            width = len(versions[0])
-            facets = "".join(f", f{facet}" for facet in range(width - len(Version._fields)))
-            self._db.executemany(f"INSERT INTO versions ({VERSION}{facets}) VALUES ({','.join('?' * width)})", versions)
+            facets = "".join(f", f{facet}" for facet in range(len(versions[0]) - len(Version._fields)))
+            # OR FAIL needs no journal for each statement: a failure rolls the whole pass back anyway.
+            insert_rows(self._db, f"INSERT OR FAIL INTO versions ({VERSION}{facets})", versions)
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         self._db.execute(
