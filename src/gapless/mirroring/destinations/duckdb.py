@@ -108,12 +108,15 @@ class DuckDB(FileDestination):
                 items = [None if item is None else str(item) for item in items]
             arrays.append(msgspec.json.encode(items).decode())
             element = self.column_type(column) if column.kind in ("integer", "float", "boolean") else "VARCHAR"
-            value = f"unnest(from_json_strict(${number}, '[\"{element}\"]'))"
+            value = f"unnest(from_json_strict(a{number}, '[\"{element}\"]'))"
             selected.append(f"from_base64({value})" if column.kind == "bytes" else value)
         size, rows = sum(map(len, arrays)), len(values[0])
         vector = size * _VECTOR_ROWS // max(rows, 100)  # DuckDB's operators each hold this many rows at once
         self._allow_memory(_MEMORY + _MEMORY_PER_COLUMN * len(values) + max(16 * size, 6 * vector))
-        self.query(f"INSERT INTO {quote(table)} ({names(shape.columns)}) SELECT {', '.join(selected)}", *arrays)
+        # From a row and not as constants, which the planner would parse into values one by one.
+        row = ", ".join(f"${number} AS a{number}" for number in range(1, len(arrays) + 1))
+        rows_of = f"SELECT {', '.join(selected)} FROM (SELECT {row})"
+        self.query(f"INSERT INTO {quote(table)} ({names(shape.columns)}) {rows_of}", *arrays)
 
     def describe(self, table: str) -> tuple[str, list[str]] | None:
         here = "database_name = current_database() AND schema_name = current_schema()"
