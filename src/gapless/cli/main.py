@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gapless.cli import demo, init, key, load, mirror, serve
+from gapless.cli import demo, init, key, load, mirror, serve, status
 from gapless.cli.common import say
 from gapless.errors import GaplessError
 
@@ -22,6 +22,7 @@ app.command(epilog="Example: gapless demo --keep")(demo.demo)
 app.command(epilog="Example: gapless init postgresql://app@localhost/shop")(init.init)
 app.command(epilog="Example: gapless serve --host 0.0.0.0 --workers 4")(serve.serve)
 app.add_typer(key.app, name="key")
+app.command(epilog="Example: gapless status --json")(status.status)
 app.command(epilog="Example: gapless rescan orders")(serve.rescan)
 app.command(epilog="Example: gapless expire orders")(serve.expire)
 app.command(epilog="Example: gapless uninstall")(serve.uninstall)
