@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test torture lint constraints bench
+.PHONY: docs install demo test torture lint constraints bench
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv; }
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
 	touch $@
 
 demo: install
@@ -42,3 +42,6 @@ bench: install .venv-bench/installed
 constraints:
 	$(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \
 		--all-extras --group dev pyproject.toml --output-file constraints.txt
+
+docs: install
+	PYTHONPATH=tests $(BIN)/python tests/manual/test_reference.py

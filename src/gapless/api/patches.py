@@ -1,7 +1,10 @@
 """The body of a PATCH: its limits, and whether its values suit their columns."""
 
+import re
 from base64 import b64decode
+from contextlib import suppress
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -15,6 +18,8 @@ MAX_BODY = 2**20
 MAX_DEPTH = 64
 
 decode = msgspec.json.Decoder(float_hook=Decimal).decode
+
+_TOKENS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([][{}])', re.DOTALL)  # a string, or a bracket outside of one
 
 _NUMBER = (int, Decimal), "a number"
 _ACCEPTED: dict[ColumnType, tuple[tuple[type, ...], str]] = {
@@ -33,22 +38,13 @@ async def read_body(request: Request) -> dict[str, Any]:
         body += chunk
         if len(body) > MAX_BODY:
             raise RefusalError(413, "invalid_request", f"The body is larger than {MAX_BODY} bytes.")
-    too_deep = RefusalError(400, "invalid_request", f"The body is nested more than {MAX_DEPTH} levels deep.")
-    try:
-        document = decode(body)
-    except RecursionError:
-        raise too_deep from None
-    except (ValueError, ArithmeticError):
-        document = None
-    if not isinstance(document, dict):
-        raise RefusalError(400, "invalid_request", "The body must be a JSON object of the columns to change.")
-    level: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
-        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inside if isinstance(item, dict | list)]
-    if level:
-        raise too_deep
-    return document
+    brackets = b"".join(_TOKENS.findall(body))
+    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
+        raise RefusalError(400, "invalid_request", f"The body is nested more than {MAX_DEPTH} levels deep.")
+    with suppress(ValueError, ArithmeticError):
+        if isinstance(document := decode(body), dict):
+            return document
+    raise RefusalError(400, "invalid_request", "The body must be a JSON object of the columns to change.")
 
 
 def values_for(document: dict[str, Any], table: Table, layout: Layout) -> dict[str, Any]:

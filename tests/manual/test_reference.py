@@ -1,0 +1,71 @@
+"""The references keep up with the code. `make docs` runs this file to write docs/commands.md anew."""
+
+import subprocess
+from pathlib import Path
+
+import msgspec
+import typer
+
+import gapless
+from gapless import config
+from gapless.cli.main import app
+from support.site import GAPLESS
+
+DOCS = Path(__file__).parents[2] / "docs"
+HEAD = """\
+# Commands
+
+Generated from `--help` by `make docs`. Results go to stdout; progress and messages go to stderr. Server-side commands
+work whether or not a server is running. `gapless --install-completion` sets up your shell.
+
+| Exit code | Means |
+|---|---|
+| 0 | Success. |
+| 1 | Checked, and it is wrong (`verify`, `status`). |
+| 2 | Bad usage or configuration. |
+| 3 | A failure. |
+| 75 | Try again later. |
+"""
+
+
+def helps(command=None, parent=None, name="gapless"):
+    command = command or typer.main.get_command(app)
+    context = command.make_context(name, [], parent, resilient_parsing=True, terminal_width=110)
+    yield context.command_path, context.get_help()
+    for child in getattr(command, "commands", {}):
+        yield from helps(command.commands[child], context, child)
+
+
+def reference():
+    return HEAD + "".join(f"\n## {path}\n\n```text\n{text}\n```\n" for path, text in helps())
+
+
+def test_the_command_reference_is_what_help_prints():
+    assert (DOCS / "commands.md").read_text() == reference(), "run `make docs`"
+
+
+def test_every_command_has_an_example():
+    assert [path for path, text in helps() if "Example" not in text] == []
+
+
+def test_version_and_completion_work():
+    def output(*args, **env):
+        return subprocess.run([*GAPLESS, *args], env=env, capture_output=True, text=True, check=True).stdout.split()
+
+    assert output("--version")[0] == "gapless"
+    assert output(_GAPLESS_COMPLETE="complete_bash", COMP_WORDS="gapless key d", COMP_CWORD="2") == [
+        "disable",
+        "delete",
+    ]
+
+
+def test_every_setting_and_public_name_is_documented():
+    models = (config.Config, config.Table, config.WatermarkFeed, config.PositionFeed, config.Jwt)
+    settings = {field.name for model in models for field in msgspec.structs.fields(model)}
+    sections = {"auth", "tables", "watermark", "position"}
+    assert {name for name in settings if f"`{name}`" not in (DOCS / "configuration.md").read_text()} == sections
+    assert all(getattr(gapless, name) and f"`{name}" in (DOCS / "python.md").read_text() for name in gapless.__all__)
+
+
+if __name__ == "__main__":
+    (DOCS / "commands.md").write_text(reference())
