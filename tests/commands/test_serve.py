@@ -84,3 +84,11 @@ def test_a_source_that_cannot_be_reached_is_named(sqlite_site):
     site.config.write_text(f'source = "postgresql://app:hunter2@127.0.0.1:{free_port()}/shop"\n[tables.t]')
     refused = site.run("serve", "--port", site.port, code=75).stderr
     assert "Connection refused" in refused and "hunter2" not in refused
+
+
+def test_a_table_that_is_polled_from_now_on_loses_its_triggers(site):
+    triggers = "sqlite_master WHERE type = 'trigger'" if site.source.engine == "sqlite" else "pg_trigger"
+    one_table(site, "[tables.t]").start().kill()
+    assert site.source.query(f"SELECT count(*) FROM {triggers}") != [(0,)]
+    site.configure('[tables.t]\npoll = "1h"').start()
+    assert site.source.query(f"SELECT count(*) FROM {triggers}") == [(0,)]

@@ -67,7 +67,8 @@ class Sequencer:
             if table in sound:
                 with suppress(GaplessError):  # its passes try again, and report it
                     self.source.install(specs[table], self.store.id)
-        if self._decides and watched:
+        # A store that has only ever polled leaves the source alone: any capture there is another store's.
+        if self._decides and (watched or any(state.spec and not state.spec.polled for state in states.values())):
             with suppress(TryAgainError):
                 self.source.uninstall(keep=watched)
 
