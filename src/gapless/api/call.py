@@ -14,6 +14,7 @@ from gapless.api.callers import Callers
 from gapless.api.query import Query
 from gapless.api.refusals import RefusalError
 from gapless.api.service import Service
+from gapless.api.visits import Visit
 from gapless.api.waiting import Interest, Waiting
 from gapless.store.model import Key
 
@@ -27,7 +28,7 @@ class Call:
     callers: Callers
     waiting: Waiting
     request: Request
-    id: str
+    visit: Visit
     secret: str
     key: Key
     rest: str  # of the path, below a route that takes all under it
@@ -59,6 +60,7 @@ class Call:
         deadline = time.monotonic() + wait
         await self.service.freshen(tables)
         if wait:
+            self.visit.long_poll = True
             with self.waiting.register(self.key.id, interests) as news:
                 response = await self._until_reported(news, deadline, read)
             if response:

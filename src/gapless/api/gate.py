@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import time
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from gapless.api.refusals import RefusalError, unavailable
 from gapless.api.routes import OPEN, UNKNOWN, Route, Routes, not_found
 from gapless.api.service import Service
 from gapless.api.table_changes import category_unavailable
+from gapless.api.visits import Visit, Visits
 from gapless.api.waiting import Waiting
 from gapless.errors import GaplessError
 
@@ -36,19 +38,24 @@ class Gate:
         self.waiting = Waiting(service)
         self._callers = Callers(service)
         self._routes = routes
+        self._visits = Visits(service.recorder)
 
     async def respond(self, request: Request) -> Response:
         request_id, path = new_request_id(), route_path(request)
         route, rest = self._routes.find(path)
+        known = path.removesuffix(rest) if route is not UNKNOWN or path in OPEN else "unknown"
+        visit = Visit(request_id, request.method, known, time.monotonic())
         headers = {"X-Request-Id": request_id, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
         try:
-            response = await self._handle(request, request_id, path, route, rest, headers)
+            response = await self._handle(request, visit, path, route, rest, headers)
             await compress(response, request.headers.get("accept-encoding", ""), self.service)
         except ClientDisconnect:
-            return Response(status_code=499)
+            response = Response(status_code=499)
         except Exception as error:
             refusal = error if isinstance(error, RefusalError) else self._failure(error, request, request_id)
             response = route.wording(refusal, request.scope["path"], request_id)
+            visit.refusal = refusal.code if refusal is error and path not in OPEN else None
+        self._visits.end(visit, response.status_code)
         present = {name for name, _ in response.raw_headers}
         for name, value in headers.items():
             if (raw := name.lower().encode()) not in present:
@@ -56,7 +63,7 @@ class Gate:
         return response
 
     async def _handle(
-        self, request: Request, request_id: str, path: str, route: Route, rest: str, headers: dict[str, str]
+        self, request: Request, visit: Visit, path: str, route: Route, rest: str, headers: dict[str, str]
     ) -> Response:
         if len(path) + len(request.scope["query_string"]) > MAX_URL:
             raise RefusalError(414, "invalid_request", f"The URL is longer than {MAX_URL} bytes.")
@@ -67,14 +74,14 @@ class Gate:
         if route is UNKNOWN and not secret and not path.startswith("/v1/"):
             raise not_found()
 
-        key = await self._callers.identify(secret)
+        key = visit.key = await self._callers.identify(secret)
         headers |= await self._callers.count(key)
         if route is UNKNOWN:
             raise not_found()
         if method not in route.handlers:
             allowed = ", ".join([*route.handlers, "HEAD"])
             raise RefusalError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
-        call = Call(self.service, self._callers, self.waiting, request, request_id, secret, key, rest)
+        call = Call(self.service, self._callers, self.waiting, request, visit, secret, key, rest)
         return await route.handlers[method](call)
 
     def _failure(self, error: Exception, request: Request, request_id: str) -> RefusalError:

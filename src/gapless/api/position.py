@@ -14,6 +14,7 @@ from gapless.api.served import Served, as_of
 from gapless.clock import micros, parse_timestamp
 from gapless.config import PositionFeed
 from gapless.sequencer.identity import key_json
+from gapless.status.checkpoints import Checkpoint
 from gapless.store.interface import View
 from gapless.store.model import Frame, Selection, State
 
@@ -59,13 +60,15 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
             Selection(owner=owner), _frame(feed), after=rows_mark, at=at, limit=limit, tombstones=False
         )
         deleted = view.deleted_keys(owner, deletions_mark)
-        handle = seals.seal(for_handle, page.last_stamp if page.more else at, at)
+        marks = page.last_stamp if page.more else at, at
+        handle = seals.seal(for_handle, *marks)
+        call.visit.checkpoint = Checkpoint(served.name, "position", 0 if timestamp else deletions_mark, *marks)
         body = b'{"data":{"object":%s,"updated":[%s],"deleted":[%s],%s,"meta":%s}' % (
             encode(f"{feed.name}_changes"),
             page.rows,
             b",".join(map(key_json, deleted)),
             encode({"has_more": page.more, "next_since": handle})[1:],
-            encode({"request_id": call.id}),
+            encode({"request_id": call.visit.id}),
         )
         return json_response(body), bool(page.count or deleted)
 
@@ -93,11 +96,13 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
         served.layout(view.state)
         since = began or view.state.horizon
         page = view.by_key(Selection(owner=owner), _frame(feed), after=after, limit=limit)
+        if not page.more:
+            call.visit.checkpoint = Checkpoint(served.name, "position", 0, since, since)
         rest = {
             "has_more": page.more,
             "next_cursor": seals.seal(for_cursor, since, rest=page.last_key) if page.more else None,
             "next_since": seals.seal(_for_handle(served, owner), since, since),
-            "meta": {"request_id": call.id},
+            "meta": {"request_id": call.visit.id},
         }
         return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), as_of(view.state))
 

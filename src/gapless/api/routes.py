@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from gapless.api import discovery, openapi, position, rows, table_changes, table_pages, watermark
+from gapless.api import discovery, openapi, operating, position, rows, table_changes, table_pages, watermark
 from gapless.api.call import Call
 from gapless.api.refusals import RefusalError, Wording, as_position, as_problem, as_watermark
 from gapless.api.served import Served
@@ -29,7 +29,10 @@ def not_found() -> RefusalError:
 UNKNOWN = Route({})
 
 # These need no key.
-OPEN: dict[str, Callable[[Service], Awaitable[Response]]] = {"/_gapless/health": discovery.health}
+OPEN: dict[str, Callable[[Service], Awaitable[Response]]] = {
+    "/_gapless/health": discovery.health,
+    "/_gapless/console": operating.console,
+}
 
 
 class Routes:
@@ -43,6 +46,8 @@ class Routes:
         self._add("/v1/catalog", table_changes.catalog)
         self._add("/v1/raw/tables", table_changes.raw_tables)
         self._add("/_gapless/feeds", partial(discovery.feeds, tables))
+        self._add("/_gapless/status", operating.console_data)
+        self._add("/_gapless/metrics", operating.metrics)
         self._add("/openapi.json", partial(openapi.describe, tables))
 
     def _add(self, path: str, get: Handler, wording: Wording = as_problem) -> None:

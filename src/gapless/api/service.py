@@ -9,6 +9,7 @@ from gapless.api.refusals import RefusalError
 from gapless.api.rounds import Rounds
 from gapless.api.seals import Seals
 from gapless.sequencer import Sequencer
+from gapless.status.recorder import Recorder
 from gapless.store.interface import View
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Service:
         self.config = sequencer.config
         self.store = sequencer.store
         self.seals = Seals(self.store.id, self.store.secret)
+        self.recorder = Recorder(self.store, self.config)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
@@ -85,4 +87,5 @@ class Service:
     def close(self) -> None:
         for threads in (self._threads, self._brief_threads):
             threads.shutdown(wait=False, cancel_futures=True)
+        self.recorder.close()
         self.sequencer.close()

@@ -10,6 +10,7 @@ from gapless.api.seals import BadSealError
 from gapless.api.served import Served
 from gapless.api.table_changes import sync_text, sync_times
 from gapless.clock import micros
+from gapless.status.checkpoints import Checkpoint
 from gapless.store.interface import View
 from gapless.store.model import Frame
 
@@ -69,6 +70,8 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
 
         found = view.by_stamp(selection, Frame(), after=run.after, at=run.at, limit=limit, tombstones=False)
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
+        if not found.more:
+            call.visit.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)
         rest = {
             "count": found.count,
             "next_cursor": service.seals.seal(for_cursor, *following) if found.more else None,

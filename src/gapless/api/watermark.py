@@ -11,6 +11,7 @@ from gapless.api.refusals import RefusalError, bad_parameter, encode, json_respo
 from gapless.api.seals import BadSealError
 from gapless.api.served import Served, as_of
 from gapless.clock import SECOND
+from gapless.status.checkpoints import Checkpoint
 from gapless.store.interface import View
 from gapless.store.model import Page
 
@@ -62,6 +63,7 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
         except BadSealError:
             raise window_expired(_START_AGAIN) from None
         after = exact if exact // SECOND == second else after  # it refines its own watermark, and no other
+    sent = after
     if "starting_after" in query:
         try:
             after, end = seals.open(for_cursor, query["starting_after"]).numbers
@@ -79,6 +81,8 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
         page = Page()
         if after < state.changed:
             page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
+        if not page.more:
+            call.visit.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         paging = {
             "next_cursor": seals.seal(for_cursor, page.last_stamp, at) if page.more else None,
             "watermark": at // SECOND,

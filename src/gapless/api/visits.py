@@ -1,0 +1,55 @@
+"""What is kept of a request once it is answered: its count, its key's checkpoint and, if it is news, a line of log."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from gapless.status.checkpoints import Checkpoint
+from gapless.status.recorder import Recorder
+from gapless.store.model import Key
+
+log = logging.getLogger("gapless")
+
+_LINES_A_SECOND = 20  # in one worker, so that a client in a loop can fill no disk and slow nobody
+
+
+@dataclass(slots=True)
+class Visit:
+    """Filled in as the request goes along."""
+
+    id: str
+    method: str
+    route: str  # as configured. The rest of a URL is the client's text, and may hold a secret.
+    began: float
+    key: Key | None = None
+    checkpoint: Checkpoint | None = None
+    long_poll: bool = False
+    refusal: str | None = None  # its code
+
+
+class Visits:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._second = self._lines = self._left_out = 0
+
+    def end(self, visit: Visit, status: int) -> None:
+        seconds = time.monotonic() - visit.began
+        self._recorder.count(visit.route, status, None if visit.long_poll else seconds)
+        if visit.key and visit.checkpoint and status == 200 and visit.method == "GET":
+            self._recorder.checkpoints.see(visit.key.id, visit.checkpoint)
+        elif visit.refusal or visit.method == "PATCH":
+            self._log(visit, status, seconds)
+
+    def _log(self, visit: Visit, status: int, seconds: float) -> None:
+        if visit.refusal:
+            if (second := int(time.monotonic())) != self._second:
+                self._second, self._lines = second, 0
+            self._lines += 1
+            if self._lines > _LINES_A_SECOND:
+                self._left_out += 1
+                return
+        words = [visit.id, visit.method[:10], visit.route, str(status), visit.refusal, f"{seconds * 1000:.0f}ms"]
+        words.append(f"key={visit.key.name!r}" if visit.key else None)
+        words.append(f"(after {self._left_out} refusals not logged)" if self._left_out else None)
+        self._left_out = 0
+        log.log(logging.WARNING if status >= 500 else logging.INFO, "%s", " ".join(filter(None, words)))

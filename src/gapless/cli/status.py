@@ -1,0 +1,52 @@
+"""`gapless status`."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gapless.cli.common import DEFAULT_CONFIG, ConfigFile, print_table, printable
+
+if TYPE_CHECKING:
+    from gapless.status.report import Report
+
+
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Show each table's health and backlog, the store's size, and each key's lag. Exits 1 if there is a problem."""
+    import json
+
+    import msgspec
+
+    from gapless.config import read_config
+    from gapless.sequencer import Sequencer
+    from gapless.status.collecting import collect
+
+    with closing(Sequencer(read_config(config))) as sequencer:
+        report = collect(sequencer)
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(report), indent=2))  # in ASCII, so no name can drive a terminal
+    else:
+        _print(report)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _print(report: "Report") -> None:
+    from rich.filesize import decimal
+
+    from gapless.status import terminal
+
+    print_table(terminal.TABLE_HEADER, terminal.table_rows(report))
+    if report.keys:
+        print()
+        print_table(terminal.KEY_HEADER, terminal.key_rows(report))
+    print(f"\nThe store takes {decimal(report.store_bytes)}.")
+    for warning in report.warnings:
+        print(printable(f"Warning: {warning}"))
+    for problem in report.problems:
+        print(printable(f"Problem: {problem}"))
+    if report.ok:
+        print("No problems.")

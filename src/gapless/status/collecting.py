@@ -1,0 +1,132 @@
+"""Makes the report. It only reads, and asks the source itself, so it is as true with no server running."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from gapless.clock import SECOND, micros, to_datetime
+from gapless.errors import GaplessError
+from gapless.sequencer import Sequencer
+from gapless.source.interface import Source
+from gapless.source.plan import MissingTableError
+from gapless.status.lag import Lags, key_state
+from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus
+from gapless.status.terminal import span
+from gapless.store.model import Key, State, Usage
+
+STALLED_AFTER = 300 * SECOND  # a running server makes a pass at least every minute
+
+
+def collect(sequencer: Sequencer) -> Report:
+    store = sequencer.store
+    lags, tables, outage = Lags(store, sequencer.config), [], None
+    for name in sequencer.config.tables:
+        try:
+            with store.read(name) as view:
+                state = view.state
+                lags.survey(name, view)
+        except GaplessError as error:
+            tables.append(TableStatus(name=name, state="fault", fault=str(error)))
+            continue
+        table = _as_stored(name, state)
+        if outage:  # each attempt could take as long as a timeout
+            table.state, table.fault = "fault", outage
+        else:
+            _check(sequencer, table, state)
+            outage = _outage(sequencer.source) if table.state == "fault" else None
+            table.fault = outage or table.fault
+        tables.append(table)
+
+    now, usage = store.now(), store.keys.usage([key.id for key in lags.keys])
+    keys = [_key(key, usage.get(key.id), lags.by_key[key.id], now) for key in lags.keys]
+    problems = [outage] if outage else []
+    problems += [_about(table) for table in tables if table.state in ("fault", "stalled") and table.fault != outage]
+    return Report(
+        ok=not problems,
+        time=to_datetime(now),
+        problems=problems,
+        warnings=[*_key_warnings(keys), *(_about(table) for table in tables if table.state == "pending")],
+        source_reachable=not outage,
+        store_bytes=store.size(),
+        tables=tables,
+        keys=keys,
+    )
+
+
+def _as_stored(name: str, state: State) -> TableStatus:
+    return TableStatus(
+        name=name,
+        state="ok",
+        rows=state.rows,
+        changes=state.changes,
+        last_change=_moment(state.changed),
+        last_pass=_moment(state.clock),
+    )
+
+
+def _check(sequencer: Sequencer, table: TableStatus, state: State) -> None:
+    """Add what the source says of the table now."""
+    spec, now = sequencer.passes[table.name].spec_for(state), sequencer.store.now()
+    try:
+        sequencer.source.describe(spec)
+        table.backlog = None if spec.polled else sequencer.source.backlog(spec, state.bookmark)
+    except GaplessError as error:
+        awaited = isinstance(error, MissingTableError) and not state.layout
+        table.state, table.fault = "pending" if awaited else "fault", str(error)
+        return
+    poll = sequencer.config.tables[table.name].poll
+    due = state.rescanned + micros(poll) if poll else state.clock if table.backlog else now
+    if state.fault and not state.missing:
+        table.state, table.fault = "fault", state.fault
+    elif not state.layout:
+        table.state, table.fault = "pending", "It has not been read in yet. `gapless serve` does that as it starts."
+    elif now - due > STALLED_AFTER:
+        table.state = "stalled"
+        table.fault = (
+            f"It is due for a pass, and none has ended for {span((now - due) / SECOND)}. "
+            "Start `gapless serve`; if that is running, look in its log."
+        )
+
+
+def _outage(source: Source) -> str | None:
+    try:
+        source.pulse()
+    except GaplessError as error:
+        return str(error)
+    return None
+
+
+def _key(key: Key, usage: Usage | None, checkpoints: list[CheckpointStatus], now: int) -> KeyStatus:
+    times_left = (c.expires_in_seconds for c in checkpoints if c.expires_in_seconds is not None)
+    return KeyStatus(
+        name=key.name,
+        state=key_state(key, now),
+        owners=key.owners,
+        last_request=_moment(usage.last_request) if usage else None,
+        rate_used=usage.used if usage and now < usage.resets else 0,
+        rate_limit=key.rate_limit,
+        lag_seconds=max((checkpoint.lag_seconds for checkpoint in checkpoints), default=None),
+        expires_in_seconds=min(times_left, default=None),
+        checkpoints=checkpoints,
+    )
+
+
+def _key_warnings(keys: list[KeyStatus]) -> Iterator[str]:
+    """The most urgent first."""
+    for key in sorted((key for key in keys if key.state == "active"), key=lambda key: key.expires_in_seconds or 0):
+        for checkpoint in key.checkpoints:
+            whose = f"Key {key.name!r}: its checkpoint in table {checkpoint.table!r}"
+            if checkpoint.state == "expired":
+                yield f"{whose} has expired. Its client will have to read the table again."
+            elif checkpoint.state == "expiring":
+                left = span(checkpoint.expires_in_seconds or 0)
+                yield f"{whose} expires in {left}. Have its client sync, or raise the table's retention."
+        if key.rate_limit is not None and key.rate_used > key.rate_limit:
+            yield f"Key {key.name!r} is over its rate limit. `gapless key update --rate-limit` raises it."
+
+
+def _about(table: TableStatus) -> str:
+    return f"Table {table.name!r}: {table.fault}"
+
+
+def _moment(instant: int) -> datetime | None:
+    return to_datetime(instant) if instant else None

@@ -1,0 +1,87 @@
+"""Each key's lag, and the time that its checkpoints have left.
+
+A lag is zero while the key has every change that it may see. Otherwise it is the time since the key last had. The
+store cannot say when that was, since a row that changes again loses its earlier stamp. So each sample notes who is up
+to date, and the lag counts from the last such note or else from the checkpoint itself: it is never too low.
+"""
+
+from collections import defaultdict
+from functools import cache
+from typing import Literal
+
+import msgspec
+
+from gapless import keys
+from gapless.clock import SECOND, micros
+from gapless.config import Config
+from gapless.status import checkpoints
+from gapless.status.checkpoints import Checkpoint
+from gapless.status.report import CheckpointStatus
+from gapless.store.interface import Store, View
+from gapless.store.model import Key, State
+
+_KIND = _NAME = "up to date"
+_EXPIRING = 0.25  # of the retention left
+
+_decode = msgspec.json.Decoder(dict[str, tuple[int, int]]).decode
+
+
+class Lags:
+    """One survey of all checkpoints. Show it each table in turn."""
+
+    def __init__(self, store: Store, config: Config) -> None:
+        self.keys = store.keys.all()
+        self.by_key: defaultdict[str, list[CheckpointStatus]] = defaultdict(list)
+        self._store = store
+        self._config = config
+        # By checkpoint: its stamp, and when that was last found to be up to date.
+        self._noted = _decode(store.notes.get(_KIND).get(_NAME, b"{}"))
+        self._found: dict[str, tuple[int, int]] = {}
+        self._readers: defaultdict[str, list[tuple[Key, Checkpoint]]] = defaultdict(list)
+        by_id = {key.id: key for key in self.keys}
+        for checkpoint in checkpoints.read(store):
+            key, table = by_id.get(checkpoint.key_id), config.tables.get(checkpoint.table)
+            if key and table and not keys.denial(key, checkpoint.table, table, checkpoint.style):
+                self._readers[checkpoint.table].append((key, checkpoint))
+
+    def survey(self, table: str, view: View) -> None:
+        now, tally = self._store.now(), cache(view.tally)
+        for key, checkpoint in self._readers[table]:
+            stamp, deletions = checkpoint.held()
+            mid_walk = stamp < deletions
+            noted_stamp, noted_time = self._noted.get(checkpoint.name, (0, 0))
+            owner = keys.owner_of(key, self._config.tables[table])
+            if not mid_walk and (view.state.changed <= stamp or tally(owner).changed <= stamp):
+                up_to_date = now
+            else:
+                up_to_date = min(now, noted_time if noted_stamp == stamp else stamp)
+            self._found[checkpoint.name] = stamp, up_to_date
+            self.by_key[key.id].append(_status(checkpoint, view.state, now, lag=now - up_to_date))
+
+    def note(self) -> None:
+        if self._found or self._noted:
+            self._store.notes.put(_KIND, {_NAME: msgspec.json.encode(self._found)})
+
+
+def key_state(key: Key, now: int) -> Literal["active", "disabled", "expired"]:
+    return "disabled" if key.disabled else "expired" if key.expires is not None and key.expires <= now else "active"
+
+
+def _status(checkpoint: Checkpoint, state: State, now: int, lag: int) -> CheckpointStatus:
+    status = CheckpointStatus(
+        table=checkpoint.table, style=checkpoint.style, state="ok", lag_seconds=_seconds(lag), expires_in_seconds=None
+    )
+    if checkpoint.style == "tables":  # its client replaces the table, and needs to hear of no deletion
+        return status
+    _, stamp = checkpoint.held()
+    retention = micros(state.spec.retention or 0) if state.spec else 0
+    left = stamp + retention - now
+    if stamp < state.floor or (retention and left <= 0):
+        status.state, status.expires_in_seconds = "expired", 0
+    elif retention:
+        status.state, status.expires_in_seconds = "expiring" if left < retention * _EXPIRING else "ok", _seconds(left)
+    return status
+
+
+def _seconds(span: int) -> float:
+    return round(span / SECOND, 3)

@@ -1,0 +1,50 @@
+"""The report. As JSON, it is what `gapless status --json` prints."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+Style = Literal["watermark", "position", "tables"]
+
+
+class TableStatus(Struct, kw_only=True):
+    name: str
+    state: Literal["ok", "pending", "stalled", "fault"]
+    rows: int = 0
+    changes: int = 0
+    last_change: datetime | None = None
+    last_pass: datetime | None = None
+    backlog: int | None = None  # None for a polled table, and for one that cannot be read
+    fault: str | None = None  # with the remedy
+
+
+class CheckpointStatus(Struct, kw_only=True):
+    table: str
+    style: Style
+    state: Literal["ok", "expiring", "expired"]
+    lag_seconds: float
+    expires_in_seconds: float | None  # None for never
+
+
+class KeyStatus(Struct, kw_only=True):
+    name: str
+    state: Literal["active", "disabled", "expired"]
+    owners: dict[str, str]
+    last_request: datetime | None
+    rate_used: int
+    rate_limit: int | None
+    lag_seconds: float | None  # the greatest of its checkpoints'; None if it has none
+    expires_in_seconds: float | None  # the least
+    checkpoints: list[CheckpointStatus]
+
+
+class Report(Struct, kw_only=True):
+    ok: bool  # whether there is no problem
+    time: datetime
+    problems: list[str]  # what the operator must mend
+    warnings: list[str]
+    source_reachable: bool
+    store_bytes: int
+    tables: list[TableStatus]
+    keys: list[KeyStatus]

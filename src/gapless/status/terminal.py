@@ -1,0 +1,48 @@
+"""The report in words and cells, for `gapless status`."""
+
+from datetime import datetime
+
+from gapless.status.report import KeyStatus, Report
+
+TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG")
+KEY_HEADER = ("KEY", "STATE", "OWNERS", "LAST REQUEST", "LAG", "CHECKPOINT EXPIRES", "RATE USED")
+
+
+def span(seconds: float) -> str:
+    """In the largest unit of which there are two, rounded down."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds // 1:.0f}s" if seconds >= 1 else "<1s"
+
+
+def table_rows(report: Report) -> list[tuple[str, ...]]:
+    return [
+        (t.name, t.state, f"{t.rows:,}", _ago(t.last_change, report), "" if t.backlog is None else f"{t.backlog:,}")
+        for t in report.tables
+    ]
+
+
+def key_rows(report: Report) -> list[tuple[str, ...]]:
+    return [
+        (
+            key.name,
+            key.state,
+            " ".join(f"{column}={value}" for column, value in key.owners.items()),
+            _ago(key.last_request, report),
+            "" if key.lag_seconds is None else span(key.lag_seconds) if key.lag_seconds else "0",
+            _expiry(key),
+            f"{key.rate_used:,}" + ("" if key.rate_limit is None else f" of {key.rate_limit:,}"),
+        )
+        for key in report.keys
+    ]
+
+
+def _ago(moment: datetime | None, report: Report) -> str:
+    return f"{span((report.time - moment).total_seconds())} ago" if moment else "never"
+
+
+def _expiry(key: KeyStatus) -> str:
+    if key.expires_in_seconds is None:
+        return "never" if key.checkpoints else ""
+    return f"in {span(key.expires_in_seconds)}" if key.expires_in_seconds else "expired"

@@ -1,0 +1,48 @@
+import re
+import time
+
+import pytest
+
+
+@pytest.fixture
+def site(sqlite_site):
+    sqlite_site.source.execute("CREATE TABLE birds (id int PRIMARY KEY, name text)", "INSERT INTO birds VALUES (1, '')")
+    return sqlite_site.configure('[tables.birds.watermark]\nwritable = ["name"]')
+
+
+def test_refusals_and_writes_get_one_line_each_with_their_id_and_no_secret(site):
+    key = site.key("--scope", "birds:read", "--scope", "birds:write", name="a\nb")
+    site.start()
+
+    poll = site.get("/birds", key, updated_after=0)
+    logged = [
+        site.http.patch("/birds/1", json={"name": "wren"}, headers={"X-API-Key": key}),
+        site.get(f"/birds/{key}", key),
+        site.get("/birds", None, api_key=key),
+        site.get("/birds", key + "x"),
+    ]
+
+    log = site.log.read_text()
+    assert all(re.match(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ (INFO|WARNING|ERROR) ", line) for line in log.splitlines())
+    assert [re.findall(response.headers["X-Request-Id"] + r" (.*) \d+ms(.*)", log) for response in logged] == [
+        [("PATCH /birds/ 200", r" key='a\nb'")],
+        [("GET /birds/ 404 resource_missing", r" key='a\nb'")],
+        [("GET /birds 401 unauthorized", "")],
+        [("GET /birds 401 unauthorized", "")],
+    ]
+    assert poll.headers["X-Request-Id"] not in log
+    assert key[3:] not in log
+
+
+def test_flood_of_refusals_is_counted_instead_of_logged(site):
+    site.start()
+
+    for _ in range(200):
+        site.get("/birds", None)
+    time.sleep(1)
+    site.get("/birds", None)
+
+    log = site.log.read_text()
+    left_out = sum(map(int, re.findall(r"after (\d+) refusals not logged", log)))
+    assert left_out > 0
+    assert log.count(" 401 ") + left_out == 201
