@@ -1,4 +1,4 @@
-"""Faults that the torture test has found, each in its shortest form."""
+"""Faults that came to light with the torture test, each in its shortest form."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 from gapless.store import open_store
+from support.site import eventually
 from torture.clock import DAY, Clock
 
 
@@ -65,3 +66,15 @@ def test_a_worker_is_fresh_again_once_another_workers_long_pass_has_ended(sqlite
     site.source.execute("INSERT INTO birds VALUES (3)")
 
     assert _ids(site, key) == [1, 2, 3]
+
+
+def test_the_watermark_of_a_quiet_table_goes_on_after_the_clock_jumps_back(sqlite_site, clock):
+    site, key = sqlite_site.start(), sqlite_site.key("--type", "raw")
+    clock.set(3600)
+    ahead = site.get("/birds", key, updated_after=0).json()["watermark"]
+    clock.set(0)
+
+    def moved():
+        assert site.get("/birds", key, updated_after=0).json()["watermark"] > ahead + 1
+
+    eventually(moved, seconds=10)

@@ -97,10 +97,11 @@ class Passes:
 
             if snapshot and (spec != state.spec or _starts_over(state, spec, snapshot.layout)):
                 snapshot = self._make_room(writer, spec, snapshot, stack)
+            jumped_back = began < state.clock - SECOND  # note it, or no time would seem to pass until it is made up
             if snapshot and (rescan or snapshot.queued):
                 state, acknowledge = self._publish(writer, spec, snapshot, rescan), True
                 state = replace(state, rescanned=began) if rescan else state
-            elif (stamp := horizon.next_stamp(state, began)) // idle > state.horizon // idle:
+            elif (stamp := horizon.next_stamp(state, began)) // idle > state.horizon // idle or jumped_back:
                 state = horizon.advance(state, stamp, began)
             state = replace(state, fault=None, missing=False)
             if state != writer.state:
