@@ -133,12 +133,13 @@ def test_sync_times_rise_whatever_the_clock_does(store, clock):
 def test_each_horizon_is_recorded_once(store):
     assert store.syncs.recorded("birds") == 0
 
-    for audience, upto in [(b"ann", 10), (b"bob", 10), (b"cy", 9)]:
-        store.syncs.record("birds", [audience], upto)
+    assert store.syncs.record("birds", [b"ann"], (0, 10))
+    for audience, overlapping in [(b"bob", (0, 10)), (b"cy", (0, 9)), (b"ann", (0, 12))]:
+        assert not store.syncs.record("birds", [audience], overlapping)
     assert store.syncs.after(0, 9) == [("birds", b"ann")]
     assert (store.syncs.recorded("birds"), store.syncs.latest()) == (10, NOON)
 
-    store.syncs.record("birds", [], 11)
+    store.syncs.record("birds", [], (10, 11))
     assert store.syncs.recorded("birds") == 11
 
 

@@ -20,13 +20,13 @@ def key_audience(key_id: str) -> bytes:
 
 
 def announce(store: Store, table: str, state: State) -> None:
-    recorded = store.syncs.recorded(table)
-    if max(state.changed, state.renewed) <= recorded:
-        return
-    with store.read(table) as view:
-        state = view.state
-        if state.renewed > recorded:
-            audiences = [EVERYONE]
-        else:
-            audiences = [audience(owner) for owner in (None, *view.owners_changed(recorded))]
-    store.syncs.record(table, audiences, upto=max(state.changed, state.renewed))
+    # If another worker gets in between, look again: an owner told twice of one change would learn when others wrote.
+    while max(state.changed, state.renewed) > (recorded := store.syncs.recorded(table)):
+        with store.read(table) as view:
+            now = view.state
+            if now.renewed > recorded:
+                audiences = [EVERYONE]
+            else:
+                audiences = [audience(owner) for owner in (None, *view.owners_changed(recorded))]
+        if store.syncs.record(table, audiences, (recorded, max(now.changed, now.renewed))):
+            return

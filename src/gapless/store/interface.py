@@ -117,8 +117,11 @@ class Syncs(Protocol):
     Times rise strictly over all tables, in the order in which they become visible.
     """
 
-    def record(self, table: str, audiences: Sequence[bytes], upto: int | None = None) -> None:
-        """Give these audiences a new time. With `upto`, only if it is past `recorded(table)`, which it becomes."""
+    def record(self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None) -> bool:
+        """Give these audiences a new time, and return whether that was done.
+
+        With a span of horizons, it is done only if the span starts at `recorded(table)`, which becomes its end.
+        """
 
     def recorded(self, table: str) -> int: ...
 

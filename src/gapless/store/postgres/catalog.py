@@ -28,7 +28,7 @@ _COUNT = f"""
 _RECORD = """
     WITH advanced AS (
         INSERT INTO gapless_store.recorded AS old SELECT %(table)s, %(upto)s WHERE %(upto)s IS NOT NULL
-        ON CONFLICT (table_name) DO UPDATE SET upto = excluded.upto WHERE old.upto < excluded.upto
+        ON CONFLICT (table_name) DO UPDATE SET upto = excluded.upto WHERE old.upto = %(after)s
         RETURNING true
     ), issued AS (
         UPDATE gapless_store.last_sync SET time = greatest(time + 1, %(earliest)s)
@@ -117,10 +117,13 @@ class PostgresSyncs:
     def _see(self, *times: int) -> None:
         self._seen = max((self._seen, *times))
 
-    def record(self, table: str, audiences: Sequence[bytes], upto: int | None = None) -> None:
+    def record(self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None) -> bool:
         earliest = max(self._clock(), self._seen + 1)
-        for (time,) in self._run(_RECORD, table=table, audiences=[*{*audiences}], upto=upto, earliest=earliest):
+        after, upto = span or (None, None)
+        issued = self._run(_RECORD, table=table, audiences=[*{*audiences}], after=after, upto=upto, earliest=earliest)
+        for (time,) in issued:
             self._see(time)
+        return bool(issued)
 
     def recorded(self, table: str) -> int:
         found = self._run("SELECT upto FROM gapless_store.recorded WHERE table_name = %(table)s", table=table)

@@ -71,19 +71,20 @@ class SqliteSyncs:
         self._catalog = catalog
         self._clock = clock
 
-    def record(self, table: str, audiences: Sequence[bytes], upto: int | None = None) -> None:
+    def record(self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None) -> bool:
         with self._catalog.connection() as db, transaction(db, write=True):
-            if upto is not None:
+            if span:
                 db.execute(
-                    "INSERT INTO recorded VALUES (?1, ?2) ON CONFLICT DO UPDATE SET upto = ?2 WHERE upto < ?2",
-                    (table, upto),
+                    "INSERT INTO recorded VALUES (?1, ?3) ON CONFLICT DO UPDATE SET upto = ?3 WHERE upto = ?2",
+                    (table, *span),
                 )
                 if not db.changes():
-                    return
+                    return False
             time = db.execute(
                 "UPDATE store SET last_sync = max(last_sync + 1, ?) RETURNING last_sync", (self._clock(),)
             ).get
             db.executemany("REPLACE INTO syncs VALUES (?, ?, ?)", ((table, audience, time) for audience in audiences))
+        return True
 
     def recorded(self, table: str) -> int:
         with self._catalog.connection() as db:
