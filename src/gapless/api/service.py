@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from gapless.api.ahead import ReadAhead
 from gapless.api.refusals import RefusalError
 from gapless.api.rounds import Rounds
 from gapless.api.seals import Seals
@@ -34,6 +35,7 @@ class Service:
         self.store = sequencer.store
         self.seals = Seals(self.store.id, self.store.secret)
         self.recorder = Recorder(self.store, self.config)
+        self.ahead = ReadAhead(self.store)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
@@ -85,6 +87,7 @@ class Service:
         return callers
 
     def close(self) -> None:
+        self.ahead.close()
         for threads in (self._threads, self._brief_threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self.recorder.close()

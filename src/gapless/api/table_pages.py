@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
+from gapless.api.ahead import Wanted
 from gapless.api.call import Call
 from gapless.api.refusals import RefusalError, encode, json_response
 from gapless.api.seals import BadSealError
@@ -68,7 +69,8 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         if not state.expired <= run.at <= state.horizon or (aged and view.tally(owner).changed > run.at):
             raise RefusalError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
-        found = view.by_stamp(selection, Frame(), after=run.after, at=run.at, limit=limit, tombstones=False)
+        wanted = Wanted(served.name, selection, Frame(), run.after, run.at, limit, tombstones=False)
+        found = service.ahead.page(view, wanted)
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
         if not found.more:
             call.visit.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)

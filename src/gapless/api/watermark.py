@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from gapless.api import rows
+from gapless.api.ahead import Wanted
 from gapless.api.call import Answer, Call
 from gapless.api.query import Query, whole_number
 from gapless.api.refusals import RefusalError, bad_parameter, encode, json_response, window_expired
@@ -80,7 +81,8 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
             raise _unknown_cursor()
         page = Page()
         if after < state.changed:
-            page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
+            wanted = Wanted(served.name, selection, rows.frame(served), after, at, limit, tombstones=True)
+            page = call.service.ahead.page(view, wanted)
         if not page.more:
             call.visit.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         paging = {
@@ -113,4 +115,5 @@ def _unknown_cursor() -> RefusalError:
 
 
 def _envelope(page: Page, paging: Mapping[str, object], headers: dict[str, str] | None = None) -> Response:
-    return json_response(b'{"data":[%s],%s' % (page.rows, encode({"has_more": page.more, **paging})[1:]), headers)
+    rest = encode({"has_more": page.more, **paging})[1:]
+    return json_response(b"".join((b'{"data":[', page.rows, b"],", rest)), headers)
