@@ -172,3 +172,25 @@ def test_every_selection_gives_what_a_plain_scan_would(store):
             else:
                 dead = [row[1] for row in chosen if row[3] and row[0] > after and row[0] not in replaced]
                 assert view.deleted_keys(selection.owner, after) == dead
+
+
+@unpooled
+@pytest.mark.parametrize("frame", [Frame(), Frame(closing=(b',"x":0,"at":', b',"x":1,"at":'))])
+@pytest.mark.parametrize("tombstones", [True, False])
+def test_large_pages_hold_what_small_ones_do(store, frame, tombstones):
+    stamps = [*range(SECOND - 2500, SECOND + 6000), *range(5 * SECOND, 5 * SECOND + 3000)]
+    fill(store, [version(stamp, deleted=stamp in (SECOND + 4100, SECOND + 4101)) for stamp in stamps])
+    with store.write("birds", 5) as writer:
+        writer.replace([*stamps[::700], stamps[-1]], 5 * SECOND)
+
+    def run(at, limit):
+        pages = [Page(more=True)]
+        with store.read("birds") as view:
+            while pages[-1].more:
+                after = pages[-1].last_stamp
+                pages.append(view.by_stamp(Selection(), frame, after=after, at=at, limit=limit, tombstones=tombstones))
+        assert {page.count for page in pages[1:-1]} == {limit}
+        return b",".join(page.rows for page in pages[1:]), sum(page.count for page in pages), pages[-1].last_stamp
+
+    for at in (SECOND + 5000, END):
+        assert run(at, 2000) == run(at, 2500) == run(at, 500)
