@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs install demo test torture lint constraints bench
+.PHONY: docs install demo test torture lint constraints bench bench-publish
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ lint: install
 
 bench: install .venv-bench/installed
 	PYTHONPATH=tests $(BIN)/python -m bench $(ARGS)
+
+bench-publish: install
+	PYTHONPATH=tests $(BIN)/python -m bench.publish
 
 .venv-bench/installed: bench/requirements.txt | install
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench/peers

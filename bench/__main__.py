@@ -50,7 +50,8 @@ def main():
                 with report.unless_unavailable(f"the section `{name}`"):
                     module.run(lab, report)
                 progress(f"({time.monotonic() - began:.0f} s)")
-                LAST_RUN.write_bytes(msgspec.json.encode(report))
+    report.whole = not (arguments.sections or arguments.rows)
+    LAST_RUN.write_bytes(msgspec.json.encode(report))
     print(report.markdown())
 
 

@@ -66,6 +66,7 @@ class Growth(Struct):
 
 class Report(Struct):
     setting: dict[str, str]
+    whole: bool = False  # whether every section has run, on all the flights
     comparisons: list[Comparison] = []
     growths: list[Growth] = []
     figures: list[tuple[str, Sample]] = []

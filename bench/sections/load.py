@@ -18,11 +18,14 @@ def _gapless(site, file):
     return command(sys.executable, "-m", "gapless", "load", file, "flights", *options, cwd=site.folder)
 
 
-def _sqlite_utils(site, file):
-    """Given the types, it need not detect them and then copy the table."""
-    types = [word for name in flights.COLUMNS if name not in flights.TEXT for word in ("--type", name, "integer")]
-    options = ("--csv", "--pk", "id", "--empty-null", "--batch-size", 100_000, "--silent", "--no-detect-types", *types)
+def _sqlite_utils(site, file, *flags):
+    options = ("--csv", "--pk", "id", "--empty-null", "--batch-size", 10_000, "--silent", *flags)
     return command(PEERS / "sqlite-utils", "insert", site.source.url, "flights", file, *options)
+
+
+def _sqlite_utils_told(site, file):
+    types = [word for name in flights.COLUMNS if name not in flights.TEXT for word in ("--type", name, "integer")]
+    return _sqlite_utils(site, file, "--no-detect-types", *types)
 
 
 def run(lab, report):
@@ -36,8 +39,10 @@ def run(lab, report):
                 flights.check(loader.__name__, flights.read(database), lab.flights)
                 return took
 
-        times = take_turns({loader: (3, partial(first_load, loader)) for loader in (_gapless, _sqlite_utils)})
-        report.compare("Load a CSV file", "`sqlite-utils insert`", times[_gapless], times[_sqlite_utils], 4)
+        loaders = {_gapless: 3, _sqlite_utils: 1, _sqlite_utils_told: 2}
+        times = take_turns({loader: (repeats, partial(first_load, loader)) for loader, repeats in loaders.items()})
+        for loader, how in {_sqlite_utils: "detecting types too", _sqlite_utils_told: "told the types"}.items():
+            report.compare("Load a CSV file", f"`sqlite-utils insert`, {how}", times[_gapless], times[loader], 4)
         _reload(lab, report, file)
 
 
