@@ -62,16 +62,19 @@ class Judge:
         # A pass may have taken over 2 s if that long has gone by since one was last seen to end.
         if table in self.out_of_reach or time.monotonic() - last_pass.time >= PATIENCE:
             return last_pass._replace(latest=latest, expiries=self.expiries, out_of_reach=table in self.out_of_reach)
-        return Moment(latest, latest, asked, self._clock.highest, self._clock.forward, self.expiries)
+        return self._exactly(latest, asked)
+
+    def _exactly(self, state, asked):
+        return Moment(state, state, asked, self._clock.highest, self._clock.forward, self.expiries)
 
     def saw_whole(self, table, rows, asked):
-        """Returns whether these are the table's present rows. If they are new too, a pass has just ended."""
-        history, last_pass = self.history, self._last_pass[table]
-        present = rows == history.view(table, EVERYONE)
-        if present and rows != history.view(table, EVERYONE, last_pass.latest):
-            now = history.latest
-            self._last_pass[table] = Moment(now, now, asked, self._clock.highest, self._clock.forward, self.expiries)
-        return present
+        """If these are the table's present rows, and new, a pass has just ended."""
+        known, state = self._last_pass[table].latest, self.history.latest + 1
+        # They prove only the first state that had them: a move between owners does not show in an entry.
+        while state > known and rows == self.history.view(table, EVERYONE, state - 1):
+            state -= 1
+        if known < state <= self.history.latest:
+            self._last_pass[table] = self._exactly(state, asked)
 
     def _state_of(self, client, rows, moment, shape=dict):
         """The last state up to a moment in which a client's rows were these, or None."""

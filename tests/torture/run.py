@@ -61,10 +61,18 @@ class Torture:
             if time.monotonic() > until:
                 break
         self.app.end_all()
+        self._catch_up()
+        # Amid all the other writes, a reader would seldom have a visit with nothing of its own to hear.
+        for owner in READERS[1:]:
+            self.app.commit(f"UPDATE accounts SET balance = balance + 1 WHERE company_id = {owner}")
+            self.look("accounts")
+            self._catch_up()
+        self.judge.seldom_slow()
+
+    def _catch_up(self):
         for client in self.clients:
             while not client.turn(limit=100):
                 pass
-        self.judge.seldom_slow()
 
     def play(self, share=1.0):
         """A stretch of ordinary life, or a share of one."""
@@ -95,12 +103,12 @@ class Torture:
         client.turn(limit)
 
     def look(self, table):
-        """Read a whole table in one page, and return its rows."""
+        """Read a whole table in one page."""
         glance = self._glances[table, EVERYONE]
         rows, moment, asked = glance.whole()
         self.judge.fresh_page(glance, rows, moment)
-        self.judge.saw_whole(table, rows, asked)
-        return rows
+        if table not in self.judge.out_of_reach:
+            self.judge.saw_whole(table, rows, asked)
 
     def recover(self, checker):
         """End an upset. From here on there is no excuse for a stale answer but a slow pass."""

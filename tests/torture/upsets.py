@@ -1,6 +1,8 @@
 """What goes wrong. Each upset takes the run, and leaves it fit for the next."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import wraps
 
@@ -42,6 +44,28 @@ def flood(run):
         app.db.execute("UPDATE accounts SET note = note WHERE id < 8")
     app.execute("COMMIT")
     app.record()
+
+
+def race_the_passes(run):
+    """Commits land at every point of a pass: before its snapshot, after it, and as it lets the queue go."""
+    done = threading.Event()
+
+    def ask_for_passes(table):
+        while not done.is_set():
+            run.servers.get(table, EVERYONE, f"/{table}", limit=1)
+
+    with ThreadPoolExecutor() as threads:
+        askers = [threads.submit(ask_for_passes, table) for table in TABLES]
+        try:
+            for _ in range(6):
+                for _ in range(40):
+                    run.app.step()
+                for table in TABLES:
+                    run.look(table)
+        finally:
+            done.set()
+    for asker in askers:
+        asker.result()
 
 
 def take_a_table_away(run):
@@ -171,6 +195,7 @@ def restore_the_store(run):
 UPSETS = (
     *map(_migrating, migrations.DAMAGING + migrations.HARMLESS),
     flood,
+    race_the_passes,
     take_a_table_away,
     restore_the_source,
     set_the_clock_ahead,
