@@ -63,6 +63,10 @@ def test_demo_ends_exact_offers_requests_that_work_and_leaves_nothing(start_demo
         response = httpx2.get(url, headers=[header.split(": ")], trust_env=False)
         assert response.status_code == 200, response.text
 
+    [(console, key)] = re.findall(r"at (\S+) with the key (\S+)", printed)
+    assert "<title>Gapless" in httpx2.get(console, trust_env=False).text
+    assert httpx2.get(console.replace("console", "status"), headers={"X-API-Key": key}, trust_env=False).is_success
+
     demo.send_signal(signal.SIGINT)
     assert demo.wait(30) == 0
     assert "Traceback" not in demo.stderr.read()

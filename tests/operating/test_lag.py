@@ -13,6 +13,10 @@ def acme(shop):
     return next(key for key in report(shop)["keys"] if key["name"] == "acme")
 
 
+def key_warnings(shop):
+    return [warning for warning in report(shop)["warnings"] if warning.startswith("Key")]
+
+
 def write(shop, statement):
     shop.source.execute(statement)
     shop.read("/orders/1", shop.raw)  # which waits for a pass
@@ -71,10 +75,10 @@ def test_client_that_has_read_only_some_pages_is_behind(sqlite_shop):
 def test_operator_is_warned_before_a_checkpoint_expires_and_told_when_it_has(shop):
     watermark = sync(shop, "watermark")["watermark"]
     assert float(acme(shop)["expires_in_seconds"]) == pytest.approx(40 * DAY, abs=60)
-    assert report(shop)["warnings"] == []
+    assert key_warnings(shop) == []
 
     shop.travel(days=36.5)
-    [warning] = report(shop)["warnings"]
+    [warning] = key_warnings(shop)
     assert "Key 'acme': its checkpoint in table 'orders' expires in 3d" in warning
 
     shop.travel(days=4)
@@ -82,7 +86,7 @@ def test_operator_is_warned_before_a_checkpoint_expires_and_told_when_it_has(sho
     assert acme(shop)["checkpoints"][0]["state"] == "expired"
 
     sync(shop, "watermark")
-    assert report(shop)["warnings"] == []
+    assert key_warnings(shop) == []
 
 
 def test_expiring_a_table_shows_in_its_keys(sqlite_shop):
@@ -106,7 +110,7 @@ def test_client_that_never_stores_its_checkpoint_is_seen_to_fall_behind(sqlite_s
     assert seen["lag_seconds"] > 32 * DAY
 
     shop.read("/orders", shop.acme, updated_after=page["watermark"])
-    assert (acme(shop)["lag_seconds"], report(shop)["warnings"]) == (0, [])
+    assert (acme(shop)["lag_seconds"], key_warnings(shop)) == (0, [])
 
 
 def test_rate_used_starts_again_each_hour(sqlite_shop):

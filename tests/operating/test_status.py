@@ -23,6 +23,11 @@ def status(site, code=0):
     return json.loads(site.run("status", "--json", code=code).stdout)
 
 
+def an_hour_later(site):
+    with closing(Sequencer(read_config(site.config), clock=lambda: system_clock() + HOUR)) as sequencer:
+        return collect(sequencer)
+
+
 def test_status_shows_rows_keys_and_a_backlog_that_grows_while_no_server_runs(site):
     key = with_birds(site).key("--scope", "birds:read", name="acme", limit="50")
     site.start()
@@ -37,9 +42,17 @@ def test_status_shows_rows_keys_and_a_backlog_that_grows_while_no_server_runs(si
     assert (acme["rate_used"], acme["lag_seconds"], acme["expires_in_seconds"]) == (1, 0, None)
     assert report["store_bytes"] > 0
 
-    with closing(Sequencer(read_config(site.config), clock=lambda: system_clock() + HOUR)) as an_hour_later:
-        [problem] = collect(an_hour_later).problems
+    [problem] = an_hour_later(site).problems
     assert "none has ended for 60m. Start `gapless serve`" in problem
+
+
+def test_stopped_server_with_nothing_queued_is_a_warning(sqlite_site):
+    with_birds(sqlite_site).run("rescan")
+
+    report = an_hour_later(sqlite_site)
+
+    assert report.ok
+    assert [warning.split(":")[0] for warning in report.warnings] == ["No server seems to be running"]
 
 
 def test_table_that_cannot_be_read_is_a_problem_and_one_still_to_come_is_not(site):

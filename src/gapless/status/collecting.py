@@ -44,7 +44,7 @@ def collect(sequencer: Sequencer) -> Report:
         ok=not problems,
         time=to_datetime(now),
         problems=problems,
-        warnings=[*_key_warnings(keys), *(_about(table) for table in tables if table.state == "pending")],
+        warnings=[*_key_warnings(keys), *_table_warnings(tables, now)],
         source_reachable=not outage,
         store_bytes=store.size(),
         tables=tables,
@@ -122,6 +122,14 @@ def _key_warnings(keys: list[KeyStatus]) -> Iterator[str]:
                 yield f"{whose} expires in {left}. Have its client sync, or raise the table's retention."
         if key.rate_limit is not None and key.rate_used > key.rate_limit:
             yield f"Key {key.name!r} is over its rate limit. `gapless key update --rate-limit` raises it."
+
+
+def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:
+    yield from (_about(table) for table in tables if table.state == "pending")
+    # With nothing queued, no table is stalled. But only a pass would notice that its triggers are gone.
+    passes = [table.last_pass for table in tables if table.state == "ok" and table.last_pass]
+    if passes and (idle := (to_datetime(now) - max(passes)).total_seconds()) > STALLED_AFTER / SECOND:
+        yield f"No server seems to be running: the last pass was {span(idle)} ago. Start `gapless serve`."
 
 
 def _about(table: TableStatus) -> str:
