@@ -1,5 +1,7 @@
 import random
 import re
+import time
+from email.utils import parsedate_to_datetime
 
 import pytest
 
@@ -154,3 +156,15 @@ def test_whatever_other_owners_write_nothing_that_one_owner_reads_changes(api, s
         api.travel(seconds=dice.choice([0, 5000]))
         assert everything() == before
         api.prune("files")
+
+
+def test_the_date_of_a_later_page_is_not_when_another_owner_wrote(sqlite_api):
+    api = sqlite_api
+    drive(api)
+    red = team(api, "red")
+    cursor = api.read("/v1/me/files/items", red, limit=1)["next_cursor"]
+    api.travel(days=1)
+    api.source.execute("UPDATE files SET size = 9 WHERE folder_id = 2")
+    api.read("/files", team(api, "blue"))
+    for page in (api.get("/files", red, starting_after=0), api.get("/v1/me/files/items", red, cursor=cursor)):
+        assert abs(parsedate_to_datetime(page.headers["Date"]).timestamp() - time.time()) < 60

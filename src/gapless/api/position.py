@@ -104,7 +104,7 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
             "next_since": seals.seal(_for_handle(served, owner), since, since),
             "meta": {"request_id": call.visit.id},
         }
-        return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), as_of(view.state))
+        return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), None if began else as_of(view.state))
 
     return await call.service.read(served.name, read)
 

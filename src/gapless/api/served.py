@@ -65,5 +65,6 @@ def as_of(state: State) -> dict[str, str]:
     """Clients start to follow changes from a list's Date, so it is the horizon and never the clock.
 
     A time past the horizon would skip changes. One before it may be below the floor, as after an expiry.
+    It is for first pages only, which bring the horizon up to date. Otherwise it would tell when any owner last wrote.
     """
     return {"Date": formatdate(state.horizon // SECOND, usegmt=True)}

@@ -43,7 +43,7 @@ async def _classic(served: Served, call: Call, owner: bytes | None, query: Query
         after = rows.find(served, view, owner, query["starting_after"]).key if "starting_after" in query else b""
         page = view.by_key(selection, rows.frame(served), after=after, limit=limit)
         cursor = rows.id_text(served, view, owner, page.last_key) if page.more else None
-        return _envelope(page, {"next_cursor": cursor}, as_of(view.state))
+        return _envelope(page, {"next_cursor": cursor}, None if after else as_of(view.state))
 
     if "starting_after" not in query:
         await call.service.freshen([served.name])
