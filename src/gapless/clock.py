@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 Clock = Callable[[], int]
@@ -34,6 +35,15 @@ def parse_timestamp(text: str) -> int | None:
     except ValueError:
         return None
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+def in_utc(text: str) -> str | None:
+    """A timestamp as a zoneless one in a row is written: in UTC, and with no zeros at the end of its fraction."""
+    instant = parse_timestamp(text)
+    with suppress(OverflowError):  # its offset takes it out of the years 1 to 9999
+        if instant is not None:
+            return to_datetime(instant).replace(tzinfo=None).isoformat(timespec="microseconds").rstrip("0").rstrip(".")
+    return None
 
 
 def to_datetime(instant: int) -> datetime:

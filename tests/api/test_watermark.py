@@ -190,3 +190,21 @@ def test_a_list_that_is_behind_dates_itself_by_its_last_good_state(api):
     response = api.get("/birds", key)
     assert len(response.json()["data"]) == 4
     assert watermark <= parsedate_to_datetime(response.headers["Date"]).timestamp() <= watermark + 1
+
+
+@pytest.mark.parametrize("api", ["postgres"], indirect=True)
+def test_a_timestamp_with_no_offset_is_utc_and_an_offset_is_converted(api):
+    api.source.execute(
+        "CREATE TABLE t (id integer PRIMARY KEY, zoned timestamptz, plain timestamp)",
+        "INSERT INTO t VALUES (1, '2026-03-01 10:00Z', '2026-03-01 10:00'), (2, '2026-03-01 10:00:00.25Z', 'infinity')",
+    )
+    api.serve('[tables.t]\nfilters = ["zoned", "plain"]\n[tables.t.watermark]\nwritable = ["plain"]')
+    key = api.key(scopes=["t:read", "t:write"])
+    for text in ("2026-03-01T10:00:00Z", "2026-03-01 10:00", "2026-03-01T12:00:00.000+02:00"):
+        assert ids(api.read("/t", key, zoned=text)) == ids(api.read("/t", key, plain=text)) == [1], text
+    assert ids(api.read("/t", key, zoned="2026-03-01T10:00:00.250Z")) == [2]
+    assert ids(api.read("/t", key, plain="infinity")) == [2]
+    assert ids(api.read("/t", key, zoned="0001-01-01T00:00+05:00")) == []
+
+    written = api.http.patch("/t/1", json={"plain": "2026-03-02T12:00:00+02:00"}, headers={"X-API-Key": key})
+    assert written.json()["plain"] == "2026-03-02T10:00:00"

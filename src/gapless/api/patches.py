@@ -11,6 +11,7 @@ import msgspec
 from starlette.requests import Request
 
 from gapless.api.refusals import RefusalError, bad_parameter
+from gapless.clock import in_utc
 from gapless.config import Table
 from gapless.config.spec import ColumnType, Layout
 
@@ -65,6 +66,8 @@ def _value(field: str, value: Any, type_: ColumnType) -> Any:
     kinds, description = _ACCEPTED.get(type_, ((str,), "a string"))
     if value is not None and type(value) not in kinds:
         raise bad_parameter(field, f"Must be {description}.")
+    if type_ == "timestamp" and value is not None:  # the database would drop an offset, not convert it
+        return in_utc(value) or value
     try:
         return b64decode(value, validate=True) if type_ == "bytes" and value is not None else value
     except ValueError:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from gapless.clock import in_utc
 from gapless.config.spec import ColumnType
 
 _LONGEST = 80
@@ -29,6 +30,8 @@ def wanted_facet(text: str, type_: ColumnType) -> bytes:
         text = {"true": "true", "1": "true", "false": "false", "0": "false"}.get(text.lower(), text)
     elif type_ in ("integer", "float", "decimal"):
         text = _without_zeros(text.encode()).decode()
+    elif type_ in ("timestamp", "timestamptz") and (utc := in_utc(text)):
+        text = utc if type_ == "timestamp" else f"{utc}Z"
     return facet(text) or b""
 
 
