@@ -1,6 +1,7 @@
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import jwt
@@ -44,6 +45,7 @@ def key_server():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests += 1
+            server.answering.wait(20)
             public = {
                 kid: jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) for kid, key in server.keys.items()
             }
@@ -55,7 +57,8 @@ def key_server():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.keys, server.requests = {}, 0
+        server.keys, server.requests, server.answering = {}, 0, threading.Event()
+        server.answering.set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -91,6 +94,7 @@ def test_signing_keys_are_cached_and_follow_a_rotation(sqlite_api, key_server):
 
     assert status(old, "old") == 503
     key_server.keys, key_server.requests = {"old": old}, 0
+    time.sleep(1)  # the pause after a failure
     assert [status(old, "old"), status(old, "old"), status(old, None)] == [200] * 3 and key_server.requests == 1
     assert [status(new, "old"), status(SECRET, "old", "HS256"), status(new, "new")] == [401] * 3
 
@@ -101,3 +105,31 @@ def test_signing_keys_are_cached_and_follow_a_rotation(sqlite_api, key_server):
 
     eventually(rotated)
     assert status(old, "old") == 401
+
+
+def test_a_key_server_that_hangs_delays_neither_keys_nor_tokens_whose_key_is_cached(sqlite_api, key_server):
+    api, signer = sqlite_api, ec.generate_private_key(ec.SECP256R1())
+    key_server.keys = {"known": signer}
+    post_office(api, f'jwks_url = "http://127.0.0.1:{key_server.server_port}/jwks.json"')
+    key = api.key(raw=True)
+
+    def status(kid):
+        return api.get("/mail", None, bearer(signer, "ES256", kid)).status_code
+
+    def fetching():
+        assert key_server.requests == 2
+
+    assert status("known") == 200
+    time.sleep(1)
+    key_server.answering.clear()
+    with ThreadPoolExecutor(12) as clients:
+        stuck = [clients.submit(status, "unknown")]
+        eventually(fetching)
+        assert status("known") == 200 and not stuck[0].done()
+        stuck += [clients.submit(status, "unknown") for _ in range(11)]
+        time.sleep(0.3)
+        assert api.get("/mail", key).status_code == 200 and not stuck[0].done()
+        key_server.keys = {}
+        key_server.answering.set()
+        assert [request.result() for request in stuck] == [503] * 12
+    assert key_server.requests == 2

@@ -1,7 +1,9 @@
 """Who is calling, and whether they have requests left this hour."""
 
+import asyncio
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from gapless import keys
 from gapless.api.refusals import RefusalError
@@ -31,6 +33,8 @@ class Callers:
             from gapless.api.tokens import Tokens
 
             self._tokens = Tokens(service.config.auth.jwt)
+        # Their own, so that a key server that hangs holds up no page.
+        self._token_threads = ThreadPoolExecutor(8, "gapless tokens")
         self._recent: dict[str, Key] = {}
         self._recent_until = 0.0
         self._counts = Rounds(self._count_together)
@@ -50,7 +54,7 @@ class Callers:
 
     async def _look_up(self, secret: str) -> Key:
         if self._tokens and secret.count(".") == 2:
-            if key := await self._service.in_thread(self._tokens.verify, secret):
+            if key := await asyncio.wrap_future(self._token_threads.submit(self._tokens.verify, secret)):
                 return key
             raise _unauthorized("This token is invalid or has expired.", 401, "API key required")
         if key := await self._service.briefly(self._service.store.keys.find, keys.digest(secret)):
