@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit, urlunsplit
+from urllib.parse import quote, unquote
 
 from gapless.db import is_postgres
 from gapless.errors import ConfigError
@@ -50,12 +50,13 @@ def write_config(source: str, file: Path) -> tuple[int, bool]:
 
 
 def _without_password(url: str) -> tuple[str, bool]:
-    parts = urlsplit(url)
-    credentials, at, address = parts.netloc.rpartition("@")
-    given = parse_qsl(parts.query)
-    kept = [(name, value) for name, value in given if "password" not in name]
-    rest = urlunsplit(("", "", parts.path, urlencode(kept, quote_via=quote), ""))
-    return f"{parts.scheme}://{credentials.partition(':')[0]}{at}{address}{rest}", ":" in credentials or kept != given
+    """Splits the URL as libpq does, which takes a bare #, ? or [ in a password where urlsplit() does not."""
+    parts = re.fullmatch(r"(\w+://)(?:([^@/:]*)(:[^@/]*)?(@))?([^?]*)\??(.*)", url, re.DOTALL)
+    assert parts
+    scheme, user, password, at, address, query = parts.groups("")
+    given = query.split("&")
+    kept = [parameter for parameter in given if "password" not in unquote(parameter.partition("=")[0])]
+    return f"{scheme}{user}{at}{address}?{'&'.join(kept)}".removesuffix("?"), bool(password) or kept != given
 
 
 def _section(name: str, relation: Relation) -> Iterator[str]:

@@ -32,6 +32,10 @@ def test_no_password_reaches_the_file_or_a_message(site):
     assert "PGPASSWORD" in site.run("init", f"{url}?password=hunter2&sslmode=disable").stderr
     assert f'source = "{site.source.url}?sslmode=disable"' in site.config.read_text()
     assert "hunter2" not in site.config.read_text()
+    for password in ("hun#ter", "hun?ter", "hun[ter"):
+        site.config.unlink()
+        assert "PGPASSWORD" in site.run("init", url.replace("hunter2", password)).stderr
+        assert f'source = "{site.source.url}"' in site.config.read_text()
     for bad in (f"{url}x", url.replace("app:", "nobody:"), url.replace("hunter2", "hunter2%zz")):
         assert "hunter2" not in site.run("init", bad, "--config", "other.toml", code=2).stderr
 
