@@ -2,11 +2,13 @@
 
 import hashlib
 import secrets
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
 from gapless.config import Config, Table
+from gapless.config.checks import check_scopes
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.syncs import key_audience
 from gapless.store.interface import Store
@@ -56,7 +58,24 @@ def readable(key: Key, config: Config, way: Way) -> list[str]:
     return [name for name, table in config.tables.items() if not denial(key, name, table, way)]
 
 
-def reads_nothing(key: Key, config: Config) -> bool:
+def warnings(key: Key, config: Config, now: int) -> Iterator[str]:
+    """What is probably a mistake, though the key or the configuration may be about to change."""
+    tables = config.tables.values()
+    scopes = {scope for table in tables for way in get_args(Way) if (scope := scope_for(table, way))}
+    categories = {table.category for table in tables if table.category}
+    for kind, given, known in (("scope", key.scopes, scopes), ("category", key.categories, categories)):
+        for name in sorted(set(given) - known):
+            yield f"no table has the {kind} {name!r}. {nearest(name, sorted(known))}"
+    if key.expires is not None and key.expires <= now:
+        yield "this key has expired, so it can read nothing."
+    elif _reads_nothing(key, config):
+        yield (
+            "this key can read nothing. It needs a --scope, --category or --table that the configuration has, "
+            "and for tables with an owner_column an --owner."
+        )
+
+
+def _reads_nothing(key: Key, config: Config) -> bool:
     return not (
         readable(key, config, "tables") or readable(key, config, "watermark") or readable(key, config, "position")
     )
@@ -95,9 +114,7 @@ def update(store: Store, config: Config, name: str, **settings: Any) -> Key:
 
 
 def _check(key: Key) -> None:
-    for scope in key.scopes:
-        if not scope.endswith((":read", ":write")):
-            raise ConfigError(f"{scope!r} is not a scope.", hint="Write NAME:read or NAME:write.")
+    check_scopes(key.scopes)
     if key.raw and (key.categories or key.tables or key.owners):
         raise ConfigError(
             "A raw key reads everything, so it takes no category, table or owner.", hint="Use a transformed key."

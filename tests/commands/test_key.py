@@ -42,7 +42,15 @@ def test_bad_arguments_make_no_key(sqlite_site):
         (("create", "b", "--type", "raw", "--owner", "a=7"), "raw key"),
         (("create", "b", "--expires", "soon"), "--expires"),
         (("create", "b", "--rate-limit", "0"), "--rate-limit"),
+        (("create", "caf\udce9"), "not UTF-8"),
         (("disable", "acmee"), "Did you mean 'acme'"),
     ]:
         assert said in site.run("key", *args, code=2).stderr
     assert len(site.run("key", "list").stdout.splitlines()) == 2
+
+
+def test_a_grant_that_opens_nothing_and_an_expiry_in_the_past_are_warned_of(sqlite_site):
+    site = sqlite_site.configure('[tables.orders]\ncategory = "sales"\n[tables.orders.watermark]')
+    warned = site.run("key", "create", "a", "--scope", "orders:read", "--scope", "order:write", "--category", "sale")
+    assert "Did you mean 'orders:write'" in warned.stderr and "Did you mean 'sales'" in warned.stderr
+    assert "has expired" in site.run("key", "create", "b", "--type", "raw", "--expires", "2020-01-01").stderr

@@ -59,8 +59,8 @@ def create(
     with _opened(config) as (store, settings):
         given = _settings(store.now(), categories, tables, scopes, expires, rate_limit or str(keys.DEFAULT_RATE_LIMIT))
         key, secret = keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners or []), **given)
-    print(secret)
-    _warn(key, settings)
+        print(secret)
+        _warn(key, settings, store.now())
 
 
 @app.command(epilog="Example: gapless key update acme --rate-limit 10000")
@@ -80,7 +80,7 @@ def update(
         given = _settings(store.now(), categories, tables, scopes, expires, rate_limit)
         if not given:
             raise ConfigError("There is nothing to update.", hint="Give a setting; `--help` lists them.")
-        _warn(keys.update(store, settings, name, **given), settings)
+        _warn(keys.update(store, settings, name, **given), settings, store.now())
 
 
 @app.command("list", epilog="Example: gapless key list")
@@ -174,11 +174,8 @@ def _owners(pairs: list[str]) -> dict[str, str]:
     return owners
 
 
-def _warn(key: "Key", config: "Config") -> None:
-    from gapless.keys import reads_nothing
+def _warn(key: "Key", config: "Config", now: int) -> None:
+    from gapless.keys import warnings
 
-    if reads_nothing(key, config):
-        say(
-            "Warning: this key can read nothing. It needs a --scope, --category or --table that the configuration has, "
-            "and for tables with an owner_column an --owner."
-        )
+    for warning in warnings(key, config, now):
+        say(f"Warning: {warning}")

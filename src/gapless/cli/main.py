@@ -1,6 +1,7 @@
 """The `gapless` command: its subcommands, and how a failure becomes a message and an exit code."""
 
 import gc
+import re
 import sys
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 
 from gapless.cli import demo, init, key, load, mirror, serve, status
 from gapless.cli.common import say
-from gapless.errors import GaplessError
+from gapless.errors import ConfigError, GaplessError
 
 app = typer.Typer(
     name="gapless",
@@ -59,5 +60,10 @@ def main() -> None:
     except OSError as error:
         say(f"Error: {error}")
         sys.exit(GaplessError.exit_code)
+    except UnicodeEncodeError:
+        if not (garbled := [n for n, word in enumerate(sys.argv) if re.search(r"[\udc80-\udcff]", word)]):
+            raise
+        say(f"Error: Argument {garbled[-1]} is not UTF-8 text. Check the terminal's encoding, or rename the file.")
+        sys.exit(ConfigError.exit_code)
     finally:
         gc.freeze()  # spares the exit a search of every module: a tenth of a short command's time

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from gapless.config.model import Config, Jwt, Table
 from gapless.errors import ConfigError
@@ -116,5 +117,19 @@ def _check_jwt(jwt: Jwt) -> None:
         raise ConfigError("[auth.jwt] needs either `secret` or `jwks_url`, and not both.")
     if jwt.secret is not None and len(jwt.secret.encode()) < 32:
         raise ConfigError("The `secret` in [auth.jwt] is short enough to guess.", hint="Use 32 bytes or more.")
-    if jwt.jwks_url is not None and not jwt.jwks_url.startswith(("https://", "http://")):
+    if jwt.jwks_url is not None and not _is_web_url(jwt.jwks_url):
         raise ConfigError("The `jwks_url` in [auth.jwt] is not an https:// URL.")
+    check_scopes(jwt.scopes)
+
+
+def _is_web_url(text: str) -> bool:
+    try:
+        return text.startswith(("https://", "http://")) and bool(urlsplit(text).hostname)
+    except ValueError:
+        return False
+
+
+def check_scopes(scopes: list[str]) -> None:
+    for scope in scopes:
+        if not scope.endswith((":read", ":write")):
+            raise ConfigError(f"{scope!r} is not a scope.", hint="Write NAME:read or NAME:write.")

@@ -92,7 +92,10 @@ def _locate(setting: str, location: str, file: Path) -> str:
         return location
     if "://" in location:
         raise ConfigError(f"`{setting}` is neither a path nor a postgresql:// URL.")
-    return str(file.absolute().parent / Path(location).expanduser())
+    try:
+        return str(file.absolute().parent / Path(location).expanduser())
+    except RuntimeError:
+        raise ConfigError(f"`{setting}` starts with a home folder that is not known.", "Write the full path.") from None
 
 
 def _fill_defaults(name: str, table: Table) -> None:
