@@ -61,7 +61,7 @@ class Sequencer:
         specs = {table: self.passes[table].spec_for(state) for table, state in states.items()}
         watched = [table for table, spec in specs.items() if not spec.polled]
         if watched:
-            self.source.claim(self.store.id, take_over=self._take_over)
+            persistently(lambda: self.source.claim(self.store.id, take_over=self._take_over))
         # All before the first pass, since each change to a SQLite schema rescans every table.
         for table in watched:
             if table in sound:
@@ -69,7 +69,8 @@ class Sequencer:
                     self.source.install(specs[table], self.store.id)
         # A store that has only ever polled leaves the source alone: any capture there is another store's.
         if self._decides and (watched or any(state.spec and not state.spec.polled for state in states.values())):
-            with suppress(TryAgainError):
+            with suppress(GaplessError):
+                self.source.claim(self.store.id, take_over=False)  # nor is it ours once another has taken over
                 self.source.uninstall(keep=watched)
 
     def _check(self, table: str, state: State) -> bool:

@@ -11,9 +11,8 @@ from msgspec import Raw
 from gapless.config.spec import Layout, Spec
 from gapless.errors import GaplessError
 from gapless.sequencer.facets import date_facet, facet
+from gapless.sequencer.fields import UNDECODABLE, split_fields, value_or_null
 from gapless.sequencer.identity import encode_part
-
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Bodies:
@@ -54,7 +53,7 @@ class Bodies:
         if not (key_only or self.narrowed):
             return body
         kept = {field: field for field in self._key} if key_only else self._kept
-        return msgspec.json.encode({kept[name]: value for name, value in _decode_fields(body).items() if name in kept})
+        return msgspec.json.encode({kept[name]: value for name, value in split_fields(body).items() if name in kept})
 
 
 @lru_cache(maxsize=1024)
@@ -71,7 +70,11 @@ def _picker(fields: tuple[str, ...]) -> Callable[[list[bytes]], dict[str, list[A
     decode = msgspec.json.Decoder(list[row], float_hook=Raw).decode
 
     def pick(bodies: list[bytes]) -> dict[str, list[Any]]:
-        rows = decode(b"[%s]" % b",".join(bodies)) if fields else []
+        try:
+            rows = decode(b"[%s]" % b",".join(bodies)) if fields else []
+        except UNDECODABLE:
+            split = list(map(split_fields, bodies))
+            return {field: [value_or_null(row.get(field)) for row in split] for field in fields}
         return {field: list(map(get, rows)) for field, get in getters.items()}
 
     return pick

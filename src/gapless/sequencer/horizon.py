@@ -19,6 +19,13 @@ def advance(state: State, horizon: int, now: int) -> State:
     return replace(state, horizon=horizon, clock=now, floor=max(state.floor, forgettable(state, horizon)))
 
 
+def idle(state: State, now: int, period: int) -> State:
+    """After a pass that found nothing. The horizon moves only into a new period, which saves most commits."""
+    stamp = next_stamp(state, now)
+    jumped_back = now < state.clock - SECOND  # note it, or no time would seem to pass until the clock had returned
+    return advance(state, stamp, now) if jumped_back or stamp // period > state.horizon // period else state
+
+
 def forgettable(state: State, horizon: int) -> int:
     """The stamp up to which deletions are older than the table's retention."""
     retention = state.spec.retention if state.spec else None

@@ -24,6 +24,7 @@ from gapless.store.model import State
 T = TypeVar("T")
 
 _PRUNE_BATCH = 10_000
+_SMALL = 10_000  # rows in a table whose rescan need not wait its turn behind those of large ones
 
 
 class StoppedError(TryAgainError):
@@ -90,19 +91,19 @@ class Passes:
             if rescan or not spec.polled:
                 snapshot = self._snapshot(spec, state, stack)
                 rescan |= snapshot.whole or snapshot.layout != state.layout
-            if rescan and not has_slot:
+            small = state.layout and state.rows < _SMALL and not spec.polled  # a view may be slow at any size
+            if rescan and not (has_slot or small):
                 if not self._rescans.acquire(blocking=False):
                     raise _NoSlotError
                 stack.callback(self._rescans.release)
 
             if snapshot and (spec != state.spec or _starts_over(state, spec, snapshot.layout)):
                 snapshot = self._make_room(writer, spec, snapshot, stack)
-            jumped_back = began < state.clock - SECOND  # note it, or no time would seem to pass until it is made up
             if snapshot and (rescan or snapshot.queued):
                 state, acknowledge = self._publish(writer, spec, snapshot, rescan), True
                 state = replace(state, rescanned=began) if rescan else state
-            elif (stamp := horizon.next_stamp(state, began)) // idle > state.horizon // idle or jumped_back:
-                state = horizon.advance(state, stamp, began)
+            else:
+                state = horizon.idle(state, began, idle)
             state = replace(state, fault=None, missing=False)
             if state != writer.state:
                 writer.save(state)
@@ -227,8 +228,9 @@ def _starts_over(state: State, spec: Spec, layout: Layout) -> bool:
     return _key_fields(state.layout) != _key_fields(layout) or state.spec.owner_path != spec.owner_path
 
 
-def _key_fields(layout: Layout) -> list[str]:
-    return [column.field for column in layout.key]
+def _key_fields(layout: Layout) -> list[tuple[str, str]]:
+    """With their types: a client may take 1 and "1" for one id, and lose the new row to the old one's tombstone."""
+    return [(column.field, column.type) for column in layout.key]
 
 
 def _kept(spec: Spec) -> object:

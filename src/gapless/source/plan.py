@@ -26,6 +26,10 @@ class Relation:
     references: dict[str, tuple[str, str | None]]  # a column's parent table, and the column there if not its key
     watchable: bool  # whether we can put triggers on it
 
+    def compares_like(self, column: str, parent: "Relation", target: str) -> bool:
+        """Whether a foreign key and its target agree on which values are equal."""
+        return True
+
 
 class Tap(NamedTuple):
     """A relation whose writes are queued: the table itself, then each parent on the way to its owner."""
@@ -33,6 +37,7 @@ class Tap(NamedTuple):
     relation: Relation
     columns: list[str]  # what its triggers queue; with none, they queue the whole table
     finds: list[str]  # the expressions, in `Plan.joined`, that those values select rows by
+    exact: bool = True  # if not, `finds` may miss rows that the parent's own comparison would match
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,10 @@ class Plan:
 
     @property
     def joined(self) -> str:
-        """The same, with its parents as t1, t2 and so on."""
+        """The same, with its parents as t1, t2 and so on. A plus makes the parent's type decide, and its index work."""
         return self.live + "".join(
-            f" LEFT JOIN {tap.relation.sql} AS t{n} ON t{n}.{quote(tap.columns[0])} = {tap.finds[0]}"
+            f" LEFT JOIN {tap.relation.sql} AS t{n}"
+            f" ON t{n}.{quote(tap.columns[0])} = {'' if tap.exact else '+'}{tap.finds[0]}"
             for n, tap in enumerate(self.taps[1:], 1)
         )
 
@@ -85,7 +91,9 @@ def make_plan(spec: Spec, describe: Callable[[str], Relation | None]) -> Plan:
         if parent is None or not (target or parent.primary_key):
             raise MissingTableError(name)
         require_columns(name, [following], parent.columns)
-        taps.append(Tap(parent, [target or parent.primary_key[0]], [f"t{n}.{quote(column)}"]))
+        target = target or parent.primary_key[0]
+        exact = taps[-1].relation.compares_like(column, parent, target)
+        taps.append(Tap(parent, [target], [f"t{n}.{quote(column)}"], exact))
 
     for tap in taps:
         if not (spec.polled or tap.relation.watchable):

@@ -97,9 +97,7 @@ class PostgresSource:
                 with ExitStack() as stack:
                     db = stack.enter_context(self._reading(self._pools.readers))
                     if _lock(db, known.plan) and _fingerprint(db, known.plan) == known.fingerprint:
-                        snapshot = PostgresSnapshot(db, self._pools, *known, before, release := ExitStack())
-                        release.push(stack.pop_all())
-                        return snapshot
+                        return PostgresSnapshot(db, self._pools, *known, before, stack)
             self._learn(spec, store_id)
         raise TryAgainError(f"Table {spec.table!r} keeps changing its shape; a migration may be under way.")
 

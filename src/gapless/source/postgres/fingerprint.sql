@@ -9,8 +9,11 @@ SELECT coalesce(encode(sha256(convert_to(string_agg(concat_ws('|',
     c.oid, c.relfilenode, c.relowner, c.relrowsecurity, c.relforcerowsecurity,
     CASE c.relpersistence WHEN 'u' THEN pg_postmaster_start_time() END,  -- a crash empties an unlogged table
     ARRAY(
-        SELECT concat_ws(':', attnum, attname, atttypid, atttypmod,
-                         ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = atttypid ORDER BY oid))
+        SELECT concat_ws(':', attnum, attname, atttypid, format_type(atttypid, atttypmod), CASE WHEN atttypid >= 16384 THEN ARRAY(
+            -- A type of the application's own: the labels of an enum, be it the type, its element or its base.
+            SELECT enumlabel FROM pg_type AS t JOIN pg_enum AS e ON enumtypid IN (t.oid, typelem, typbasetype)
+            WHERE t.oid = atttypid ORDER BY e.oid
+        ) END)
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum
     ),
     ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('p', 'f') ORDER BY oid),

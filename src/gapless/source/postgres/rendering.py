@@ -12,7 +12,7 @@ from gapless.source.postgres.catalog import NativeType, native
 SETTINGS = """
     SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'postgres';
     SET LOCAL extra_float_digits = 1; SET LOCAL standard_conforming_strings = on; SET LOCAL row_security = off;
-    SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1;
+    SET LOCAL bytea_output = hex; SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1;
     SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '30s';
 """
 

@@ -1,7 +1,7 @@
 """A PostgreSQL table and its queue, read in one repeatable-read transaction."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import psycopg
 from gapless.db import quote
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, translate, translating
-from gapless.errors import TryAgainError
+from gapless.errors import GaplessError, TryAgainError
 from gapless.source.interface import FIRST_BATCH, Batch, next_batch_size
 from gapless.source.plan import Plan
 from gapless.source.postgres import capture, rendering
@@ -38,6 +38,7 @@ class PostgresSnapshot:
     def __init__(
         self, db: Connection, pools: Pools, plan: Plan, fingerprint: str, before: Bookmark, release: ExitStack
     ) -> None:
+        """Takes over what `release` holds, unless it fails."""
         self._db = db
         self._pools = pools
         self._plan = plan
@@ -54,31 +55,59 @@ class PostgresSnapshot:
         self.queued, self.whole, self.ahead = False, True, 0
         if not plan.spec.polled:
             self._read_queue()
+        self._release = release.pop_all()
 
     def _read_queue(self) -> None:
         # The queue's statistics are always out of date, and its file stays as large as it ever was.
         self._db.execute("SET LOCAL enable_seqscan = off")
-        # Entries commit out of order, so we remember exactly which we saw, as runs of consecutive ids.
-        [(self.reader, token, firsts, lasts, whole)] = self._db.execute(
-            f"""
-            SELECT (SELECT id FROM gapless.store), (SELECT token FROM gapless.tables WHERE name = $1),
-                   array_agg(first), array_agg(last), bool_or(whole)
-            FROM (
-                SELECT min(id) AS first, max(id) AS last, bool_or(whole) AS whole
-                FROM (
-                    SELECT id, id - row_number() OVER (ORDER BY id) AS run,
-                           coalesce(old_key, new_key) IS NULL OR array_position(old_key || new_key, NULL) > 0 AS whole
-                    FROM {self._queue}
-                ) AS entries GROUP BY run
-            ) AS runs
-            """,
+        [(self.reader, token, first)] = self._db.execute(
+            "SELECT (SELECT id FROM gapless.queue_reader), (SELECT token FROM gapless.queue_tokens WHERE name = $1),"
+            f" (SELECT min(id) FROM {self._queue})",
             (self._plan.spec.table,),
         )
         self.token = token or 0
-        self._runs = firsts or [], lasts or []
-        self.queued = bool(firsts)
+        self.queued = first is not None
         self.ahead = self.token if self.token > self._before.token else 0
-        self.whole = bool(whole) or (self._fingerprint, self.token) != (self._before.fingerprint, self._before.token)
+        self.whole = (self._fingerprint, self.token) != (self._before.fingerprint, self._before.token)
+        if not self.queued:
+            return
+        # Entries commit out of order, so we remember exactly which we saw, as runs of consecutive ids.
+        with self._giving_way():
+            [(firsts, lasts, whole)] = self._db.execute(
+                f"""
+                SELECT array_agg(first), array_agg(last), bool_or(whole)
+                FROM (
+                    SELECT min(id) AS first, max(id) AS last, bool_or(whole) AS whole
+                    FROM (
+                        SELECT id, id - row_number() OVER (ORDER BY id) AS run,
+                            coalesce(old_key, new_key) IS NULL OR array_position(old_key || new_key, NULL) > 0 AS whole
+                        FROM {self._queue} WHERE id >= {first}
+                    ) AS entries GROUP BY run
+                ) AS runs
+                """
+            )
+        self._runs = firsts, lasts
+        self.whole |= bool(whole)
+
+    @contextmanager
+    def _giving_way(self) -> Iterator[None]:
+        """Wrap each statement that may take long, or that comes after slow work in the store."""
+        try:
+            if not self._courtesy:
+                [(backend,)] = self._db.execute("SELECT pg_backend_pid()")
+                self._courtesy = self._release.enter_context(closing(Courtesy(self._db, backend, self._pools.brief)))
+            if not self._courtesy.gave_way:
+                yield
+                return
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise GaplessError(
+                translate(error, "the source").message,
+                hint="Gapless must see every row: it needs SELECT, and BYPASSRLS where row security applies to it.",
+            ) from error
+        except psycopg.Error as error:
+            if not (self._courtesy and self._courtesy.gave_way):
+                raise translate(error, "the source") from error
+        raise TryAgainError(f"A pass over {self._plan.spec.table!r} gave way to a statement that needed its table.")
 
     def _entries(self, n: int) -> str:
         """The keys queued by a tap, under their columns' names and types."""
@@ -94,24 +123,18 @@ class PostgresSnapshot:
         )
 
     def _read(self, query: str) -> Iterator[Batch]:
-        db, name, size = self._db, f"gapless_{next(self._cursors)}", FIRST_BATCH
-        try:
-            if not self._courtesy:
-                [(backend,)] = db.execute("SELECT pg_backend_pid()")
-                self._courtesy = self._release.enter_context(closing(Courtesy(db, backend, self._pools.brief)))
-            db.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {query}")
-            while not self._courtesy.gave_way:
-                rows = db.execute(f"FETCH {size} FROM {name}", binary=True).fetchall()
-                bodies = [row[0] for row in rows]
-                if rows:
-                    yield Batch(bodies, [row[1] for row in rows])
-                if len(rows) < size:
-                    return
-                size = next_batch_size(bodies)
-        except psycopg.Error as error:
-            if not (self._courtesy and self._courtesy.gave_way):
-                raise translate(error, "the source") from error
-        raise TryAgainError(f"A pass over {self._plan.spec.table!r} gave way to a statement that needed its table.")
+        name, size = f"gapless_{next(self._cursors)}", FIRST_BATCH
+        with self._giving_way():
+            self._db.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {query}")
+        while True:
+            with self._giving_way():
+                rows = self._db.execute(f"FETCH {size} FROM {name}", binary=True).fetchall()
+            bodies = [row[0] for row in rows]
+            if rows:
+                yield Batch(bodies, [row[1] for row in rows])
+            if len(rows) < size:
+                return
+            size = next_batch_size(bodies)
 
     def _rows(self) -> str:
         return rendering.select(self._plan, self.layout.columns, self._plan.owner, self._plan.joined)
@@ -147,6 +170,8 @@ class PostgresSnapshot:
             return
         with translating("the source"), self._pools.brief.connection() as db, db.transaction():
             db.execute(
+                # Were the database's default serializable, our delete could make the application's transactions fail.
+                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
                 "SET LOCAL synchronous_commit = off; SET LOCAL lock_timeout = '1s'; SET LOCAL statement_timeout = 0;"
                 "SET LOCAL idle_in_transaction_session_timeout = '5s';"
                 "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
@@ -156,8 +181,8 @@ class PostgresSnapshot:
             db.execute(
                 f"""
                 WITH told AS (
-                    UPDATE gapless.tables SET token = $1
-                    WHERE name = $2 AND token = $3 AND (SELECT id FROM gapless.store) = $4 RETURNING true
+                    UPDATE gapless.queue_tokens SET token = $1
+                    WHERE name = $2 AND token = $3 AND (SELECT id FROM gapless.queue_reader) = $4 RETURNING true
                 )
                 DELETE FROM {self._queue} USING unnest($5::bigint[], $6::bigint[]) AS runs (first, last)
                 WHERE id BETWEEN first AND last AND EXISTS (SELECT FROM told)

@@ -1,5 +1,7 @@
 """The SQLite source."""
 
+import math
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from decimal import Decimal
@@ -19,6 +21,8 @@ from gapless.source.plan import Plan, Relation, bad_condition, make_plan
 from gapless.source.sqlite import capture, catalog, rendering
 from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
 
+_CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
+
 
 class SqliteSource:
     local = True
@@ -28,6 +32,7 @@ class SqliteSource:
         self._file = File(path, self._what, self._open, size=64)
         # data_version means something only from one call to the next on the same connection.
         self._pulse = File(path, self._what, partial(self._open, wait=0), size=1)
+        self._left_at: int | None = None  # the schema_version after our own last change
         self._pulsed: tuple[object, str] = None, ""  # that connection, and a name for it
 
     def _open(self, path: Path, wait: float = 2) -> apsw.Connection:
@@ -63,6 +68,7 @@ class SqliteSource:
             with transaction(db, write=True):
                 if not capture.is_sound(db, plan := _plan(db, spec)):
                     capture.install(db, plan)
+                self._left_at = db.pragma("schema_version")
 
     def uninstall(self, keep: Collection[str] = ()) -> int:
         with self._file.connection() as db:
@@ -75,7 +81,7 @@ class SqliteSource:
             return self._pulsed[1], db.execute("PRAGMA data_version").get
 
     def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> SqliteSnapshot:
-        for _ in range(3):
+        for _ in range(4):
             with ExitStack() as stack:
                 db = stack.enter_context(self._file.connection())
                 stack.enter_context(transaction(db))
@@ -84,8 +90,21 @@ class SqliteSource:
                     snapshot = SqliteSnapshot(db, plan, self._file.inode(), bookmark, release := ExitStack())
                     release.push(stack.pop_all())
                     return snapshot
-            self.install(spec, store_id)
-        raise TryAgainError(f"Table {spec.table!r} keeps losing its triggers; a migration may be under way.")
+            if self._is_calm():
+                self.install(spec, store_id)
+        raise TryAgainError(f"Table {spec.table!r} has lost its triggers, and a migration seems to be under way.")
+
+    def _is_calm(self) -> bool:
+        """Wait to see whether a migration is still running.
+
+        Its next step may have begun by reading. If we wrote now, SQLite would refuse that step's first write at
+        once, whatever its busy timeout.
+        """
+        with self._file.connection() as db:
+            before = db.pragma("schema_version")
+            if before != self._left_at:
+                time.sleep(_CALM)
+            return db.pragma("schema_version") in (before, self._left_at)
 
     def backlog(self, spec: Spec, bookmark: str) -> int:
         queue = capture.queue_name(spec.table)
@@ -139,4 +158,8 @@ def _update(
 
 
 def _bindable(value: Any) -> Any:
-    return float(value) if isinstance(value, Decimal) else value
+    if not isinstance(value, Decimal):
+        return value
+    if value.is_nan() or (value.is_finite() and math.isinf(float(value))):  # they would be stored as null and infinity
+        raise RejectedChangeError
+    return float(value)

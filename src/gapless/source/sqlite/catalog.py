@@ -1,5 +1,6 @@
 """What a SQLite database says about its tables."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import apsw
@@ -21,6 +22,15 @@ _TYPES: list[tuple[str, ColumnType]] = [
     ("NUMERIC", "decimal"),
     ("DECIMAL", "decimal"),
 ]
+
+
+@dataclass(frozen=True)
+class SqliteRelation(Relation):
+    comparisons: dict[str, tuple[ColumnType, str]]  # type and collation, by the column's name in lower case
+
+    def compares_like(self, column: str, parent: Relation, target: str) -> bool:
+        assert isinstance(parent, SqliteRelation)
+        return self.comparisons.get(column.lower()) == parent.comparisons.get(target.lower())
 
 
 def _type(declared: str) -> ColumnType:
@@ -50,12 +60,17 @@ def describe(db: apsw.Connection, name: str) -> Relation | None:
     references = db.execute(
         'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?) GROUP BY id HAVING count(*) = 1', (name,)
     )
-    return Relation(
+    return SqliteRelation(
         sql=quote(name),
         columns={column: _type(declared) for column, declared, _ in columns},
         primary_key=[column for column, _, place in sorted(columns, key=lambda column: column[2]) if place],
         references={column: (parent, target) for column, parent, target in references},
         watchable=bool(stored),
+        comparisons={
+            column.lower(): (_type(declared), db.column_metadata("main", name, column)[1].upper())
+            for column, declared, _ in columns
+            if stored
+        },
     )
 
 

@@ -35,8 +35,11 @@ def read(
     """Render `SELECT values rest`, within a transaction."""
     render = _renderer(tuple(columns))
     done, size = 0, FIRST_BATCH
+    owner = f"CAST(CAST({owner} AS TEXT) AS BLOB)"  # in the database's own encoding
+    if db.pragma("encoding") != "UTF-8":
+        owner = f"gapless_utf8({owner})"
     for selected in (values, [_mended(value) for value in values]):
-        query = f"SELECT {', '.join(selected)}, CAST(CAST({owner} AS TEXT) AS BLOB) {rest} LIMIT -1 OFFSET {done}"
+        query = f"SELECT {', '.join(selected)}, {owner} {rest} LIMIT -1 OFFSET {done}"
         cursor = db.execute(query, parameters)
         try:
             while rows := list(islice(cursor, size)):
@@ -53,7 +56,12 @@ def read(
 def prepare(db: apsw.Connection) -> None:
     encoding = db.pragma("encoding")
     mend: Any = partial(str, encoding=encoding, errors="replace")
+
+    def to_utf8(*values: Any) -> Any:
+        return values[0] and mend(values[0]).encode()
+
     db.create_scalar_function("gapless_mend", mend, 1)
+    db.create_scalar_function("gapless_utf8", to_utf8, 1)
 
 
 def _mended(value: str) -> str:

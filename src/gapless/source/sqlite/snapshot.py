@@ -7,6 +7,7 @@ import apsw
 import msgspec
 
 from gapless.config.spec import Column
+from gapless.db import quote
 from gapless.db.sqlite import translating
 from gapless.source.interface import Batch
 from gapless.source.plan import Plan
@@ -79,7 +80,11 @@ class SqliteSnapshot:
                 entries = self._entries(n)
                 if not self._db.execute(f"SELECT 1 FROM {entries} LIMIT 1").get:
                     continue
-            for batch in self._rows(f"WHERE ({', '.join(tap.finds)}) IN (SELECT * FROM {entries})"):
+            found = f"({', '.join(tap.finds)}) IN (SELECT * FROM {entries})"
+            if not tap.exact:  # no index can find these children: ask each row's parent, and take every orphan too
+                parent = f"t{n}.{quote(tap.columns[0])}"
+                found = f"{tap.finds[0]} IS NOT NULL AND ({parent} IS NULL OR {parent} IN (SELECT * FROM {entries}))"
+            for batch in self._rows(f"WHERE {found}"):
                 yield batch._replace(may_repeat=n > 0)
 
     def queued_keys(self) -> Iterator[list[bytes]]:

@@ -1,0 +1,50 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import apsw
+import pytest
+
+from support.database import Database
+from support.rig import Rig
+
+
+class SameLibrary(Database):
+    """Two copies of SQLite in one process cannot see each other's locks, so here the application uses ours."""
+
+    def connect(self):
+        db = apsw.Connection(self.url)
+        db.set_busy_timeout(20_000)
+        return db
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def source(request, make_database):
+    made = make_database(request.param)
+    return SameLibrary(made.url) if made.engine == "sqlite" else made
+
+
+@pytest.fixture
+def rig(site):
+    made = Rig(site)
+    yield made
+    made.stop()
+
+
+@pytest.fixture
+def birds(source, rig):
+    """A rig that has read in a table of three birds."""
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, name text)",
+        "INSERT INTO birds VALUES (1, 'wren'), (2, 'rook'), (3, 'kite')",
+    )
+    return rig.follow()
+
+
+@pytest.fixture
+def threads(rig):
+    with ThreadPoolExecutor() as made:
+        yield made
+
+
+@pytest.fixture
+def as_superuser(source, cluster):
+    return lambda statement: cluster.admin(statement, source.url.rpartition("/")[2])

@@ -1,0 +1,81 @@
+"""Stamps, the horizon and the floor, whatever the clock does; and what the store may keep."""
+
+import pytest
+
+from gapless.clock import DAY, SECOND
+from gapless.errors import GaplessError
+from support.rig import ids, only
+
+pytestmark = only("sqlite")  # none of this depends on the source
+
+YEAR = 365 * 86400
+
+
+@pytest.mark.parametrize("jumps", [[5 * 3600, -3600], [YEAR, -YEAR]], ids=["back", "a year ahead and back"])
+def test_after_the_clock_jumps_the_horizon_moves_on_with_the_time_that_passes(source, birds, jumps):
+    horizons = [birds.state().horizon]
+    for jump in (*jumps, 10, 10):
+        birds.jump(jump)
+        assert not birds.sync()
+        horizons.append(birds.state().horizon)
+
+    assert horizons == sorted(horizons)
+    assert horizons[-1] - horizons[-2] >= 9 * SECOND
+    source.execute("DELETE FROM birds WHERE id = 1")
+    assert ids(birds.sync().deleted) == [1]
+
+
+def test_expiry_leaves_no_watermark_that_could_be_from_before_or_after(birds):
+    birds.jump(5.4)
+    birds.sync()
+    watermark = birds.state().horizon // SECOND
+    birds.sequencer.passes["birds"].expire(wait=1)
+    state = birds.state()
+
+    assert state.horizon == state.floor + 1 >= (watermark + 1) * SECOND
+    assert state.horizon % SECOND == 0
+    assert birds.sync().expired
+    assert not birds.sync()
+
+
+def test_pruning_takes_deletions_up_to_the_floor_and_none_from_under_a_reader(source, birds):
+    birds.follow('[tables.birds]\nretention = "1d"\n[tables.birds.watermark]')
+    passes, store = birds.sequencer.passes["birds"], birds.sequencer.store
+    first = birds.frozen = birds.now() + 10 * SECOND
+    source.execute("DELETE FROM birds WHERE id < 3")
+    passes.run(wait=1)  # the two tombstones are stamped `first`, and one microsecond later
+
+    with store.read("birds") as before:
+        birds.frozen += DAY
+        passes.run(wait=1)
+        passes.prune()
+        assert before.state.floor < first
+        assert len(before.deleted_keys(None, after=0)) == 2
+
+    with store.read("birds") as after:
+        assert after.state.floor == first
+        assert len(after.deleted_keys(None, after=0)) == len(after.deleted_keys(None, after=first)) == 1
+
+
+def test_hiding_a_column_takes_it_out_of_tombstones_and_replaced_versions(source, birds):
+    source.execute("DELETE FROM birds WHERE id = 1", "UPDATE birds SET name = 'raven' WHERE id = 2")
+    birds.sync()
+    changes = birds.start('[tables.birds]\nhidden = ["name"]\n[tables.birds.watermark]').sync()
+
+    assert (ids(changes.put), changes.expired) == ([2, 3], False)
+    assert {field for body in birds.history() for field in body} == {"id"}
+
+
+def test_renaming_a_hidden_column_stops_the_table_and_does_not_publish_it(source, birds):
+    settings = '[tables.birds]\nhidden = ["name"]\n[tables.birds.watermark]'
+    birds.follow(settings)
+    source.execute("ALTER TABLE birds RENAME COLUMN name TO species")
+
+    with pytest.raises(GaplessError, match="no column 'name'"):
+        birds.start(settings).sync()
+    assert birds.rows() == [(1,), (2,), (3,)]
+
+
+def test_a_new_filter_finds_old_rows_and_sends_none_again(birds):
+    assert not birds.start('[tables.birds]\nfilters = ["name"]\n[tables.birds.watermark]').sync()
+    assert birds.rows(equal={0: b"rook"}) == [(2, "rook")]
