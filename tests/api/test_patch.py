@@ -1,5 +1,8 @@
 import decimal
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -104,3 +107,24 @@ def test_what_was_read_from_postgres_can_be_written_back(api):
     row, sent = (json.loads(text, parse_float=decimal.Decimal) for text in (patch(api, key, body, "AP8=").text, body))
     assert {field: row[field] for field in sent} == sent
     assert patch(api, key, {"t": "soon"}, "AP8=").status_code == 400
+
+
+def test_a_number_that_sqlite_would_store_as_something_else_is_refused(sqlite_api):
+    api = sqlite_api
+    api.source.execute("CREATE TABLE orders (id integer PRIMARY KEY, total real)", "INSERT INTO orders VALUES (1, 2.5)")
+    key = api.serve('[tables.orders.watermark]\nwritable = ["total"]').key(scopes=["orders:write"])
+    assert [patch(api, key, f'{{"total": {value}}}').status_code for value in ('"NaN"', "1e999")] == [400, 400]
+    assert api.source.query("SELECT total FROM orders") == [(2.5,)]
+    assert patch(api, key, {"total": "-Infinity"}).json()["total"] == "-Infinity"
+
+
+def test_patches_that_wait_for_a_lock_hold_up_no_reader(api):
+    key = shop(api)
+    with closing(api.source.connect()) as application, ThreadPoolExecutor(10) as clients:
+        application.execute("BEGIN")
+        application.execute("UPDATE orders SET items = 2 WHERE id = 1")
+        waiting = [clients.submit(patch, api, key, {"memo": "later"}) for _ in range(10)]
+        time.sleep(0.3)
+        assert api.read("/orders/1", key)["items"] == 1 and not any(request.done() for request in waiting)
+        application.execute("ROLLBACK")
+        assert {request.result().status_code for request in waiting} == {200}

@@ -40,11 +40,16 @@ class Service:
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
         self._brief_threads = ThreadPoolExecutor(8, "gapless lookups")
+        # Writes may wait for the application's locks. They are few, to leave the passes some of the connections.
+        self._write_threads = ThreadPoolExecutor(3, "gapless writes")
         self._passes = Rounds(self._freshen_together)
         self._polls = Rounds(self._poll_together)
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
+
+    async def writing(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._write_threads, work, *args)
 
     async def briefly(self, work: Callable[..., T], *args: Any) -> T:
         """For a look-up in the store. On this machine that takes less time than a change of threads."""
@@ -88,7 +93,7 @@ class Service:
 
     def close(self) -> None:
         self.ahead.close()
-        for threads in (self._threads, self._brief_threads):
+        for threads in (self._threads, self._brief_threads, self._write_threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self.recorder.close()
         self.sequencer.close()
