@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -44,9 +45,12 @@ class DuckDB(FileDestination):
         self._settings: list[tuple[Any, ...]] = []
         self._memory = 0
         self._frugal = True
+        self._inserter = ThreadPoolExecutor(1, "gapless insert")
+        self._inserting: Future[object] | None = None
 
     @property
     def db(self) -> duckdb.DuckDBPyConnection:
+        self._finish_insert()
         if self._db is None:
             self.hold_lock()
             self._db = self._connect()
@@ -56,6 +60,13 @@ class DuckDB(FileDestination):
             self._memory = 0
             self._allow_memory(_MEMORY)
         return self._db
+
+    def _finish_insert(self) -> None:
+        """An insert runs while the next page is decoded. Its failure is raised by the next use of the connection."""
+        if self._inserting:
+            wait([self._inserting])
+            inserted, self._inserting = self._inserting, None
+            inserted.result()
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
         deadline = time.monotonic() + _LOCK_WAIT
@@ -84,6 +95,8 @@ class DuckDB(FileDestination):
                 yield
                 self.db.commit()
             except BaseException:
+                with suppress(duckdb.Error):
+                    self._finish_insert()
                 with suppress(duckdb.Error):
                     self.db.rollback()
                 raise
@@ -116,7 +129,8 @@ class DuckDB(FileDestination):
         # From a row and not as constants, which the planner would parse into values one by one.
         row = ", ".join(f"${number} AS a{number}" for number in range(1, len(arrays) + 1))
         rows_of = f"SELECT {', '.join(selected)} FROM (SELECT {row})"
-        self.query(f"INSERT INTO {quote(table)} ({names(shape.columns)}) {rows_of}", *arrays)
+        statement = f"INSERT INTO {quote(table)} ({names(shape.columns)}) {rows_of}"
+        self._inserting = self._inserter.submit(self.db.execute, statement, arrays)
 
     def describe(self, table: str) -> tuple[str, list[str]] | None:
         here = "database_name = current_database() AND schema_name = current_schema()"
