@@ -57,7 +57,7 @@ class CouchDB:
         with self.admin() as admin:
             admin.request("PUT", "/flights")
             admin.request("PUT", "/flights/_security", {"members": {"roles": []}})
-            while batch := list(islice(documents, 5000)):
+            while batch := list(islice(documents, 2000)):
                 admin.request("POST", "/flights/_bulk_docs", {"docs": batch})
             admin.request("POST", "/flights/_compact", {"": 0})
             for _ in range(600):

@@ -14,7 +14,6 @@ os.environ |= {
     "DATA_WRITER__BUFFER_MAX_ITEMS": "10000",
     "DATA_WRITER__DISABLE_COMPRESSION": "true",
     "SOURCES__DATA_WRITER__FILE_MAX_ITEMS": "20000",  # many files, so that all workers have some
-    "NORMALIZE__WORKERS": str(os.cpu_count()),
 }
 
 import dlt
@@ -25,6 +24,7 @@ def mirror(url, dest):
     kept = dest.with_suffix(".watermark")
     watermark = kept.read_text() if kept.exists() else "0"
     seen = []
+    os.environ["NORMALIZE__WORKERS"] = str(1 if kept.exists() else os.cpu_count())
 
     def note_watermark(response, *args, **kwargs):
         seen.append(re.search(rb'"watermark":(\d+)', response.content[-1000:])[1].decode())
@@ -46,8 +46,12 @@ def mirror(url, dest):
         "columns": {"time_hour": {"data_type": "text"}, "deleted": {"data_type": "bool", "hard_delete": True}},
     }
     client = {"base_url": url, "auth": {"type": "bearer", "token": os.environ["GAPLESS_API_KEY"]}}
+    client["headers"] = {"Accept-Encoding": "identity"}  # on loopback, to wait for gzip would only slow it
     if dest.suffix == ".duckdb":
-        destination, file_format = dlt.destinations.duckdb(str(dest)), "parquet"
+        destination, file_format = (
+            dlt.destinations.duckdb(str(dest)),
+            "jsonl",
+        )  # bulk-loaded, and no slower than Parquet
     else:
         destination, file_format = dlt.destinations.sqlalchemy(f"sqlite:///{dest}"), None
     pipeline = dlt.pipeline("mirror", str(dest.parent / "pipelines"), destination=destination, dataset_name="main")

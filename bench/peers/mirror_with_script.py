@@ -11,6 +11,7 @@ import requests
 def pages(url):
     session, params = requests.Session(), {"updated_after": 0, "limit": 10_000}
     session.headers["X-API-Key"] = os.environ["GAPLESS_API_KEY"]
+    session.headers["Accept-Encoding"] = "identity"  # on loopback, to wait for gzip would only slow it
     while True:
         response = session.get(f"{url}/flights", params=params)
         response.raise_for_status()
