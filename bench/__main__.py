@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import msgspec
@@ -36,6 +37,21 @@ def parse_arguments():
     return arguments
 
 
+def run_section(name, lab, report):
+    """Returns whether it went well. A failure does not cost the other sections their results."""
+    print(f"{name}:", file=sys.stderr)
+    began = time.monotonic()
+    try:
+        with report.unless_unavailable(f"the section `{name}`"):
+            SECTIONS[name].run(lab, report)
+    except Exception as error:
+        traceback.print_exc()
+        report.note(f"The section `{name}` failed: {error}")
+        return False
+    progress(f"({time.monotonic() - began:.0f} s)")
+    return True
+
+
 def main():
     arguments = parse_arguments()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile its libraries at each start
@@ -43,16 +59,11 @@ def main():
     with tempfile.TemporaryDirectory(prefix="gapless-bench-") as folder:
         lab = Lab(Path(folder), arguments.rows)
         report = Report(setting.describe(lab))
-        for name, module in SECTIONS.items():
-            if name in (arguments.sections or SECTIONS):
-                print(f"{name}:", file=sys.stderr)
-                began = time.monotonic()
-                with report.unless_unavailable(f"the section `{name}`"):
-                    module.run(lab, report)
-                progress(f"({time.monotonic() - began:.0f} s)")
-    report.whole = not (arguments.sections or arguments.rows)
+        sound = [run_section(name, lab, report) for name in SECTIONS if name in (arguments.sections or SECTIONS)]
+    report.whole = all(sound) and not (arguments.sections or arguments.rows)
     LAST_RUN.write_bytes(msgspec.json.encode(report))
     print(report.markdown())
+    sys.exit(not all(sound))
 
 
 main()

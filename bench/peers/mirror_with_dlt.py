@@ -48,10 +48,7 @@ def mirror(url, dest):
     client = {"base_url": url, "auth": {"type": "bearer", "token": os.environ["GAPLESS_API_KEY"]}}
     client["headers"] = {"Accept-Encoding": "identity"}  # on loopback, to wait for gzip would only slow it
     if dest.suffix == ".duckdb":
-        destination, file_format = (
-            dlt.destinations.duckdb(str(dest)),
-            "jsonl",
-        )  # bulk-loaded, and no slower than Parquet
+        destination, file_format = dlt.destinations.duckdb(str(dest)), "parquet"
     else:
         destination, file_format = dlt.destinations.sqlalchemy(f"sqlite:///{dest}"), None
     pipeline = dlt.pipeline("mirror", str(dest.parent / "pipelines"), destination=destination, dataset_name="main")
