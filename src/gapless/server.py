@@ -26,6 +26,7 @@ from gapless.sequencer import Sequencer
 log = logging.getLogger("gapless")
 
 _CONNECTIONS = 16384  # that one worker holds, most of them long polls
+_GRACE = 8  # seconds that it has to finish its requests
 
 
 class _Server(MPServer):
@@ -57,14 +58,14 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
         backlog=4096,
         backpressure=_CONNECTIONS,
         respawn_failed_workers=True,
-        workers_kill_timeout=8,
+        workers_kill_timeout=_GRACE,
         log_level=LogLevels.error,
         log_dictconfig=LOGGING,
     )
     server.stopping = stopping
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     try:
-        server.serve(target_loader=partial(_load, config, permits, stopped), wrap_loader=False)
+        server.serve(target_loader=partial(_Worker, config, permits, stopped), wrap_loader=False)
     except SystemExit:
         raise GaplessError("The server's workers keep failing.", hint="The lines above say why.") from None
 
@@ -89,19 +90,28 @@ def _allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
 
 
-def _load(config: Config, permits: Connection, stopped: Connection) -> Application:
-    if take_over := permits.poll():
-        permits.recv_bytes()
-    app = Application(config, partial(Sequencer, config, take_over=take_over))
-    threading.Thread(target=_stop_with_parent, args=(app, stopped), daemon=True).start()
-    return app
+class _Worker(Application):
+    """Granian's worker hangs if it is told to stop several times, so it takes that order from its parent alone."""
 
+    def __init__(self, config: Config, permits: Connection, stopped: Connection) -> None:
+        if take_over := permits.poll():
+            permits.recv_bytes()
+        super().__init__(config, partial(Sequencer, config, take_over=take_over))
+        self._stopped = stopped
 
-def _stop_with_parent(app: Application, stopped: Connection) -> None:
-    parent = multiprocessing.parent_process()
-    wait([stopped, parent.sentinel] if parent else [stopped])
-    for _ in range(40):  # again and again, since a worker that is still starting does not hear it
-        app._release_waiting()
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.25)
-    os._exit(0)
+    async def __aenter__(self) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to every process
+        if self._stopped.poll():  # the order came before Granian listened for it
+            os._exit(0)
+        await super().__aenter__()
+        threading.Thread(target=self._follow_parent, daemon=True).start()
+
+    def _follow_parent(self) -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        wait([self._stopped, parent.sentinel])
+        self._release_waiting()
+        if not self._stopped.poll():  # the parent was killed
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_GRACE)
+        os._exit(0)
