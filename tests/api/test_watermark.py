@@ -56,6 +56,7 @@ def test_filters_match_values_as_people_write_them(api):
         ({"weight": "1.5"}, [10]),
         ({"weight": "2.00"}, [-2]),
         ({"weight": "20"}, [100]),
+        ({"weight": "2e1"}, [100]),
         ({"home": ""}, []),
         ({"start_date": "2026-03-02"}, [-2, 9]),
         ({"end_date": "2026-03-02", "home": "marsh"}, [10]),
@@ -208,3 +209,15 @@ def test_a_timestamp_with_no_offset_is_utc_and_an_offset_is_converted(api):
 
     written = api.http.patch("/t/1", json={"plain": "2026-03-02T12:00:00+02:00"}, headers={"X-API-Key": key})
     assert written.json()["plain"] == "2026-03-02T10:00:00"
+
+
+@pytest.mark.parametrize("api", ["postgres"], indirect=True)
+def test_a_key_that_is_only_respelled_is_deleted_before_it_is_inserted(api):
+    api.source.execute("CREATE TABLE birds (id numeric(5, 1) PRIMARY KEY)", "INSERT INTO birds VALUES (1), (2)")
+    key = api.serve('[tables.birds]\nfilters = ["id"]\n[tables.birds.watermark]').key(raw=True)
+    before = api.read("/birds", key, updated_after=0)
+    api.source.execute("ALTER TABLE birds ALTER id TYPE numeric(5, 2)")
+    rows = api.read("/birds", key, **resume(before))["data"]
+    assert [row["deleted"] for row in rows] == [True, True, False, False]
+    assert sorted(str(row["id"]) for row in rows) == ["1.0", "1.00", "2.0", "2.00"]
+    assert [str(row["id"]) for row in api.read("/birds", key, id=2)["data"]] == ["2.00"]

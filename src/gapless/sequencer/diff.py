@@ -26,10 +26,8 @@ class Diff:
         self.rows = 0  # how many more are live than before
         self.found = 0  # how many that were live the source still has
         self.widest = writer.state.widest
-
-    @property
-    def changes(self) -> int:
-        return self.last_stamp + 1 - self._first
+        self.changes = 0
+        self._deletions = 0
 
     def put(self, batch: Batch) -> None:
         keys, facets = self._bodies.read(batch.bodies)
@@ -96,13 +94,13 @@ class Diff:
 
     def delete_all_unseen(self) -> Iterator[None]:
         """Yields after each batch."""
-        for stamps in self._earlier(self._writer.live_stamps):
+        for stamps in self._batches(self._writer.live_stamps, 0, self._first - 1):
             self._delete(self._scratch.unseen(stamps))
             yield
 
     def rewrite_earlier(self) -> Iterator[None]:
         """Bring the versions from before this pass in line with new columns or filters. Yields after each batch."""
-        for stamps in self._earlier(self._writer.stamps):
+        for stamps in self._batches(self._writer.stamps, 0, self._first - 1):
             versions = self._writer.fetch(stamps)
             bodies = [
                 self._bodies.carry_over(v.body, deleted=v.deleted) if v.deleted or v.outdated else v.body
@@ -112,9 +110,24 @@ class Diff:
             self._writer.rewrite([(version.stamp, body, *facets) for version, body, facets in rewritten])
             yield
 
-    def _earlier(self, select: Callable[[int, int, int], list[int]]) -> Iterator[list[int]]:
-        stamps, size = [0], max(1, min(4000, 2**25 // (self.widest or 1)))
-        while stamps := select(stamps[-1], self._first - 1, size):
+    def move_rows_past_deletions(self) -> Iterator[None]:
+        """Stamp this pass's rows again, after its tombstones. Yields after each batch.
+
+        When a key goes from 1.0 to 1.00, a client that compares ids by value must delete first and insert second.
+        """
+        if not self._deletions:
+            return
+        for stamps in self._batches(self._writer.live_stamps, self._first - 1, self.last_stamp):
+            rows = self._writer.fetch(stamps)
+            self._writer.replace(stamps, self._first)
+            again = zip(count(self.last_stamp + 1), rows, self._bodies.facets([row.body for row in rows]), strict=False)
+            self._writer.append([(stamp, *row[1:], *facets) for stamp, row, facets in again])
+            self.last_stamp += len(rows)
+            yield
+
+    def _batches(self, select: Callable[[int, int, int], list[int]], after: int, upto: int) -> Iterator[list[int]]:
+        stamps, size = [after], max(1, min(4000, 2**25 // (self.widest or 1)))
+        while stamps := select(stamps[-1], upto, size):
             yield stamps
 
     def _live(self, keys: list[bytes]) -> list[Version]:
@@ -124,6 +137,7 @@ class Diff:
     def _delete(self, stamps: list[int]) -> None:
         if stamps:
             gone = self._writer.fetch(stamps)
+            self._deletions += len(gone)
             tallies: Counter[bytes | None] = Counter()
             tallies.subtract(version.owner for version in gone)
             self._writer.replace(stamps, self._first)
@@ -140,6 +154,7 @@ class Diff:
         if versions:
             self._writer.append(versions)
             self.last_stamp += len(versions)
+            self.changes += len(versions)
             self.rows += tallies.total()
             if owned := {owner: rows for owner, rows in tallies.items() if owner is not None}:
                 self._writer.add_tallies(owned, self._first)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ def facet(value: Any) -> bytes | None:
         return None
     text = value.encode() if type(value) is str else msgspec.json.encode(value)
     if type(value) is Raw:
-        text = _without_zeros(text)
+        text = _plain(text)
     return text if len(text) <= _LONGEST else b"\xff" + hashlib.sha256(text).digest()
 
 
@@ -29,13 +30,16 @@ def wanted_facet(text: str, type_: ColumnType) -> bytes:
     if type_ == "boolean":
         text = {"true": "true", "1": "true", "false": "false", "0": "false"}.get(text.lower(), text)
     elif type_ in ("integer", "float", "decimal"):
-        text = _without_zeros(text.encode()).decode()
+        text = _plain(text.encode()).decode()
     elif type_ in ("timestamp", "timestamptz") and (utc := in_utc(text)):
         text = utc if type_ == "timestamp" else f"{utc}Z"
     return facet(text) or b""
 
 
-def _without_zeros(number: bytes) -> bytes:
+def _plain(number: bytes) -> bytes:
+    """One spelling for 1.50, 1.5 and 15e-1."""
+    if re.fullmatch(rb"-?\d+(\.\d+)?[eE][+-]?\d{1,3}", number):
+        number = format(Decimal(number.decode()), "f").encode()
     return number.rstrip(b"0").rstrip(b".") if re.fullmatch(rb"-?\d+\.\d+", number) else number
 
 

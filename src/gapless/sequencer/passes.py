@@ -24,6 +24,7 @@ from gapless.store.model import State
 T = TypeVar("T")
 
 _PRUNE_BATCH = 10_000
+_MANY_SPELLINGS = ("decimal", "float", "json", "any")  # types in which equal values can render differently
 _SMALL = 10_000  # rows in a table whose rescan need not wait its turn behind those of large ones
 
 
@@ -139,6 +140,8 @@ class Passes:
             snapshot.close()
             if incomplete:
                 self._finish(diff.delete_all_unseen())
+            if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
+                self._finish(diff.move_rows_past_deletions())
             if bodies.narrowed or _kept(before) != _kept(spec):
                 self._finish(diff.rewrite_earlier())
 
