@@ -53,6 +53,7 @@ def test_odd_requests_are_refused_in_their_routes_style(sqlite_api):
     assert (too_long.status_code, too_long.json()["error"]["code"]) == (414, "invalid_request")
     posted = api.http.post("/v1/catalog", headers={"X-API-Key": key})
     assert (posted.json()["status"], posted.headers["Allow"]) == (405, "GET, HEAD")
+    assert api.read("/trees/", key, limit=1)["next_cursor"] == "0"
     assert api.http.head("/trees", headers={"X-API-Key": key}).status_code == 200
     assert api.get("/nowhere", None).headers["Content-Type"] == "application/problem+json"
     assert [api.get(f"/v1/garden/{table}", None).status_code for table in ("trees", "weeds")] == [401, 401]
@@ -98,4 +99,4 @@ def test_the_server_keeps_to_its_openapi_description(api, tmp_path):
     command += ["--exclude-checks", "positive_data_acceptance", "--generation-database", "none"]
     api.app._release_waiting()
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0 and "Tested: 11" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 15" in done.stdout, done.stdout + done.stderr

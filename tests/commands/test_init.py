@@ -10,7 +10,7 @@ def test_what_init_writes_starts_as_it_is_and_mirrors_every_table(site, tmp_path
         'CREATE TABLE "odd/{name} ""x""" ("a b" text, "é%s" integer, PRIMARY KEY ("a b", "é%s"))',
         """INSERT INTO "odd/{name} ""x\"\"" VALUES ('k', 2)""",
         "CREATE TABLE v1 (id integer PRIMARY KEY)",
-        "CREATE TABLE tables (line text)",
+        'CREATE TABLE tables ("price in ${EUR}" text)',
         "CREATE VIEW recent AS SELECT id FROM posts",
     )
     catalog = "sqlite_master" if site.source.engine == "sqlite" else "pg_class"

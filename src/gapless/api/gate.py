@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections.abc import Collection
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -30,6 +31,12 @@ def route_path(request: Request) -> str:
 
 def new_request_id() -> str:
     return f"req_{secrets.token_hex(10)}"
+
+
+def _require(method: str, methods: Collection[str]) -> None:
+    if method not in methods:
+        allowed = ", ".join([*methods, "HEAD"])
+        raise RefusalError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
 
 
 class Gate:
@@ -68,7 +75,8 @@ class Gate:
         if len(path) + len(request.scope["query_string"]) > MAX_URL:
             raise RefusalError(414, "invalid_request", f"The URL is longer than {MAX_URL} bytes.")
         method = "GET" if request.method == "HEAD" else request.method
-        if path in OPEN and method == "GET":
+        if path in OPEN:
+            _require(method, ["GET"])
             return await OPEN[path](self.service)
         secret = credential(request.headers)
         if route is UNKNOWN and not secret and not path.startswith("/v1/"):
@@ -78,9 +86,7 @@ class Gate:
         headers |= await self._callers.count(key)
         if route is UNKNOWN:
             raise not_found()
-        if method not in route.handlers:
-            allowed = ", ".join([*route.handlers, "HEAD"])
-            raise RefusalError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
+        _require(method, route.handlers)
         call = Call(self.service, self._callers, self.waiting, request, visit, secret, key, rest)
         return await route.handlers[method](call)
 

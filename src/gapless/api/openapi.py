@@ -48,7 +48,7 @@ _CURSOR = parameter("cursor", "The last page's next_cursor.")
 
 async def describe(tables: list[Served], call: Call) -> Response:
     call.query()
-    operations = list(_lists(call))
+    operations = [*_lists(call), *_about_the_server(call)]
     for offer in await offers(tables, call):
         table = offer.served.table
         if "tables" in offer.ways:
@@ -132,6 +132,27 @@ def _lists(call: Call) -> Iterator[Operation]:
     )
     feeds = record(server=STRING, tables=array(feed))
     yield "/_gapless/feeds", "get", _operation("Each table's styles, key and columns", feeds, _BAD_PARAMETER)
+
+
+def _about_the_server(call: Call) -> Iterator[Operation]:
+    anything: Json = {"type": "object"}
+    yield "/openapi.json", "get", _operation("This description", anything, _BAD_PARAMETER)
+    yield "/_gapless/health", "get", _open(_operation("Whether tables are served", record(status=STRING), {}))
+    yield "/_gapless/console", "get", _open(_as_text(_operation("The console's page", STRING, {}), "text/html"))
+    if call.key.raw:
+        yield "/_gapless/status", "get", _operation("What the console shows", anything, _BAD_PARAMETER)
+        yield "/_gapless/metrics", "get", _as_text(_operation("For Prometheus", STRING, _BAD_PARAMETER), "text/plain")
+
+
+def _open(operation: Json) -> Json:
+    """For a route that needs no key."""
+    responses = {status: operation["responses"][status] for status in ("200", "414", "503")}
+    return {**operation, "responses": responses, "security": []}
+
+
+def _as_text(operation: Json, media_type: str) -> Json:
+    operation["responses"]["200"]["content"] = {media_type: {"schema": STRING}}
+    return operation
 
 
 def _row(offer: Offer, added: Json | None = None) -> Json:

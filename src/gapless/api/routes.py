@@ -68,7 +68,7 @@ class Routes:
 
     def find(self, path: str) -> tuple[Route, str]:
         """The route, and the rest of the path below it."""
-        if route := self._exact.get(path):
+        if route := self._exact.get(path) or self._exact.get(path.removesuffix("/")):
             return route, ""
         for prefix, route in self._below.items():
             if path.startswith(prefix):

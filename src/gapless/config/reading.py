@@ -49,10 +49,12 @@ def _expand(value: Any) -> Any:
         return {key: _expand(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_expand(item) for item in value]
-    return re.sub(r"\$\{(\w+)\}", _from_environment, value) if isinstance(value, str) else value
+    return re.sub(r"\$\$\{|\$\{(\w+)\}", _from_environment, value) if isinstance(value, str) else value
 
 
 def _from_environment(match: re.Match[str]) -> str:
+    if match[1] is None:  # $${ stands for ${ itself
+        return "${"
     if match[1] not in os.environ:
         raise ConfigError(f"The configuration uses {match[0]}, which is not set.", hint=f"Export {match[1]}.")
     return os.environ[match[1]]
