@@ -135,12 +135,10 @@ def _lists(call: Call) -> Iterator[Operation]:
 
 
 def _about_the_server(call: Call) -> Iterator[Operation]:
-    anything: Json = {"type": "object"}
-    yield "/openapi.json", "get", _operation("This description", anything, _BAD_PARAMETER)
+    yield "/openapi.json", "get", _operation("This description", {"type": "object"}, _BAD_PARAMETER)
     yield "/_gapless/health", "get", _open(_operation("Whether tables are served", record(status=STRING), {}))
     yield "/_gapless/console", "get", _open(_as_text(_operation("The console's page", STRING, {}), "text/html"))
     if call.key.raw:
-        yield "/_gapless/status", "get", _operation("What the console shows", anything, _BAD_PARAMETER)
         yield "/_gapless/metrics", "get", _as_text(_operation("For Prometheus", STRING, _BAD_PARAMETER), "text/plain")
 
 
