@@ -10,7 +10,7 @@ from pathlib import Path
 
 import apsw
 
-from bench.lab import ROOT, TOOLS
+from bench.lab import TOOLS
 from bench.measuring import command
 from support.postgres import find_tools
 
@@ -33,7 +33,7 @@ def describe(lab):
         "Gapless": ", ".join(
             [
                 f"Python {platform.python_version()}",
-                *_versions(ROOT / ".venv", "gapless", "granian", "duckdb"),
+                *_versions(TOOLS / "gapless", "gapless", "granian", "duckdb"),
                 *engines,
             ]
         ),

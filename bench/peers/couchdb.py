@@ -1,4 +1,4 @@
-"""CouchDB, as a single node with one shard, no file compression and a compacted database that anyone may read."""
+"""CouchDB, as a single node with no file compression, and a compacted database that anyone may read."""
 
 import base64
 import secrets
@@ -19,7 +19,7 @@ database_dir = {folder}
 view_index_dir = {folder}
 file_compression = none
 [cluster]
-q = 1
+q = {shards}
 [chttpd]
 bind_address = 127.0.0.1
 port = {port}
@@ -71,22 +71,17 @@ def document_id(number):
     return f"{number:06}"
 
 
-def executable():
-    return program("couchdb", "`make bench` takes it from conda-forge if micromamba is on PATH")
-
-
 @contextmanager
-def serving(lab):
-    """The database is filled once, and kept for the rest of the run."""
-    command, folder = executable(), lab.home / "couchdb"
-    port, password, filled = free_port(), secrets.token_hex(), folder.exists()
-    folder.mkdir(exist_ok=True)
-    (folder / "local.ini").write_text(_SETTINGS.format(folder=folder, port=port, password=password))
-    (folder / "vm.args").write_text(_ERLANG)
-    env = {"COUCHDB_INI_FILES": f"etc/default.ini {folder}/local.ini", "COUCHDB_ARGS_FILE": f"{folder}/vm.args"}
-    with running(command, env=env):
-        wait_until_up(port, "/_up")
-        couchdb = CouchDB(port, password)
-        if not filled:
-            couchdb.fill(flights.read(lab.flights))
-        yield couchdb
+def serving(lab, rows, shards):
+    command = program("couchdb", "`make bench` takes it from conda-forge if micromamba is on PATH")
+    port, password = free_port(), secrets.token_hex()
+    with lab.folder() as folder:
+        settings = _SETTINGS.format(folder=folder, port=port, password=password, shards=shards)
+        (folder / "local.ini").write_text(settings)
+        (folder / "vm.args").write_text(_ERLANG)
+        env = {"COUCHDB_INI_FILES": f"etc/default.ini {folder}/local.ini", "COUCHDB_ARGS_FILE": f"{folder}/vm.args"}
+        with running(command, env=env):
+            wait_until_up(port, "/_up")
+            couchdb = CouchDB(port, password)
+            couchdb.fill(islice(flights.read(lab.flights), rows))
+            yield couchdb

@@ -21,7 +21,8 @@ def run(lab, report):
             "Datasette, own SQL, rows as arrays": (datasette.query_feed(port), 3, 10),
         }
         with report.unless_unavailable("CouchDB's feed"):
-            others["CouchDB `_changes` with documents"] = stack.enter_context(couchdb.serving(lab)).feed, 2, 25
+            couch = stack.enter_context(couchdb.serving(lab, lab.rows, shards=os.cpu_count()))
+            others["CouchDB `_changes` with documents"] = couch.feed, 2, 25
         others["the same bytes from memory"] = stack.enter_context(memory.serving(lab, ours)), 9, 0.5
         feeds = {"Gapless": (ours, 9, None), **others}
         with report.unless_unavailable("the PostgreSQL store"):

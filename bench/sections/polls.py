@@ -47,7 +47,8 @@ def polled_gapless(server):
 
 @contextmanager
 def _polled_couchdb(lab):
-    with couchdb.serving(lab) as server, closing(Client(server.port)) as client:
+    """With one shard to ask and few rows, which is its best case."""
+    with couchdb.serving(lab, rows=1000, shards=1) as server, closing(Client(server.port)) as client:
         path, document = f"/flights/{couchdb.document_id(1)}", {}
 
         def poll(*, wait=False):
