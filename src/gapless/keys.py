@@ -104,7 +104,7 @@ def find(store: Store, name: str) -> Key:
 def update(store: Store, config: Config, name: str, **settings: Any) -> Key:
     before = find(store, name)
     key = replace(before, **settings)
-    config.select(settings.get("tables"))
+    config.select(settings.get("tables", ()))
     _check(key)
     store.keys.replace(key)
     # After the key: whoever sees the new time then also sees the grant.

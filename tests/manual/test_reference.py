@@ -4,7 +4,6 @@ import subprocess
 from pathlib import Path
 
 import msgspec
-import typer
 
 import gapless
 from gapless import config
@@ -16,7 +15,7 @@ HEAD = """\
 # Commands
 
 Generated from `--help` by `make docs`. Results go to stdout; progress and messages go to stderr. Server-side commands
-work whether or not a server is running. `gapless --install-completion` sets up your shell.
+work whether or not a server is running.
 
 | Exit code | Means |
 |---|---|
@@ -25,11 +24,11 @@ work whether or not a server is running. `gapless --install-completion` sets up 
 | 2 | Bad usage or configuration. |
 | 3 | A failure. |
 | 75 | Try again later. |
+| 130 | Interrupted. |
 """
 
 
-def helps(command=None, parent=None, name="gapless"):
-    command = command or typer.main.get_command(app)
+def helps(command=app, parent=None, name="gapless"):
     context = command.make_context(name, [], parent, resilient_parsing=True, terminal_width=110)
     yield context.command_path, context.get_help()
     for child in getattr(command, "commands", {}):
@@ -53,10 +52,8 @@ def test_version_and_completion_work():
         return subprocess.run([*GAPLESS, *args], env=env, capture_output=True, text=True, check=True).stdout.split()
 
     assert output("--version")[0] == "gapless"
-    assert output(_GAPLESS_COMPLETE="complete_bash", COMP_WORDS="gapless key d", COMP_CWORD="2") == [
-        "disable",
-        "delete",
-    ]
+    offered = output(_GAPLESS_COMPLETE="bash_complete", COMP_WORDS="gapless key d", COMP_CWORD="2")
+    assert offered == ["plain,delete", "plain,disable"]
 
 
 def test_every_setting_and_public_name_is_documented():

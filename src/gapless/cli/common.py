@@ -3,16 +3,16 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from gapless.text import printable
 
-__all__ = ["DEFAULT_CONFIG", "ConfigFile", "print_table", "printable", "say"]
+PATH = click.Path(path_type=Path, readable=False)  # whoever opens it has the better message
 
-ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The configuration file.")]
-DEFAULT_CONFIG = Path("gapless.toml")
+config_option = click.option(
+    "--config", type=PATH, metavar="FILE", default="gapless.toml", show_default=True, help="The configuration file."
+)
 
 
 def say(message: str) -> None:

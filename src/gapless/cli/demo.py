@@ -1,14 +1,14 @@
 """`gapless demo`."""
 
 import signal
-from typing import Annotated
+import sys
 
-import typer
+import click
 
 
-def demo(
-    keep: Annotated[bool, typer.Option("--keep", help="Stay up afterwards, and print requests to try.")] = False,
-) -> None:
+@click.command(epilog="Example: gapless demo --keep")
+@click.option("--keep", is_flag=True, help="Stay up afterwards, and print requests to try.")
+def demo(keep: bool) -> None:
     """Copy a busy sample database with Gapless and with an updated_at poller, and count each copy's wrong rows.
 
     It takes about 20 seconds, uses a temporary folder, and exits 0 only if the Gapless copy is exact.
@@ -19,4 +19,4 @@ def demo(
     from gapless.demo.show import run
 
     if not run(keep=keep):
-        raise typer.Exit(1)
+        sys.exit(1)

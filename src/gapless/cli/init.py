@@ -1,16 +1,16 @@
 """`gapless init`."""
 
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from gapless.cli.common import DEFAULT_CONFIG, ConfigFile, say
+from gapless.cli.common import config_option, say
 
 
-def init(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A SQLite file, or a postgresql:// URL.")],
-    config: ConfigFile = DEFAULT_CONFIG,
-) -> None:
+@click.command(epilog="Example: gapless init postgresql://app@localhost/shop")
+@click.argument("source", help="A SQLite file, or a postgresql:// URL.")
+@config_option
+def init(source: str, config: Path) -> None:
     """Write a configuration that serves every table of a database. The database is only read."""
     from gapless.starter import write_config
 

@@ -1,13 +1,13 @@
 """`gapless key`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from gapless.cli.common import DEFAULT_CONFIG, ConfigFile, print_table, say
+from gapless.cli.common import config_option, print_table, say
 from gapless.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,16 +15,20 @@ if TYPE_CHECKING:
     from gapless.store.interface import Store
     from gapless.store.model import Key
 
-app = typer.Typer(help="Create and manage API keys.", epilog="Example: gapless key list", no_args_is_help=True)
+_name_argument = click.argument("name", help="The key's name.")
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The key's name.")]
-Categories = Annotated[list[str] | None, typer.Option("--category", metavar="C", help="A category that it may read.")]
-Tables = Annotated[
-    list[str] | None, typer.Option("--table", metavar="T", help="A table, as the configuration names it.")
-]
-Scopes = Annotated[list[str] | None, typer.Option("--scope", metavar="S", help="NAME:read or NAME:write, for a feed.")]
-Expires = Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601, a duration like 90d, or never.")]
-RateLimit = Annotated[str | None, typer.Option(metavar="N|none", help="Requests an hour. A new key has 2500.")]
+
+def _changeable_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = (
+        click.option("--category", "categories", metavar="C", multiple=True, help="A category that it may read."),
+        click.option("--table", "tables", metavar="T", multiple=True, help="A table, as the configuration names it."),
+        click.option("--scope", "scopes", metavar="S", multiple=True, help="NAME:read or NAME:write, for a feed."),
+        click.option("--expires", metavar="TIME", help="ISO 8601, a duration like 90d, or never."),
+        click.option("--rate-limit", metavar="N|none", help="Requests an hour. A new key has 2500."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 @contextmanager
@@ -37,54 +41,53 @@ def _opened(path: Path) -> Iterator[tuple["Store", "Config"]]:
         yield store, config
 
 
-@app.command(epilog="Example: gapless key create acme --owner company_id=7 --scope orders:read")
-def create(
-    name: Name,
-    type_: Annotated[
-        Literal["raw", "transformed"], typer.Option("--type", help="A raw key reads everything, of every owner.")
-    ] = "transformed",
-    categories: Categories = None,
-    tables: Tables = None,
-    scopes: Scopes = None,
-    owners: Annotated[
-        list[str] | None, typer.Option("--owner", metavar="COLUMN=VALUE", help="Whose rows it sees.")
-    ] = None,
-    expires: Expires = None,
-    rate_limit: RateLimit = None,
-    config: ConfigFile = DEFAULT_CONFIG,
-) -> None:
+@click.group("key", epilog="Example: gapless key list")
+def group() -> None:
+    """Create and manage API keys."""
+
+
+@group.command(epilog="Example: gapless key create acme --owner company_id=7 --scope orders:read")
+@_name_argument
+@click.option(
+    "--type",
+    "type_",
+    type=click.Choice(["raw", "transformed"]),
+    default="transformed",
+    show_default=True,
+    help="A raw key reads everything, of every owner.",
+)
+@click.option("--owner", "owners", metavar="COLUMN=VALUE", multiple=True, help="Whose rows it sees.")
+@_changeable_options
+@config_option
+def create(name: str, type_: str, owners: Sequence[str], config: Path, **options: Any) -> None:
     """Create a key, and print its secret. That is the only time it is shown."""
     from gapless import keys
 
     with _opened(config) as (store, settings):
-        given = _settings(store.now(), categories, tables, scopes, expires, rate_limit or str(keys.DEFAULT_RATE_LIMIT))
-        key, secret = keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners or []), **given)
+        given = {"rate_limit": keys.DEFAULT_RATE_LIMIT} | _settings(store.now(), **options)
+        key, secret = keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners), **given)
         print(secret)
         _warn(key, settings, store.now())
 
 
-@app.command(epilog="Example: gapless key update acme --rate-limit 10000")
-def update(
-    name: Name,
-    categories: Categories = None,
-    tables: Tables = None,
-    scopes: Scopes = None,
-    expires: Expires = None,
-    rate_limit: RateLimit = None,
-    config: ConfigFile = DEFAULT_CONFIG,
-) -> None:
+@group.command(epilog="Example: gapless key update acme --rate-limit 10000")
+@_name_argument
+@_changeable_options
+@config_option
+def update(name: str, config: Path, **options: Any) -> None:
     """Replace each setting that is given; an empty value clears a list. A key's type and owners never change."""
     from gapless import keys
 
     with _opened(config) as (store, settings):
-        given = _settings(store.now(), categories, tables, scopes, expires, rate_limit)
+        given = _settings(store.now(), **options)
         if not given:
             raise ConfigError("There is nothing to update.", hint="Give a setting; `--help` lists them.")
         _warn(keys.update(store, settings, name, **given), settings, store.now())
 
 
-@app.command("list", epilog="Example: gapless key list")
-def list_(config: ConfigFile = DEFAULT_CONFIG) -> None:
+@group.command("list", epilog="Example: gapless key list")
+@config_option
+def list_(config: Path) -> None:
     """List the keys, without their secrets."""
     from gapless.clock import to_datetime
 
@@ -105,20 +108,26 @@ def list_(config: ConfigFile = DEFAULT_CONFIG) -> None:
     print_table(("NAME", "TYPE", "STATE", "OWNERS", "GRANTS", "RATE LIMIT", "EXPIRES"), rows)
 
 
-@app.command(epilog="Example: gapless key disable acme")
-def disable(name: Name, config: ConfigFile = DEFAULT_CONFIG) -> None:
+@group.command(epilog="Example: gapless key disable acme")
+@_name_argument
+@config_option
+def disable(name: str, config: Path) -> None:
     """Refuse a key until it is enabled again."""
     _switch(config, name, disabled=True)
 
 
-@app.command(epilog="Example: gapless key enable acme")
-def enable(name: Name, config: ConfigFile = DEFAULT_CONFIG) -> None:
+@group.command(epilog="Example: gapless key enable acme")
+@_name_argument
+@config_option
+def enable(name: str, config: Path) -> None:
     """Accept a disabled key again."""
     _switch(config, name, disabled=False)
 
 
-@app.command(epilog="Example: gapless key delete acme")
-def delete(name: Name, config: ConfigFile = DEFAULT_CONFIG) -> None:
+@group.command(epilog="Example: gapless key delete acme")
+@_name_argument
+@config_option
+def delete(name: str, config: Path) -> None:
     """Delete a key for good."""
     from gapless import keys
 
@@ -133,15 +142,7 @@ def _switch(config: Path, name: str, *, disabled: bool) -> None:
         keys.update(store, settings, name, disabled=disabled)
 
 
-def _settings(
-    now: int,
-    categories: list[str] | None,
-    tables: list[str] | None,
-    scopes: list[str] | None,
-    expires: str | None,
-    rate_limit: str | None,
-) -> dict[str, Any]:
-    lists = {"categories": categories, "tables": tables, "scopes": scopes}
+def _settings(now: int, expires: str | None, rate_limit: str | None, **lists: Sequence[str]) -> dict[str, Any]:
     given: dict[str, Any] = {name: sorted(set(values) - {""}) for name, values in lists.items() if values}
     if expires is not None:
         given["expires"] = _expiry(expires, now)
@@ -165,7 +166,7 @@ def _expiry(text: str, now: int) -> int | None:
     return max(0, min(instant, now + 365_000 * DAY))
 
 
-def _owners(pairs: list[str]) -> dict[str, str]:
+def _owners(pairs: Sequence[str]) -> dict[str, str]:
     owners: dict[str, str] = {}
     for pair in pairs:
         column, _, value = pair.partition("=")

@@ -3,50 +3,42 @@
 import gc
 import re
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from gapless.cli import demo, init, key, load, mirror, serve, status
 from gapless.cli.common import say
 from gapless.errors import ConfigError, GaplessError
 
-app = typer.Typer(
-    name="gapless",
-    help='A "what changed since?" API for your tables, and exact mirrors of such APIs.',
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:  # Click would exit with 1, which here means "checked, and it is wrong"
+            sys.exit(130)
+
+
+@click.group(
+    "gapless",
+    cls=_Commands,
+    commands=[
+        *(demo.demo, init.init, serve.serve, key.group, status.status, serve.rescan, serve.expire, serve.uninstall),
+        *(load.load, mirror.mirror, mirror.verify),
+    ],
     epilog="Example: gapless init app.db && gapless serve",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    context_settings={"max_content_width": 110},
 )
-app.command(epilog="Example: gapless demo --keep")(demo.demo)
-app.command(epilog="Example: gapless init postgresql://app@localhost/shop")(init.init)
-app.command(epilog="Example: gapless serve --host 0.0.0.0 --workers 4")(serve.serve)
-app.add_typer(key.app, name="key")
-app.command(epilog="Example: gapless status --json")(status.status)
-app.command(epilog="Example: gapless rescan orders")(serve.rescan)
-app.command(epilog="Example: gapless expire orders")(serve.expire)
-app.command(epilog="Example: gapless uninstall")(serve.uninstall)
-app.command(epilog=load.EXAMPLE)(load.load)
-app.command(epilog=mirror.MIRROR_EXAMPLE)(mirror.mirror)
-app.command(epilog=mirror.VERIFY_EXAMPLE)(mirror.verify)
+@click.version_option(package_name="gapless", message="gapless %(version)s")
+def app() -> None:
+    """A "what changed since?" API for your tables, and exact mirrors of such APIs.
 
+    For completion, add this to ~/.bashrc. In other shells, write zsh_source or fish_source.
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"gapless {version('gapless')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
-    ] = False,
-) -> None:
-    pass
+    \b
+      eval "$(_GAPLESS_COMPLETE=bash_source gapless)"
+    """
 
 
 def main() -> None:

@@ -3,22 +3,21 @@
 import json
 import signal
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from gapless.cli.common import printable, say
+from gapless.cli.common import say
 from gapless.errors import ConfigError, GaplessError
+from gapless.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
     from gapless.mirroring.results import TableCheck, TableResult
 
-MIRROR_EXAMPLE = "Example: GAPLESS_API_KEY=gl_… gapless mirror https://api.example.com copy.db"
-VERIFY_EXAMPLE = "Example: GAPLESS_API_KEY=gl_… gapless verify https://api.example.com copy.db --repair"
-
-Dest = Annotated[str, typer.Argument(metavar="DEST", help="A SQLite file, a .duckdb file or a postgresql:// URL.")]
+_dest_argument = click.argument("dest", help="A SQLite file, a .duckdb file or a postgresql:// URL.")
 
 _NOTES = {
     "pending": "not ready on the server yet",
@@ -27,32 +26,36 @@ _NOTES = {
 }
 
 
+@click.command(epilog="Example: GAPLESS_API_KEY=gl_… gapless mirror https://api.example.com copy.db")
+@click.argument("url", help="A Gapless server's root URL, or the URL for --style.")
+@_dest_argument
+@click.option(
+    "--style",
+    metavar="STYLE",
+    help="For any server: tables (URL is its root), watermark (the list) or position (…/changes).",
+)
+@click.option(
+    "--table",
+    "tables",
+    metavar="TABLE",
+    multiple=True,
+    help="Copy only this table. With a row style, the name to give it.",
+)
+@click.option("--pk", metavar="COL", multiple=True, help="With a row style, a key field. Default: id.")
+@click.option("--list-url", metavar="URL", help="With --style position, the list of all rows.")
+@click.option("--filter", "filters", metavar="COL=VALUE", multiple=True, help="Keep only the rows that match.")
+@click.option("--follow", is_flag=True, help="Keep the copy up to date until interrupted.")
+@click.option("--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON.")
 def mirror(
-    url: Annotated[str, typer.Argument(metavar="URL", help="A Gapless server's root URL, or the URL for --style.")],
-    dest: Dest,
-    style: Annotated[
-        str | None,
-        typer.Option(
-            "--style",
-            metavar="STYLE",
-            help="For any server: tables (URL is its root), watermark (the list) or position (…/changes).",
-        ),
-    ] = None,
-    tables: Annotated[
-        list[str] | None,
-        typer.Option("--table", metavar="TABLE", help="Copy only this table. With a row style, the name to give it."),
-    ] = None,
-    pk: Annotated[
-        list[str] | None, typer.Option("--pk", metavar="COL", help="With a row style, a key field. [default: id]")
-    ] = None,
-    list_url: Annotated[
-        str | None, typer.Option("--list-url", metavar="URL", help="With --style position, the list of all rows.")
-    ] = None,
-    filters: Annotated[
-        list[str] | None, typer.Option("--filter", metavar="COL=VALUE", help="Keep only the rows that match.")
-    ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Keep the copy up to date until interrupted.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each run's summary as a line of JSON.")] = False,
+    url: str,
+    dest: str,
+    style: str | None,
+    tables: Sequence[str],
+    pk: tuple[str, ...],
+    list_url: str | None,
+    filters: Sequence[str],
+    follow: bool,
+    as_json: bool,
 ) -> None:
     """Bring a copy of a server's tables up to date.
 
@@ -62,10 +65,10 @@ def mirror(
     from gapless.mirroring.job import Job
     from gapless.mirroring.results import raise_failures
 
-    recipe = Recipe(url, style, tuple(pk or ()), list_url, _parse_filters(filters or []))
+    recipe = Recipe(url, style, pk, list_url, _parse_filters(filters))
     with _Bar() as bar, Job(url, dest, patient=follow, progress=bar.show) as job:
         if not follow:
-            results = list(job.mirror(recipe, tables or ()))
+            results = list(job.mirror(recipe, tables))
             bar.clear()
             _print_run(results, as_json)
             raise_failures(results)
@@ -73,7 +76,7 @@ def mirror(
         from gapless.mirroring import following
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        for number, outcome in enumerate(following.follow(job, recipe, tables or ())):
+        for number, outcome in enumerate(following.follow(job, recipe, tables)):
             bar.clear()
             if isinstance(outcome, GaplessError):
                 say(f"Warning: {outcome}")
@@ -87,11 +90,11 @@ def mirror(
                     say(f"Warning: Table {table.name!r} is {_NOTES['gone']}.")
 
 
-def verify(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The URL that was given to `gapless mirror`.")],
-    dest: Dest,
-    repair: Annotated[bool, typer.Option("--repair", help="Put right whatever differs.")] = False,
-) -> None:
+@click.command(epilog="Example: GAPLESS_API_KEY=gl_… gapless verify https://api.example.com copy.db --repair")
+@click.argument("url", help="The URL that was given to `gapless mirror`.")
+@_dest_argument
+@click.option("--repair", is_flag=True, help="Put right whatever differs.")
+def verify(url: str, dest: str, repair: bool) -> None:
     """Check a copy against a fresh read of every row.
 
     Catches up first, then prints the keys that still differ, and exits with 1 if any are left.
@@ -109,10 +112,10 @@ def verify(
     raise_failures(checks)
     if any(check.status == "differs" for check in checks):
         say("Run again with --repair to put the copy right.")
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
-def _parse_filters(filters: list[str]) -> tuple[tuple[str, str], ...]:
+def _parse_filters(filters: Sequence[str]) -> tuple[tuple[str, str], ...]:
     parsed: dict[str, str] = {}
     for text in filters:
         field, equals, value = text.partition("=")

@@ -1,32 +1,33 @@
 """`gapless serve`, and the commands that look after its source and store."""
 
 import signal
+import sys
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from gapless.cli.common import DEFAULT_CONFIG, ConfigFile, printable, say
+from gapless.cli.common import config_option, say
 from gapless.errors import GaplessError
+from gapless.text import printable
 
-Tables = Annotated[
-    list[str] | None, typer.Argument(metavar="[TABLE]...", help="Names in the configuration. Default: all.")
-]
+_tables_argument = click.argument(
+    "tables", metavar="[TABLE]...", nargs=-1, help="Names in the configuration. Default: all."
+)
 
 
-def serve(
-    host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="P", min=1, max=65535, help="The port to listen on.")] = 8000,
-    workers: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="How many processes answer.")] = 1,
-    take_over: Annotated[
-        bool,
-        typer.Option(
-            "--take-over",
-            help="Take the source's queues from another store, and make this configuration the one in force.",
-        ),
-    ] = False,
-    config: ConfigFile = DEFAULT_CONFIG,
-) -> None:
+@click.command(epilog="Example: gapless serve --host 0.0.0.0 --workers 4", context_settings={"show_default": True})
+@click.option("--host", metavar="H", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", metavar="P", type=click.IntRange(1, 65535), default=8000, help="The port to listen on.")
+@click.option("--workers", metavar="N", type=click.IntRange(1, 256), default=1, help="How many processes answer.")
+@click.option(
+    "--take-over",
+    is_flag=True,
+    help="Take the source's queues from another store, and make this configuration the one in force.",
+)
+@config_option
+def serve(host: str, port: int, workers: int, take_over: bool, config: Path) -> None:
     """Install or repair capture, then serve the API."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):  # a stop during start-up
@@ -38,7 +39,10 @@ def serve(
         server.serve(read_config(config), host, port, workers, take_over=take_over)
 
 
-def rescan(tables: Tables = None, config: ConfigFile = DEFAULT_CONFIG) -> None:
+@click.command(epilog="Example: gapless rescan orders")
+@_tables_argument
+@config_option
+def rescan(tables: Sequence[str], config: Path) -> None:
     """Compare the store with the source now, and mend it."""
     from gapless.config import read_config
     from gapless.sequencer import Sequencer
@@ -55,10 +59,13 @@ def rescan(tables: Tables = None, config: ConfigFile = DEFAULT_CONFIG) -> None:
             else:
                 print(printable(f"{name}: {rows:,} rows, {changes:,} changes"))
     if failures:
-        raise typer.Exit(min(failures))
+        sys.exit(min(failures))
 
 
-def expire(tables: Tables = None, config: ConfigFile = DEFAULT_CONFIG) -> None:
+@click.command(epilog="Example: gapless expire orders")
+@_tables_argument
+@config_option
+def expire(tables: Sequence[str], config: Path) -> None:
     """Expire every checkpoint, so that clients start again. Needed after restoring the store from a backup."""
     from gapless.config import read_config
     from gapless.sequencer import COMMAND_WAIT, Sequencer
@@ -71,7 +78,9 @@ def expire(tables: Tables = None, config: ConfigFile = DEFAULT_CONFIG) -> None:
             print(printable(f"{name}: expired"))
 
 
-def uninstall(config: ConfigFile = DEFAULT_CONFIG) -> None:
+@click.command(epilog="Example: gapless uninstall")
+@config_option
+def uninstall(config: Path) -> None:
     """Remove all that Gapless put in the source. Stop the server first, or it will put it back."""
     from gapless.config import read_config
     from gapless.source import open_source

@@ -1,20 +1,23 @@
 """`gapless status`."""
 
+import sys
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gapless.cli.common import DEFAULT_CONFIG, ConfigFile, print_table, printable
+from gapless.cli.common import config_option, print_table
+from gapless.text import printable
 
 if TYPE_CHECKING:
     from gapless.status.report import Report
 
 
-def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    config: ConfigFile = DEFAULT_CONFIG,
-) -> None:
+@click.command(epilog="Example: gapless status --json")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@config_option
+def status(as_json: bool, config: Path) -> None:
     """Show each table's health and backlog, the store's size, and each key's lag. Exits 1 if there is a problem."""
     import json
 
@@ -31,7 +34,7 @@ def status(
     else:
         _print(report)
     if not report.ok:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _print(report: "Report") -> None:

@@ -1,6 +1,7 @@
 """The settings. `read_config` fills in every default that depends on another setting."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -89,9 +90,9 @@ class Config(Struct, kw_only=True):
     auth: Auth = field(default_factory=Auth)
     tables: dict[str, Table] = {}
 
-    def select(self, names: list[str] | None) -> list[str]:
+    def select(self, names: Sequence[str]) -> list[str]:
         """The tables that a command was given, or all of them."""
-        for name in names or ():
+        for name in names:
             if name not in self.tables:
                 raise ConfigError(f"The configuration has no table {name!r}.", hint=nearest(name, self.tables))
         return list(dict.fromkeys(names or self.tables))
