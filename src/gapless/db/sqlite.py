@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import apsw
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
 
-_VALUES_PER_STATEMENT = 500
+_ROWS_PER_STATEMENT = (250, 50, 10, 1)
+_MOST_VALUES = 2500
 
 
 def connect(path: str | Path, *, create: bool = False, wait: float = 5) -> apsw.Connection:
@@ -38,15 +40,28 @@ def transaction(db: apsw.Connection, *, write: bool = False) -> Iterator[apsw.Co
 
 
 def insert_rows(db: apsw.Connection, insert: str, rows: Sequence[Sequence[Any]]) -> None:
-    """Run `insert` with these rows as its VALUES: many to a statement, since much of the cost is for each execution."""
-    if not rows:
-        return
-    width = len(rows[0])
-    size, marks = max(_VALUES_PER_STATEMENT // width, 1), f"({','.join('?' * width)})"
-    if grouped := len(rows) - len(rows) % size:
-        values = chain.from_iterable(rows[:grouped])
-        db.executemany(f"{insert} VALUES {','.join([marks] * size)}", zip(*[values] * (size * width), strict=True))
-    db.executemany(f"{insert} VALUES {marks}", rows[grouped:])
+    """Run `insert` with these rows as its VALUES."""
+    if rows:
+        _insert(db, insert, len(rows[0]), reduce(iadd, rows, []))
+
+
+def insert_columns(db: apsw.Connection, insert: str, columns: Sequence[Sequence[Any]]) -> None:
+    """The same, for rows that are held column by column."""
+    width = len(columns)
+    values = [None] * (width * len(columns[0]))
+    for position, column in enumerate(columns):
+        values[position::width] = column
+    _insert(db, insert, width, values)
+
+
+def _insert(db: apsw.Connection, insert: str, width: int, values: list[Any]) -> None:
+    """Much of the cost is for each execution, so a statement takes many rows. A few sizes keep them all prepared."""
+    row, done = f"({','.join('?' * width)})", 0
+    for size in _ROWS_PER_STATEMENT:
+        step = size * width
+        if (size == 1 or step <= _MOST_VALUES) and (starts := range(done, len(values) - step + 1, step)):
+            db.executemany(f"{insert} VALUES {','.join([row] * size)}", (values[n : n + step] for n in starts))
+            done = starts[-1] + step
 
 
 def translate(error: apsw.Error | OSError, what: str) -> GaplessError:

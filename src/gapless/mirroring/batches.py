@@ -1,5 +1,6 @@
 """From a page's JSON to columns of values that a destination can take in bulk."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -18,30 +19,39 @@ from gapless.mirroring.feeds import Feed
 from gapless.mirroring.styles import Page
 from gapless.mirroring.values import NULL, PLAIN, fit
 
-Fields = dict[str, list[Any]]  # a page's values, field by field
+Fields = dict[str, list[Any]]  # some rows' values, field by field
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A page's news, with each key in it at most once."""
+    """Some of a page's news, with each key in it at most once."""
 
     shape: Shape  # wide enough for these values
     values: list[list[Any]]  # of the live rows: a list for each column
     gone: list[list[Any]]  # of the rows to remove: a list for each key column
-    received: int  # rows and deleted keys in the page
+    received: int  # rows and deleted keys
 
 
-def read_batch(page: Page, shape: Shape, feed: Feed, naming: Naming) -> Batch:
+def read_batches(page: Page, shape: Shape, feed: Feed, naming: Naming, size: int | None) -> Iterator[Batch]:
+    """At least one batch, of up to `size` rows each."""
+    size = size or len(page.rows) or 1
+    for start in range(0, len(page.rows) or 1, size):
+        batch = _read_batch(encode(page.rows[start : start + size]), () if start else page.deleted, shape, feed, naming)
+        shape = batch.shape
+        yield batch
+
+
+def _read_batch(rows: bytes, deleted_ids: Sequence[Raw], shape: Shape, feed: Feed, naming: Naming) -> Batch:
     filters, protocol = dict(feed.recipe.filters), feed.style.protocol_fields
     plain = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in filters}
-    if page.deleted:  # those keys are raw JSON, and will join their column
+    if deleted_ids:  # those keys are raw JSON, and will join their column
         plain = {field: kind for field, kind in plain.items() if field not in shape.key}
     expected = dict.fromkeys((*shape.by_field, *protocol))
     try:
-        size, fields = _read_expected(page.rows, tuple((field, plain.get(field)) for field in expected))
+        size, fields = _read_expected(rows, tuple((field, plain.get(field)) for field in expected))
     except (ValueError, msgspec.DecodeError):
         plain = {}
-        size, fields = _read_anything(page.rows, expected)
+        size, fields = _read_anything(rows, expected)
         shape = with_fields(shape, (field for field in fields if field not in protocol), naming)
 
     live, gone = _sort_out(fields, size, shape.key, feed.style.tombstone_field, filters, plain)
@@ -55,7 +65,7 @@ def read_batch(page: Page, shape: Shape, feed: Feed, naming: Naming) -> Batch:
         columns[column.field] = column
         values.append(kept)
 
-    deleted = _deleted_keys(page, shape.key)
+    deleted = _deleted_keys(deleted_ids, shape.key)
     removals = {field: [fields[field][row] for row in gone] + deleted[field] for field in shape.key}
     unread = [field for field in shape.key if field not in plain]
     if never_held := {row for field in unread for row in _misfits(columns[field], removals[field])}:
@@ -66,7 +76,7 @@ def read_batch(page: Page, shape: Shape, feed: Feed, naming: Naming) -> Batch:
         columns[field], removals[field] = _fit(columns[field], removals[field], fields, shape.key)
     for field, keys in removals.items():
         _require_key(field, keys)
-    return Batch(Shape(tuple(columns.values()), shape.key), values, list(removals.values()), size + len(page.deleted))
+    return Batch(Shape(tuple(columns.values()), shape.key), values, list(removals.values()), size + len(deleted_ids))
 
 
 def _require_key(field: str, values: list[Any]) -> None:
@@ -97,14 +107,14 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
     return Decoder(list[row])
 
 
-def _read_expected(rows: Raw, kinds: tuple[tuple[str, str | None], ...]) -> tuple[int, Fields]:
-    """The fast way, for a page with no new field and no surprise in a plain column."""
+def _read_expected(rows: bytes, kinds: tuple[tuple[str, str | None], ...]) -> tuple[int, Fields]:
+    """The fast way, for rows with no new field and no surprise in a plain column."""
     structs = _decoder(kinds).decode(rows)
     flat: list[Any] = reduce(iadd, map(astuple, structs), [])
     return len(structs), {field: flat[n :: len(kinds)] for n, (field, _) in enumerate(kinds)}
 
 
-def _read_anything(rows: Raw, expected: dict[str, None]) -> tuple[int, Fields]:
+def _read_anything(rows: bytes, expected: dict[str, None]) -> tuple[int, Fields]:
     try:
         objects = decode(rows, type=list[dict[str, Raw]])
     except (ValueError, msgspec.DecodeError) as error:
@@ -141,11 +151,11 @@ def _as_text(value: Raw) -> str:
     return str(value, "utf-8", "replace")
 
 
-def _deleted_keys(page: Page, key: tuple[str, ...]) -> Fields:
+def _deleted_keys(ids: Sequence[Raw], key: tuple[str, ...]) -> Fields:
     if len(key) == 1:
-        return {key[0]: list(page.deleted)}
+        return {key[0]: list(ids)}
     try:
-        rows = [dict(zip(key, decode(value, type=list[Raw]), strict=True)) for value in page.deleted]
+        rows = [dict(zip(key, decode(value, type=list[Raw]), strict=True)) for value in ids]
     except (ValueError, msgspec.DecodeError):
         raise GaplessError(f"A deleted id is not a list of {len(key)} values.", hint="Check --pk.") from None
     return {field: [row[field] for row in rows] for field in key}
@@ -160,6 +170,7 @@ def _fit(column: Column, values: list[Raw], fields: Fields, key: tuple[str, ...]
         try:
             fit(column, [value])
         except ValueError:
-            named = ", ".join(f"{field}={encode(fields[field][row]).decode(errors='replace')[:80]}" for field in key)
-            raise GaplessError(f"{problem} The row is {named or f'number {row + 1} of its page'}.") from None
+            shown = {field: encode(fields[field][row]).decode(errors="replace") for field in key or list(fields)[:3]}
+            named = ", ".join(f"{field}={text[:80]}" for field, text in shown.items())
+            raise GaplessError(f"{problem} The row is {named}.") from None
     raise GaplessError(problem)

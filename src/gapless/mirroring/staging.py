@@ -36,7 +36,7 @@ class Stage:
         return self._steps == 0
 
     def add(self, batch: Batch, *, in_flux: bool = False) -> None:
-        """Take a page. Keys that are `in_flux` changed during a comparison, and are left out of it."""
+        """Keys that are `in_flux` changed during a comparison, and are left out of it."""
         self.shape, key = batch.shape, batch.shape.key_columns
         # Removals go first: where keys such as 1.0 and 1.00 are equal to the engine, the live one stays.
         if key and batch.gone[0]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 
 from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
-from gapless.mirroring.batches import read_batch
+from gapless.mirroring.batches import read_batches
 from gapless.mirroring.bookkeeping import Record, write_record
 from gapless.mirroring.columns import Shape, with_declared, with_fields
 from gapless.mirroring.destinations.base import MARK, Destination, NeededMoreRoom
@@ -88,14 +88,15 @@ class Copy:
                 step = again.step
 
     def take(self, stage: Stage, step: Step, page: Page, *, in_flux: bool = False) -> None:
-        batch = read_batch(page, stage.shape, self.feed, self.destination.naming)
-        if not self._keeps_values(stage.shape, batch.shape):  # only the server still has those values exactly
-            self.shape, self.checkpoint = batch.shape, None
-            if not (step.whole and stage.is_empty):
-                raise StartAgain(self.first_step(None), "A column had to widen.")
-        stage.add(batch, in_flux=in_flux)
         total = None if page.total is None else self._received + page.total
-        self._received += batch.received
+        size = None if stage.is_empty else self.destination.batch_rows  # new columns take their kinds from a whole page
+        for batch in read_batches(page, stage.shape, self.feed, self.destination.naming, size):
+            if not self._keeps_values(stage.shape, batch.shape):  # only the server still has those values exactly
+                self.shape, self.checkpoint = batch.shape, None
+                if not (step.whole and stage.is_empty):
+                    raise StartAgain(self.first_step(None), "A column had to widen.")
+            stage.add(batch, in_flux=in_flux)
+            self._received += batch.received
         self._progress(self.feed.name, self._received, total)
 
     def sync(self, result: TableResult, *, rebuild: bool = False) -> None:

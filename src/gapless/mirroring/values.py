@@ -1,6 +1,6 @@
 """Which kind of column holds some JSON values exactly, and what they are in Python.
 
-Each reader takes one page's worth of a column, both as a JSON array and value by value, and raises ValueError if
+Each reader takes one batch's worth of a column, both as a JSON array and value by value, and raises ValueError if
 a value does not fit. Most do their work in a few calls into C.
 
     integer, boolean, text, bytes   int, bool, str, bytes

@@ -30,6 +30,7 @@ class Destination(ABC):
     label: str  # for messages
     naming: ClassVar[Naming] = Naming()
     stored_as: ClassVar[Mapping[str, str]] = {}  # kinds that the engine has no type for
+    batch_rows: ClassVar[int | None] = None  # how many rows `insert` takes best, if not a whole page
     fills_directly: ClassVar[bool] = False  # `insert` replaces rows by key, so a new table needs no stage
     updates_in_place: ClassVar[bool] = True  # if not, a changed row is deleted and inserted
 

@@ -1,6 +1,5 @@
 """A copy in DuckDB."""
 
-import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -9,11 +8,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import duckdb
-import msgspec
 
 from gapless.db import quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import Column, Shape
+from gapless.mirroring.destinations.arrays import Arrays
 from gapless.mirroring.destinations.base import NeededMoreRoom, names
 from gapless.mirroring.destinations.file import FileDestination
 
@@ -34,6 +33,7 @@ _LOCK_WAIT = 5
 _MEMORY = 64 * 2**20
 _MEMORY_PER_COLUMN = 2**20
 _VECTOR_ROWS = 2048
+_GATHERED_BYTES = 2**20
 
 
 class DuckDB(FileDestination):
@@ -45,11 +45,13 @@ class DuckDB(FileDestination):
         self._settings: list[tuple[Any, ...]] = []
         self._memory = 0
         self._frugal = True
+        self._gathered: dict[tuple[str, Shape], Arrays] = {}
         self._inserter = ThreadPoolExecutor(1, "gapless insert")
         self._inserting: Future[object] | None = None
 
     @property
     def db(self) -> duckdb.DuckDBPyConnection:
+        self._start_inserts()
         self._finish_insert()
         if self._db is None:
             self.hold_lock()
@@ -62,7 +64,7 @@ class DuckDB(FileDestination):
         return self._db
 
     def _finish_insert(self) -> None:
-        """An insert runs while the next page is decoded. Its failure is raised by the next use of the connection."""
+        """An insert runs while the next rows are decoded. Its failure is raised by the next use of the connection."""
         if self._inserting:
             wait([self._inserting])
             inserted, self._inserting = self._inserting, None
@@ -95,6 +97,7 @@ class DuckDB(FileDestination):
                 yield
                 self.db.commit()
             except BaseException:
+                self._gathered.clear()
                 with suppress(duckdb.Error):
                     self._finish_insert()
                 with suppress(duckdb.Error):
@@ -114,23 +117,20 @@ class DuckDB(FileDestination):
         return int(self.query(sql)[0][0])
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        """Each column travels as one JSON array: DuckDB parses that far faster than it takes Python's objects."""
-        arrays, selected = [], []
-        for number, (column, items) in enumerate(zip(shape.columns, values, strict=True), 1):
-            if column.kind == "float" and (math.inf in items or -math.inf in items):  # which JSON has no number for
-                items = [None if item is None else str(item) for item in items]
-            arrays.append(msgspec.json.encode(items).decode())
-            element = self.column_type(column) if column.kind in ("integer", "float", "boolean") else "VARCHAR"
-            value = f"unnest(from_json_strict(a{number}, '[\"{element}\"]'))"
-            selected.append(f"from_base64({value})" if column.kind == "bytes" else value)
-        size, rows = sum(map(len, arrays)), len(values[0])
-        vector = size * _VECTOR_ROWS // max(rows, 100)  # DuckDB's operators each hold this many rows at once
-        self._allow_memory(_MEMORY + _MEMORY_PER_COLUMN * len(values) + max(16 * size, 6 * vector))
-        # From a row and not as constants, which the planner would parse into values one by one.
-        row = ", ".join(f"${number} AS a{number}" for number in range(1, len(arrays) + 1))
-        rows_of = f"SELECT {', '.join(selected)} FROM (SELECT {row})"
-        statement = f"INSERT INTO {quote(table)} ({names(shape.columns)}) {rows_of}"
-        self._inserting = self._inserter.submit(self.db.execute, statement, arrays)
+        """A statement is dear, so rows are gathered first. Only the stage is filled so, and it needs no order."""
+        if (table, shape) not in self._gathered:
+            self._gathered[table, shape] = Arrays(shape.columns, map(self.column_type, shape.columns))
+        self._gathered[table, shape].add(values)
+        if self._gathered[table, shape].size > _GATHERED_BYTES:
+            self._start_inserts()
+
+    def _start_inserts(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for (table, shape), arrays in gathered.items():
+            vector = arrays.size * _VECTOR_ROWS // max(arrays.rows, 100)  # what each of DuckDB's operators holds
+            self._allow_memory(_MEMORY + _MEMORY_PER_COLUMN * len(shape.columns) + max(16 * arrays.size, 6 * vector))
+            statement = f"INSERT INTO {quote(table)} ({names(shape.columns)}) {arrays.query}"
+            self._inserting = self._inserter.submit(self.db.execute, statement, arrays.parameters)
 
     def describe(self, table: str) -> tuple[str, list[str]] | None:
         here = "database_name = current_database() AND schema_name = current_schema()"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any, ClassVar
 
 import apsw
@@ -24,7 +23,6 @@ _TYPES = {
     "bytes": "BLOB",
     "json": "JSON TEXT",
 }
-_VALUES_PER_STATEMENT = 500
 
 
 class SQLite(FileDestination):
@@ -66,15 +64,8 @@ class SQLite(FileDestination):
         return self.db.changes()
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        """Many rows to a statement, since much of the cost is for each execution. The rest go one by one."""
-        start = f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)}) VALUES "
-        row = f"({','.join('?' * len(values))})"
-        size = max(_VALUES_PER_STATEMENT // len(values), 1)
-        columns = [iter(_adapted(column, items)) for column, items in zip(shape.columns, values, strict=True)]
-        if statements := len(values[0]) // size:
-            groups = islice(zip(*columns * size, strict=False), statements)  # each takes `size` values of each column
-            self.db.executemany(start + ",".join([row] * size), groups)
-        self.db.executemany(start + row, zip(*columns, strict=True))
+        insert = f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)})"
+        sqlite.insert_columns(self.db, insert, list(map(_adapted, shape.columns, values)))
 
     def remove(self, table: str, key: Sequence[Column], values: Sequence[list[Any]]) -> None:
         matches = " AND ".join(f"{quote(column.name)} = ?" for column in key)

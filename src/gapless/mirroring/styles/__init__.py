@@ -16,8 +16,6 @@ from gapless.mirroring.client import Refusal, Reply, Request, shown
 # true if the server will refuse the checkpoint from another owner. Such a server also offers long polls.
 Checkpoint = dict[str, Any]
 
-NO_ROWS = Raw(b"[]")
-
 
 @dataclass(frozen=True)
 class Step:
@@ -39,7 +37,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Page:
-    rows: Raw = field(default_factory=lambda: NO_ROWS)
+    rows: Sequence[Raw] = ()
     deleted: Sequence[Raw] = ()  # keys
     checkpoint: Checkpoint | None = None  # if given, all rows up to here may be committed with it
     next: Step | None = None

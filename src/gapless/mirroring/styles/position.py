@@ -13,14 +13,14 @@ _DATE_MARGIN = 300  # for a slow first page, and for a front end whose clock is 
 
 
 class _List(Struct):
-    data: Raw
+    data: list[Raw]
     has_more: bool
     next_cursor: str | int | None = None
     next_since: str | None = None
 
 
 class _Changes(Struct):
-    updated: Raw
+    updated: list[Raw]
     deleted: list[Raw]
     has_more: bool
     next_since: str

@@ -24,7 +24,7 @@ class Synced(Struct):
 
 
 class _Body(Struct):
-    data: Raw
+    data: list[Raw]
     next_cursor: str | int | None
     total: int | None = None
 

@@ -16,7 +16,7 @@ _LEAST_LIMIT = 100
 
 
 class _Body(Struct):
-    data: Raw
+    data: list[Raw]
     has_more: bool
     next_cursor: str | int | None = None
     watermark: int | None = None
