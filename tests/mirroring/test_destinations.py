@@ -53,6 +53,25 @@ def test_the_last_news_of_a_key_wins_within_and_across_pages(vendor, copy, sync,
     assert held(copy) == [(1, "new"), (4, "revived")] + [(9, "held")] * len(earlier)
 
 
+@pytest.mark.parametrize("earlier", [[], birds("held", start=9000)], ids=["first run", "later run"])
+def test_news_at_the_end_of_a_long_page_counts_like_any_other(vendor, copy, sync, earlier):
+    if earlier:
+        vendor.put(*earlier)
+        sync(copy)
+    flock = [{"id": number, "name": "wren", "weight": 9} for number in range(1, 1201)]
+    late = [{"id": 1, "deleted": True}, {"id": 2, "name": "rook", "weight": 9.5, "ring": "A7"}]
+    vendor.script += [
+        {"data": flock[:1], "has_more": True, "next_cursor": "c", "watermark": 5},
+        {"data": flock[1:] + late, "has_more": False, "watermark": 5},
+    ]
+
+    assert sync(copy) == (1199, 0, 0)
+    assert copy.query("SELECT id, name, weight, ring FROM items WHERE id < 9000 ORDER BY id") == [
+        (2, "rook", 9.5, "A7"),
+        *((number, "wren", 9, None) for number in range(3, 1201)),
+    ]
+
+
 def test_a_rebuild_removes_what_it_did_not_see_and_keeps_views_and_indexes(vendor, copy, sync):
     vendor.put(*birds("wren", "rook", "swift"))
     sync(copy)
