@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.loading.judging import AmbiguousError, Judge
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table, fold
 from gapless.loading.options import Options
 from gapless.loading.sheet import Field, Sheet, shown
-from gapless.loading.targets import Target
+from gapless.loading.targets import Batch, Target
 from gapless.loading.values import Converter, MisfitError
 
 _REMEMBERED = 300_000  # converted values, over all columns
@@ -52,10 +51,9 @@ class Plan:
         self._pairs = list(pairs.values())
         self.table = Table(tuple(pair.column for pair in self._pairs), tuple(pairs[name].column.name for name in key))
 
-    def batches(self) -> Iterator[list[tuple[Any, ...]]]:
-        """Rows in the order of `table.columns`, each led by its line."""
+    def batches(self) -> Iterator[Batch]:
         for lines, columns in self._sheet.batches([pair.field for pair in self._pairs]):
-            yield list(zip(lines, *map(self._convert, self._pairs, columns), strict=True))
+            yield [lines, *map(self._convert, self._pairs, columns)]
 
     def assumptions(self) -> Iterator[str]:
         """What converting the rows took for granted."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
 
 from gapless import apart
 from gapless.config import Config, read_config
@@ -16,7 +15,7 @@ from gapless.loading.options import Options, kind_named
 from gapless.loading.plan import Plan
 from gapless.loading.progress import Bar
 from gapless.loading.sheet import Sheet, shown
-from gapless.loading.targets import Changes, RejectedError, Target, open_target
+from gapless.loading.targets import Batch, Changes, RejectedError, Target, open_target
 from gapless.sequencer import note_load
 
 
@@ -117,11 +116,11 @@ def _default_key(name: str, existing: Table | None, config: Config) -> Sequence[
     return key
 
 
-def _counted(batches: Iterator[list[Any]], total: int, bar: Bar) -> Iterator[list[Any]]:
+def _counted(batches: Iterator[Batch], total: int, bar: Bar) -> Iterator[Batch]:
     done = 0
     for batch in batches:
         yield batch
-        done += len(batch)
+        done += len(batch[0])
         bar.show("Checking", done, total)
 
 

@@ -11,7 +11,7 @@ from gapless.errors import GaplessError
 from gapless.loading.kinds import Kind
 
 MAX_COLUMNS = 1000
-_BATCH_CELLS = 50_000
+_BATCH_ROWS = 500  # few enough that a batch stays in the processor's cache from one step to the next
 _BATCH_BYTES = 4_000_000
 _REMEMBERED = 50_000
 
@@ -66,7 +66,7 @@ class Sheet:
             self.size += len(batch)
             self._on_rows(self.size)
             fitting = _BATCH_BYTES * len(batch) // (self._spool.tell() - start)
-            wanted = max(1, min(4 * wanted, fitting, _BATCH_CELLS // max(width, 1)))
+            wanted = max(1, min(4 * wanted, fitting, _BATCH_ROWS))
 
     def batches(self, fields: Sequence[Field]) -> Iterator[tuple[list[int], list[list[str | None]]]]:
         """Each batch's lines, and the cells of these fields."""

@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager
 
 from gapless.db import is_postgres
 from gapless.errors import needs_extra
-from gapless.loading.targets.base import Changes, RejectedError, Target
+from gapless.loading.targets.base import Batch, Changes, RejectedError, Target
 
-__all__ = ["Changes", "RejectedError", "Target", "open_target"]
+__all__ = ["Batch", "Changes", "RejectedError", "Target", "open_target"]
 
 
 def open_target(source: str, table: str) -> AbstractContextManager[Target]:

@@ -5,14 +5,14 @@ the real table fires its triggers, so a row that is already right is not touched
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from gapless.db import quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.loading.kinds import Column, Kind, Table
 
-Batches = Iterable[list[tuple[Any, ...]]]
+Batch = list[Sequence[Any]]  # some rows: their lines, then their values in each column of the table
 
 
 class Changes(NamedTuple):
@@ -47,7 +47,7 @@ class Target(ABC):
     def new_column(self, name: str, kind: Kind) -> Column: ...
 
     @abstractmethod
-    def stage(self, table: Table, batches: Batches) -> None: ...
+    def stage(self, table: Table, batches: Iterable[Batch]) -> None: ...
 
     @abstractmethod
     def _lock(self, *, exists: bool) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from gapless.db import quote
 from gapless.db.postgres import Connection, connect, translating
 from gapless.errors import GaplessError
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table
-from gapless.loading.targets.base import Batches, RejectedError, Target, broken_rule, not_a_table
+from gapless.loading.targets.base import Batch, RejectedError, Target, broken_rule, not_a_table
 
 _MAX_NAME = 63  # bytes; PostgreSQL would cut a longer name short without an error
 _DECLARED = {kind: str(kind) for kind in Kind} | {
@@ -102,7 +102,7 @@ class PostgresTarget(Target):
     def new_column(self, name: str, kind: Kind) -> Column:
         return Column(_checked(name), _DECLARED[kind], kind)
 
-    def stage(self, table: Table, batches: Batches) -> None:
+    def stage(self, table: Table, batches: Iterable[Batch]) -> None:
         columns = ", ".join(f"c{n} {column.declared}" for n, column in enumerate(table.columns))
         self._db.execute(f"CREATE TABLE {self._stage} (line integer, {columns}) ON COMMIT DROP")
         lines = array("I")  # PostgreSQL counts rows, and reports a bad one only at the end
@@ -110,7 +110,7 @@ class PostgresTarget(Target):
         try:
             with self._db.cursor().copy(f"COPY {self._stage} FROM STDIN") as copy:
                 for batch in batches:
-                    for row in batch:
+                    for row in zip(*batch, strict=True):
                         lines.append(row[0])
                         copy.write_row(row)
         except (psycopg.DataError, psycopg.IntegrityError) as error:

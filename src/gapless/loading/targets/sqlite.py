@@ -1,6 +1,6 @@
 """Loading into SQLite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import apsw
 
 from gapless.db import quote
-from gapless.db.sqlite import connect, insert_rows, translating
+from gapless.db.sqlite import connect, insert_columns, translating
 from gapless.loading.kinds import Column, Kind, Table
-from gapless.loading.targets.base import Batches, Target, broken_rule, not_a_table
+from gapless.loading.targets.base import Batch, Target, broken_rule, not_a_table
 
 _DECLARED = {kind: kind.upper() for kind in Kind} | {Kind.FLOAT: "REAL", Kind.BYTES: "BLOB"}
 _DECLARED_STRICT = {Kind.BOOLEAN: "INTEGER", Kind.INTEGER: "INTEGER", Kind.FLOAT: "REAL", Kind.BYTES: "BLOB"}
@@ -64,13 +64,13 @@ class SqliteTarget(Target):
     def new_column(self, name: str, kind: Kind) -> Column:
         return Column(name, _DECLARED_STRICT.get(kind, "TEXT") if self._strict else _DECLARED[kind], kind)
 
-    def stage(self, table: Table, batches: Batches) -> None:
+    def stage(self, table: Table, batches: Iterable[Batch]) -> None:
         # With the same affinities as the table, a staged value is stored just as the table would store it.
         types = ["BLOB" if column.kind is None else quote(column.declared) for column in table.columns]
         columns = ", ".join(f"c{n} {declared}" for n, declared in enumerate(types))
         self._db.execute(f"BEGIN; CREATE TABLE {self._stage} (line INTEGER PRIMARY KEY, {columns})")
         for batch in batches:
-            insert_rows(self._db, f"INSERT OR FAIL INTO {self._stage}", batch)
+            insert_columns(self._db, f"INSERT OR FAIL INTO {self._stage}", batch)
         if key := [f"c{n}" for name in table.key for n, column in enumerate(table.columns) if column.name == name]:
             self._db.execute(f"CREATE INDEX temp.gapless_stage_key ON gapless_stage ({', '.join(key)})")
         self._db.execute("COMMIT")
