@@ -9,7 +9,7 @@ from functools import partial
 from bench import flights
 from bench.measuring import command, take_turns
 
-_SECONDS, _REPEATS = 1, 5
+_SECONDS, _REPEATS = 1, 9
 _UPDATE = "UPDATE flights SET minute = minute + 1 WHERE id = :id"
 
 
