@@ -1,17 +1,20 @@
 """Reads pages from a table's versions. PostgreSQL joins the bytes, so Python handles no single row."""
 
-import io
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
 
+from gapless.clock import SECOND
 from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version, fitting
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.ranges import WHOLE, Index, Term, Values, narrowest, terms_of
+from gapless.store.stretches import Stretch, completed, may_stretch
 
 FIND_TABLE = "SELECT number, facets, state FROM gapless_store.tables WHERE name = %(table)s"
-VERSION = "stamp, key, owner, deleted, outdated, body"
+VERSION = "stamp, key, owner, deleted, outdated, unclosed || '}'::bytea"
 LIVE = "replaced IS NULL AND NOT deleted"
 TOMBSTONES = Index(None, "+stamp", "deleted")
 
@@ -24,15 +27,37 @@ _PAGE = """
         UNION ALL
         SELECT slice.rows, total + slice.count, slice.last
         FROM slices, LATERAL (
-            SELECT string_agg({item}, ',') AS rows, count(*), (array_agg(place))[count(*)] AS last
+            SELECT string_agg({item}, '}},') AS rows, count(*), (array_agg(place))[count(*)] AS last
             FROM (
-                SELECT {order} AS place, stamp, deleted, body {following} LIMIT least({size}, {limit} - total)
+                SELECT {order} AS place, stamp, deleted, unclosed {following} LIMIT least({size}, {limit} - total)
             ) AS items
         ) AS slice
         WHERE total < {limit} AND total % {size} = 0 AND slice.count > 0
     )
     SELECT rows, total, CASE WHEN total = {limit} THEN (SELECT true {following} LIMIT 1) END, last
     FROM slices WHERE total > 0
+"""
+# Its parameters are the stamps to start after and to end at, and the page's limit.
+_STRETCH = """
+    WITH bounds AS MATERIALIZED (
+        SELECT stamp AS first, {closing} || '}},'::bytea AS separator, least(
+            stamp + $3 - 1,
+            (stamp / {second} + 1) * {second},
+            (SELECT stamp {tombstones} LIMIT 1),
+            (SELECT stamp FROM {versions} WHERE stamp <= $2 ORDER BY stamp DESC LIMIT 1)
+        ) AS stop
+        FROM {versions} WHERE stamp > $1 AND stamp <= $2 ORDER BY stamp LIMIT 1
+    )
+    SELECT rows, separator, count, stop - 1
+    FROM bounds, generate_series(first, stop - 1, {size}) AS place, LATERAL (
+        SELECT string_agg(unclosed, separator) AS rows, count(*)
+        FROM (
+            SELECT unclosed FROM {versions}
+            WHERE stamp >= place AND stamp < least(place + {size}, stop) AND (outdated IS NULL OR outdated > $2)
+            ORDER BY stamp
+        ) AS items
+    ) AS slice
+    WHERE count > 0
 """
 
 decode_state = msgspec.json.Decoder(State).decode
@@ -55,6 +80,24 @@ class PostgresView:
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
     ) -> Page:
+        stretch = self._stretch(frame, after, at, limit) if may_stretch(self.state, selection, frame, limit) else None
+        return completed(stretch, partial(self._by_stamp, selection, frame, at, tombstones), after, limit)
+
+    def _stretch(self, frame: Frame, after: int, at: int, limit: int) -> Stretch | None:
+        values = Values([after, at, limit])
+        query = _STRETCH.format(
+            closing=_closing(values(frame.closing[0])) if frame.closing else "''",
+            versions=self._versions,
+            tombstones=TOMBSTONES.walk(self._versions, [], "stamp", "$1"),
+            second=SECOND,
+            size=_SLICE,
+        )
+        if not (slices := list(self._stream(query, *values))):
+            return None
+        rows, separators, counts, ends = zip(*slices, strict=True)
+        return Stretch([*chain.from_iterable(zip(rows, separators, strict=True))], sum(counts), ends[0])
+
+    def _by_stamp(self, selection: Selection, frame: Frame, at: int, tombstones: bool, after: int, limit: int) -> Page:
         values = Values([after])
         terms, horizon = terms_of(selection, values), values(at)
         indexes = [Index(term, "stamp") for term in terms]
@@ -122,7 +165,8 @@ class PostgresView:
         index = self._choose(indexes, order, "$1", values)
         if limit * self.state.widest > PAGE_BYTES:
             first = index.rows(self._versions, conditions, order, "$1")
-            limit = fitting(size for (size,) in self._query(f"SELECT length(body) {first} LIMIT {limit:d}", *values))
+            sizes = self._query(f"SELECT length(unclosed) + 1 {first} LIMIT {limit:d}", *values)
+            limit = fitting(size for (size,) in sizes)
 
         query = _PAGE.format(
             item=_framed(frame, values),
@@ -132,19 +176,22 @@ class PostgresView:
             limit=limit,
             size=_SLICE if index.gives(order) else limit,  # what needs a sort is sorted once
         )
-        joined, count, more, last = io.BytesIO(), 0, False, None
-        for rows, *progress in self._stream(query, *values):
-            joined.writelines((b"," if count else b"", rows))
-            count, more, last = progress
-        return joined.getvalue(), count, bool(more), last
+        if not (slices := list(self._stream(query, *values))):
+            return b"", 0, False, None
+        _, count, more, last = slices[-1]
+        return b"},".join([rows for rows, *_ in slices[:-1]] + [slices[-1][0] + b"}"]), count, bool(more), last
+
+
+def _closing(start: str) -> str:
+    return f"({start} || (stamp / {SECOND})::text::bytea)"
 
 
 def _framed(frame: Frame, values: Values) -> str:
-    item = "body"
+    """A row, but for its last brace."""
+    item = "unclosed"
     if frame.closing:
         live, dead = map(values, frame.closing)
-        closing = f"CASE WHEN deleted THEN {dead} ELSE {live} END || (stamp / 1000000)::text::bytea || '}}'"
-        item = f"substr(body, 1, length(body) - 1) || ({closing})"
+        item += " || " + _closing(f"CASE WHEN deleted THEN {dead} ELSE {live} END")
     if frame.opening:
         item = f"{values(frame.opening)} || substr({item}, 2)"
     return item

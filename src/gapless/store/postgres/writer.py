@@ -26,8 +26,9 @@ LINEAGE = """
 # An owner and a key share one index entry, which PostgreSQL limits to about 2,700 bytes.
 LONGEST = {"key": 2048, "owner": 512}
 
+_COLUMNS = "stamp, key, owner, deleted, outdated, unclosed, facets"
 _TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "bytea[]"]
-_FIELDS = len(Version._fields)
+_BODY = Version._fields.index("body")
 
 
 class PostgresWriter:
@@ -86,8 +87,8 @@ class PostgresWriter:
                     f"and a PostgreSQL store takes up to {longest:,}.",
                     hint=f"Shorten it, choose other {part} columns, or use the SQLite store, which has no such limit.",
                 )
-        rows = ((*version[:_FIELDS], [*version[_FIELDS:]] or None) for version in versions)
-        self._transaction.copy(f"{self._versions} ({VERSION}, facets)", _TYPES, rows)
+        rows = ((*version[:_BODY], version[_BODY][:-1], [*version[_BODY + 1 :]] or None) for version in versions)
+        self._transaction.copy(f"{self._versions} ({_COLUMNS})", _TYPES, rows)
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         self._mark("replaced = $1, outdated = coalesce(outdated, $1)", stamps, at)
@@ -108,11 +109,12 @@ class PostgresWriter:
         # Every row conflicts. UPDATE … FROM would say the same, but let the planner scan the table for each batch.
         self._execute(
             f"""
-            INSERT INTO {self._versions} (stamp, key, deleted, body, facets)
-            SELECT stamp, key, deleted, body, nullif(ARRAY[{", ".join(facets)}]::bytea[], '{{}}')
+            INSERT INTO {self._versions} (stamp, key, deleted, unclosed, facets)
+            SELECT stamp, key, deleted, substr(body, 1, length(body) - 1),
+                nullif(ARRAY[{", ".join(facets)}]::bytea[], '{{}}')
             FROM unnest($1::bigint[], {arrays}) AS new ({", ".join(["stamp", "body", *facets])}),
                 LATERAL (SELECT key, deleted FROM {self._versions} WHERE stamp = new.stamp LIMIT 1) AS old
-            ON CONFLICT (stamp) DO UPDATE SET body = excluded.body, facets = excluded.facets
+            ON CONFLICT (stamp) DO UPDATE SET unclosed = excluded.unclosed, facets = excluded.facets
             """,
             _array(stamps),
             *map(list, columns),

@@ -1,13 +1,14 @@
 """Reads pages from a table's file. SQLite joins the bytes, so Python handles no single row."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import apsw
 import msgspec
-from msgspec.structs import replace
 
 from gapless.clock import SECOND
 from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.stretches import Stretch, completed, may_stretch
 
 VERSION = "stamp, key, owner, deleted, outdated, body"
 _LIVE = "replaced IS NULL AND NOT deleted"
@@ -18,13 +19,6 @@ _decode_state = msgspec.json.Decoder(State).decode
 
 def read_state(db: apsw.Connection) -> State:
     return _decode_state(db.execute("SELECT state FROM state").get)
-
-
-class _Stretch(NamedTuple):
-    joined: bytes  # the last row still lacks its closing
-    separator: bytes
-    rows: int
-    upto: int  # a stamp
 
 
 class SqliteView:
@@ -40,23 +34,10 @@ class SqliteView:
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
     ) -> Page:
-        stretch = self._stretch(frame, after, at, limit) if limit >= _FEW and selection == Selection() else None
-        if not stretch:
-            return self._by_stamp(selection, frame, after, at, limit, tombstones)
-        rest = self._by_stamp(selection, frame, stretch.upto, at, limit - stretch.rows, tombstones)
-        if not rest.count:  # rare: only the plain way knows which row is then the page's last
-            return self._by_stamp(selection, frame, after, at, limit, tombstones)
-        return replace(
-            rest, rows=b"".join((stretch.joined, stretch.separator, rest.rows)), count=stretch.rows + rest.count
-        )
+        stretch = self._stretch(frame, after, at, limit) if may_stretch(self.state, selection, frame, limit) else None
+        return completed(stretch, partial(self._by_stamp, selection, frame, at, tombstones), after, limit)
 
-    def _stretch(self, frame: Frame, after: int, at: int, limit: int) -> _Stretch | None:
-        """A large pass leaves live rows under consecutive stamps, which within a second all close alike.
-
-        To join them by that closing is twice as fast as to frame each. This takes fewer than `limit` rows.
-        """
-        if frame.opening or limit * self.state.widest > PAGE_BYTES:
-            return None
+    def _stretch(self, frame: Frame, after: int, at: int, limit: int) -> Stretch | None:
         first, tombstone, last = self._db.execute(
             "SELECT (SELECT min(stamp) FROM versions WHERE stamp > ?1),"
             " (SELECT min(stamp) FROM versions INDEXED BY tombstones WHERE deleted AND stamp > ?1),"
@@ -73,9 +54,9 @@ class SqliteView:
             " NOT INDEXED WHERE stamp >= :first AND stamp < :end AND (outdated IS NULL OR outdated > :at)",
             {"separator": separator, "first": first, "end": end, "at": at},
         ).get
-        return _Stretch(joined, separator, rows, end - 1) if rows else None
+        return Stretch([joined, separator], rows, end - 1) if rows else None
 
-    def _by_stamp(self, selection: Selection, frame: Frame, after: int, at: int, limit: int, tombstones: bool) -> Page:
+    def _by_stamp(self, selection: Selection, frame: Frame, at: int, tombstones: bool, after: int, limit: int) -> Page:
         terms, values = _terms(selection)
         # Every index ends in the stamp, so that of any equality gives its matches in order.
         ordered = next((index for index, term in terms.items() if "BETWEEN" not in term), None)

@@ -23,7 +23,7 @@ CREATE TABLE gapless_store.versions_0 (
     deleted  boolean NOT NULL,
     key      bytea NOT NULL,
     owner    bytea,
-    body     bytea NOT NULL,
+    unclosed bytea NOT NULL,  -- the body without its last brace, so that a page need not cut that off each row
     -- Each facet adds an index on (facets[N], stamp). A column for each would need ALTER TABLE, which locks out readers.
     facets   bytea[]
 );
