@@ -72,6 +72,28 @@ def test_news_at_the_end_of_a_long_page_counts_like_any_other(vendor, copy, sync
     ]
 
 
+def test_a_long_page_is_judged_whole_where_its_parts_would_mislead(vendor, copy, sync):
+    vendor.put({"id": 0})
+    sync(copy)
+    vendor.page_size = 1000
+    vendor.put(*({"id": number, "ring": "A7" if number < 600 else 7} for number in range(1, 700)))
+    asked = len(vendor.asked)
+
+    assert sync(copy) == (699, 0, 0)
+    assert len(vendor.asked) == asked + 1  # the new column never had to widen, which would read the table again
+
+
+def test_a_live_key_outlasts_the_tombstone_of_its_other_spelling_in_a_long_page(vendor, copy, sync):
+    rows = [{"id": exactly("1.00")}, *({"id": n} for n in range(2, 700)), {"id": exactly("1.0"), "deleted": True}]
+    vendor.script += [
+        {"data": [{"id": exactly("0.50")}], "has_more": True, "next_cursor": "c", "watermark": 5},
+        {"data": rows, "has_more": False, "watermark": 5},
+    ]
+
+    assert sync(copy) == (700, 0, 0)
+    assert copy.query("SELECT count(*) FROM items WHERE id = 1") == [(1,)]
+
+
 def test_a_rebuild_removes_what_it_did_not_see_and_keeps_views_and_indexes(vendor, copy, sync):
     vendor.put(*birds("wren", "rook", "swift"))
     sync(copy)

@@ -33,12 +33,18 @@ class Batch:
 
 
 def read_batches(page: Page, shape: Shape, feed: Feed, naming: Naming, size: int | None) -> Iterator[Batch]:
-    """At least one batch, of up to `size` rows each."""
-    size = size or len(page.rows) or 1
-    for start in range(0, len(page.rows) or 1, size):
-        batch = _read_batch(encode(page.rows[start : start + size]), () if start else page.deleted, shape, feed, naming)
-        shape = batch.shape
-        yield batch
+    """Batches of `size` rows, until one would change a column: its new kind is judged from all the rest of the page."""
+
+    def read(start: int, stop: int | None = None) -> Batch:
+        return _read_batch(encode(page.rows[start:stop]), () if start else page.deleted, shape, feed, naming)
+
+    start = 0
+    # Other keys have several spellings, such as 1.0 and 1.00, whose news must stay together.
+    if size and all(column.kind in PLAIN for column in shape.key_columns):
+        while start + size < len(page.rows) and (batch := read(start, start + size)).shape == shape:
+            yield batch
+            start += size
+    yield read(start)
 
 
 def _read_batch(rows: bytes, deleted_ids: Sequence[Raw], shape: Shape, feed: Feed, naming: Naming) -> Batch:

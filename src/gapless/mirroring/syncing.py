@@ -89,8 +89,7 @@ class Copy:
 
     def take(self, stage: Stage, step: Step, page: Page, *, in_flux: bool = False) -> None:
         total = None if page.total is None else self._received + page.total
-        size = None if stage.is_empty else self.destination.batch_rows  # new columns take their kinds from a whole page
-        for batch in read_batches(page, stage.shape, self.feed, self.destination.naming, size):
+        for batch in read_batches(page, stage.shape, self.feed, self.destination.naming, self.destination.batch_rows):
             if not self._keeps_values(stage.shape, batch.shape):  # only the server still has those values exactly
                 self.shape, self.checkpoint = batch.shape, None
                 if not (step.whole and stage.is_empty):
