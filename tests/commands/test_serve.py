@@ -92,3 +92,14 @@ def test_a_table_that_is_polled_from_now_on_loses_its_triggers(site):
     assert site.source.query(f"SELECT count(*) FROM {triggers}") != [(0,)]
     site.configure('[tables.t]\npoll = "1h"').start()
     assert site.source.query(f"SELECT count(*) FROM {triggers}") == [(0,)]
+
+
+def test_a_closed_pipe_is_a_failure_and_not_a_verdict(sqlite_site):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = one_table(sqlite_site).spawn(
+        "key", "create", "me", "--type", "raw", stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+
+    assert "Error" not in command.communicate(timeout=30)[1] and command.returncode == 3

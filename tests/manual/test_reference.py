@@ -54,6 +54,7 @@ def test_version_and_completion_work():
     assert output("--version")[0] == "gapless"
     offered = output(_GAPLESS_COMPLETE="bash_complete", COMP_WORDS="gapless key d", COMP_CWORD="2")
     assert offered == ["plain,delete", "plain,disable"]
+    assert output(_GAPLESS_COMPLETE="bash_complete", COMP_WORDS="gapless init sh", COMP_CWORD="2") == ["file,sh"]
 
 
 def test_every_setting_and_public_name_is_documented():

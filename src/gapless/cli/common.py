@@ -10,6 +10,8 @@ from gapless.text import printable
 
 PATH = click.Path(path_type=Path, readable=False)  # whoever opens it has the better message
 
+FILE_OR_URL = click.Path(readable=False)  # checks nothing, but makes the shell complete file names
+
 config_option = click.option(
     "--config", type=PATH, metavar="FILE", default="gapless.toml", show_default=True, help="The configuration file."
 )

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from gapless.cli.common import config_option, say
+from gapless.cli.common import FILE_OR_URL, config_option, say
 
 
 @click.command(epilog="Example: gapless init postgresql://app@localhost/shop")
-@click.argument("source", help="A SQLite file, or a postgresql:// URL.")
+@click.argument("source", type=FILE_OR_URL, help="A SQLite file, or a postgresql:// URL.")
 @config_option
 def init(source: str, config: Path) -> None:
     """Write a configuration that serves every table of a database. The database is only read."""

@@ -1,9 +1,9 @@
 """The `gapless` command: its subcommands, and how a failure becomes a message and an exit code."""
 
 import gc
+import os
 import re
 import sys
-from typing import Any
 
 import click
 
@@ -13,11 +13,16 @@ from gapless.errors import ConfigError, GaplessError
 
 
 class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> None:
+        """In both cases Click would exit with 1, which here means "checked, and it is wrong"."""
         try:
-            return super().invoke(context)
-        except KeyboardInterrupt:  # Click would exit with 1, which here means "checked, and it is wrong"
+            super().invoke(context)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
             sys.exit(130)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit's flush would fail too
+            sys.exit(GaplessError.exit_code)
 
 
 @click.group(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gapless.cli.common import say
+from gapless.cli.common import FILE_OR_URL, say
 from gapless.errors import ConfigError, GaplessError
 from gapless.text import printable
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from gapless.mirroring.results import TableCheck, TableResult
 
-_dest_argument = click.argument("dest", help="A SQLite file, a .duckdb file or a postgresql:// URL.")
+_dest_argument = click.argument("dest", type=FILE_OR_URL, help="A SQLite file, a .duckdb file or a postgresql:// URL.")
 
 _NOTES = {
     "pending": "not ready on the server yet",
