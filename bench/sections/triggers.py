@@ -17,6 +17,9 @@ def _sqlite_commits(lab, path, durable):
     with flights.connect(path) as db:
         db.pragma("journal_mode", "WAL")  # with and without triggers: it is the faster mode for both
         db.pragma("synchronous", "FULL" if durable else "OFF")
+        # Until a new log has reached its full size, each commit must also sync the file's growth. With triggers that
+        # ends sooner, which would flatter them.
+        db.executemany(_UPDATE, [(random.randint(1, lab.rows),) for _ in range(db.pragma("wal_autocheckpoint") + 100)])
         ids = [(random.randint(1, lab.rows),) for _ in range(100)]
         commits, began = 0, time.perf_counter()
         while (took := time.perf_counter() - began) < _SECONDS:
