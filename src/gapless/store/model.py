@@ -36,6 +36,10 @@ class State(Struct, kw_only=True):
     fault: str | None = None  # why the last pass failed, with the remedy
     missing: bool = False  # whether that was because the source has no such table
 
+    def may_overfill(self, limit: int) -> bool:
+        """Whether a page of so many rows could pass PAGE_BYTES."""
+        return limit * self.widest > PAGE_BYTES
+
 
 class Version(NamedTuple):
     """One state of one row, as one owner sees it.

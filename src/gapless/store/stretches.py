@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State
+from gapless.store.model import Frame, Page, Selection, State
 
 _WORTHWHILE = 2000  # rows in a page
 
@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 def may_stretch(state: State, selection: Selection, frame: Frame, limit: int) -> bool:
     whole_table = selection == Selection()
-    return whole_table and not frame.opening and limit >= _WORTHWHILE and limit * state.widest <= PAGE_BYTES
+    return whole_table and not frame.opening and limit >= _WORTHWHILE and not state.may_overfill(limit)
 
 
 def completed(stretch: Stretch | None, read: Callable[[int, int], Page], after: int, limit: int) -> Page:

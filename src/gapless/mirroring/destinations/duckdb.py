@@ -118,10 +118,10 @@ class DuckDB(FileDestination):
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
         """A statement is dear, so rows are gathered first. Only the stage is filled so, and it needs no order."""
-        if (table, shape) not in self._gathered:
-            self._gathered[table, shape] = Arrays(shape.columns, map(self.column_type, shape.columns))
-        self._gathered[table, shape].add(values)
-        if self._gathered[table, shape].size > _GATHERED_BYTES:
+        if (arrays := self._gathered.get((table, shape))) is None:
+            arrays = self._gathered[table, shape] = Arrays(shape.columns, map(self.column_type, shape.columns))
+        arrays.add(values)
+        if arrays.size > _GATHERED_BYTES:
             self._start_inserts()
 
     def _start_inserts(self) -> None:

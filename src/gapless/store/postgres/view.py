@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gapless.clock import SECOND
-from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.model import Frame, Page, Selection, State, Tally, Version, fitting
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.ranges import WHOLE, Index, Term, Values, narrowest, terms_of
 from gapless.store.stretches import Stretch, completed, may_stretch
@@ -163,7 +163,7 @@ class PostgresView:
     ) -> tuple[bytes, int, bool, Any]:
         """The first of `values` is the stamp or key to start after."""
         index = self._choose(indexes, order, "$1", values)
-        if limit * self.state.widest > PAGE_BYTES:
+        if self.state.may_overfill(limit):
             first = index.rows(self._versions, conditions, order, "$1")
             sizes = self._query(f"SELECT length(unclosed) + 1 {first} LIMIT {limit:d}", *values)
             limit = fitting(size for (size,) in sizes)

@@ -7,7 +7,7 @@ import apsw
 import msgspec
 
 from gapless.clock import SECOND
-from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.model import Frame, Page, Selection, State, Tally, Version, fitting
 from gapless.store.stretches import Stretch, completed, may_stretch
 
 VERSION = "stamp, key, owner, deleted, outdated, body"
@@ -121,7 +121,7 @@ class SqliteView:
         matching = f"FROM versions {using} WHERE {' AND '.join(conditions)} AND {order} > :after"
         first = f"{matching} ORDER BY {order} LIMIT :limit"
         values["limit"] = limit
-        if limit * self.state.widest > PAGE_BYTES:
+        if self.state.may_overfill(limit):
             sizes = [size for (size,) in self._db.execute(f"SELECT length(body) {first}", values)]
             values["limit"] = fitting(sizes)
         rows, count, last = self._db.execute(
@@ -157,7 +157,7 @@ def _framed(frame: Frame, values: dict[str, Any]) -> str:
     item = "body"
     if frame.closing:
         values["live"], values["dead"] = frame.closing
-        item = "concat(substr(body, 1, length(body) - 1), iif(deleted, :dead, :live), stamp / 1000000, '}')"
+        item = f"concat(substr(body, 1, length(body) - 1), iif(deleted, :dead, :live), stamp / {SECOND}, '}}')"
     if frame.opening:
         values["opening"] = frame.opening
         item = f"concat(:opening, substr({item}, 2))"
