@@ -22,6 +22,7 @@ LOGGING: dict[str, Any] = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line", "level": "INFO"}},
     "loggers": {
         "gapless": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
+        "psycopg": {"handlers": ["stderr"], "level": "ERROR", "propagate": False},
         "_granian": {"handlers": ["stderr"], "level": "ERROR", "propagate": False},
     },
 }

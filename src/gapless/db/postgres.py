@@ -60,6 +60,19 @@ def is_idle(db: Connection) -> bool:
     return not poll.poll(0)
 
 
+@contextmanager
+def copying(db: Connection, target: str, *, binary: bool = False) -> Iterator[psycopg.Copy]:
+    """A COPY into `target`, which is SQL for a table and perhaps its columns."""
+    try:
+        with db.cursor().copy(f"COPY {target} FROM STDIN (FORMAT {'binary' if binary else 'text'})") as copy:
+            yield copy
+    except ValueError as error:
+        # When a session ends, PostgreSQL and a pooler each send an error. psycopg fails to unpack the two as one.
+        if db.broken:
+            raise psycopg.OperationalError("the connection was lost") from error
+        raise
+
+
 def translate(error: psycopg.Error, what: str) -> GaplessError:
     """Our error for the driver's. `what` names the database, as in "the source"."""
     reason = (error.diag.message_primary or str(error) or type(error).__name__).splitlines()[0]

@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 
 from gapless.db import quote
-from gapless.db.postgres import Connection, connect, translating
+from gapless.db.postgres import Connection, connect, copying, translating
 from gapless.errors import GaplessError
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table
 from gapless.loading.targets.base import Batch, RejectedError, Target, broken_rule, not_a_table
@@ -108,7 +108,7 @@ class PostgresTarget(Target):
         lines = array("I")  # PostgreSQL counts rows, and reports a bad one only at the end
         row: tuple[Any, ...] = ()
         try:
-            with self._db.cursor().copy(f"COPY {self._stage} FROM STDIN") as copy:
+            with copying(self._db, self._stage) as copy:
                 for batch in batches:
                     for row in zip(*batch, strict=True):
                         lines.append(row[0])

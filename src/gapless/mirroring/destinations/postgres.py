@@ -79,7 +79,7 @@ class Postgres(Destination):
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
         try:
-            with self.db.cursor().copy(f"COPY {quote(table)} ({names(shape.columns)}) FROM STDIN") as copy:
+            with postgres.copying(self.db, f"{quote(table)} ({names(shape.columns)})") as copy:
                 for row in zip(*values, strict=True):
                     copy.write_row(row)
         except psycopg.DataError:

@@ -9,7 +9,7 @@ from psycopg.pq import TransactionStatus
 
 from gapless.db import without_secrets
 from gapless.db.pool import Pool
-from gapless.db.postgres import Connection, connect, is_idle, translate
+from gapless.db.postgres import Connection, connect, copying, is_idle, translate
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.store.postgres.clock import NOW, DatabaseClock, ticks
 from gapless.store.postgres.memory import keep_memory
@@ -118,7 +118,7 @@ class Transaction:
             yield from self._db.cursor().stream(statement, values, binary=True)
 
     def copy(self, target: str, types: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        with _translating(self._db), self._db.cursor().copy(f"COPY {target} FROM STDIN (FORMAT binary)") as copy:
+        with _translating(self._db), copying(self._db, target, binary=True) as copy:
             copy.set_types(types)
             for row in rows:
                 copy.write_row(row)

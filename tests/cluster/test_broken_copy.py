@@ -1,0 +1,65 @@
+"""A session that is ended in the middle of a COPY means "try again", for each part that writes by COPY."""
+
+from contextlib import closing
+
+import pytest
+
+from gapless.db.postgres import connect, copying
+from gapless.errors import TryAgainError
+from gapless.loading.kinds import Kind, Table
+from gapless.loading.targets import open_target
+from gapless.mirroring.columns import Column, Shape
+from gapless.mirroring.destinations.postgres import Postgres
+from gapless.store.postgres.database import Database, Lane
+
+
+@pytest.fixture
+def database(make_database):
+    made = make_database("postgres")
+    made.execute("CREATE TABLE birds (id bigint)")
+    return made
+
+
+@pytest.fixture(params=["direct", "pgbouncer"])
+def url(request, database, cluster):
+    return database.url if request.param == "direct" else request.getfixturevalue("pooler")(cluster).url(database.url)
+
+
+@pytest.fixture
+def cut_off(database):
+    """Yields one item, having ended the session that is waiting for it."""
+
+    def items(item):
+        ended = database.query(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
+            " WHERE datname = current_database() AND state = 'active' AND query LIKE 'COPY%'"
+        )
+        assert ended == [(True,)]
+        yield item
+
+    return items
+
+
+def test_store(url, cut_off):
+    with closing(Lane(Database(url), 1)) as lane:
+        with pytest.raises(TryAgainError), lane.transaction() as transaction:
+            transaction.copy("birds", ["int8"], cut_off([7]))
+
+        assert lane.run("SELECT * FROM birds") == []
+
+
+def test_load(url, cut_off):
+    with pytest.raises(TryAgainError), open_target(url, "birds") as target:
+        target.stage(Table((target.new_column("id", Kind.INTEGER),), ()), cut_off([[2], [7]]))
+
+
+def test_mirror(url, database, cut_off):
+    with closing(Postgres(url)) as copy, pytest.raises(TryAgainError), copy.transaction():
+        copy.insert("birds", Shape((Column("id", "id", "integer"),)), [cut_off(7)])
+
+    assert database.query("SELECT * FROM birds") == []
+
+
+def test_fault_of_our_own_is_not_taken_for_a_lost_connection(database):
+    with closing(connect(database.url)) as db, pytest.raises(ValueError, match="seven"), copying(db, "birds") as copy:
+        copy.write_row([int("seven")])
