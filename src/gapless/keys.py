@@ -102,11 +102,13 @@ def find(store: Store, name: str) -> Key:
 
 
 def update(store: Store, config: Config, name: str, **settings: Any) -> Key:
-    before = find(store, name)
-    key = replace(before, **settings)
     config.select(settings.get("tables", ()))
-    _check(key)
-    store.keys.replace(key)
+    while True:  # so as not to undo another command's change, such as a disable
+        before = find(store, name)
+        key = replace(before, **settings)
+        _check(key)
+        if store.keys.replace(before, key):
+            break
     # After the key: whoever sees the new time then also sees the grant.
     for table in set(readable(key, config, "tables")) - set(readable(before, config, "tables")):
         store.syncs.record(table, [key_audience(key.id)])

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from gapless import keys
 from gapless.clock import HOUR, SECOND, system_clock
+from gapless.config import read_config
 from gapless.store.model import Key, Usage
 
 NOON = 1_800_000_000 * SECOND
@@ -59,9 +61,30 @@ def test_keys_are_added_found_changed_and_removed(store):
     assert store.keys.all() == [bob, ann]
     assert (store.keys.find(b"\x00a"), store.keys.find(b"\x00c")) == (ann, None)
 
-    store.keys.replace(replace(ann, disabled=True))
+    assert store.keys.replace(ann, replace(ann, disabled=True))
+    assert not store.keys.replace(ann, replace(ann, rate_limit=6))
     store.keys.remove(bob)
+    assert not store.keys.replace(bob, bob)
     assert store.keys.all() == [store.keys.find(b"\x00a")] == [replace(ann, disabled=True)]
+
+
+def test_simultaneous_updates_of_a_key_all_hold(store, location, opened, tmp_path):
+    (tmp_path / "gapless.toml").write_text('source = "app.db"')
+    config = read_config(tmp_path / "gapless.toml")
+    changes = {"disabled": True, "rate_limit": 7, "expires": NOON, "scopes": ["mail:read"]}
+    made = [keys.create(store, config, f"key {n:02}")[0] for n in range(20)]
+    start = threading.Barrier(len(changes), timeout=30)
+
+    def update(setting):
+        own = opened(location)
+        for key in made:
+            start.wait()
+            keys.update(own, config, key.name, **{setting: changes[setting]})
+
+    with ThreadPoolExecutor(len(changes)) as threads:
+        list(threads.map(update, changes))
+
+    assert store.keys.all() == [replace(key, **changes) for key in made]
 
 
 def test_hour_starts_with_the_first_request_counted(store, clock):

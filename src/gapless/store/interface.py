@@ -93,7 +93,8 @@ class Keys(Protocol):
     def add(self, key: Key, digest: bytes) -> bool:
         """False if the name is taken."""
 
-    def replace(self, key: Key) -> None: ...
+    def replace(self, old: Key, new: Key) -> bool:
+        """False, with nothing written, if the key is no longer `old`."""
 
     def remove(self, key: Key) -> None: ...
 

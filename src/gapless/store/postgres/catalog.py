@@ -1,6 +1,6 @@
 """What the PostgreSQL store keeps beside its tables: keys, rate counts, sync times and notes.
 
-Every method is one statement, so no row stays locked while PostgreSQL waits for a process (see `Lane.run`).
+Each statement commits by itself, so no row stays locked while PostgreSQL waits for a process (see `Lane.run`).
 """
 
 import hashlib
@@ -70,12 +70,17 @@ class PostgresKeys:
         )
         return bool(added)
 
-    def replace(self, key: Key) -> None:
-        self._run(
-            "UPDATE gapless_store.keys SET key = %(key)s WHERE name = %(name)s",
-            name=key.name,
-            key=msgspec.json.encode(key),
+    def replace(self, old: Key, new: Key) -> bool:
+        found = self._run("SELECT key FROM gapless_store.keys WHERE name = %(name)s", name=old.name)
+        if not found or _decode_key(found[0][0]) != old:
+            return False
+        replaced = self._run(
+            "UPDATE gapless_store.keys SET key = %(new)s WHERE name = %(name)s AND key = %(stored)s RETURNING true",
+            name=old.name,
+            stored=found[0][0],
+            new=msgspec.json.encode(new),
         )
+        return bool(replaced)
 
     def remove(self, key: Key) -> None:
         self._run("DELETE FROM gapless_store.keys WHERE name = %(name)s", name=key.name)

@@ -31,9 +31,13 @@ class SqliteKeys:
             db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key.name, digest, msgspec.json.encode(key)))
             return db.changes() == 1
 
-    def replace(self, key: Key) -> None:
-        with self._catalog.connection() as db:
-            db.execute("UPDATE keys SET key = ? WHERE name = ?", (msgspec.json.encode(key), key.name))
+    def replace(self, old: Key, new: Key) -> bool:
+        with self._catalog.connection() as db, transaction(db, write=True):
+            stored = db.execute("SELECT key FROM keys WHERE name = ?", (old.name,)).get
+            if not stored or _decode_key(stored) != old:
+                return False
+            db.execute("UPDATE keys SET key = ? WHERE name = ?", (msgspec.json.encode(new), old.name))
+            return True
 
     def remove(self, key: Key) -> None:
         with self._catalog.connection() as db:
