@@ -6,12 +6,15 @@ It prints a line once it is under way, and then the error that stopped it.
 import itertools
 import sys
 import time
+from collections import deque
 
 from gapless.errors import GaplessError
 from gapless.store import open_store
 from gapless.store.model import State
 
 BODY = b"x" * 7000
+# A result with an end might fit in the sockets' buffers, which grow with use. PostgreSQL would then never wait.
+ENDLESS = "SELECT repeat('x', 7000), generate_series(1, 1e15::bigint)"
 
 
 def copy(writer, first):
@@ -21,14 +24,14 @@ def copy(writer, first):
 def hold_lock(store, activity):
     with store.write(activity, 5) as writer:
         writer.save(State(fault="stale"))
-        if activity == "result":
-            copy(writer, 0)
         print("ready", flush=True)
         for turn in itertools.count():
             if activity == "copy":
                 copy(writer, turn * 2000)
+            elif activity == "result":
+                deque(writer._transaction.stream(ENDLESS), maxlen=0)
             else:
-                writer.fetch(list(range(2000)))
+                writer.fetch([1])
             time.sleep(0.05 if activity == "idle" else 0)
 
 
