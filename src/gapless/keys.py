@@ -12,7 +12,7 @@ from gapless.config.checks import check_scopes
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.syncs import key_audience
 from gapless.store.interface import Store
-from gapless.store.model import Key
+from gapless.store.model import ApiKey
 
 PREFIX = "gl_"
 DEFAULT_RATE_LIMIT = 2500
@@ -26,7 +26,7 @@ def digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
-def denial(key: Key, name: str, table: Table, way: Way) -> Denial | None:
+def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
     """Why a key may not use a table in this way, or None if it may."""
     if not _granted(key, name, table, way):
         return "grant"
@@ -42,23 +42,23 @@ def scope_for(table: Table, way: Way) -> str | None:
     return f"{feed.name}:{'write' if way == 'patch' else 'read'}" if feed else None
 
 
-def _granted(key: Key, name: str, table: Table, way: Way) -> bool:
+def _granted(key: ApiKey, name: str, table: Table, way: Way) -> bool:
     if way == "tables":
         return key.raw or (table.category is not None and (table.category in key.categories or name in key.tables))
     scope = scope_for(table, way)
     return scope is not None and (scope in key.scopes or (key.raw and way != "patch"))
 
 
-def owner_of(key: Key, table: Table) -> bytes | None:
+def owner_of(key: ApiKey, table: Table) -> bytes | None:
     """Whose rows a key that is not denied sees. None for all."""
     return None if key.raw or not table.owner_name else key.owners[table.owner_name].encode()
 
 
-def readable(key: Key, config: Config, way: Way) -> list[str]:
+def readable(key: ApiKey, config: Config, way: Way) -> list[str]:
     return [name for name, table in config.tables.items() if not denial(key, name, table, way)]
 
 
-def warnings(key: Key, config: Config, now: int) -> Iterator[str]:
+def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
     """What is probably a mistake, though the key or the configuration may be about to change."""
     tables = config.tables.values()
     scopes = {scope for table in tables for way in get_args(Way) if (scope := scope_for(table, way))}
@@ -75,15 +75,15 @@ def warnings(key: Key, config: Config, now: int) -> Iterator[str]:
         )
 
 
-def _reads_nothing(key: Key, config: Config) -> bool:
+def _reads_nothing(key: ApiKey, config: Config) -> bool:
     return not (
         readable(key, config, "tables") or readable(key, config, "watermark") or readable(key, config, "position")
     )
 
 
-def create(store: Store, config: Config, name: str, **settings: Any) -> tuple[Key, str]:
+def create(store: Store, config: Config, name: str, **settings: Any) -> tuple[ApiKey, str]:
     """Returns the key and its secret, which is not kept."""
-    key = Key(id=secrets.token_hex(8), name=name, **settings)
+    key = ApiKey(id=secrets.token_hex(8), name=name, **settings)
     if not name.strip() or len(name) > 200:
         raise ConfigError("A key's name must have 1 to 200 characters.")
     config.select(key.tables)
@@ -94,14 +94,14 @@ def create(store: Store, config: Config, name: str, **settings: Any) -> tuple[Ke
     return key, secret
 
 
-def find(store: Store, name: str) -> Key:
+def find(store: Store, name: str) -> ApiKey:
     keys = {key.name: key for key in store.keys.all()}
     if name not in keys:
         raise ConfigError(f"There is no key named {name!r}.", hint=nearest(name, keys))
     return keys[name]
 
 
-def update(store: Store, config: Config, name: str, **settings: Any) -> Key:
+def update(store: Store, config: Config, name: str, **settings: Any) -> ApiKey:
     config.select(settings.get("tables", ()))
     while True:  # so as not to undo another command's change, such as a disable
         before = find(store, name)
@@ -115,7 +115,7 @@ def update(store: Store, config: Config, name: str, **settings: Any) -> Key:
     return key
 
 
-def _check(key: Key) -> None:
+def _check(key: ApiKey) -> None:
     check_scopes(key.scopes)
     if key.raw and (key.categories or key.tables or key.owners):
         raise ConfigError(

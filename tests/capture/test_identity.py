@@ -6,7 +6,7 @@ from decimal import Decimal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gapless.sequencer.identity import decode_json, encode_key, key_json
+from gapless.store.row_keys import decode_json, encode_key, key_json
 
 _EDGES = st.builds(
     lambda bits, step, sign: sign * (2**bits + step),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gapless.db import quote
-from gapless.sequencer.facets import wanted_facet
+from gapless.store.facets import wanted_facet
 from support.rig import ids, only
 
 TYPES = """

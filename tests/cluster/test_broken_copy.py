@@ -10,7 +10,7 @@ from gapless.loading.kinds import Kind, Table
 from gapless.loading.targets import open_target
 from gapless.mirroring.columns import Column, Shape
 from gapless.mirroring.destinations.postgres import Postgres
-from gapless.store.postgres.database import Database, Lane
+from gapless.store.postgres.database import ConnectionPool, Database
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def cut_off(database):
 
 
 def test_store(url, cut_off):
-    with closing(Lane(Database(url), 1)) as lane:
+    with closing(ConnectionPool(Database(url), 1)) as lane:
         with pytest.raises(TryAgainError), lane.transaction() as transaction:
             transaction.copy("birds", ["int8"], cut_off([7]))
 

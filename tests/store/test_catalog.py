@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gapless import keys
 from gapless.clock import HOUR, SECOND, system_clock
 from gapless.config import read_config
-from gapless.store.model import Key, Usage
+from gapless.store.model import ApiKey, Usage
 
 NOON = 1_800_000_000 * SECOND
 
@@ -52,12 +52,12 @@ def test_store_has_a_clock_unless_it_is_given_one(store, location, opened):
 
 
 def test_keys_are_added_found_changed_and_removed(store):
-    ann = Key(id="1", name="ann's 100%", scopes=["mail:read"], owners={"user_id": "7"}, expires=NOON, rate_limit=5)
-    bob = Key(id="2", name="Bob", raw=True)
+    ann = ApiKey(id="1", name="ann's 100%", scopes=["mail:read"], owners={"user_id": "7"}, expires=NOON, rate_limit=5)
+    bob = ApiKey(id="2", name="Bob", raw=True)
 
     assert store.keys.add(ann, b"\x00a")
     assert store.keys.add(bob, b"\x00b")
-    assert not store.keys.add(Key(id="3", name="Bob"), b"\x00c")
+    assert not store.keys.add(ApiKey(id="3", name="Bob"), b"\x00c")
     assert store.keys.all() == [bob, ann]
     assert (store.keys.find(b"\x00a"), store.keys.find(b"\x00c")) == (ann, None)
 
@@ -121,7 +121,7 @@ def test_any_text_is_a_subject(store):
 
 
 def test_only_quiet_subjects_that_are_not_keys_are_forgotten(store, clock):
-    store.keys.add(Key(id="key", name="ann"), b"a")
+    store.keys.add(ApiKey(id="key", name="ann"), b"a")
     store.keys.count("key")
     store.keys.count("quiet")
     clock.time += 1

@@ -16,7 +16,7 @@ from gapless.api.refusals import RefusalError
 from gapless.api.service import Service
 from gapless.api.visits import Visit
 from gapless.api.waiting import Interest, Waiting
-from gapless.store.model import Key
+from gapless.store.model import ApiKey
 
 # A response, and whether it reports anything.
 Answer = tuple[Response, bool]
@@ -30,7 +30,7 @@ class Call:
     request: Request
     visit: Visit
     secret: str
-    key: Key
+    key: ApiKey
     rest: str  # of the path, below a route that takes all under it
 
     def query(self, known: Collection[str] = ()) -> Query:

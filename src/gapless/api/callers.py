@@ -10,7 +10,7 @@ from gapless.api.refusals import RefusalError
 from gapless.api.rounds import Rounds
 from gapless.api.service import Service
 from gapless.clock import SECOND
-from gapless.store.model import Key, Usage
+from gapless.store.model import ApiKey, Usage
 
 _TRUSTED_FOR = 0.5  # seconds, so that a change to a key takes effect quickly on every worker
 
@@ -35,11 +35,11 @@ class Callers:
             self._tokens = Tokens(service.config.auth.jwt)
         # Their own, so that a key server that hangs holds up no page.
         self._token_threads = ThreadPoolExecutor(8, "gapless tokens")
-        self._recent: dict[str, Key] = {}
+        self._recent: dict[str, ApiKey] = {}
         self._recent_until = 0.0
         self._counts = Rounds(self._count_together)
 
-    async def identify(self, secret: str, *, cached: bool = True) -> Key:
+    async def identify(self, secret: str, *, cached: bool = True) -> ApiKey:
         if not secret:
             raise _unauthorized("Send an API key, as X-API-Key or as a bearer token.", 401, "API key required")
         if time.monotonic() > self._recent_until:
@@ -52,16 +52,16 @@ class Callers:
             raise _unauthorized("This API key is disabled.", 403, "API key is disabled")
         return key
 
-    async def _look_up(self, secret: str) -> Key:
+    async def _look_up(self, secret: str) -> ApiKey:
         if self._tokens and secret.count(".") == 2:
             if key := await asyncio.wrap_future(self._token_threads.submit(self._tokens.verify, secret)):
                 return key
             raise _unauthorized("This token is invalid or has expired.", 401, "API key required")
-        if key := await self._service.briefly(self._service.store.keys.find, keys.digest(secret)):
+        if key := await self._service.lookup(self._service.store.keys.find, keys.digest(secret)):
             return key
         raise _unauthorized("This API key is not known.", 403, "Invalid API key")
 
-    async def count(self, key: Key) -> dict[str, str]:
+    async def count(self, key: ApiKey) -> dict[str, str]:
         """Count a request, and return the rate headers."""
         usage = await self._counts.join(key.id, None)
         if key.rate_limit is None:
@@ -79,5 +79,5 @@ class Callers:
         return headers
 
     async def _count_together(self, subject: str, requests: list[None]) -> list[Usage]:
-        used, *times = await self._service.briefly(self._service.store.keys.count, subject, len(requests))
+        used, *times = await self._service.lookup(self._service.store.keys.count, subject, len(requests))
         return [Usage(used - later, *times) for later in reversed(range(len(requests)))]

@@ -28,7 +28,7 @@ async def offers(tables: list[Served], call: Call) -> list[Offer]:
     usable = [served for served in tables if ways[served]]
     await call.service.freshen(served.name for served in usable)
     state = call.service.sequencer.state
-    return [Offer(t, ways[t], t.safe_layout(await call.service.briefly(state, t.name))) for t in usable]
+    return [Offer(t, ways[t], t.safe_layout(await call.service.lookup(state, t.name))) for t in usable]
 
 
 async def feeds(tables: list[Served], call: Call) -> Response:
@@ -76,5 +76,5 @@ def _styles(call: Call, served: Served, ways: list[keys.Way]) -> dict[str, Any]:
 async def health(service: Service) -> Response:
     if not all(follower.reported for follower in service.sequencer.followers.values()):
         raise unavailable("Tables are still being read in.")
-    await service.briefly(service.store.syncs.latest)
+    await service.lookup(service.store.syncs.latest)
     return json_response({"status": "ok"})

@@ -13,10 +13,10 @@ from gapless.api.seals import BadSealError, ForeignSealError
 from gapless.api.served import Served, as_of
 from gapless.clock import micros, parse_timestamp
 from gapless.config import PositionFeed
-from gapless.sequencer.identity import key_json
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.interface import View
 from gapless.store.model import Frame, Selection, State
+from gapless.store.row_keys import key_json
 
 DEFAULT_LIMIT = 20
 

@@ -14,10 +14,10 @@ from gapless.api.refusals import RefusalError, encode, json_response
 from gapless.api.served import Served
 from gapless.clock import SECOND
 from gapless.config.spec import Layout
-from gapless.sequencer.identity import decode_json, encode_key, key_json, key_parts
 from gapless.source.interface import RejectedChangeError
 from gapless.store.interface import View
 from gapless.store.model import Frame, State, Version
+from gapless.store.row_keys import decode_json, encode_key, key_json, key_parts
 
 
 def frame(served: Served) -> Frame:

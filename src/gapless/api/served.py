@@ -8,8 +8,8 @@ from gapless.api.waiting import Interest
 from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.config.spec import Layout, Spec
-from gapless.sequencer.facets import wanted_facet
 from gapless.sequencer.syncs import EVERYONE, audience
+from gapless.store.facets import wanted_facet
 from gapless.store.model import Selection, State
 
 

@@ -39,7 +39,7 @@ class Service:
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
-        self._brief_threads = ThreadPoolExecutor(8, "gapless lookups")
+        self._lookup_threads = ThreadPoolExecutor(8, "gapless lookups")
         # Writes may wait for the application's locks. They are few, to leave the passes some of the connections.
         self._write_threads = ThreadPoolExecutor(3, "gapless writes")
         self._passes = Rounds(self._freshen_together)
@@ -51,11 +51,11 @@ class Service:
     async def writing(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._write_threads, work, *args)
 
-    async def briefly(self, work: Callable[..., T], *args: Any) -> T:
+    async def lookup(self, work: Callable[..., T], *args: Any) -> T:
         """For a look-up in the store. On this machine that takes less time than a change of threads."""
         if self.store.local:
             return work(*args)
-        return await asyncio.get_running_loop().run_in_executor(self._brief_threads, work, *args)
+        return await asyncio.get_running_loop().run_in_executor(self._lookup_threads, work, *args)
 
     async def read(self, table: str, reader: Callable[[View], T]) -> T:
         """Read from one snapshot."""
@@ -93,7 +93,7 @@ class Service:
 
     def close(self) -> None:
         self.ahead.close()
-        for threads in (self._threads, self._brief_threads, self._write_threads):
+        for threads in (self._threads, self._lookup_threads, self._write_threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self.recorder.close()
         self.sequencer.close()

@@ -38,7 +38,7 @@ async def sync_times(call: Call, tables: list[str]) -> dict[str, int]:
     """The caller's last_sync_at for each of these tables that has been read in."""
     service, store = call.service, call.service.store
     while True:
-        times = await service.briefly(store.syncs.times, _interests(call, tables))
+        times = await service.lookup(store.syncs.times, _interests(call, tables))
         stale = [table for table, time in times.items() if time <= store.now() - _RENEWAL]
         if not stale:
             break
@@ -46,7 +46,7 @@ async def sync_times(call: Call, tables: list[str]) -> dict[str, int]:
             await service.in_thread(store.syncs.record, table, [_own_audience(call, table)])
     # A load or a grant gives a table a time even before it is read in.
     for table in times.keys() - service.read_in:
-        if await service.briefly(store.syncs.recorded, table):
+        if await service.lookup(store.syncs.recorded, table):
             service.read_in.add(table)
     return {table: time for table, time in times.items() if table in service.read_in}
 
@@ -135,7 +135,7 @@ async def raw_tables(call: Call) -> Response:
     await call.service.freshen(names)
     times, listed = await sync_times(call, names), []
     for name in names:
-        state = await call.service.briefly(call.service.sequencer.state, name)
+        state = await call.service.lookup(call.service.sequencer.state, name)
         key = state.layout.key if state.layout else []
         listed.append(
             {

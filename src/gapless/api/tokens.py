@@ -9,7 +9,7 @@ import jwt
 from gapless.config import Jwt
 from gapless.errors import TryAgainError
 from gapless.keys import DEFAULT_RATE_LIMIT
-from gapless.store.model import Key
+from gapless.store.model import ApiKey
 
 _SHARED = ["HS256", "HS384", "HS512"]
 _PUBLIC = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
@@ -42,7 +42,7 @@ class Tokens:
         self._settings = settings
         self._jwks = _KeySet(settings.jwks_url) if settings.jwks_url else None
 
-    def verify(self, token: str) -> Key | None:
+    def verify(self, token: str) -> ApiKey | None:
         """May block on the key server."""
         try:
             claims = jwt.decode(
@@ -61,7 +61,7 @@ class Tokens:
             if type(claims.get(claim)) in (str, int)
         }
         subject = hashlib.sha256(ascii(str(claims["sub"])).encode()).hexdigest()[:32]
-        return Key(
+        return ApiKey(
             id=f"jwt:{subject}",
             name="a token",
             scopes=self._settings.scopes,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gapless.status.checkpoints import Checkpoint
 from gapless.status.recorder import Recorder
-from gapless.store.model import Key
+from gapless.store.model import ApiKey
 
 log = logging.getLogger("gapless")
 
@@ -21,7 +21,7 @@ class Visit:
     method: str
     route: str  # as configured. The rest of a URL is the client's text, and may hold a secret.
     began: float
-    key: Key | None = None
+    key: ApiKey | None = None
     checkpoint: Checkpoint | None = None
     long_poll: bool = False
     refusal: str | None = None  # its code

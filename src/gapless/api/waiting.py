@@ -62,9 +62,9 @@ class Waiting:
 
     async def _news(self) -> list[Interest]:
         syncs = self._service.store.syncs
-        latest = await self._service.briefly(syncs.latest)
+        latest = await self._service.lookup(syncs.latest)
         if latest == self._heard and not self.released:
             return []
-        news = await self._service.briefly(syncs.after, self._heard, _MANY)
+        news = await self._service.lookup(syncs.after, self._heard, _MANY)
         self._heard = latest
         return news if 0 < len(news) < _MANY else list(self._events)

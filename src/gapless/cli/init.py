@@ -12,7 +12,7 @@ from gapless.cli.common import FILE_OR_URL, config_option, say
 @config_option
 def init(source: str, config: Path) -> None:
     """Write a configuration that serves every table of a database. The database is only read."""
-    from gapless.starter import write_config
+    from gapless.init_config import write_config
 
     tables, had_password = write_config(source, config)
     say(f"Wrote {config}, with {tables} table{'' if tables == 1 else 's'}.")

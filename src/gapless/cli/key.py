@@ -13,7 +13,7 @@ from gapless.errors import ConfigError
 if TYPE_CHECKING:
     from gapless.config import Config
     from gapless.store.interface import Store
-    from gapless.store.model import Key
+    from gapless.store.model import ApiKey
 
 _name_argument = click.argument("name", help="The key's name.")
 
@@ -175,7 +175,7 @@ def _owners(pairs: Sequence[str]) -> dict[str, str]:
     return owners
 
 
-def _warn(key: "Key", config: "Config", now: int) -> None:
+def _warn(key: "ApiKey", config: "Config", now: int) -> None:
     from gapless.keys import warnings
 
     for warning in warnings(key, config, now):

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gapless.errors import ConfigError, GaplessError, nearest
-from gapless.loading.judging import AmbiguousError, Judge
+from gapless.loading.inference import AmbiguousError, Judge
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table, fold
 from gapless.loading.options import Options
-from gapless.loading.sheet import Field, Sheet, shown
+from gapless.loading.spool import Field, Sheet, shown
 from gapless.loading.targets import Batch, Target
 from gapless.loading.values import Converter, MisfitError
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from gapless import apart
+from gapless import sqlite_process
 from gapless.config import Config, read_config
 from gapless.errors import ConfigError, GaplessError
 from gapless.loading.formats import read_file
@@ -14,7 +14,7 @@ from gapless.loading.kinds import Table
 from gapless.loading.options import Options, kind_named
 from gapless.loading.plan import Plan
 from gapless.loading.progress import Bar
-from gapless.loading.sheet import Sheet, shown
+from gapless.loading.spool import Sheet, shown
 from gapless.loading.targets import Batch, Changes, RejectedError, Target, open_target
 from gapless.sequencer import note_load
 
@@ -31,7 +31,7 @@ class LoadResult:
     warnings: tuple[str, ...]
 
 
-@apart.if_open(lambda arguments: read_config(arguments["config"]).source)
+@sqlite_process.if_open(lambda arguments: read_config(arguments["config"]).source)
 def load(
     file: str | os.PathLike[str],
     table: str,

@@ -9,7 +9,7 @@ from decimal import Decimal
 import msgspec
 
 from gapless.loading.kinds import INT64, Column, Kind
-from gapless.loading.spelling import CodeError, Spelling
+from gapless.loading.parsing import CodeError, Spelling
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _EXPECTED = {

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Literal
 
-from gapless import apart
+from gapless import sqlite_process
 from gapless.mirroring.feeds import Recipe
 from gapless.mirroring.job import Job
 from gapless.mirroring.results import MirrorResult, VerifyResult, raise_failures
 from gapless.mirroring.verifying import verify_tables
 
 
-@apart.if_open(itemgetter("dest"))
+@sqlite_process.if_open(itemgetter("dest"))
 def mirror(
     url: str,
     dest: str | os.PathLike[str],
@@ -39,7 +39,7 @@ def mirror(
     return MirrorResult({result.name: result for result in results})
 
 
-@apart.if_open(itemgetter("dest"))
+@sqlite_process.if_open(itemgetter("dest"))
 def verify(url: str, dest: str | os.PathLike[str], *, api_key: str | None = None, repair: bool = False) -> VerifyResult:
     """Catch up, then compare each table that `dest` mirrors from `url` with a fresh read of all its rows.
 

@@ -10,9 +10,9 @@ from msgspec import Raw
 
 from gapless.config.spec import Layout, Spec
 from gapless.errors import GaplessError
-from gapless.sequencer.facets import date_facet, facet
-from gapless.sequencer.fields import UNDECODABLE, split_fields, value_or_null
-from gapless.sequencer.identity import encode_part
+from gapless.sequencer.row_json import UNDECODABLE, split_fields, value_or_null
+from gapless.store.facets import date_facet, facet
+from gapless.store.row_keys import encode_part
 
 
 class Bodies:

@@ -6,11 +6,11 @@ from itertools import count, repeat
 
 from gapless.errors import GaplessError
 from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.identity import key_json
 from gapless.sequencer.scratch import Scratch
 from gapless.source.interface import Batch
 from gapless.store.interface import Writer
 from gapless.store.model import NewVersion, Version
+from gapless.store.row_keys import key_json
 
 
 class Diff:

@@ -14,9 +14,9 @@ def open_source(location: str, *, guest: bool = False) -> Source:
             from gapless.source.postgres import PostgresSource
         return PostgresSource(location)
     if guest:
-        from gapless.source.guest import GuestSource
+        from gapless.source.sqlite.out_of_process import OutOfProcessSource
 
-        return GuestSource(Path(location))
+        return OutOfProcessSource(Path(location))
     from gapless.source.sqlite import SqliteSource
 
     return SqliteSource(Path(location))

@@ -11,7 +11,7 @@ from gapless.source.plan import MissingTableError
 from gapless.status.lag import Lags, key_state
 from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus
 from gapless.status.terminal import span
-from gapless.store.model import Key, State, Usage
+from gapless.store.model import ApiKey, State, Usage
 
 STALLED_AFTER = 300 * SECOND  # a running server makes a pass at least every minute
 
@@ -95,7 +95,7 @@ def _outage(source: Source) -> str | None:
     return None
 
 
-def _key(key: Key, usage: Usage | None, checkpoints: list[CheckpointStatus], now: int) -> KeyStatus:
+def _key(key: ApiKey, usage: Usage | None, checkpoints: list[CheckpointStatus], now: int) -> KeyStatus:
     times_left = (c.expires_in_seconds for c in checkpoints if c.expires_in_seconds is not None)
     return KeyStatus(
         name=key.name,

@@ -18,7 +18,7 @@ from gapless.status import checkpoints
 from gapless.status.checkpoints import Checkpoint
 from gapless.status.report import CheckpointStatus
 from gapless.store.interface import Store, View
-from gapless.store.model import Key, State
+from gapless.store.model import ApiKey, State
 
 _KIND = _NAME = "up to date"
 _EXPIRING = 0.25  # of the retention left
@@ -37,7 +37,7 @@ class Lags:
         # By checkpoint: its stamp, and when that was last found to be up to date.
         self._noted = _decode(store.notes.get(_KIND).get(_NAME, b"{}"))
         self._found: dict[str, tuple[int, int]] = {}
-        self._readers: defaultdict[str, list[tuple[Key, Checkpoint]]] = defaultdict(list)
+        self._readers: defaultdict[str, list[tuple[ApiKey, Checkpoint]]] = defaultdict(list)
         by_id = {key.id: key for key in self.keys}
         for checkpoint in checkpoints.read(store):
             key, table = by_id.get(checkpoint.key_id), config.tables.get(checkpoint.table)
@@ -63,7 +63,7 @@ class Lags:
             self._store.notes.put(_KIND, {_NAME: msgspec.json.encode(self._found)})
 
 
-def key_state(key: Key, now: int) -> Literal["active", "disabled", "expired"]:
+def key_state(key: ApiKey, now: int) -> Literal["active", "disabled", "expired"]:
     return "disabled" if key.disabled else "expired" if key.expires is not None and key.expires <= now else "active"
 
 

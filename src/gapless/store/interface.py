@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from gapless.errors import TryAgainError
-from gapless.store.model import Frame, Key, NewVersion, Page, Selection, State, Tally, Usage, Version
+from gapless.store.model import ApiKey, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
 
 
 class PassRunningError(TryAgainError):
@@ -90,18 +90,18 @@ class Writer(Protocol):
 class Keys(Protocol):
     """API keys and rate counts. No pass can block them."""
 
-    def add(self, key: Key, digest: bytes) -> bool:
+    def add(self, key: ApiKey, digest: bytes) -> bool:
         """False if the name is taken."""
 
-    def replace(self, old: Key, new: Key) -> bool:
+    def replace(self, old: ApiKey, new: ApiKey) -> bool:
         """False, with nothing written, if the key is no longer `old`."""
 
-    def remove(self, key: Key) -> None: ...
+    def remove(self, key: ApiKey) -> None: ...
 
-    def all(self) -> list[Key]:
+    def all(self) -> list[ApiKey]:
         """In the order of their names."""
 
-    def find(self, digest: bytes) -> Key | None: ...
+    def find(self, digest: bytes) -> ApiKey | None: ...
 
     def count(self, subject: str, requests: int = 1) -> Usage:
         """A new hour starts unless the clock is within the subject's present one."""

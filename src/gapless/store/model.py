@@ -88,7 +88,7 @@ class Tally(NamedTuple):
     changed: int
 
 
-class Key(Struct, kw_only=True):
+class ApiKey(Struct, kw_only=True):
     """An API key, without its secret."""
 
     id: str

@@ -10,7 +10,7 @@ from gapless.loading.formats.parquet import read_parquet
 from gapless.loading.formats.records import read_json, read_json_lines
 from gapless.loading.formats.workbook import read_workbook
 from gapless.loading.options import Options
-from gapless.loading.sheet import Sheet
+from gapless.loading.spool import Sheet
 
 _READERS = {
     ".json": read_json,

@@ -16,7 +16,7 @@ from gapless.errors import GaplessError
 from gapless.loading.formats.grid import read_grid
 from gapless.loading.formats.opening import MAX_TEXT, lines_of
 from gapless.loading.options import Options
-from gapless.loading.sheet import Row, Sheet
+from gapless.loading.spool import Row, Sheet
 
 _DELIMITERS = "\t;,|"  # on a tie, the earlier wins
 _SAMPLE_LINES = 200

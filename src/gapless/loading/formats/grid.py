@@ -7,8 +7,8 @@ from statistics import median_high
 
 from gapless.errors import GaplessError
 from gapless.loading.options import Options
-from gapless.loading.sheet import Row, Sheet, shown
-from gapless.loading.spelling import MISSING
+from gapless.loading.parsing import MISSING
+from gapless.loading.spool import Row, Sheet, shown
 
 _SAMPLE_ROWS = 100
 _LOOKS_LIKE_DATA = re.compile(r"-?[0-9][0-9.,:/ TZ-]*")

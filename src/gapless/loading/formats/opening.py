@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gapless.errors import GaplessError, needs_extra
 from gapless.loading.options import Options
-from gapless.loading.sheet import Sheet
+from gapless.loading.spool import Sheet
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

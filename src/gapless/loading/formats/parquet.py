@@ -6,7 +6,7 @@ from gapless.db import quote
 from gapless.loading.formats.opening import duckdb_reading, fetched
 from gapless.loading.kinds import Kind
 from gapless.loading.options import Options
-from gapless.loading.sheet import Sheet
+from gapless.loading.spool import Sheet
 
 _TYPES = {
     Kind.BOOLEAN: ("boolean",),

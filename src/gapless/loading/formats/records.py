@@ -12,7 +12,7 @@ from gapless.errors import GaplessError
 from gapless.loading.formats.opening import MAX_TEXT, duckdb_reading, fetched, lines_of
 from gapless.loading.kinds import INT64, Kind, fold
 from gapless.loading.options import Options
-from gapless.loading.sheet import Row, Sheet, shown
+from gapless.loading.spool import Row, Sheet, shown
 
 MAX_DEPTH = 100
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode

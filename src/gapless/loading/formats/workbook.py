@@ -11,7 +11,7 @@ from gapless.errors import ConfigError, GaplessError, nearest, needs_extra
 from gapless.loading.formats.grid import read_grid
 from gapless.loading.kinds import fold
 from gapless.loading.options import Options
-from gapless.loading.sheet import Row, Sheet
+from gapless.loading.spool import Row, Sheet
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook

@@ -16,7 +16,7 @@ from gapless.source.interface import FIRST_BATCH, Batch, next_batch_size
 from gapless.source.plan import Plan
 from gapless.source.postgres import capture, rendering
 from gapless.source.postgres.catalog import native
-from gapless.source.postgres.courtesy import Courtesy
+from gapless.source.postgres.lock_watchdog import LockWatchdog
 
 
 class Bookmark(msgspec.Struct):
@@ -45,7 +45,7 @@ class PostgresSnapshot:
         self._fingerprint = fingerprint
         self._release = release
         self._queue = capture.queue_name(plan.spec.table)
-        self._courtesy: Courtesy | None = None
+        self._watchdog: LockWatchdog | None = None
         self._cursors = count()
         self._before = before
         self._runs: tuple[list[int], list[int]] = ([], [])
@@ -93,10 +93,12 @@ class PostgresSnapshot:
     def _giving_way(self) -> Iterator[None]:
         """Wrap each statement that may take long, or that comes after slow work in the store."""
         try:
-            if not self._courtesy:
+            if not self._watchdog:
                 [(backend,)] = self._db.execute("SELECT pg_backend_pid()")
-                self._courtesy = self._release.enter_context(closing(Courtesy(self._db, backend, self._pools.brief)))
-            if not self._courtesy.gave_way:
+                self._watchdog = self._release.enter_context(
+                    closing(LockWatchdog(self._db, backend, self._pools.brief))
+                )
+            if not self._watchdog.gave_way:
                 yield
                 return
         except psycopg.errors.InsufficientPrivilege as error:
@@ -105,7 +107,7 @@ class PostgresSnapshot:
                 hint="Gapless must see every row: it needs SELECT, and BYPASSRLS where row security applies to it.",
             ) from error
         except psycopg.Error as error:
-            if not (self._courtesy and self._courtesy.gave_way):
+            if not (self._watchdog and self._watchdog.gave_way):
                 raise translate(error, "the source") from error
         raise TryAgainError(f"A pass over {self._plan.spec.table!r} gave way to a statement that needed its table.")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gapless.clock import Clock
-from gapless.store.postgres.catalog import PostgresKeys, PostgresNotes, PostgresSyncs
-from gapless.store.postgres.database import Database, Lane
+from gapless.store.postgres.database import ConnectionPool, Database
 from gapless.store.postgres.locks import PassLocks
+from gapless.store.postgres.metadata import PostgresKeys, PostgresNotes, PostgresSyncs
 from gapless.store.postgres.ranges import PLAIN_PLANS
 from gapless.store.postgres.view import FIND_TABLE, PostgresView
 from gapless.store.postgres.writer import LINEAGE, PostgresWriter
@@ -37,9 +37,9 @@ class PostgresStore:
         self.id, self.secret = database.id, database.secret
         self._clock = clock or database.clock.now
         # Each kind of work has connections of its own, so that slow passes starve neither reads nor rate counts.
-        self._reads = Lane(database, size=8, for_pages=True)
-        self._catalog = Lane(database, size=4)
-        self._locks = PassLocks(passes=Lane(database, size=8), heartbeats=Lane(database, size=1))
+        self._reads = ConnectionPool(database, size=8, for_pages=True)
+        self._catalog = ConnectionPool(database, size=4)
+        self._locks = PassLocks(passes=ConnectionPool(database, size=8), heartbeats=ConnectionPool(database, size=1))
         self.keys = PostgresKeys(self._catalog, self._clock)
         self.syncs = PostgresSyncs(self._catalog, self._clock)
         self.notes = PostgresNotes(self._catalog)

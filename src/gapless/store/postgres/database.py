@@ -130,7 +130,7 @@ class Transaction:
             self._db.commit()
 
 
-class Lane:
+class ConnectionPool:
     """A bounded pool of connections for one kind of work."""
 
     def __init__(self, database: Database, size: int, *, for_pages: bool = False) -> None:

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 
 from gapless.errors import GaplessError
 from gapless.store.interface import PassRunningError
-from gapless.store.postgres.database import DURABLE, Lane, Rows, Transaction
+from gapless.store.postgres.database import DURABLE, ConnectionPool, Rows, Transaction
 from gapless.store.postgres.ranges import PLAIN_PLANS
 
 BEAT = 1.0  # seconds between heartbeats
@@ -41,7 +41,7 @@ _BEAT = """
 
 
 class PassLocks:
-    def __init__(self, passes: Lane, heartbeats: Lane) -> None:
+    def __init__(self, passes: ConnectionPool, heartbeats: ConnectionPool) -> None:
         self._passes = passes
         self._heartbeats = heartbeats
         self._guard = threading.Lock()

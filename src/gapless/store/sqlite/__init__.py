@@ -16,8 +16,8 @@ import apsw
 from gapless.clock import Clock, system_clock
 from gapless.db.sqlite import File, transaction, translate
 from gapless.store.interface import PassRunningError
-from gapless.store.sqlite.catalog import SqliteKeys, SqliteNotes, SqliteSyncs
 from gapless.store.sqlite.files import WAIT, store_file
+from gapless.store.sqlite.metadata import SqliteKeys, SqliteNotes, SqliteSyncs
 from gapless.store.sqlite.view import SqliteView
 from gapless.store.sqlite.writer import SqliteWriter
 

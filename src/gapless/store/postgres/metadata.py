@@ -1,6 +1,6 @@
 """What the PostgreSQL store keeps beside its tables: keys, rate counts, sync times and notes.
 
-Each statement commits by itself, so no row stays locked while PostgreSQL waits for a process (see `Lane.run`).
+Each statement commits by itself, so no row stays locked while PostgreSQL waits for a process.
 """
 
 import hashlib
@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from gapless.clock import HOUR, Clock
-from gapless.store.model import Key, Usage
-from gapless.store.postgres.database import Lane
+from gapless.store.model import ApiKey, Usage
+from gapless.store.postgres.database import ConnectionPool
 
-_decode_key = msgspec.json.Decoder(Key).decode
+_decode_key = msgspec.json.Decoder(ApiKey).decode
 
 _SAME_HOUR = f"%(now)s < old.resets AND %(now)s > old.resets - {2 * HOUR}"
 _COUNT = f"""
@@ -55,11 +55,11 @@ def _hashed(subject: str) -> bytes:
 
 
 class PostgresKeys:
-    def __init__(self, lane: Lane, clock: Clock) -> None:
-        self._run = lane.run
+    def __init__(self, pool: ConnectionPool, clock: Clock) -> None:
+        self._run = pool.run
         self._clock = clock
 
-    def add(self, key: Key, digest: bytes) -> bool:
+    def add(self, key: ApiKey, digest: bytes) -> bool:
         added = self._run(
             "INSERT INTO gapless_store.keys VALUES (%(name)s, %(digest)s, %(subject)s, %(key)s)"
             " ON CONFLICT DO NOTHING RETURNING true",
@@ -70,7 +70,7 @@ class PostgresKeys:
         )
         return bool(added)
 
-    def replace(self, old: Key, new: Key) -> bool:
+    def replace(self, old: ApiKey, new: ApiKey) -> bool:
         found = self._run("SELECT key FROM gapless_store.keys WHERE name = %(name)s", name=old.name)
         if not found or _decode_key(found[0][0]) != old:
             return False
@@ -82,13 +82,13 @@ class PostgresKeys:
         )
         return bool(replaced)
 
-    def remove(self, key: Key) -> None:
+    def remove(self, key: ApiKey) -> None:
         self._run("DELETE FROM gapless_store.keys WHERE name = %(name)s", name=key.name)
 
-    def all(self) -> list[Key]:
+    def all(self) -> list[ApiKey]:
         return [_decode_key(key) for (key,) in self._run("SELECT key FROM gapless_store.keys ORDER BY name")]
 
-    def find(self, digest: bytes) -> Key | None:
+    def find(self, digest: bytes) -> ApiKey | None:
         found = self._run("SELECT key FROM gapless_store.keys WHERE digest = %(digest)s", digest=digest)
         return _decode_key(found[0][0]) if found else None
 
@@ -112,8 +112,8 @@ class PostgresKeys:
 
 
 class PostgresSyncs:
-    def __init__(self, lane: Lane, clock: Clock) -> None:
-        self._run = lane.run
+    def __init__(self, pool: ConnectionPool, clock: Clock) -> None:
+        self._run = pool.run
         self._clock = clock
         # A failover can lose times that clients have seen, and the new primary's clock may be behind them.
         # So a process issues no time before one that it has met.
@@ -154,8 +154,8 @@ class PostgresSyncs:
 
 
 class PostgresNotes:
-    def __init__(self, lane: Lane) -> None:
-        self._run = lane.run
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._run = pool.run
 
     def put(self, kind: str, notes: Mapping[str, bytes]) -> None:
         names = sorted(notes)  # two workers lock the rows in one order, and cannot deadlock

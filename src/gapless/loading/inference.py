@@ -9,8 +9,8 @@ from itertools import filterfalse, islice
 
 from gapless.loading.kinds import INT64, MOMENTS, NUMBERS, Kind
 from gapless.loading.options import Options
-from gapless.loading.sheet import Field, Sheet, shown
-from gapless.loading.spelling import DATE_FORMATS, ISO_DATE, MISSING, PLAIN_INTEGER, CodeError, Spelling
+from gapless.loading.parsing import DATE_FORMATS, ISO_DATE, MISSING, PLAIN_INTEGER, CodeError, Spelling
+from gapless.loading.spool import Field, Sheet, shown
 from gapless.loading.values import fits_float
 
 _SAMPLE = 200

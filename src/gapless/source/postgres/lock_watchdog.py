@@ -15,7 +15,7 @@ from gapless.errors import GaplessError
 _INTERVAL = 0.1
 
 
-class Courtesy:
+class LockWatchdog:
     def __init__(self, reader: Connection, backend: int, lookouts: Pool[Connection]) -> None:
         self.gave_way = False
         self._done = threading.Event()

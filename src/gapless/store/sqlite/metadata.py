@@ -6,9 +6,9 @@ import msgspec
 
 from gapless.clock import HOUR, Clock
 from gapless.db.sqlite import File, transaction
-from gapless.store.model import Key, Usage
+from gapless.store.model import ApiKey, Usage
 
-_decode_key = msgspec.json.Decoder(Key).decode
+_decode_key = msgspec.json.Decoder(ApiKey).decode
 
 _COUNT = f"""
     INSERT INTO rates VALUES (?1, ?3, ?2 + {HOUR}, ?2)
@@ -26,12 +26,12 @@ class SqliteKeys:
         self._counts = counts
         self._clock = clock
 
-    def add(self, key: Key, digest: bytes) -> bool:
+    def add(self, key: ApiKey, digest: bytes) -> bool:
         with self._catalog.connection() as db:
             db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key.name, digest, msgspec.json.encode(key)))
             return db.changes() == 1
 
-    def replace(self, old: Key, new: Key) -> bool:
+    def replace(self, old: ApiKey, new: ApiKey) -> bool:
         with self._catalog.connection() as db, transaction(db, write=True):
             stored = db.execute("SELECT key FROM keys WHERE name = ?", (old.name,)).get
             if not stored or _decode_key(stored) != old:
@@ -39,15 +39,15 @@ class SqliteKeys:
             db.execute("UPDATE keys SET key = ? WHERE name = ?", (msgspec.json.encode(new), old.name))
             return True
 
-    def remove(self, key: Key) -> None:
+    def remove(self, key: ApiKey) -> None:
         with self._catalog.connection() as db:
             db.execute("DELETE FROM keys WHERE name = ?", (key.name,))
 
-    def all(self) -> list[Key]:
+    def all(self) -> list[ApiKey]:
         with self._catalog.connection() as db:
             return [_decode_key(key) for (key,) in db.execute("SELECT key FROM keys ORDER BY name")]
 
-    def find(self, digest: bytes) -> Key | None:
+    def find(self, digest: bytes) -> ApiKey | None:
         with self._catalog.connection() as db:
             key = db.execute("SELECT key FROM keys WHERE digest = ?", (digest,)).get
         return _decode_key(key) if key else None

@@ -1,16 +1,16 @@
-"""A SQLite source for when Gapless is a guest in another program's process. `gapless.apart` says why."""
+"""A SQLite source for when Gapless is a guest in another program's process. `gapless.sqlite_process` says why."""
 
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gapless.apart import Child
 from gapless.errors import GaplessError
 from gapless.source.sqlite import SqliteSource
+from gapless.sqlite_process import Child
 
 
-class GuestSource:
+class OutOfProcessSource:
     """Passes every call on to the same source in a child process, which it starts again if that has died."""
 
     local = False

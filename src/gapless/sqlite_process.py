@@ -26,7 +26,12 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MAIN = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from gapless.apart import _serve; _serve()"
+_MAIN = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from gapless.sqlite_process import _serve
+_serve()
+"""
 
 
 class _Handle(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gapless.sequencer.identity import decode_json
+from gapless.store.row_keys import decode_json
 
 UNDECODABLE = (msgspec.MsgspecError, RecursionError)
 
