@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gapless.api import waiting
+from gapless.api.request import long_poll
 from support.site import eventually
 
 SETTINGS = """
@@ -35,7 +35,7 @@ def idle_requests(api, key):
 
 def until_waiting(api, count):
     def check():
-        assert api.app._gate.waiting._per_key.total() == count
+        assert api.app._pipeline.waiting._per_key.total() == count
 
     eventually(check)
 
@@ -91,7 +91,7 @@ def test_an_expiry_ends_the_wait(sqlite_api, hold):
 
 def test_waits_hold_no_thread_are_limited_and_end_when_their_clients_leave(sqlite_api, monkeypatch):
     api, key = sqlite_api, board(sqlite_api)
-    monkeypatch.setattr(waiting, "MAX_WAITING_PER_KEY", 100)
+    monkeypatch.setattr(long_poll, "MAX_WAITING_PER_KEY", 100)
     path, params = idle_requests(api, key)[1]
     threads = threading.active_count()
     clients = [socket.create_connection(("127.0.0.1", api.http.base_url.port)) for _ in range(100)]

@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gapless.api.gate import Gate, new_request_id, route_path
-from gapless.api.refusals import unavailable
-from gapless.api.routes import Routes
-from gapless.api.service import Service
+from gapless.api.request.errors import unavailable
+from gapless.api.request.pipeline import Pipeline, new_request_id, route_path
+from gapless.api.request.routes import Routes
+from gapless.api.request.service import Service
 from gapless.config import Config, read_config
 from gapless.errors import GaplessError
 from gapless.sequencer import Sequencer
@@ -50,7 +50,7 @@ class Application:
     def __init__(self, config: Config, open_sequencer: Callable[[], Sequencer]) -> None:
         self._open_sequencer = open_sequencer
         self._routes = Routes(config)
-        self._gate: Gate | None = None
+        self._pipeline: Pipeline | None = None
         self._starting = threading.Lock()
         self._lifespan = Router(lifespan=lambda _: self)
         self._http: ASGIApp = self._respond
@@ -68,33 +68,33 @@ class Application:
 
     def _release_waiting(self) -> None:
         """Answer every long poll now, since the server is about to stop."""
-        if self._gate:
-            self._gate.waiting.released = True
+        if self._pipeline:
+            self._pipeline.long_polls.released = True
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        if gate := self._gate or await asyncio.to_thread(self._start):
-            response = await gate.respond(request)
+        if pipeline := self._pipeline or await asyncio.to_thread(self._start):
+            response = await pipeline.respond(request)
         else:
             route, _ = self._routes.find(route_path(request))
             response = route.wording(unavailable(), scope["path"], new_request_id())
         await response(scope, receive, send)
 
-    def _start(self) -> Gate | None:
+    def _start(self) -> Pipeline | None:
         with self._starting:
             try:
-                if not self._gate:
-                    gate = Gate(Service(self._open_sequencer()), self._routes)
-                    gate.service.sequencer.start()
-                    self._gate = gate
+                if not self._pipeline:
+                    pipeline = Pipeline(Service(self._open_sequencer()), self._routes)
+                    pipeline.service.sequencer.start()
+                    self._pipeline = pipeline
             except GaplessError as error:
                 log.error("Cannot start: %s", error)
-            return self._gate
+            return self._pipeline
 
     async def __aenter__(self) -> None:
         await asyncio.to_thread(self._start)
 
     async def __aexit__(self, *_: object) -> None:
-        if gate := self._gate:
-            self._gate = None
-            await asyncio.to_thread(gate.service.close)
+        if pipeline := self._pipeline:
+            self._pipeline = None
+            await asyncio.to_thread(pipeline.service.close)

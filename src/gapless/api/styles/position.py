@@ -6,11 +6,11 @@ not, so in the middle of a walk the second is ahead. Both read current versions 
 
 from starlette.responses import Response
 
-from gapless.api.call import Answer, Call
-from gapless.api.query import Query, whole_number
-from gapless.api.refusals import RefusalError, bad_parameter, encode, json_response, window_expired
-from gapless.api.seals import BadSealError, ForeignSealError
-from gapless.api.served import Served, as_of
+from gapless.api.request.call import Answer, Call
+from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, window_expired
+from gapless.api.request.query import Query, whole_number
+from gapless.api.styles.cursors import BadSealError, ForeignSealError
+from gapless.api.styles.served import Served, as_of
 from gapless.clock import micros, parse_timestamp
 from gapless.config import PositionFeed
 from gapless.status.checkpoints import Checkpoint
@@ -26,20 +26,20 @@ _RELOAD = "Load the list again, and go on from its next_since."
 async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
     owner = call.admit(served.name, "position")
     query = call.query(("since", "limit", "wait"))
-    seals, for_handle = call.service.seals, _for_handle(served, owner)
+    cursors, for_handle = call.service.cursors, _for_handle(served, owner)
     if not query.get("since"):
-        raise RefusalError(400, "missing_since", "since is required: an ISO 8601 timestamp, or an earlier next_since.")
+        raise ApiError(400, "missing_since", "since is required: an ISO 8601 timestamp, or an earlier next_since.")
     limit, wait = _limit(query, feed), query.wait()
 
     timestamp = parse_timestamp(query["since"])
     if timestamp is None:
         try:
-            rows_mark, deletions_mark = seals.open(for_handle, query["since"]).numbers
+            rows_mark, deletions_mark = cursors.open(for_handle, query["since"]).numbers
         except ForeignSealError:
             raise window_expired(_RELOAD) from None
         except BadSealError:
             message = "since is neither an ISO 8601 timestamp nor a next_since of this feed and owner."
-            raise RefusalError(400, "invalid_since", message) from None
+            raise ApiError(400, "invalid_since", message) from None
     elif timestamp < call.service.store.now() - micros(served.table.retention or 0):
         raise window_expired(_RELOAD)
     else:
@@ -61,14 +61,14 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
         )
         deleted = view.deleted_keys(owner, deletions_mark)
         marks = page.last_stamp if page.more else at, at
-        handle = seals.seal(for_handle, *marks)
-        call.visit.checkpoint = Checkpoint(served.name, "position", 0 if timestamp else deletions_mark, *marks)
+        handle = cursors.seal(for_handle, *marks)
+        call.log_entry.checkpoint = Checkpoint(served.name, "position", 0 if timestamp else deletions_mark, *marks)
         body = b'{"data":{"object":%s,"updated":[%s],"deleted":[%s],%s,"meta":%s}' % (
             encode(f"{feed.name}_changes"),
             page.rows,
             b",".join(map(key_json, deleted)),
             encode({"has_more": page.more, "next_since": handle})[1:],
-            encode({"request_id": call.visit.id}),
+            encode({"request_id": call.log_entry.id}),
         )
         return json_response(body), bool(page.count or deleted)
 
@@ -82,11 +82,11 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
 async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
     owner = call.admit(served.name, "position")
     query = call.query(("cursor", "limit"))
-    limit, seals, for_cursor = _limit(query, feed), call.service.seals, ["list", served.name, owner]
+    limit, cursors, for_cursor = _limit(query, feed), call.service.cursors, ["list", served.name, owner]
     began, after = None, b""
     if "cursor" in query:
         try:
-            [began], after = seals.open(for_cursor, query["cursor"])
+            [began], after = cursors.open(for_cursor, query["cursor"])
         except BadSealError:
             raise bad_parameter("cursor", "Not a next_cursor of this list. Start again without one.") from None
     else:
@@ -97,12 +97,12 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
         since = began or view.state.horizon
         page = view.by_key(Selection(owner=owner), _frame(feed), after=after, limit=limit)
         if not page.more:
-            call.visit.checkpoint = Checkpoint(served.name, "position", 0, since, since)
+            call.log_entry.checkpoint = Checkpoint(served.name, "position", 0, since, since)
         rest = {
             "has_more": page.more,
-            "next_cursor": seals.seal(for_cursor, since, rest=page.last_key) if page.more else None,
-            "next_since": seals.seal(_for_handle(served, owner), since, since),
-            "meta": {"request_id": call.visit.id},
+            "next_cursor": cursors.seal(for_cursor, since, rest=page.last_key) if page.more else None,
+            "next_since": cursors.seal(_for_handle(served, owner), since, since),
+            "meta": {"request_id": call.log_entry.id},
         }
         return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), None if began else as_of(view.state))
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from gapless.api.service import Service
+from gapless.api.request.service import Service
 
 if sys.version_info >= (3, 14):
     from compression import zstd

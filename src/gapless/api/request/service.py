@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from gapless.api.ahead import ReadAhead
-from gapless.api.refusals import RefusalError
-from gapless.api.rounds import Rounds
-from gapless.api.seals import Seals
+from gapless.api.request.batching import Batcher
+from gapless.api.request.errors import ApiError
+from gapless.api.styles.cursors import Cursors
+from gapless.api.styles.prefetch import Prefetcher
 from gapless.sequencer import Sequencer
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
@@ -21,10 +21,10 @@ class _Poll(NamedTuple):
     after: int
 
     def outcome(self, view: View) -> Any:
-        """A refusal is this request's alone. Any other failure is the snapshot's, and so the whole round's."""
+        """A refusal is this request's alone. Any other failure is the snapshot's, and so the whole batch's."""
         try:
             return self.reader(view)
-        except RefusalError as refusal:
+        except ApiError as refusal:
             return refusal
 
 
@@ -33,17 +33,17 @@ class Service:
         self.sequencer = sequencer
         self.config = sequencer.config
         self.store = sequencer.store
-        self.seals = Seals(self.store.id, self.store.secret)
+        self.cursors = Cursors(self.store.id, self.store.secret)
         self.recorder = Recorder(self.store, self.config)
-        self.ahead = ReadAhead(self.store)
+        self.prefetcher = Prefetcher(self.store)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
         self._lookup_threads = ThreadPoolExecutor(8, "gapless lookups")
         # Writes may wait for the application's locks. They are few, to leave the passes some of the connections.
         self._write_threads = ThreadPoolExecutor(3, "gapless writes")
-        self._passes = Rounds(self._freshen_together)
-        self._polls = Rounds(self._poll_together)
+        self._passes = Batcher(self._freshen_together)
+        self._polls = Batcher(self._poll_together)
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
@@ -92,7 +92,7 @@ class Service:
         return callers
 
     def close(self) -> None:
-        self.ahead.close()
+        self.prefetcher.close()
         for threads in (self._threads, self._lookup_threads, self._write_threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self.recorder.close()

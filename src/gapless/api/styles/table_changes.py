@@ -6,9 +6,9 @@ from urllib.parse import quote
 from starlette.responses import Response
 
 from gapless import keys
-from gapless.api.call import Answer, Call
-from gapless.api.refusals import RefusalError, bad_parameter, encode, json_response, unavailable
-from gapless.api.waiting import Interest
+from gapless.api.request.call import Answer, Call
+from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
+from gapless.api.request.long_poll import Interest
 from gapless.clock import DAY, parse_timestamp, to_datetime
 from gapless.sequencer.syncs import EVERYONE, audience, key_audience
 
@@ -22,7 +22,7 @@ def sync_text(time: int) -> str:
     return to_datetime(time).strftime("%Y-%m-%dT%H:%M:%S.%f")
 
 
-def category_unavailable() -> RefusalError:
+def category_unavailable() -> ApiError:
     return unavailable("Unable to validate category at this time. Please retry.")
 
 
@@ -65,7 +65,7 @@ async def changes(call: Call) -> Response:
         while True:
             key = call.key
             times = await sync_times(call, keys.readable(key, config, "tables"))
-            call.key = await call.callers.identify(call.secret, cached=False)
+            call.key = await call.authenticator.identify(call.secret, cached=False)
             if call.key == key:
                 break
         _check_category(call, category)
@@ -97,10 +97,10 @@ def _since(text: str | None, now: int) -> int:
     since = parse_timestamp(text)
     if since is None:
         message = "Invalid 'since' format. Expected ISO-8601 UTC timestamp, e.g. 2026-07-01T00:00:00Z"
-        raise RefusalError(400, "invalid_request", message)
+        raise ApiError(400, "invalid_request", message)
     if since < now - _WINDOW:
         message = "'since' must not be older than 120 days. Use a more recent timestamp."
-        raise RefusalError(400, "invalid_request", message)
+        raise ApiError(400, "invalid_request", message)
     return since
 
 
@@ -113,9 +113,9 @@ def _check_category(call: Call, category: str | None) -> None:
         if category not in STANDARD_CATEGORIES:
             raise bad_parameter("category", "Not a known category. /v1/catalog lists those that this key may read.")
         choices = f" Categories in use: {', '.join(in_use) or 'none'}." if call.key.raw else ""
-        raise RefusalError(400, "invalid_request", f"Unknown category '{category}'.{choices}")
+        raise ApiError(400, "invalid_request", f"Unknown category '{category}'.{choices}")
     if all(config.tables[name].category != category for name in keys.readable(call.key, config, "tables")):
-        raise RefusalError(403, "not_permitted", f"This key may read nothing in category '{category}'.")
+        raise ApiError(403, "not_permitted", f"This key may read nothing in category '{category}'.")
 
 
 async def catalog(call: Call) -> Response:

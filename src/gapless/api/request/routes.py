@@ -6,11 +6,12 @@ from functools import partial
 
 from starlette.responses import Response
 
-from gapless.api import discovery, openapi, operating, position, rows, table_changes, table_pages, watermark
-from gapless.api.call import Call
-from gapless.api.refusals import RefusalError, Wording, as_position, as_problem, as_watermark
-from gapless.api.served import Served
-from gapless.api.service import Service
+from gapless.api.admin import discovery, openapi, operating
+from gapless.api.request.call import Call
+from gapless.api.request.errors import ApiError, Wording, as_position, as_problem, as_watermark
+from gapless.api.request.service import Service
+from gapless.api.styles import position, rows, table_changes, table_pages, watermark
+from gapless.api.styles.served import Served
 from gapless.config import Config
 
 Handler = Callable[[Call], Awaitable[Response]]
@@ -22,8 +23,8 @@ class Route:
     wording: Wording = as_problem
 
 
-def not_found() -> RefusalError:
-    return RefusalError(404, "resource_missing", "There is nothing at this path.")
+def not_found() -> ApiError:
+    return ApiError(404, "resource_missing", "There is nothing at this path.")
 
 
 UNKNOWN = Route({})

@@ -32,7 +32,7 @@ class Wanted(Struct, frozen=True):
         )
 
 
-class ReadAhead:
+class Prefetcher:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._threads = ThreadPoolExecutor(2, "gapless ahead")

@@ -14,7 +14,7 @@ _LINES_A_SECOND = 20  # in one worker, so that a client in a loop can fill no di
 
 
 @dataclass(slots=True)
-class Visit:
+class LogEntry:
     """Filled in as the request goes along."""
 
     id: str
@@ -27,29 +27,36 @@ class Visit:
     refusal: str | None = None  # its code
 
 
-class Visits:
+class AccessLog:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._second = self._lines = self._left_out = 0
 
-    def end(self, visit: Visit, status: int) -> None:
-        seconds = time.monotonic() - visit.began
-        self._recorder.count(visit.route, status, None if visit.long_poll else seconds)
-        if visit.key and visit.checkpoint and status == 200 and visit.method == "GET":
-            self._recorder.checkpoints.see(visit.key.id, visit.checkpoint)
-        elif visit.refusal or visit.method == "PATCH":
-            self._log(visit, status, seconds)
+    def end(self, log_entry: LogEntry, status: int) -> None:
+        seconds = time.monotonic() - log_entry.began
+        self._recorder.count(log_entry.route, status, None if log_entry.long_poll else seconds)
+        if log_entry.key and log_entry.checkpoint and status == 200 and log_entry.method == "GET":
+            self._recorder.checkpoints.see(log_entry.key.id, log_entry.checkpoint)
+        elif log_entry.refusal or log_entry.method == "PATCH":
+            self._log(log_entry, status, seconds)
 
-    def _log(self, visit: Visit, status: int, seconds: float) -> None:
-        if visit.refusal:
+    def _log(self, log_entry: LogEntry, status: int, seconds: float) -> None:
+        if log_entry.refusal:
             if (second := int(time.monotonic())) != self._second:
                 self._second, self._lines = second, 0
             self._lines += 1
             if self._lines > _LINES_A_SECOND:
                 self._left_out += 1
                 return
-        words = [visit.id, visit.method[:10], visit.route, str(status), visit.refusal, f"{seconds * 1000:.0f}ms"]
-        words.append(f"key={visit.key.name!r}" if visit.key else None)
+        words = [
+            log_entry.id,
+            log_entry.method[:10],
+            log_entry.route,
+            str(status),
+            log_entry.refusal,
+            f"{seconds * 1000:.0f}ms",
+        ]
+        words.append(f"key={log_entry.key.name!r}" if log_entry.key else None)
         words.append(f"(after {self._left_out} refusals not logged)" if self._left_out else None)
         self._left_out = 0
         log.log(logging.WARNING if status >= 500 else logging.INFO, "%s", " ".join(filter(None, words)))

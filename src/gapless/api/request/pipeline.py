@@ -8,15 +8,15 @@ from collections.abc import Collection
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gapless.api.call import Call
-from gapless.api.callers import Callers, credential
-from gapless.api.compression import compress
-from gapless.api.refusals import RefusalError, unavailable
-from gapless.api.routes import OPEN, UNKNOWN, Route, Routes, not_found
-from gapless.api.service import Service
-from gapless.api.table_changes import category_unavailable
-from gapless.api.visits import Visit, Visits
-from gapless.api.waiting import Waiting
+from gapless.api.auth.authenticate import Authenticator, credential
+from gapless.api.request.access_log import AccessLog, LogEntry
+from gapless.api.request.call import Call
+from gapless.api.request.compression import compress
+from gapless.api.request.errors import ApiError, unavailable
+from gapless.api.request.long_poll import LongPolls
+from gapless.api.request.routes import OPEN, UNKNOWN, Route, Routes, not_found
+from gapless.api.request.service import Service
+from gapless.api.styles.table_changes import category_unavailable
 from gapless.errors import GaplessError
 
 log = logging.getLogger("gapless")
@@ -36,33 +36,33 @@ def new_request_id() -> str:
 def _require(method: str, methods: Collection[str]) -> None:
     if method not in methods:
         allowed = ", ".join([*methods, "HEAD"])
-        raise RefusalError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
+        raise ApiError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
 
 
-class Gate:
+class Pipeline:
     def __init__(self, service: Service, routes: Routes) -> None:
         self.service = service
-        self.waiting = Waiting(service)
-        self._callers = Callers(service)
+        self.long_polls = LongPolls(service)
+        self._authenticator = Authenticator(service)
         self._routes = routes
-        self._visits = Visits(service.recorder)
+        self._access_log = AccessLog(service.recorder)
 
     async def respond(self, request: Request) -> Response:
         request_id, path = new_request_id(), route_path(request)
         route, rest = self._routes.find(path)
         known = path.removesuffix(rest) if route is not UNKNOWN or path in OPEN else "unknown"
-        visit = Visit(request_id, request.method, known, time.monotonic())
+        log_entry = LogEntry(request_id, request.method, known, time.monotonic())
         headers = {"X-Request-Id": request_id, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
         try:
-            response = await self._handle(request, visit, path, route, rest, headers)
+            response = await self._handle(request, log_entry, path, route, rest, headers)
             await compress(response, request.headers.get("accept-encoding", ""), self.service)
         except ClientDisconnect:
             response = Response(status_code=499)
         except Exception as error:
-            refusal = error if isinstance(error, RefusalError) else self._failure(error, request, request_id)
+            refusal = error if isinstance(error, ApiError) else self._failure(error, request, request_id)
             response = route.wording(refusal, request.scope["path"], request_id)
-            visit.refusal = refusal.code if refusal is error and path not in OPEN else None
-        self._visits.end(visit, response.status_code)
+            log_entry.refusal = refusal.code if refusal is error and path not in OPEN else None
+        self._access_log.end(log_entry, response.status_code)
         present = {name for name, _ in response.raw_headers}
         for name, value in headers.items():
             if (raw := name.lower().encode()) not in present:
@@ -70,10 +70,10 @@ class Gate:
         return response
 
     async def _handle(
-        self, request: Request, visit: Visit, path: str, route: Route, rest: str, headers: dict[str, str]
+        self, request: Request, log_entry: LogEntry, path: str, route: Route, rest: str, headers: dict[str, str]
     ) -> Response:
         if len(path) + len(request.scope["query_string"]) > MAX_URL:
-            raise RefusalError(414, "invalid_request", f"The URL is longer than {MAX_URL} bytes.")
+            raise ApiError(414, "invalid_request", f"The URL is longer than {MAX_URL} bytes.")
         method = "GET" if request.method == "HEAD" else request.method
         if path in OPEN:
             _require(method, ["GET"])
@@ -82,20 +82,20 @@ class Gate:
         if route is UNKNOWN and not secret and not path.startswith("/v1/"):
             raise not_found()
 
-        key = visit.key = await self._callers.identify(secret)
-        headers |= await self._callers.count(key)
+        key = log_entry.key = await self._authenticator.identify(secret)
+        headers |= await self._authenticator.count(key)
         if route is UNKNOWN:
             raise not_found()
         _require(method, route.handlers)
-        call = Call(self.service, self._callers, self.waiting, request, visit, secret, key, rest)
+        call = Call(self.service, self._authenticator, self.long_polls, request, log_entry, secret, key, rest)
         return await route.handlers[method](call)
 
-    def _failure(self, error: Exception, request: Request, request_id: str) -> RefusalError:
+    def _failure(self, error: Exception, request: Request, request_id: str) -> ApiError:
         """The cause goes to the log alone: a database's message can quote hidden columns."""
         expected = isinstance(error, GaplessError)
         log.error("%s failed: %s", request_id, error, exc_info=not expected)
         if not expected:
-            return RefusalError(500, "internal_error", f"Something went wrong. The log has it under {request_id}.")
+            return ApiError(500, "internal_error", f"Something went wrong. The log has it under {request_id}.")
         if route_path(request) == "/v1/changes" and "category" in request.query_params:
             return category_unavailable()
         return unavailable()

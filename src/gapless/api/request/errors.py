@@ -11,7 +11,7 @@ from starlette.responses import Response
 encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
-class RefusalError(Exception):
+class ApiError(Exception):
     def __init__(
         self,
         status: int,
@@ -30,16 +30,16 @@ class RefusalError(Exception):
         self.as_problem = as_problem or (status, message)  # where the tables style differs
 
 
-def bad_parameter(name: str, reason: str, code: str = "invalid_request") -> RefusalError:
-    return RefusalError(400, code, f"{name}: {reason}", param=name, as_problem=(422, f"query -> {name}: {reason}"))
+def bad_parameter(name: str, reason: str, code: str = "invalid_request") -> ApiError:
+    return ApiError(400, code, f"{name}: {reason}", param=name, as_problem=(422, f"query -> {name}: {reason}"))
 
 
-def unavailable(message: str = "The service is unavailable at this time. Please retry.") -> RefusalError:
-    return RefusalError(503, "unavailable", message, headers={"Retry-After": "2"})
+def unavailable(message: str = "The service is unavailable at this time. Please retry.") -> ApiError:
+    return ApiError(503, "unavailable", message, headers={"Retry-After": "2"})
 
 
-def window_expired(remedy: str) -> RefusalError:
-    return RefusalError(400, "sync_window_expired", f"Deletions since that point are no longer all known. {remedy}")
+def window_expired(remedy: str) -> ApiError:
+    return ApiError(400, "sync_window_expired", f"Deletions since that point are no longer all known. {remedy}")
 
 
 def json_response(
@@ -49,23 +49,23 @@ def json_response(
 
 
 # Renders a refusal, given the request's path and id.
-Wording = Callable[[RefusalError, str, str], Response]
+Wording = Callable[[ApiError, str, str], Response]
 
 
-def as_problem(refusal: RefusalError, path: str, request_id: str) -> Response:
+def as_problem(refusal: ApiError, path: str, request_id: str) -> Response:
     status, detail = refusal.as_problem
     title = HTTPStatus(status).phrase
     body = {"type": "about:blank", "title": title, "status": status, "detail": detail, "instance": quote(path[:2000])}
     return json_response(body, refusal.headers, status, "application/problem+json")
 
 
-def as_watermark(refusal: RefusalError, path: str, request_id: str) -> Response:
+def as_watermark(refusal: ApiError, path: str, request_id: str) -> Response:
     error = {"code": refusal.code, "message": refusal.message}
     if refusal.param is not None:
         error["param"] = refusal.param
     return json_response({"error": error}, refusal.headers, refusal.status)
 
 
-def as_position(refusal: RefusalError, path: str, request_id: str) -> Response:
+def as_position(refusal: ApiError, path: str, request_id: str) -> Response:
     body = {"error": {"code": refusal.code, "message": refusal.message}, "meta": {"request_id": request_id}}
     return json_response(body, refusal.headers, refusal.status)

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from gapless.api.ahead import Wanted
-from gapless.api.call import Call
-from gapless.api.refusals import RefusalError, encode, json_response
-from gapless.api.seals import BadSealError
-from gapless.api.served import Served
-from gapless.api.table_changes import sync_text, sync_times
+from gapless.api.request.call import Call
+from gapless.api.request.errors import ApiError, encode, json_response
+from gapless.api.styles.cursors import BadSealError
+from gapless.api.styles.prefetch import Wanted
+from gapless.api.styles.served import Served
+from gapless.api.styles.table_changes import sync_text, sync_times
 from gapless.clock import micros
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.interface import View
@@ -30,12 +30,12 @@ class Run(NamedTuple):
 
 def require_raw(call: Call) -> None:
     if not call.key.raw:
-        raise RefusalError(403, "not_permitted", "Raw routes need a raw key.")
+        raise ApiError(403, "not_permitted", "Raw routes need a raw key.")
 
 
 async def unknown_raw_table(call: Call) -> Response:
     require_raw(call)
-    raise RefusalError(404, "resource_missing", "There is no such table.")
+    raise ApiError(404, "resource_missing", "There is no such table.")
 
 
 async def page(served: Served, call: Call, *, raw: bool) -> Response:
@@ -44,15 +44,15 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
     owner, service = call.admit(served.name, "tables"), call.service
     query = call.query(("limit", "cursor", "offset", *(() if raw else served.filters)))
     if "offset" in query:
-        raise RefusalError(400, "invalid_request", "Paging by offset is not supported. Pass next_cursor as cursor.")
+        raise ApiError(400, "invalid_request", "Paging by offset is not supported. Pass next_cursor as cursor.")
     limit = query.limit(DEFAULT_LIMIT, MAX_RAW_LIMIT if raw else MAX_LIMIT)
     for_cursor = ["table", served.name, owner, served.conditions(query), raw]
     resumed, synced = None, 0
     if "cursor" in query:
         try:
-            resumed = Run(*service.seals.open(for_cursor, query["cursor"]).numbers)
+            resumed = Run(*service.cursors.open(for_cursor, query["cursor"]).numbers)
         except BadSealError:
-            raise RefusalError(400, "invalid_request", "Invalid cursor for this table and query.") from None
+            raise ApiError(400, "invalid_request", "Invalid cursor for this table and query.") from None
     else:
         await service.freshen([served.name])
         if raw:  # before the rows: the time shown may be older than they are, but never newer
@@ -61,22 +61,22 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
     def read(view: View) -> Response:
         state, now = view.state, service.store.now()
         if not state.layout:
-            raise RefusalError(400, "unavailable", f"Table '{served.table.api_name}' is not ready: it has not synced.")
+            raise ApiError(400, "unavailable", f"Table '{served.table.api_name}' is not ready: it has not synced.")
         selection = served.selection(state, owner, query)
         run = resumed or Run(state.horizon, 0, view.count(selection), now, synced or state.renewed)
         # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
         aged = now - run.began > micros(service.config.snapshot_ttl) or run.at < state.pruned
         if not state.expired <= run.at <= state.horizon or (aged and view.tally(owner).changed > run.at):
-            raise RefusalError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
+            raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
         wanted = Wanted(served.name, selection, Frame(), run.after, run.at, limit, tombstones=False)
-        found = service.ahead.page(view, wanted)
+        found = service.prefetcher.page(view, wanted)
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
         if not found.more:
-            call.visit.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)
+            call.log_entry.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)
         rest = {
             "count": found.count,
-            "next_cursor": service.seals.seal(for_cursor, *following) if found.more else None,
+            "next_cursor": service.cursors.seal(for_cursor, *following) if found.more else None,
             "total": run.total,
             **({"table_name": served.name} if raw else {}),
         }

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from gapless.api.refusals import RefusalError
-from gapless.api.service import Service
+from gapless.api.request.errors import ApiError
+from gapless.api.request.service import Service
 from gapless.errors import GaplessError
 
 MAX_WAITING_PER_KEY = 2000  # in one worker
@@ -15,7 +15,7 @@ _MANY = 10_000  # news items past which it is cheaper to wake everyone
 Interest = tuple[str, bytes]  # a table and an audience
 
 
-class Waiting:
+class LongPolls:
     def __init__(self, service: Service) -> None:
         self.released = False  # set when the server is stopping: every wait then ends at once
         self._service = service
@@ -29,7 +29,7 @@ class Waiting:
         """An event that is set whenever there may be news. Register before reading, or some could slip between."""
         if self._per_key[key_id] >= MAX_WAITING_PER_KEY:
             message = f"This key has {MAX_WAITING_PER_KEY} requests waiting already."
-            raise RefusalError(429, "rate_limited", message, headers={"Retry-After": "1"})
+            raise ApiError(429, "rate_limited", message, headers={"Retry-After": "1"})
         event = asyncio.Event()
         followers = [self._service.sequencer.followers[table] for table in {table for table, _ in interests}]
         self._per_key[key_id] += 1

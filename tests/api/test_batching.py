@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gapless.api.rounds import Rounds
+from gapless.api.request.batching import Batcher
 
 
 def test_requests_of_one_turn_share_a_round_and_later_ones_get_their_own():
@@ -14,7 +14,7 @@ def test_requests_of_one_turn_share_a_round_and_later_ones_get_their_own():
         return [2 * number for number in numbers]
 
     async def story():
-        rounds = Rounds(double)
+        rounds = Batcher(double)
         early = [rounds.join("a", 1), rounds.join("b", 2), rounds.join("a", 3)]
         await asyncio.sleep(0)  # their work has begun, so it may have missed what the next request must see
         return await asyncio.gather(*early, rounds.join("a", 4))
@@ -28,7 +28,7 @@ def test_a_request_that_is_refused_or_leaves_does_not_disturb_its_round():
         return asked
 
     async def story():
-        rounds = Rounds(echo)
+        rounds = Batcher(echo)
         leaving, refused, served = (rounds.join("a", asked) for asked in (1, KeyError(), 3))
         leaving.cancel()
         with pytest.raises(KeyError):
@@ -43,7 +43,7 @@ def test_a_failure_of_the_work_reaches_every_request():
         raise OSError
 
     async def story():
-        rounds = Rounds(fail)
+        rounds = Batcher(fail)
         return await asyncio.gather(*(rounds.join("a", n) for n in range(100)), return_exceptions=True)
 
     assert [type(outcome) for outcome in asyncio.run(story())] == [OSError] * 100

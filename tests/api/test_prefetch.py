@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from gapless.api.ahead import ReadAhead, Wanted
+from gapless.api.styles.prefetch import Prefetcher, Wanted
 from gapless.store import open_store
 from gapless.store.model import Frame, Selection
 from support.site import eventually
@@ -32,7 +32,7 @@ def read(store):
     def second_is_waiting():
         assert [coming.done() for coming in ahead._coming.values()] == [True]
 
-    with closing(ReadAhead(store)) as ahead:
+    with closing(Prefetcher(store)) as ahead:
         read(FIRST)
         eventually(second_is_waiting)
         yield read

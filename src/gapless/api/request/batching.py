@@ -8,13 +8,13 @@ K = TypeVar("K")
 A = TypeVar("A")
 R = TypeVar("R")
 
-_LARGEST = 32  # requests in a round, so that none waits long for the others' share
+_LARGEST = 32  # requests in a batch, so that none waits long for the others' share
 
 
-class Rounds(Generic[K, A, R]):
+class Batcher(Generic[K, A, R]):
     """`work` takes a subject and what each request asked, and gives each its result or its own failure.
 
-    A round's work begins after its last request has joined, so whatever it reads is as fresh as if each had read alone.
+    A batch's work begins after its last request has joined, so whatever it reads is as fresh as if each had read alone.
     """
 
     def __init__(self, work: Callable[[K, list[A]], Awaitable[Sequence[R | Exception]]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from datetime import date
 from urllib.parse import parse_qsl
 
-from gapless.api.refusals import bad_parameter
+from gapless.api.request.errors import bad_parameter
 from gapless.errors import nearest
 
 MAX_WAIT = 60

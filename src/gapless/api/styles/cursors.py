@@ -30,7 +30,7 @@ class Contents(NamedTuple):
     rest: bytes
 
 
-class Seals:
+class Cursors:
     def __init__(self, store_id: str, secret: bytes) -> None:
         self._issuer = bytes.fromhex(store_id)[:6]
         self._cipher = AESSIV(secret)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from starlette.requests import Request
 
-from gapless.api.refusals import RefusalError, bad_parameter
+from gapless.api.request.errors import ApiError, bad_parameter
 from gapless.clock import in_utc
 from gapless.config import Table
 from gapless.config.spec import ColumnType, Layout
@@ -38,14 +38,14 @@ async def read_body(request: Request) -> dict[str, Any]:
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY:
-            raise RefusalError(413, "invalid_request", f"The body is larger than {MAX_BODY} bytes.")
+            raise ApiError(413, "invalid_request", f"The body is larger than {MAX_BODY} bytes.")
     brackets = b"".join(_TOKENS.findall(body))
     if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
-        raise RefusalError(400, "invalid_request", f"The body is nested more than {MAX_DEPTH} levels deep.")
+        raise ApiError(400, "invalid_request", f"The body is nested more than {MAX_DEPTH} levels deep.")
     with suppress(ValueError, ArithmeticError):
         if isinstance(document := decode(body), dict):
             return document
-    raise RefusalError(400, "invalid_request", "The body must be a JSON object of the columns to change.")
+    raise ApiError(400, "invalid_request", "The body must be a JSON object of the columns to change.")
 
 
 def values_for(document: dict[str, Any], table: Table, layout: Layout) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse, Response
 
-from gapless.api.call import Call
-from gapless.api.refusals import RefusalError, json_response
-from gapless.api.service import Service
+from gapless.api.request.call import Call
+from gapless.api.request.errors import ApiError, json_response
+from gapless.api.request.service import Service
 from gapless.status import counters, history
 from gapless.status.collecting import collect
 from gapless.status.report import Report
@@ -33,7 +33,7 @@ async def metrics(call: Call) -> Response:
 
 async def _report(call: Call) -> Report:
     if not call.key.raw:
-        raise RefusalError(403, "not_permitted", "This needs a raw key, since it shows every table and key.")
+        raise ApiError(403, "not_permitted", "This needs a raw key, since it shows every table and key.")
     call.query()
     await call.service.in_thread(call.service.recorder.flush)
     return await call.service.in_thread(collect, call.service.sequencer)

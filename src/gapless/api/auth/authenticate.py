@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from gapless import keys
-from gapless.api.refusals import RefusalError
-from gapless.api.rounds import Rounds
-from gapless.api.service import Service
+from gapless.api.request.batching import Batcher
+from gapless.api.request.errors import ApiError
+from gapless.api.request.service import Service
 from gapless.clock import SECOND
 from gapless.store.model import ApiKey, Usage
 
@@ -20,24 +20,24 @@ def credential(headers: Mapping[str, str]) -> str:
     return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
 
 
-def _unauthorized(message: str, status: int, detail: str) -> RefusalError:
+def _unauthorized(message: str, status: int, detail: str) -> ApiError:
     headers = {"WWW-Authenticate": "Bearer"}
-    return RefusalError(401, "unauthorized", message, headers=headers, as_problem=(status, detail))
+    return ApiError(401, "unauthorized", message, headers=headers, as_problem=(status, detail))
 
 
-class Callers:
+class Authenticator:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._tokens = None
         if service.config.auth.jwt:
-            from gapless.api.tokens import Tokens
+            from gapless.api.auth.jwt import Tokens
 
             self._tokens = Tokens(service.config.auth.jwt)
         # Their own, so that a key server that hangs holds up no page.
         self._token_threads = ThreadPoolExecutor(8, "gapless tokens")
         self._recent: dict[str, ApiKey] = {}
         self._recent_until = 0.0
-        self._counts = Rounds(self._count_together)
+        self._counts = Batcher(self._count_together)
 
     async def identify(self, secret: str, *, cached: bool = True) -> ApiKey:
         if not secret:
@@ -73,9 +73,7 @@ class Callers:
         }
         if usage.used > key.rate_limit:
             headers["Retry-After"] = str(max(1, -((usage.last_request - usage.resets) // SECOND)))
-            raise RefusalError(
-                429, "rate_limited", f"Rate limit exceeded: {key.rate_limit} per 1 hour", headers=headers
-            )
+            raise ApiError(429, "rate_limited", f"Rate limit exceeded: {key.rate_limit} per 1 hour", headers=headers)
         return headers
 
     async def _count_together(self, subject: str, requests: list[None]) -> list[Usage]:

@@ -10,12 +10,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from gapless import keys
-from gapless.api.callers import Callers
-from gapless.api.query import Query
-from gapless.api.refusals import RefusalError
-from gapless.api.service import Service
-from gapless.api.visits import Visit
-from gapless.api.waiting import Interest, Waiting
+from gapless.api.auth.authenticate import Authenticator
+from gapless.api.request.access_log import LogEntry
+from gapless.api.request.errors import ApiError
+from gapless.api.request.long_poll import Interest, LongPolls
+from gapless.api.request.query import Query
+from gapless.api.request.service import Service
 from gapless.store.model import ApiKey
 
 # A response, and whether it reports anything.
@@ -25,10 +25,10 @@ Answer = tuple[Response, bool]
 @dataclass(slots=True)
 class Call:
     service: Service
-    callers: Callers
-    waiting: Waiting
+    authenticator: Authenticator
+    long_polls: LongPolls
     request: Request
-    visit: Visit
+    log_entry: LogEntry
     secret: str
     key: ApiKey
     rest: str  # of the path, below a route that takes all under it
@@ -41,13 +41,13 @@ class Call:
         table = self.service.config.tables[name]
         denial = keys.denial(self.key, name, table, way)
         if denial == "grant" and way != "tables":
-            raise RefusalError(403, "insufficient_scope", f"This key lacks the scope {keys.scope_for(table, way)}.")
+            raise ApiError(403, "insufficient_scope", f"This key lacks the scope {keys.scope_for(table, way)}.")
         if denial:
             code = table.position.not_permitted_code if table.position and way == "position" else "not_permitted"
             reason = "it is not granted" if denial == "grant" else "it is not shared with keys that have an owner"
             if denial == "owner" and table.owner_name:
                 reason = f"its rows belong to a {table.owner_name}, and the key has none"
-            raise RefusalError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
+            raise ApiError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
         return keys.owner_of(self.key, table)
 
     async def answer(
@@ -60,8 +60,8 @@ class Call:
         deadline = time.monotonic() + wait
         await self.service.freshen(tables)
         if wait:
-            self.visit.long_poll = True
-            with self.waiting.register(self.key.id, interests) as news:
+            self.log_entry.long_poll = True
+            with self.long_polls.register(self.key.id, interests) as news:
                 response = await self._until_reported(news, deadline, read)
             if response:
                 return response
@@ -75,10 +75,10 @@ class Call:
         leaving.add_done_callback(lambda _: news.set())
         try:
             news.set()
-            while (left := deadline - time.monotonic()) > 0 and not self.waiting.released:
+            while (left := deadline - time.monotonic()) > 0 and not self.long_polls.released:
                 if leaving.done():
                     raise ClientDisconnect
-                before, self.key = self.key, await self.callers.identify(self.secret)
+                before, self.key = self.key, await self.authenticator.identify(self.secret)
                 if news.is_set() or self.key != before:
                     news.clear()
                     response, reported = await read()
@@ -87,7 +87,7 @@ class Call:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(1, left)):
                         await news.wait()
-            self.key = await self.callers.identify(self.secret)
+            self.key = await self.authenticator.identify(self.secret)
             return None
         finally:
             leaving.cancel()

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from gapless.api import rows
-from gapless.api.ahead import Wanted
-from gapless.api.call import Answer, Call
-from gapless.api.query import Query, whole_number
-from gapless.api.refusals import RefusalError, bad_parameter, encode, json_response, window_expired
-from gapless.api.seals import BadSealError
-from gapless.api.served import Served, as_of
+from gapless.api.request.call import Answer, Call
+from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, window_expired
+from gapless.api.request.query import Query, whole_number
+from gapless.api.styles import rows
+from gapless.api.styles.cursors import BadSealError
+from gapless.api.styles.prefetch import Wanted
+from gapless.api.styles.served import Served, as_of
 from gapless.clock import SECOND
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.interface import View
@@ -51,7 +51,7 @@ async def _classic(served: Served, call: Call, owner: bytes | None, query: Query
 
 
 async def _incremental(served: Served, call: Call, owner: bytes | None, query: Query, limit: int) -> Response:
-    seals, wait = call.service.seals, query.wait()
+    cursors, wait = call.service.cursors, query.wait()
     second = _second(query["updated_after"])
     conditions = served.conditions(query)
     for_checkpoint = ["checkpoint", served.name, owner, conditions]
@@ -60,14 +60,14 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
     after, end, exact = second * SECOND - 1, None, 0
     if "checkpoint" in query:
         try:
-            [exact] = seals.open(for_checkpoint, query["checkpoint"]).numbers
+            [exact] = cursors.open(for_checkpoint, query["checkpoint"]).numbers
         except BadSealError:
             raise window_expired(_START_AGAIN) from None
         after = exact if exact // SECOND == second else after  # it refines its own watermark, and no other
     sent = after
     if "starting_after" in query:
         try:
-            after, end = seals.open(for_cursor, query["starting_after"]).numbers
+            after, end = cursors.open(for_cursor, query["starting_after"]).numbers
         except BadSealError:
             raise _unknown_cursor() from None
 
@@ -82,13 +82,13 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
         page = Page()
         if after < state.changed:
             wanted = Wanted(served.name, selection, rows.frame(served), after, at, limit, tombstones=True)
-            page = call.service.ahead.page(view, wanted)
+            page = call.service.prefetcher.page(view, wanted)
         if not page.more:
-            call.visit.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
+            call.log_entry.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         paging = {
-            "next_cursor": seals.seal(for_cursor, page.last_stamp, at) if page.more else None,
+            "next_cursor": cursors.seal(for_cursor, page.last_stamp, at) if page.more else None,
             "watermark": at // SECOND,
-            "checkpoint": seals.seal(for_checkpoint, at),
+            "checkpoint": cursors.seal(for_checkpoint, at),
         }
         return _envelope(page, paging), page.count > 0
 
@@ -109,9 +109,9 @@ def _second(text: str) -> int:
     return second
 
 
-def _unknown_cursor() -> RefusalError:
+def _unknown_cursor() -> ApiError:
     message = "This cursor was not issued for this query. Start the run again."
-    return RefusalError(404, "resource_missing", message, param="starting_after")
+    return ApiError(404, "resource_missing", message, param="starting_after")
 
 
 def _envelope(page: Page, paging: Mapping[str, object], headers: dict[str, str] | None = None) -> Response:

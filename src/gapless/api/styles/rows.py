@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from gapless.api import patches
-from gapless.api.call import Call
-from gapless.api.refusals import RefusalError, encode, json_response
-from gapless.api.served import Served
+from gapless.api.request.call import Call
+from gapless.api.request.errors import ApiError, encode, json_response
+from gapless.api.styles import patches
+from gapless.api.styles.served import Served
 from gapless.clock import SECOND
 from gapless.config.spec import Layout
 from gapless.source.interface import RejectedChangeError
@@ -26,8 +26,8 @@ def frame(served: Served) -> Frame:
     return Frame(closing=(b',"deleted":false,%s:' % changed, b',"deleted":true,%s:' % changed))
 
 
-def _missing() -> RefusalError:
-    return RefusalError(404, "resource_missing", "There is no row with that id.")
+def _missing() -> ApiError:
+    return ApiError(404, "resource_missing", "There is no row with that id.")
 
 
 def _readings(layout: Layout, text: str) -> list[bytes]:
@@ -96,7 +96,7 @@ async def patch_row(served: Served, call: Call) -> Response:
         # The source checks the owner again, in the transaction that writes: the row may have moved since.
         written = await service.writing(service.sequencer.source.update, state.spec, key, owner, values)
     except RejectedChangeError as error:
-        raise RefusalError(400, "invalid_request", str(error)) from None
+        raise ApiError(400, "invalid_request", str(error)) from None
     if written is None:
         raise _missing()
 

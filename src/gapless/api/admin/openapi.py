@@ -7,12 +7,8 @@ from urllib.parse import quote
 from starlette.responses import Response
 
 from gapless import keys
-from gapless.api import position, table_pages, watermark
-from gapless.api.call import Call
-from gapless.api.discovery import Offer, offers
-from gapless.api.query import MAX_WAIT
-from gapless.api.refusals import json_response
-from gapless.api.schemas import (
+from gapless.api.admin.discovery import Offer, offers
+from gapless.api.admin.schemas import (
     BOOLEAN,
     ERRORS,
     INTEGER,
@@ -26,7 +22,11 @@ from gapless.api.schemas import (
     record,
     row,
 )
-from gapless.api.served import Served
+from gapless.api.request.call import Call
+from gapless.api.request.errors import json_response
+from gapless.api.request.query import MAX_WAIT
+from gapless.api.styles import position, table_pages, watermark
+from gapless.api.styles.served import Served
 from gapless.config import PositionFeed, WatermarkFeed
 
 Operation = tuple[str, str, Json]  # path, method, description

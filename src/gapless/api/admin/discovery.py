@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from gapless import keys
-from gapless.api import table_pages, watermark
-from gapless.api.call import Call
-from gapless.api.refusals import json_response, unavailable
-from gapless.api.served import Served
-from gapless.api.service import Service
+from gapless.api.request.call import Call
+from gapless.api.request.errors import json_response, unavailable
+from gapless.api.request.service import Service
+from gapless.api.styles import table_pages, watermark
+from gapless.api.styles.served import Served
 from gapless.config.spec import Layout
 
 _WAYS: tuple[keys.Way, ...] = ("tables", "watermark", "position", "patch")

@@ -2,9 +2,9 @@
 
 from email.utils import formatdate
 
-from gapless.api.query import Query
-from gapless.api.refusals import unavailable
-from gapless.api.waiting import Interest
+from gapless.api.request.errors import unavailable
+from gapless.api.request.long_poll import Interest
+from gapless.api.request.query import Query
 from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.config.spec import Layout, Spec

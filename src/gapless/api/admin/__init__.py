@@ -1,0 +1,1 @@
+"""Routes about the API itself: discovery, OpenAPI, the console and the metrics."""
