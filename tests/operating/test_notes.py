@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from gapless import keys
+from gapless.access import api_keys
 from gapless.clock import HOUR, SECOND, system_clock
 from gapless.config import Config, Table
 from gapless.status import checkpoints, counters, history
@@ -53,7 +53,7 @@ def test_history_keeps_one_hour(store, clock):
 
 
 def test_latest_checkpoint_wins_whichever_worker_writes_last(store, clock):
-    key, _ = keys.create(store, CONFIG, "acme")
+    key, _ = api_keys.create(store, CONFIG, "acme")
     slow, quick = Checkpoints(store), Checkpoints(store)
     slow.see(key.id, Checkpoint("birds", "watermark", 0, 1, 1))
     clock[0] += 1
@@ -66,7 +66,7 @@ def test_latest_checkpoint_wins_whichever_worker_writes_last(store, clock):
 
 
 def test_tokens_deleted_keys_and_dropped_tables_leave_no_checkpoint(store):
-    (kept, _), (deleted, _) = keys.create(store, CONFIG, "kept"), keys.create(store, CONFIG, "deleted")
+    (kept, _), (deleted, _) = api_keys.create(store, CONFIG, "kept"), api_keys.create(store, CONFIG, "deleted")
     worker = Checkpoints(store)
     for key_id, table in ((kept.id, "birds"), (kept.id, "dropped"), (deleted.id, "birds"), ("jwt:1", "birds")):
         worker.see(key_id, Checkpoint(table, "watermark", 0, 1, 1))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from gapless import keys
+from gapless.access import api_keys
 from gapless.clock import HOUR, SECOND, system_clock
 from gapless.config import read_config
 from gapless.store.model import ApiKey, Usage
@@ -72,14 +72,14 @@ def test_simultaneous_updates_of_a_key_all_hold(store, location, opened, tmp_pat
     (tmp_path / "gapless.toml").write_text('source = "app.db"')
     config = read_config(tmp_path / "gapless.toml")
     changes = {"disabled": True, "rate_limit": 7, "expires": NOON, "scopes": ["mail:read"]}
-    made = [keys.create(store, config, f"key {n:02}")[0] for n in range(20)]
+    made = [api_keys.create(store, config, f"key {n:02}")[0] for n in range(20)]
     start = threading.Barrier(len(changes), timeout=30)
 
     def update(setting):
         own = opened(location)
         for key in made:
             start.wait()
-            keys.update(own, config, key.name, **{setting: changes[setting]})
+            api_keys.update(own, config, key.name, **{setting: changes[setting]})
 
     with ThreadPoolExecutor(len(changes)) as threads:
         list(threads.map(update, changes))

@@ -13,7 +13,7 @@ import httpx2
 from granian.constants import Interfaces
 from granian.server.embed import Server
 
-from gapless import keys
+from gapless.access import api_keys
 from gapless.api.app import Application
 from gapless.clock import DAY, SECOND, system_clock, to_datetime
 from gapless.config import read_config
@@ -105,11 +105,11 @@ class Api:
 
     def key(self, name=None, **settings):
         with self._store() as store:
-            return keys.create(store, self.config, name or f"key{next(self._names)}", **settings)[1]
+            return api_keys.create(store, self.config, name or f"key{next(self._names)}", **settings)[1]
 
     def update_key(self, name, **settings):
         with self._store() as store:
-            keys.update(store, self.config, name, **settings)
+            api_keys.update(store, self.config, name, **settings)
         time.sleep(0.6)  # until no worker trusts what it read before
 
     def prune(self, table):

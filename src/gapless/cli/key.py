@@ -61,11 +61,11 @@ def group() -> None:
 @config_option
 def create(name: str, type_: str, owners: Sequence[str], config: Path, **options: Any) -> None:
     """Create a key, and print its secret. That is the only time it is shown."""
-    from gapless import keys
+    from gapless.access import api_keys
 
     with _opened(config) as (store, settings):
-        given = {"rate_limit": keys.DEFAULT_RATE_LIMIT} | _settings(store.now(), **options)
-        key, secret = keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners), **given)
+        given = {"rate_limit": api_keys.DEFAULT_RATE_LIMIT} | _settings(store.now(), **options)
+        key, secret = api_keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners), **given)
         print(secret)
         _warn(key, settings, store.now())
 
@@ -76,13 +76,13 @@ def create(name: str, type_: str, owners: Sequence[str], config: Path, **options
 @config_option
 def update(name: str, config: Path, **options: Any) -> None:
     """Replace each setting that is given; an empty value clears a list. A key's type and owners never change."""
-    from gapless import keys
+    from gapless.access import api_keys
 
     with _opened(config) as (store, settings):
         given = _settings(store.now(), **options)
         if not given:
             raise ConfigError("There is nothing to update.", hint="Give a setting; `--help` lists them.")
-        _warn(keys.update(store, settings, name, **given), settings, store.now())
+        _warn(api_keys.update(store, settings, name, **given), settings, store.now())
 
 
 @group.command("list", epilog="Example: gapless key list")
@@ -129,17 +129,17 @@ def enable(name: str, config: Path) -> None:
 @config_option
 def delete(name: str, config: Path) -> None:
     """Delete a key for good."""
-    from gapless import keys
+    from gapless.access import api_keys
 
     with _opened(config) as (store, _):
-        store.keys.remove(keys.find(store, name))
+        store.keys.remove(api_keys.find(store, name))
 
 
 def _switch(config: Path, name: str, *, disabled: bool) -> None:
-    from gapless import keys
+    from gapless.access import api_keys
 
     with _opened(config) as (store, settings):
-        keys.update(store, settings, name, disabled=disabled)
+        api_keys.update(store, settings, name, disabled=disabled)
 
 
 def _settings(now: int, expires: str | None, rate_limit: str | None, **lists: Sequence[str]) -> dict[str, Any]:
@@ -176,7 +176,7 @@ def _owners(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def _warn(key: "ApiKey", config: "Config", now: int) -> None:
-    from gapless.keys import warnings
+    from gapless.access.api_keys import warnings
 
     for warning in warnings(key, config, now):
         say(f"Warning: {warning}")

@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gapless import keys
+from gapless.access import api_keys
 from gapless.config import read_config
 from gapless.db.sqlite import translating
 from gapless.demo import score, shop
@@ -64,16 +64,16 @@ def _create_keys(path: Path) -> dict[str, str]:
     config = read_config(path)
     with closing(open_store(config.store)) as store:
         made = [
-            keys.create(store, config, "warehouse", raw=True),
-            keys.create(store, config, "console", raw=True),
-            keys.create(
+            api_keys.create(store, config, "warehouse", raw=True),
+            api_keys.create(store, config, "console", raw=True),
+            api_keys.create(
                 store,
                 config,
                 "acme",
                 owners={"customer": "acme"},
                 scopes=["messages:read", "orders:read"],
                 categories=["operations"],
-                rate_limit=keys.DEFAULT_RATE_LIMIT,
+                rate_limit=api_keys.DEFAULT_RATE_LIMIT,
             ),
         ]
     return {key.name: secret for key, secret in made}

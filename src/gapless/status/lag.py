@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from gapless import keys
+from gapless.access import permissions
 from gapless.clock import SECOND, micros
 from gapless.config import Config
 from gapless.status import checkpoints
@@ -41,7 +41,7 @@ class Lags:
         by_id = {key.id: key for key in self.keys}
         for checkpoint in checkpoints.read(store):
             key, table = by_id.get(checkpoint.key_id), config.tables.get(checkpoint.table)
-            if key and table and not keys.denial(key, checkpoint.table, table, checkpoint.style):
+            if key and table and not permissions.denial(key, checkpoint.table, table, checkpoint.style):
                 self._readers[checkpoint.table].append((key, checkpoint))
 
     def survey(self, table: str, view: View) -> None:
@@ -50,7 +50,7 @@ class Lags:
             stamp, deletions = checkpoint.held()
             mid_walk = stamp < deletions
             noted_stamp, noted_time = self._noted.get(checkpoint.name, (0, 0))
-            owner = keys.owner_of(key, self._config.tables[table])
+            owner = permissions.owner_of(key, self._config.tables[table])
             if not mid_walk and (view.state.changed <= stamp or tally(owner).changed <= stamp):
                 up_to_date = now
             else:

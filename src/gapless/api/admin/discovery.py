@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from gapless import keys
+from gapless.access import permissions
 from gapless.api.request.call import Call
 from gapless.api.request.errors import json_response, unavailable
 from gapless.api.request.service import Service
@@ -12,19 +12,19 @@ from gapless.api.styles import table_pages, watermark
 from gapless.api.styles.served import Served
 from gapless.config.spec import Layout
 
-_WAYS: tuple[keys.Way, ...] = ("tables", "watermark", "position", "patch")
+_WAYS: tuple[permissions.Way, ...] = ("tables", "watermark", "position", "patch")
 
 
 class Offer(NamedTuple):
     """A table, and the ways in which the caller may use it."""
 
     served: Served
-    ways: list[keys.Way]
+    ways: list[permissions.Way]
     layout: Layout | None
 
 
 async def offers(tables: list[Served], call: Call) -> list[Offer]:
-    ways = {t: [way for way in _WAYS if not keys.denial(call.key, t.name, t.table, way)] for t in tables}
+    ways = {t: [way for way in _WAYS if not permissions.denial(call.key, t.name, t.table, way)] for t in tables}
     usable = [served for served in tables if ways[served]]
     await call.service.freshen(served.name for served in usable)
     state = call.service.sequencer.state
@@ -36,7 +36,7 @@ async def feeds(tables: list[Served], call: Call) -> Response:
     listed = []
     for served, ways, layout in await offers(tables, call):
         if styles := _styles(call, served, ways):
-            owner = keys.owner_of(call.key, served.table)
+            owner = permissions.owner_of(call.key, served.table)
             listed.append(
                 {
                     "name": served.table.api_name if served.table.category or served.spec.needs_key else served.name,
@@ -51,7 +51,7 @@ async def feeds(tables: list[Served], call: Call) -> Response:
     return json_response({"server": call.service.store.id, "tables": listed})
 
 
-def _styles(call: Call, served: Served, ways: list[keys.Way]) -> dict[str, Any]:
+def _styles(call: Call, served: Served, ways: list[permissions.Way]) -> dict[str, Any]:
     table, styles = served.table, dict[str, Any]()
     if table.watermark and "watermark" in ways:
         styles["watermark"] = {

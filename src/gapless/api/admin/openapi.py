@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from gapless import keys
+from gapless.access import permissions
 from gapless.api.admin.discovery import Offer, offers
 from gapless.api.admin.schemas import (
     BOOLEAN,
@@ -91,7 +91,7 @@ def _operation(
 def _lists(call: Call) -> Iterator[Operation]:
     config = call.service.config
     categories = sorted(
-        {c for name in keys.readable(call.key, config, "tables") if (c := config.tables[name].category)}
+        {c for name in permissions.readable(call.key, config, "tables") if (c := config.tables[name].category)}
     )
     change = record(
         table_name=STRING,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from gapless import keys
+from gapless.access import api_keys
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
@@ -57,7 +57,7 @@ class Authenticator:
             if key := await asyncio.wrap_future(self._token_threads.submit(self._tokens.verify, secret)):
                 return key
             raise _unauthorized("This token is invalid or has expired.", 401, "API key required")
-        if key := await self._service.lookup(self._service.store.keys.find, keys.digest(secret)):
+        if key := await self._service.lookup(self._service.store.keys.find, api_keys.digest(secret)):
             return key
         raise _unauthorized("This API key is not known.", 403, "Invalid API key")
 

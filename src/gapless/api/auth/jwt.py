@@ -6,9 +6,9 @@ from typing import Any
 
 import jwt
 
+from gapless.access.api_keys import DEFAULT_RATE_LIMIT
 from gapless.config import Jwt
 from gapless.errors import TryAgainError
-from gapless.keys import DEFAULT_RATE_LIMIT
 from gapless.store.model import ApiKey
 
 _SHARED = ["HS256", "HS384", "HS512"]

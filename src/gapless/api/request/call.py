@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gapless import keys
+from gapless.access import permissions
 from gapless.api.auth.authenticate import Authenticator
 from gapless.api.request.access_log import LogEntry
 from gapless.api.request.errors import ApiError
@@ -36,19 +36,19 @@ class Call:
     def query(self, known: Collection[str] = ()) -> Query:
         return Query(self.request.scope["query_string"], known)
 
-    def admit(self, name: str, way: keys.Way) -> bytes | None:
+    def admit(self, name: str, way: permissions.Way) -> bytes | None:
         """Refuse the call, or return the owner whose rows it may see: None for all."""
         table = self.service.config.tables[name]
-        denial = keys.denial(self.key, name, table, way)
+        denial = permissions.denial(self.key, name, table, way)
         if denial == "grant" and way != "tables":
-            raise ApiError(403, "insufficient_scope", f"This key lacks the scope {keys.scope_for(table, way)}.")
+            raise ApiError(403, "insufficient_scope", f"This key lacks the scope {permissions.scope_for(table, way)}.")
         if denial:
             code = table.position.not_permitted_code if table.position and way == "position" else "not_permitted"
             reason = "it is not granted" if denial == "grant" else "it is not shared with keys that have an owner"
             if denial == "owner" and table.owner_name:
                 reason = f"its rows belong to a {table.owner_name}, and the key has none"
             raise ApiError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
-        return keys.owner_of(self.key, table)
+        return permissions.owner_of(self.key, table)
 
     async def answer(
         self, tables: Sequence[str], interests: Sequence[Interest], wait: float, read: Callable[[], Awaitable[Answer]]

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from gapless import keys
+from gapless.access import permissions
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.api.request.long_poll import Interest
@@ -27,7 +27,7 @@ def category_unavailable() -> ApiError:
 
 
 def _own_audience(call: Call, table: str) -> bytes:
-    return audience(keys.owner_of(call.key, call.service.config.tables[table]))
+    return audience(permissions.owner_of(call.key, call.service.config.tables[table]))
 
 
 def _interests(call: Call, tables: list[str]) -> list[Interest]:
@@ -64,7 +64,7 @@ async def changes(call: Call) -> Response:
         # table's, and the client would never hear of it.
         while True:
             key = call.key
-            times = await sync_times(call, keys.readable(key, config, "tables"))
+            times = await sync_times(call, permissions.readable(key, config, "tables"))
             call.key = await call.authenticator.identify(call.secret, cached=False)
             if call.key == key:
                 break
@@ -80,14 +80,14 @@ async def changes(call: Call) -> Response:
             for name, time in sorted(times.items(), key=lambda item: -item[1])
             if time > since and category in (None, (table := config.tables[name]).category)
         ]
-        permissions = key.raw, key.categories, key.tables, key.scopes, sorted(key.owners.items())
-        etag = f'"{hashlib.sha256(encode([since, category, permissions, sorted(times.items())])).hexdigest()[:32]}"'
+        grants = key.raw, key.categories, key.tables, key.scopes, sorted(key.owners.items())
+        etag = f'"{hashlib.sha256(encode([since, category, grants, sorted(times.items())])).hexdigest()[:32]}"'
         headers = {"ETag": etag, "Cache-Control": "no-cache"}
         if etag in held or "*" in held:
             return Response(status_code=304, headers=headers), False
         return json_response(listed, headers), bool(listed)
 
-    tables = keys.readable(call.key, config, "tables")
+    tables = permissions.readable(call.key, config, "tables")
     return await call.answer(tables, _interests(call, tables), wait, read)
 
 
@@ -114,14 +114,14 @@ def _check_category(call: Call, category: str | None) -> None:
             raise bad_parameter("category", "Not a known category. /v1/catalog lists those that this key may read.")
         choices = f" Categories in use: {', '.join(in_use) or 'none'}." if call.key.raw else ""
         raise ApiError(400, "invalid_request", f"Unknown category '{category}'.{choices}")
-    if all(config.tables[name].category != category for name in keys.readable(call.key, config, "tables")):
+    if all(config.tables[name].category != category for name in permissions.readable(call.key, config, "tables")):
         raise ApiError(403, "not_permitted", f"This key may read nothing in category '{category}'.")
 
 
 async def catalog(call: Call) -> Response:
     call.query()
     categories: dict[str, list[str]] = {}
-    for name in keys.readable(call.key, call.service.config, "tables"):
+    for name in permissions.readable(call.key, call.service.config, "tables"):
         table = call.service.config.tables[name]
         if table.category:
             categories.setdefault(table.category, []).append(table.api_name)

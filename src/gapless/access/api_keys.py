@@ -1,13 +1,14 @@
-"""API keys: making and changing them, and what each may read. Every style decides access here."""
+"""API keys: making and changing them."""
 
 import hashlib
 import secrets
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from gapless.config import Config, Table
+from gapless.access.permissions import Way, readable, scope_for
+from gapless.config import Config
 from gapless.config.checks import check_scopes
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.syncs import key_audience
@@ -17,45 +18,10 @@ from gapless.store.model import ApiKey
 PREFIX = "gl_"
 DEFAULT_RATE_LIMIT = 2500
 
-Way = Literal["tables", "watermark", "position", "patch"]
-Denial = Literal["grant", "owner"]
-
 
 def digest(secret: str) -> bytes:
     """A secret is 256 random bits, so a fast hash guards it well enough."""
     return hashlib.sha256(secret.encode()).digest()
-
-
-def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
-    """Why a key may not use a table in this way, or None if it may."""
-    if not _granted(key, name, table, way):
-        return "grant"
-    if key.raw:
-        return None
-    if table.owner_name:
-        return None if table.owner_name in key.owners else "owner"
-    return "owner" if key.owners and not table.shared else None
-
-
-def scope_for(table: Table, way: Way) -> str | None:
-    feed = table.position if way == "position" else table.watermark
-    return f"{feed.name}:{'write' if way == 'patch' else 'read'}" if feed else None
-
-
-def _granted(key: ApiKey, name: str, table: Table, way: Way) -> bool:
-    if way == "tables":
-        return key.raw or (table.category is not None and (table.category in key.categories or name in key.tables))
-    scope = scope_for(table, way)
-    return scope is not None and (scope in key.scopes or (key.raw and way != "patch"))
-
-
-def owner_of(key: ApiKey, table: Table) -> bytes | None:
-    """Whose rows a key that is not denied sees. None for all."""
-    return None if key.raw or not table.owner_name else key.owners[table.owner_name].encode()
-
-
-def readable(key: ApiKey, config: Config, way: Way) -> list[str]:
-    return [name for name, table in config.tables.items() if not denial(key, name, table, way)]
 
 
 def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:

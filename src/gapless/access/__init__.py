@@ -1,0 +1,1 @@
+"""API keys, and the one decision of who may read what."""
