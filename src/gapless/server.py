@@ -22,6 +22,7 @@ from gapless.config import Config
 from gapless.errors import ConfigError, GaplessError
 from gapless.logs import LOGGING
 from gapless.sequencer import Sequencer
+from gapless.site import Site
 
 log = logging.getLogger("gapless")
 
@@ -41,7 +42,7 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     """Returns after SIGTERM or Ctrl-C."""
     address = _free_address(host, port)
     _allow_many_files()
-    with closing(Sequencer(config, take_over=take_over)) as sequencer:  # closed before the workers are forked
+    with closing(Sequencer(Site(config), take_over=take_over)) as sequencer:  # closed before the workers are forked
         sequencer.prepare()
     stopped, stopping = multiprocessing.Pipe(duplex=False)
     # Only the first workers take over. One that is started again may find settings newer than ours, and must follow.
@@ -96,7 +97,7 @@ class _Worker(Application):
     def __init__(self, config: Config, permits: Connection, stopped: Connection) -> None:
         if take_over := permits.poll():
             permits.recv_bytes()
-        super().__init__(config, partial(Sequencer, config, take_over=take_over))
+        super().__init__(config, lambda: Sequencer(Site(config), take_over=take_over))
         self._stopped = stopped
 
     async def __aenter__(self) -> None:

@@ -48,7 +48,7 @@ def test_a_store_with_no_room_says_so_keeps_the_queue_and_recovers_by_itself(sou
         await_log(caplog, "disk space")
         assert "the store's file" in caplog.text
         assert not birds.fetch()
-        assert birds.sequencer.source.backlog(birds.state().spec, birds.state().bookmark) == 20_000
+        assert birds.sequencer.site.source.backlog(birds.state().spec, birds.state().bookmark) == 20_000
 
     await_rows(birds, 20_003)
     assert len(birds.fetch().put) == 20_000
@@ -127,7 +127,7 @@ def test_two_workers_take_turns_and_neither_publishes_a_change_twice(source, sit
     other = Rig(site).start()
     with closing(other.sequencer):
         source.execute("DELETE FROM birds WHERE id = 1")
-        with birds.sequencer.store.write("birds", wait=1), pytest.raises(PassRunningError):
+        with birds.sequencer.site.store.write("birds", wait=1), pytest.raises(PassRunningError):
             other.sequencer.passes["birds"].run(wait=0.01)
         other.sync()
         source.execute("DELETE FROM birds WHERE id = 2")
@@ -173,4 +173,4 @@ def test_a_crash_between_the_stores_commit_and_the_queues_deletion_repeats_nothi
     assert ids(birds.fetch().deleted) == [1]
 
     assert not birds.start().sync()
-    assert birds.sequencer.source.backlog(birds.state().spec, "") == 0
+    assert birds.sequencer.site.source.backlog(birds.state().spec, "") == 0

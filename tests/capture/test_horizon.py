@@ -40,7 +40,7 @@ def test_expiry_leaves_no_watermark_that_could_be_from_before_or_after(birds):
 
 def test_pruning_takes_deletions_up_to_the_floor_and_none_from_under_a_reader(source, birds):
     birds.follow('[tables.birds]\nretention = "1d"\n[tables.birds.watermark]')
-    passes, store = birds.sequencer.passes["birds"], birds.sequencer.store
+    passes, store = birds.sequencer.passes["birds"], birds.sequencer.site.store
     first = birds.frozen = birds.now() + 10 * SECOND
     source.execute("DELETE FROM birds WHERE id < 3")
     passes.run(wait=1)  # the two tombstones are stamped `first`, and one microsecond later

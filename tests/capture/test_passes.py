@@ -16,7 +16,7 @@ def test_writes_arrive_through_the_queue_which_then_is_empty(source, birds):
     )
 
     def backlog():
-        return birds.sequencer.source.backlog(birds.state().spec, birds.state().bookmark)
+        return birds.sequencer.site.source.backlog(birds.state().spec, birds.state().bookmark)
 
     assert backlog() == 3
     changes = birds.sync()
@@ -138,7 +138,7 @@ def test_a_polled_view_is_rescanned_on_its_schedule_and_nothing_is_installed(sou
     changes = rig.sync()
 
     assert (ids(changes.deleted), ids(changes.put)) == ([1], [2])
-    assert rig.sequencer.source.uninstall() == 0
+    assert rig.sequencer.site.source.uninstall() == 0
 
 
 @pytest.mark.parametrize(

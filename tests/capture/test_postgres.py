@@ -169,7 +169,7 @@ def test_a_role_that_cannot_create_our_schema_is_told_so_and_can_be_given_one(so
         rig.start()
 
     as_superuser("CREATE SCHEMA gapless AUTHORIZATION app")
-    rig.follow().sequencer.source.uninstall()
+    rig.follow().sequencer.site.source.uninstall()
     assert source.query("SELECT nspname FROM pg_namespace WHERE nspname = 'gapless'") == [("gapless",)]
 
 
@@ -178,7 +178,7 @@ def test_the_queue_can_be_emptied_under_a_publication_of_all_tables(source, bird
     source.execute("DELETE FROM birds WHERE id = 1")
 
     assert ids(birds.sync().deleted) == [1]
-    assert birds.sequencer.source.backlog(birds.state().spec, "") == 0
+    assert birds.sequencer.site.source.backlog(birds.state().spec, "") == 0
 
 
 def test_all_works_through_a_transaction_pooler_and_leaves_nothing_in_its_sessions(source, rig, cluster, pooler):

@@ -160,7 +160,7 @@ def test_any_name_works_for_a_table_and_the_columns_of_a_composite_key(source, r
     changes = rig.sync(name)
     assert changes.deleted == [{f"{name}2": "a", name: 10}]
     assert (ids(changes.put), changes.rescanned) == ([2], False)
-    assert rig.sequencer.source.uninstall() == 1
+    assert rig.sequencer.site.source.uninstall() == 1
 
 
 @only("postgres")

@@ -99,7 +99,7 @@ def test_console_refreshes_itself_and_says_when_it_cannot(page, sqlite_shop):
     shop.read("/orders/1", shop.raw)
     for step in ({"days": 35.5}, {"seconds": 10}, {"seconds": 10}):
         shop.travel(**step)
-        history.sample_if_due(shop.sequencer.store, shop.config)
+        history.sample_if_due(shop.sequencer.site.store, shop.config)
     shop.source.execute("DROP TABLE orders")
 
     page.shows("1 problem, with 1 warning")

@@ -50,12 +50,12 @@ def test_lag_counts_from_the_first_change_missed_however_often_the_row_changes_a
     sync(shop, "tables")
     report(shop)
     shop.travel(days=7)
-    history.sample_if_due(shop.sequencer.store, shop.config)
+    history.sample_if_due(shop.sequencer.site.store, shop.config)
 
     for note in "xyz":
         write(shop, f"UPDATE orders SET note = '{note}' WHERE id = 1")
         shop.travel(seconds=1000)
-        history.sample_if_due(shop.sequencer.store, shop.config)
+        history.sample_if_due(shop.sequencer.site.store, shop.config)
 
     assert 3000 <= acme(shop)["lag_seconds"] < 3060
     samples = shop.read("/_gapless/status", shop.raw)["history"]

@@ -3,7 +3,7 @@ from contextlib import closing
 
 from gapless.clock import HOUR, system_clock
 from gapless.config import read_config
-from gapless.sequencer import Sequencer
+from gapless.site import Site
 from gapless.status.collecting import collect
 from support.postgres import free_port
 
@@ -24,8 +24,8 @@ def status(site, code=0):
 
 
 def an_hour_later(site):
-    with closing(Sequencer(read_config(site.config), clock=lambda: system_clock() + HOUR)) as sequencer:
-        return collect(sequencer)
+    with closing(Site(read_config(site.config), clock=lambda: system_clock() + HOUR)) as later:
+        return collect(later)
 
 
 def test_status_shows_rows_keys_and_a_backlog_that_grows_while_no_server_runs(site):

@@ -19,6 +19,7 @@ from gapless.clock import DAY, SECOND, system_clock, to_datetime
 from gapless.config import read_config
 from gapless.errors import TryAgainError
 from gapless.sequencer import Sequencer
+from gapless.site import Site
 from gapless.store import open_store
 from support.database import Database
 from support.postgres import free_port
@@ -86,7 +87,7 @@ class Api:
             f"source = {json.dumps(self.source.url)}\nstore = {json.dumps(self.store_location)}\n{settings}"
         )
         self.config = read_config(self.file)
-        self.sequencer = Sequencer(self.config, take_over=True, clock=self.now)
+        self.sequencer = Sequencer(Site(self.config, clock=self.now), take_over=True)
         self.sequencer.prepare()
         self.app = Application(self.config, lambda: self.sequencer)
         self.host = Host(self.app)

@@ -9,6 +9,7 @@ import pytest
 from gapless.clock import micros, system_clock
 from gapless.config import read_config
 from gapless.sequencer import Sequencer
+from gapless.site import Site
 from gapless.store.model import Frame, Selection
 
 _STAMPED = Frame(closing=(b',"_deleted":false,"_second":', b',"_deleted":true,"_second":'))
@@ -54,7 +55,7 @@ class Rig:
         """As `gapless serve` starts, but with no pass yet. The clients keep their copies over a restart."""
         self.stop()
         self.sequencer = Sequencer(
-            read_config(self.site.configure(settings).config), take_over=take_over, clock=self.now
+            Site(read_config(self.site.configure(settings).config), clock=self.now), take_over=take_over
         )
         self.sequencer.prepare()
         return self
@@ -72,7 +73,7 @@ class Rig:
             self.sequencer = None
 
     def state(self, table="birds"):
-        return self.sequencer.state(table)
+        return self.sequencer.site.state(table)
 
     def sync(self, table="birds", owner=None):
         """Run a pass, and bring a client up to date."""
@@ -86,7 +87,7 @@ class Rig:
         """Bring a client up to date with the store. Changes alone must give it all that a listing would."""
         checkpoint, copy = self._clients.get((table, owner), (0, {}))
         selection = Selection(owner=owner and owner.encode())
-        with self.sequencer.store.read(table) as view:
+        with self.sequencer.site.store.read(table) as view:
             state = view.state
             if expired := bool(checkpoint) and not state.floor <= checkpoint <= state.horizon:
                 checkpoint, copy = 0, {}
@@ -110,7 +111,7 @@ class Rig:
 
     def listing(self, table="birds", **selection):
         """The live rows' JSON, in the order of their keys."""
-        with self.sequencer.store.read(table) as view:
+        with self.sequencer.site.store.read(table) as view:
             return view.by_key(Selection(**selection), Frame(), after=b"", limit=_ALL).rows
 
     def rows(self, table="birds", **selection):
@@ -118,7 +119,7 @@ class Rig:
 
     def history(self, table="birds"):
         """Every body that the store holds: live, replaced or deleted."""
-        with self.sequencer.store.write(table, wait=5) as writer:
+        with self.sequencer.site.store.write(table, wait=5) as writer:
             return [json.loads(version.body) for version in writer.fetch(writer.stamps(0, 2**62, _ALL))]
 
 

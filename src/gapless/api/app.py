@@ -19,6 +19,7 @@ from gapless.api.request.service import Service
 from gapless.config import Config, read_config
 from gapless.errors import GaplessError
 from gapless.sequencer import Sequencer
+from gapless.site import Site
 
 log = logging.getLogger("gapless")
 
@@ -37,7 +38,7 @@ def create_app(config: str | os.PathLike[str] = "gapless.toml") -> "Application"
 
 
 def _prepared(config: Config) -> Sequencer:
-    sequencer = Sequencer(config, guest=True)
+    sequencer = Sequencer(Site(config, guest=True))
     try:
         sequencer.prepare()
     except BaseException:

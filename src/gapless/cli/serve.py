@@ -46,10 +46,11 @@ def rescan(tables: Sequence[str], config: Path) -> None:
     """Compare the store with the source now, and mend it."""
     from gapless.config import read_config
     from gapless.sequencer import Sequencer
+    from gapless.site import Site
 
     settings, failures = read_config(config), []
     names = settings.select(tables)
-    with closing(Sequencer(settings)) as sequencer:
+    with closing(Sequencer(Site(settings))) as sequencer:
         for name in names:
             try:
                 rows, changes = sequencer.rescan(name)
@@ -69,10 +70,11 @@ def expire(tables: Sequence[str], config: Path) -> None:
     """Expire every checkpoint, so that clients start again. Needed after restoring the store from a backup."""
     from gapless.config import read_config
     from gapless.sequencer import COMMAND_WAIT, Sequencer
+    from gapless.site import Site
 
     settings = read_config(config)
     names = settings.select(tables)
-    with closing(Sequencer(settings)) as sequencer:
+    with closing(Sequencer(Site(settings))) as sequencer:
         for name in names:
             sequencer.passes[name].expire(wait=COMMAND_WAIT)
             print(printable(f"{name}: expired"))

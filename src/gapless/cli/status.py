@@ -24,11 +24,11 @@ def status(as_json: bool, config: Path) -> None:
     import msgspec
 
     from gapless.config import read_config
-    from gapless.sequencer import Sequencer
+    from gapless.site import Site
     from gapless.status.collecting import collect
 
-    with closing(Sequencer(read_config(config))) as sequencer:
-        report = collect(sequencer)
+    with closing(Site(read_config(config))) as site:
+        report = collect(site)
     if as_json:
         print(json.dumps(msgspec.to_builtins(report), indent=2))  # in ASCII, so no name can drive a terminal
     else:

@@ -8,16 +8,14 @@ import logging
 import threading
 from contextlib import closing, suppress
 
-from gapless.clock import Clock
 from gapless.config import Config
 from gapless.config.spec import Layout, require_columns
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer.follower import Follower
 from gapless.sequencer.passes import Passes
 from gapless.sequencer.syncs import EVERYONE
-from gapless.source import open_source
+from gapless.site import Site
 from gapless.source.interface import persistently
-from gapless.store import open_store
 from gapless.store.model import State
 
 log = logging.getLogger("gapless")
@@ -27,31 +25,25 @@ _RESCANS = 3  # at once in a process, which bounds its memory and leaves connect
 
 
 class Sequencer:
-    def __init__(
-        self, config: Config, *, take_over: bool = False, guest: bool = False, clock: Clock | None = None
-    ) -> None:
-        self.config = config
-        self.source = open_source(config.source, guest=guest)
-        self.store = open_store(config.store, clock)
+    def __init__(self, site: Site, *, take_over: bool = False) -> None:
+        """Takes over the site, and closes it with itself."""
+        self.site = site
+        config = site.config
         self._take_over = take_over
         # On one machine, to start with a configuration is to mean it. Among many, it may be an old server's restart.
-        self._decides = take_over or self.store.local
+        self._decides = take_over or self.site.store.local
         rescans = threading.Semaphore(_RESCANS)
         self.passes = {
-            table: Passes(config, table, self.source, self.store, rescans, adopt=self._decides)
+            table: Passes(config, table, self.site.source, self.site.store, rescans, adopt=self._decides)
             for table in config.tables
         }
         self.followers: dict[str, Follower] = {}
 
-    def state(self, table: str) -> State:
-        with self.store.read(table) as view:
-            return view.state
-
     def prepare(self) -> None:
         """Refuse a configuration that does not fit the source; then install or repair capture."""
-        states = {table: self.state(table) for table in self.passes}
+        states = {table: self.site.state(table) for table in self.passes}
         try:
-            self.source.pulse()
+            self.site.source.pulse()
         except TryAgainError as error:
             if not any(state.layout for state in states.values()):
                 raise
@@ -61,17 +53,17 @@ class Sequencer:
         specs = {table: self.passes[table].spec_for(state) for table, state in states.items()}
         watched = [table for table, spec in specs.items() if not spec.polled]
         if watched:
-            persistently(lambda: self.source.claim(self.store.id, take_over=self._take_over))
+            persistently(lambda: self.site.source.claim(self.site.store.id, take_over=self._take_over))
         # All before the first pass, since each change to a SQLite schema rescans every table.
         for table in watched:
             if table in sound:
                 with suppress(GaplessError):  # its passes try again, and report it
-                    self.source.install(specs[table], self.store.id)
+                    self.site.source.install(specs[table], self.site.store.id)
         # A store that has only ever polled leaves the source alone: any capture there is another store's.
         if self._decides and (watched or any(state.spec and not state.spec.polled for state in states.values())):
             with suppress(GaplessError):
-                self.source.claim(self.store.id, take_over=False)  # nor is it ours once another has taken over
-                self.source.uninstall(keep=watched)
+                self.site.source.claim(self.site.store.id, take_over=False)  # not ours once another has taken over
+                self.site.source.uninstall(keep=watched)
 
     def _check(self, table: str, state: State) -> bool:
         passes = self.passes[table]
@@ -83,7 +75,7 @@ class Sequencer:
                 table,
             )
         try:
-            layout = self.source.describe(spec)
+            layout = self.site.source.describe(spec)
         except ConfigError:
             if spec != state.spec:
                 raise
@@ -95,7 +87,7 @@ class Sequencer:
         return True
 
     def _check_writable(self, table: str, layout: Layout) -> None:
-        feed = self.config.tables[table].watermark
+        feed = self.site.config.tables[table].watermark
         require_columns(table, feed.writable if feed else (), (column.name for column in layout.columns))
         for column in layout.key:
             if feed and column.name in feed.writable:
@@ -103,13 +95,13 @@ class Sequencer:
 
     def rescan(self, table: str) -> tuple[int, int]:
         """Returns how many rows the table has, and how many changes were published meanwhile."""
-        before = self.state(table)
+        before = self.site.state(table)
         after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, rescan=True))
         return after.rows, after.changes - before.changes
 
     def start(self) -> None:
         for table, passes in self.passes.items():
-            self.followers[table] = Follower(self.config, passes, self.source, self.store)
+            self.followers[table] = Follower(self.site.config, passes, self.site.source, self.site.store)
             self.followers[table].start()
 
     def close(self) -> None:
@@ -117,13 +109,12 @@ class Sequencer:
             follower.stop()
         for follower in self.followers.values():
             follower.join(timeout=2)
-        self.source.close()
-        self.store.close()
+        self.site.close()
 
 
 def note_load(config: Config, table: str) -> None:
     """A load has committed. That moves `last_sync_at` even if no row changed."""
-    with closing(Sequencer(config)) as sequencer:
+    with closing(Sequencer(Site(config))) as sequencer:
         if config.tables[table].poll:
             sequencer.rescan(table)
-        sequencer.store.syncs.record(table, [EVERYONE])
+        sequencer.site.store.syncs.record(table, [EVERYONE])

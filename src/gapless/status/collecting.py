@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from gapless.clock import SECOND, micros, to_datetime
+from gapless.config.spec import Spec
 from gapless.errors import GaplessError
-from gapless.sequencer import Sequencer
+from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
 from gapless.status.lag import Lags, key_state
@@ -16,10 +17,10 @@ from gapless.store.model import ApiKey, State, Usage
 STALLED_AFTER = 300 * SECOND  # a running server makes a pass at least every minute
 
 
-def collect(sequencer: Sequencer) -> Report:
-    store = sequencer.store
-    lags, tables, outage = Lags(store, sequencer.config), [], None
-    for name in sequencer.config.tables:
+def collect(site: Site) -> Report:
+    store = site.store
+    lags, tables, outage = Lags(store, site.config), [], None
+    for name in site.config.tables:
         try:
             with store.read(name) as view:
                 state = view.state
@@ -31,8 +32,8 @@ def collect(sequencer: Sequencer) -> Report:
         if outage:  # each attempt could take as long as a timeout
             table.state, table.fault = "fault", outage
         else:
-            _check(sequencer, table, state)
-            outage = _outage(sequencer.source) if table.state == "fault" else None
+            _check(site, table, state)
+            outage = _outage(site.source) if table.state == "fault" else None
             table.fault = outage or table.fault
         tables.append(table)
 
@@ -63,17 +64,17 @@ def _as_stored(name: str, state: State) -> TableStatus:
     )
 
 
-def _check(sequencer: Sequencer, table: TableStatus, state: State) -> None:
+def _check(site: Site, table: TableStatus, state: State) -> None:
     """Add what the source says of the table now."""
-    spec, now = sequencer.passes[table.name].spec_for(state), sequencer.store.now()
+    spec, now = state.spec or Spec.of(site.config, table.name), site.store.now()
     try:
-        sequencer.source.describe(spec)
-        table.backlog = None if spec.polled else sequencer.source.backlog(spec, state.bookmark)
+        site.source.describe(spec)
+        table.backlog = None if spec.polled else site.source.backlog(spec, state.bookmark)
     except GaplessError as error:
         awaited = isinstance(error, MissingTableError) and not state.layout
         table.state, table.fault = "pending" if awaited else "fault", str(error)
         return
-    poll = sequencer.config.tables[table.name].poll
+    poll = site.config.tables[table.name].poll
     due = state.rescanned + micros(poll) if poll else state.clock if table.backlog else now
     if state.fault and not state.missing:
         table.state, table.fault = "fault", state.fault

@@ -27,7 +27,7 @@ async def offers(tables: list[Served], call: Call) -> list[Offer]:
     ways = {t: [way for way in _WAYS if not permissions.denial(call.key, t.name, t.table, way)] for t in tables}
     usable = [served for served in tables if ways[served]]
     await call.service.freshen(served.name for served in usable)
-    state = call.service.sequencer.state
+    state = call.service.site.state
     return [Offer(t, ways[t], t.safe_layout(await call.service.lookup(state, t.name))) for t in usable]
 
 

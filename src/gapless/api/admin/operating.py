@@ -36,7 +36,7 @@ async def _report(call: Call) -> Report:
         raise ApiError(403, "not_permitted", "This needs a raw key, since it shows every table and key.")
     call.query()
     await call.service.in_thread(call.service.recorder.flush)
-    return await call.service.in_thread(collect, call.service.sequencer)
+    return await call.service.in_thread(collect, call.service.site)
 
 
 def _metrics(service: Service, report: Report) -> Response:

@@ -31,8 +31,9 @@ class _Poll(NamedTuple):
 class Service:
     def __init__(self, sequencer: Sequencer) -> None:
         self.sequencer = sequencer
-        self.config = sequencer.config
-        self.store = sequencer.store
+        self.site = sequencer.site
+        self.config = sequencer.site.config
+        self.store = sequencer.site.store
         self.cursors = Cursors(self.store.id, self.store.secret)
         self.recorder = Recorder(self.store, self.config)
         self.prefetcher = Prefetcher(self.store)

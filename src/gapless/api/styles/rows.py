@@ -94,7 +94,7 @@ async def patch_row(served: Served, call: Call) -> Response:
         key = [b64decode(v, validate=True) if c.type == "bytes" else v for v, c in zip(key, layout.key, strict=True)]
     try:
         # The source checks the owner again, in the transaction that writes: the row may have moved since.
-        written = await service.writing(service.sequencer.source.update, state.spec, key, owner, values)
+        written = await service.writing(service.site.source.update, state.spec, key, owner, values)
     except RejectedChangeError as error:
         raise ApiError(400, "invalid_request", str(error)) from None
     if written is None:

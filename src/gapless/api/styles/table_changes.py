@@ -135,7 +135,7 @@ async def raw_tables(call: Call) -> Response:
     await call.service.freshen(names)
     times, listed = await sync_times(call, names), []
     for name in names:
-        state = await call.service.lookup(call.service.sequencer.state, name)
+        state = await call.service.lookup(call.service.site.state, name)
         key = state.layout.key if state.layout else []
         listed.append(
             {
