@@ -103,9 +103,13 @@ class File:
         if (inode := self.inode()) != self._inode:
             self._inode = inode
             self.close()
+        with self.translating(), self._pool.connection() as db:
+            yield db
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
         try:
-            with self._pool.connection() as db:
-                yield db
+            yield
         except apsw.Error as error:
             if not isinstance(error, apsw.BusyError):
                 self.close()

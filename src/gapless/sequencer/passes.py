@@ -1,6 +1,7 @@
 """A pass: take the table's lock, take a snapshot of the source, publish what differs, then let the queue go."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
@@ -16,7 +17,7 @@ from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.diff import Diff
 from gapless.sequencer.scratch import Scratch
 from gapless.sequencer.syncs import announce
-from gapless.source.interface import Snapshot, Source
+from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Source, TableSnapshot
 from gapless.source.plan import MissingTableError
 from gapless.store.interface import PassRunningError, Store, Writer
 from gapless.store.model import State
@@ -84,7 +85,7 @@ class Passes:
     def _attempt(self, wait: float, rescan: bool, idle: int, *, has_slot: bool) -> State:
         snapshot, acknowledge = None, False
         # The lock comes before the snapshot, so no pass can publish an older state over a newer one.
-        with self._store.write(self.table, wait) as writer, ExitStack() as stack:
+        with self._store.write(self.table, wait) as writer, ExitStack() as slot, ExitStack() as stack:
             state, began = writer.state, self._store.now()
             spec = self.spec_for(state)
             rescan |= spec != state.spec or writer.lineage != state.lineage
@@ -96,7 +97,7 @@ class Passes:
             if rescan and not (has_slot or small):
                 if not self._rescans.acquire(blocking=False):
                     raise _NoSlotError
-                stack.callback(self._rescans.release)
+                slot.callback(self._rescans.release)
 
             if snapshot and (spec != state.spec or _starts_over(state, spec, snapshot.layout)):
                 snapshot = self._make_room(writer, spec, snapshot, stack)
@@ -115,13 +116,27 @@ class Passes:
                 snapshot.acknowledge(state.horizon)
         return state
 
-    def _snapshot(self, spec: Spec, state: State, stack: ExitStack) -> Snapshot:
-        return stack.enter_context(closing(self._source.snapshot(spec, state.bookmark, self._store.id)))
+    def _snapshot(self, spec: Spec, state: State, stack: ExitStack) -> TableSnapshot:
+        for pause in (0.005, 0.02, 0.1, 0.3, 0):
+            with ExitStack() as attempt:
+                snapshot = attempt.enter_context(closing(self._source.snapshot(self._store.id)))
+                try:
+                    table = attempt.enter_context(closing(snapshot.table(spec, state.bookmark)))
+                except (CaptureBrokenError, SnapshotOutdatedError) as error:
+                    broken = isinstance(error, CaptureBrokenError)
+                else:
+                    stack.push(attempt.pop_all())
+                    return table
+            if broken:
+                self._source.repair(spec, self._store.id)
+            else:
+                time.sleep(pause)
+        raise SnapshotOutdatedError(self.table)
 
-    def _make_room(self, writer: Writer, spec: Spec, snapshot: Snapshot, stack: ExitStack) -> Snapshot:
+    def _make_room(self, writer: Writer, spec: Spec, snapshot: TableSnapshot, stack: ExitStack) -> TableSnapshot:
         """Fit the store to new settings. It can take minutes, so this lets the snapshot go and returns another."""
         layout = snapshot.layout
-        snapshot.close()
+        stack.close()
         if _starts_over(writer.state, spec, layout):
             writer.clear()
         writer.set_facets(Bodies(spec, layout, layout).facet_count)
@@ -130,7 +145,7 @@ class Passes:
             raise TryAgainError(f"The key of table {self.table!r} is changing; a migration may be under way.")
         return snapshot
 
-    def _publish(self, writer: Writer, spec: Spec, snapshot: Snapshot, rescan: bool) -> State:
+    def _publish(self, writer: Writer, spec: Spec, snapshot: TableSnapshot, rescan: bool) -> State:
         state = self._prepare(writer, spec, snapshot)
         before = state.spec or spec
         bodies = Bodies(spec, snapshot.layout, state.layout or snapshot.layout)
@@ -160,7 +175,7 @@ class Passes:
             lineage=writer.lineage,
         )
 
-    def _prepare(self, writer: Writer, spec: Spec, snapshot: Snapshot) -> State:
+    def _prepare(self, writer: Writer, spec: Spec, snapshot: TableSnapshot) -> State:
         """Expire the checkpoints if no ordinary changes could bring their holders up to date."""
         state = writer.state
         if not (state.spec and state.layout):
@@ -171,13 +186,13 @@ class Passes:
             return horizon.expire(state, self._store.now(), snapshot.ahead)
         return state
 
-    def _read_all(self, diff: Diff, snapshot: Snapshot, state: State) -> bool:
+    def _read_all(self, diff: Diff, snapshot: TableSnapshot, state: State) -> bool:
         """Returns whether the store has rows that were not seen."""
         for batch in self._unless_stopped(snapshot.all_rows()):
             diff.put(batch)
         return diff.found < state.rows
 
-    def _read_queued(self, diff: Diff, snapshot: Snapshot, state: State) -> bool:
+    def _read_queued(self, diff: Diff, snapshot: TableSnapshot, state: State) -> bool:
         for batch in self._unless_stopped(snapshot.queued_rows()):
             diff.put(batch)
         for keys in self._unless_stopped(snapshot.queued_keys()):

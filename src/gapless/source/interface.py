@@ -19,14 +19,35 @@ class RejectedChangeError(GaplessError):
         super().__init__("The database refused this change: a value does not fit its column, or breaks a constraint.")
 
 
+class CaptureBrokenError(GaplessError):
+    """A table's triggers or queue are missing, or differ from what we would install. `Source.repair` mends that."""
+
+    def __init__(self, table: str) -> None:
+        super().__init__(f"The triggers on table {table!r} are missing or out of date.", hint="Run `gapless install`.")
+
+
+class SnapshotOutdatedError(TryAgainError):
+    """This snapshot cannot show the table, but a new one probably can."""
+
+    def __init__(self, table: str) -> None:
+        super().__init__(f"Table {table!r} keeps changing its shape; a migration may be under way.")
+
+
+class Watched(NamedTuple):
+    """A table with triggers, and how far the store has read its queue."""
+
+    spec: Spec
+    bookmark: str
+
+
 class Batch(NamedTuple):
     bodies: list[bytes]  # JSON objects
     owners: Sequence[bytes | None]
     may_repeat: bool = False  # whether these rows may have been in an earlier batch
 
 
-class Snapshot(Protocol):
-    """A table and its queue at one instant."""
+class TableSnapshot(Protocol):
+    """A table and its queue, at the instant of a `Snapshot`."""
 
     layout: Layout
     queued: bool  # whether anything is in the queue
@@ -44,13 +65,28 @@ class Snapshot(Protocol):
         """Every key, if rows can go without a trigger firing and there are fewer than expected."""
 
     def close(self) -> None:
-        """Release the snapshot. The two methods below are for afterwards."""
+        """Let go of the table, and of any lock on it. The two methods below are for afterwards."""
 
     def bookmark(self, horizon: int) -> str:
         """What the store must keep for the next pass, once it holds this one's changes."""
 
     def acknowledge(self, horizon: int) -> None:
         """Let the queue go: the store has committed that bookmark."""
+
+
+class Snapshot(Protocol):
+    """The whole source at one instant, which is fixed when it is opened. One thread at a time uses it."""
+
+    def with_work(self, tables: Sequence[Watched]) -> set[str]:
+        """The tables that may differ from what the store held at their bookmarks.
+
+        It takes no lock, and the same few statements however many tables there are.
+        """
+
+    def table(self, spec: Spec, bookmark: str) -> TableSnapshot:
+        """Open one table at a time. If that or a read of it fails, the others can still be opened."""
+
+    def close(self) -> None: ...
 
 
 class Source(Protocol):
@@ -68,14 +104,16 @@ class Source(Protocol):
     def install(self, spec: Spec, store_id: str) -> None:
         """Install or repair a table's capture, unless it is sound."""
 
+    def repair(self, spec: Spec, store_id: str) -> None:
+        """Install capture again while serving. It does nothing if a migration seems to be under way."""
+
     def uninstall(self, keep: Collection[str] = ()) -> int:
         """Remove the capture of all other tables, and with the last of them everything else. Returns how many."""
 
     def pulse(self) -> object:
         """A value that is the same as before only if nothing has been committed since."""
 
-    def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> Snapshot:
-        """Repairs capture first, if need be."""
+    def snapshot(self, store_id: str) -> Snapshot: ...
 
     def backlog(self, spec: Spec, bookmark: str) -> int:
         """How many entries of the queue are waiting."""

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from gapless.config.spec import ColumnType, Layout, Spec, lay_out, require_columns
@@ -111,6 +112,7 @@ def bad_condition(spec: Spec, reason: str) -> ConfigError:
     )
 
 
+@cache
 def capture_name(table: str) -> str:
     """What a table's queue and triggers are named after: short, plain and its own."""
     return f"{re.sub(r'[^a-z0-9]+', '_', table.lower())[:24]}_{hashlib.sha256(table.encode()).hexdigest()[:8]}"

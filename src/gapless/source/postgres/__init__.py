@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +11,11 @@ import psycopg
 from gapless.config.spec import Layout, Spec
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, is_idle, translating
-from gapless.errors import TryAgainError
-from gapless.source.interface import RejectedChangeError
+from gapless.errors import GaplessError
+from gapless.source.interface import CaptureBrokenError, RejectedChangeError, SnapshotOutdatedError, Watched
 from gapless.source.plan import Plan, Relation, bad_condition, make_plan
 from gapless.source.postgres import capture, catalog, rendering
-from gapless.source.postgres.snapshot import Bookmark, Pools, PostgresSnapshot
+from gapless.source.postgres.snapshot import Bookmark, Pools, PostgresTableSnapshot
 from gapless.source.postgres.updating import update_row
 
 _BEGIN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '100ms';" + rendering.SETTINGS
@@ -28,12 +28,19 @@ class _Known(NamedTuple):
     fingerprint: str
 
 
+class _Memory(NamedTuple):
+    """What outlasts a snapshot, for each table."""
+
+    known: dict[str, _Known]
+    unacknowledged: dict[str, tuple[int, float]]  # the token that the source has yet to be told, and since when
+
+
 class PostgresSource:
     local = False
 
     def __init__(self, url: str) -> None:
         self._pools = Pools(*(Pool(partial(connect, url), is_idle, size) for size in (6, 4)))
-        self._known: dict[str, _Known] = {}
+        self._memory = _Memory({}, {})
 
     @contextmanager
     def _connection(self, pool: Pool[Connection] | None = None) -> Iterator[Connection]:
@@ -76,38 +83,13 @@ class PostgresSource:
         with self._connection() as db:
             return db.execute("SELECT pg_current_snapshot()::text, pg_postmaster_start_time()::text").fetchone()
 
-    def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> PostgresSnapshot:
-        before = Bookmark.parse(bookmark)
-        for pause in (0.005, 0.02, 0.1, 0.4, None):
-            snapshot = self._snapshot(spec, before, store_id)
-            if not spec.polled and snapshot.reader != store_id:
-                snapshot.close()
-                raise capture.another_store()
-            # One token behind: another worker's pass has committed, and is about to say so. Failing that, rescan.
-            if pause is None or not snapshot.token == before.previous != before.token:
-                break
-            snapshot.close()
-            time.sleep(pause)
-        return snapshot
+    def snapshot(self, store_id: str) -> "PostgresSnapshot":
+        with ExitStack() as stack:
+            db = stack.enter_context(self._reading(self._pools.readers))
+            db.execute("SELECT")  # the first query fixes the instant
+            return PostgresSnapshot(db, self._pools, self._memory, store_id, stack.pop_all())
 
-    def _snapshot(self, spec: Spec, before: Bookmark, store_id: str) -> PostgresSnapshot:
-        for _ in range(4):
-            known = self._known.get(spec.table)
-            if known and known.plan.spec == spec:
-                with ExitStack() as stack:
-                    db = stack.enter_context(self._reading(self._pools.readers))
-                    if _lock(db, known.plan) and _fingerprint(db, known.plan) == known.fingerprint:
-                        return PostgresSnapshot(db, self._pools, *known, before, stack)
-            self._learn(spec, store_id)
-        raise TryAgainError(f"Table {spec.table!r} keeps changing its shape; a migration may be under way.")
-
-    def _learn(self, spec: Spec, store_id: str) -> None:
-        self._known.pop(spec.table, None)
-        with self._reading() as db:
-            plan = _plan(db, spec)
-            if spec.polled or capture.is_sound(db, plan):
-                self._known[spec.table] = _Known(plan, _fingerprint(db, plan))
-                return
+    def repair(self, spec: Spec, store_id: str) -> None:
         self.install(spec, store_id)
 
     def backlog(self, spec: Spec, bookmark: str) -> int:
@@ -148,15 +130,85 @@ def _plan(db: Connection, spec: Spec) -> Plan:
     return plan
 
 
-def _lock(db: Connection, plan: Plan) -> bool:
-    """Lock before the first query: to an older snapshot, a truncated and refilled table looks empty."""
+class PostgresSnapshot:
+    def __init__(self, db: Connection, pools: Pools, memory: _Memory, store_id: str, release: ExitStack) -> None:
+        self._db = db
+        self._pools = pools
+        self._memory = memory
+        self._store_id = store_id
+        self._release = release
+
+    def with_work(self, tables: Sequence[Watched]) -> set[str]:
+        return {table.spec.table for table in tables if self._has_work(table)}
+
+    def _has_work(self, watched: Watched) -> bool:
+        try:
+            with closing(self.table(*watched)) as table:
+                return table.queued or table.whole
+        except GaplessError:
+            return True
+
+    def table(self, spec: Spec, bookmark: str) -> PostgresTableSnapshot:
+        before = Bookmark.parse(bookmark)
+        with translating("the source"), ExitStack() as stack:
+            self._db.execute("SAVEPOINT gapless")
+            stack.callback(self._leave_table)
+            known = self._plan(spec)
+            _lock(self._db, known.plan)
+            table = PostgresTableSnapshot(self._db, self._pools, *known, before, stack)
+        with ExitStack() as stack:
+            stack.callback(table.close)
+            if not spec.polled and table.reader != self._store_id:
+                raise capture.another_store()
+            if table.token == before.previous != before.token:
+                self._await_acknowledgement(spec.table, before.token)
+            stack.pop_all()
+        return table
+
+    def _leave_table(self) -> None:
+        with suppress(psycopg.Error):  # the next statement reports a lost connection
+            self._db.execute("ROLLBACK TO gapless; RELEASE gapless")
+
+    def _await_acknowledgement(self, table: str, token: int) -> None:
+        """Another worker's pass has committed, and is about to tell the source. Failing that, we rescan."""
+        awaited, since = self._memory.unacknowledged.get(table, (0, 0))
+        if awaited != token:
+            self._memory.unacknowledged[table] = token, (since := time.monotonic())
+        if time.monotonic() - since < 0.3:
+            raise SnapshotOutdatedError(table)
+
+    def _plan(self, spec: Spec) -> _Known:
+        known = self._memory.known.get(spec.table)
+        if not (known and known.plan.spec == spec and _fingerprint(self._db, known.plan) == known.fingerprint):
+            plan = _plan(self._db, spec)
+            if not (spec.polled or capture.is_sound(self._db, plan)):
+                raise CaptureBrokenError(spec.table)
+            known = self._memory.known[spec.table] = _Known(plan, _fingerprint(self._db, plan))
+        return known
+
+    def close(self) -> None:
+        self._release.close()
+
+
+def _lock(db: Connection, plan: Plan) -> None:
+    """To a snapshot that is older than its lock, a table that was truncated and refilled looks empty."""
     names = [tap.relation.sql for tap in plan.taps if catalog.native(tap.relation).lockable]
+    if not names:
+        return
     try:
-        if names:
-            db.execute(f"LOCK TABLE {', '.join(names)} IN ACCESS SHARE MODE")
+        db.execute(f"LOCK TABLE {', '.join(names)} IN ACCESS SHARE MODE")
     except (psycopg.errors.UndefinedTable, psycopg.errors.InvalidSchemaName, psycopg.errors.WrongObjectType):
-        return False
-    return True
+        raise SnapshotOutdatedError(plan.spec.table) from None
+    # pg_relation_filenode gives the present storage, and pg_class that of the snapshot.
+    rewritten = db.execute(
+        "WITH RECURSIVE family (oid) AS (SELECT unnest($1::oid[])"
+        " UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)"
+        " SELECT FROM pg_class JOIN family USING (oid)"
+        " WHERE relfilenode <> coalesce(pg_relation_filenode(oid), 0)",
+        ([catalog.native(tap.relation).oid for tap in plan.taps],),
+    )
+    if rewritten.rowcount:
+        raise SnapshotOutdatedError(plan.spec.table)
 
 
 def _fingerprint(db: Connection, plan: Plan) -> str:

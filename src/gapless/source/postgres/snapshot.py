@@ -34,7 +34,7 @@ class Pools(NamedTuple):
     brief: Pool[Connection]  # everything else, which therefore never waits for a rescan
 
 
-class PostgresSnapshot:
+class PostgresTableSnapshot:
     def __init__(
         self, db: Connection, pools: Pools, plan: Plan, fingerprint: str, before: Bookmark, release: ExitStack
     ) -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,9 @@ import apsw
 from gapless.config.spec import Layout, Spec
 from gapless.db import quote
 from gapless.db.sqlite import File, connect, transaction
-from gapless.errors import ConfigError, TryAgainError
+from gapless.errors import ConfigError
 from gapless.source.interface import RejectedChangeError
-from gapless.source.plan import Plan, Relation, bad_condition, make_plan
+from gapless.source.plan import Plan, Relation
 from gapless.source.sqlite import capture, catalog, rendering
 from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
 
@@ -53,7 +53,7 @@ class SqliteSource:
 
     def describe(self, spec: Spec) -> Layout:
         with self._file.connection() as db, transaction(db):
-            return _plan(db, spec).layout
+            return catalog.plan(db, spec).layout
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Any number of stores can read a ring."""
@@ -61,12 +61,12 @@ class SqliteSource:
     def install(self, spec: Spec, store_id: str) -> None:
         with self._file.connection() as db:
             with transaction(db):
-                if capture.is_sound(db, _plan(db, spec)):
+                if capture.is_sound(db, catalog.plan(db, spec)):
                     return
             if db.pragma("journal_mode", "wal") != "wal":  # in any other mode, our reads would block the application
                 raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
             with transaction(db, write=True):
-                if not capture.is_sound(db, plan := _plan(db, spec)):
+                if not capture.is_sound(db, plan := catalog.plan(db, spec)):
                     capture.install(db, plan)
                 self._left_at = db.pragma("schema_version")
 
@@ -80,19 +80,12 @@ class SqliteSource:
                 self._pulsed = db, uuid4().hex
             return self._pulsed[1], db.execute("PRAGMA data_version").get
 
-    def snapshot(self, spec: Spec, bookmark: str, store_id: str) -> SqliteSnapshot:
-        for _ in range(4):
-            with ExitStack() as stack:
-                db = stack.enter_context(self._file.connection())
-                stack.enter_context(transaction(db))
-                plan = _plan(db, spec)
-                if spec.polled or capture.is_sound(db, plan):
-                    snapshot = SqliteSnapshot(db, plan, self._file.inode(), bookmark, release := ExitStack())
-                    release.push(stack.pop_all())
-                    return snapshot
-            if self._is_calm():
-                self.install(spec, store_id)
-        raise TryAgainError(f"Table {spec.table!r} has lost its triggers, and a migration seems to be under way.")
+    def snapshot(self, store_id: str) -> SqliteSnapshot:
+        return SqliteSnapshot(self._file)
+
+    def repair(self, spec: Spec, store_id: str) -> None:
+        if self._is_calm():
+            self.install(spec, store_id)
 
     def _is_calm(self) -> bool:
         """Wait to see whether a migration is still running.
@@ -118,23 +111,13 @@ class SqliteSource:
         with self._file.connection() as db:
             try:
                 with transaction(db, write=True):
-                    return _update(db, _plan(db, spec), list(map(_bindable, key)), owner, values)
+                    return _update(db, catalog.plan(db, spec), list(map(_bindable, key)), owner, values)
             except (apsw.ConstraintError, apsw.MismatchError, apsw.TooBigError, OverflowError):
                 raise RejectedChangeError from None
 
     def close(self) -> None:
         self._file.close()
         self._pulse.close()
-
-
-def _plan(db: apsw.Connection, spec: Spec) -> Plan:
-    plan = make_plan(spec, partial(catalog.describe, db))
-    if spec.deleted_when is not None:
-        try:
-            db.execute(f"SELECT 1 FROM {plan.live} LIMIT 0")
-        except (apsw.SQLError, apsw.BindingsError) as error:
-            raise bad_condition(spec, str(error)) from None
-    return plan
 
 
 def _update(

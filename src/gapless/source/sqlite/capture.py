@@ -4,7 +4,7 @@ The queue is a ring that trims itself, so the server only reads. Each entry has 
 is no longer there with its tag, the ring has overflowed or the file was restored.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import apsw
 
@@ -56,6 +56,19 @@ def is_sound(db: apsw.Connection, plan: Plan) -> bool:
         and db.pragma("journal_mode") == "wal"
         and db.execute(f"SELECT max(seq) FROM {queue}").get is not None
     )
+
+
+def last_entries(db: apsw.Connection, tables: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """The number and tag of the last entry in each table's queue. Nothing, if the queues cannot be trusted."""
+    if not tables or db.pragma("journal_mode") != "wal":
+        return {}
+    # VALUES takes any number of rows, where UNION ALL stops at 500.
+    last = "(SELECT {} FROM {} ORDER BY seq DESC LIMIT 1)"
+    rows = (f"({last.format('seq', queue)}, {last.format('tag', queue)})" for queue in map(queue_name, tables))
+    try:
+        return dict(zip(tables, db.execute(f"VALUES {', '.join(rows)}"), strict=True))
+    except apsw.SQLError:  # a queue is missing
+        return {}
 
 
 def install(db: apsw.Connection, plan: Plan) -> None:

@@ -1,13 +1,14 @@
 """What a SQLite database says about its tables."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import apsw
 
-from gapless.config.spec import ColumnType
+from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
-from gapless.source.plan import Plan, Relation
+from gapless.source.plan import Plan, Relation, bad_condition, make_plan
 
 # In the order of SQLite's own rules of affinity. A type is only what the column tends to hold.
 _TYPES: list[tuple[str, ColumnType]] = [
@@ -87,3 +88,13 @@ def can_evict(db: apsw.Connection, plan: Plan) -> bool:
             (plan.spec.table,),
         ).get
     )
+
+
+def plan(db: apsw.Connection, spec: Spec) -> Plan:
+    made = make_plan(spec, partial(describe, db))
+    if spec.deleted_when is not None:
+        try:
+            db.execute(f"SELECT 1 FROM {made.live} LIMIT 0")
+        except (apsw.SQLError, apsw.BindingsError) as error:
+            raise bad_condition(spec, str(error)) from None
+    return made

@@ -1,4 +1,4 @@
-"""A SQLite table and its queue, read in one transaction."""
+"""A SQLite file, its tables and their queues, read in one transaction."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 import apsw
 import msgspec
 
-from gapless.config.spec import Column
+from gapless.config.spec import Column, Spec
 from gapless.db import quote
-from gapless.db.sqlite import translating
-from gapless.source.interface import Batch
+from gapless.db.sqlite import File, transaction, translating
+from gapless.source.interface import Batch, CaptureBrokenError, Watched
 from gapless.source.plan import Plan
 from gapless.source.sqlite import capture, catalog, rendering
 
@@ -25,16 +25,46 @@ class Bookmark(msgspec.Struct):
 
 
 class SqliteSnapshot:
+    def __init__(self, file: File) -> None:
+        with ExitStack() as stack:
+            self._db = stack.enter_context(file.connection())
+            stack.enter_context(transaction(self._db))
+            # This first read fixes the instant.
+            self._fingerprint = f"{file.inode()}:{self._db.pragma('schema_version')}"
+            self._release = stack.pop_all()
+        self._file = file
+
+    def with_work(self, tables: Sequence[Watched]) -> set[str]:
+        bookmarks = {table.spec.table: Bookmark.parse(table.bookmark) for table in tables}
+        # After a change to the schema, a queue may not even exist.
+        intact = [name for name, bookmark in bookmarks.items() if bookmark.fingerprint == self._fingerprint]
+        with self._file.translating():
+            last_entries = capture.last_entries(self._db, intact)
+        idle = {name for name, last in last_entries.items() if last == (bookmarks[name].seq, bookmarks[name].tag)}
+        return bookmarks.keys() - idle
+
+    def table(self, spec: Spec, bookmark: str) -> "SqliteTableSnapshot":
+        with self._file.translating():
+            plan = catalog.plan(self._db, spec)
+            if not (spec.polled or capture.is_sound(self._db, plan)):
+                raise CaptureBrokenError(spec.table)
+            return SqliteTableSnapshot(self._db, plan, self._fingerprint, bookmark)
+
+    def close(self) -> None:
+        self._release.close()
+
+
+class SqliteTableSnapshot:
     ahead = 0  # we leave nothing in the source, so a restored store takes `gapless expire`
 
-    def __init__(self, db: apsw.Connection, plan: Plan, inode: int, bookmark: str, release: ExitStack) -> None:
+    def __init__(self, db: apsw.Connection, plan: Plan, fingerprint: str, bookmark: str) -> None:
         self._db = db
         self._plan = plan
-        self._release = release
+        self._release = ExitStack()
         self._queue = capture.queue_name(plan.spec.table)
         self.layout = plan.layout
         self._before = Bookmark.parse(bookmark)
-        self._now = Bookmark(f"{inode}:{db.pragma('schema_version')}")
+        self._now = Bookmark(fingerprint)
         self.queued, self.whole = False, True
         if not plan.spec.polled:
             self._read_queue()
