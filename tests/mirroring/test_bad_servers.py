@@ -1,6 +1,8 @@
 """Servers and networks that misbehave."""
 
 import gzip
+import json
+import time
 
 import pytest
 
@@ -123,9 +125,47 @@ def test_nesting_is_limited(vendor, sqlite_copy, sync, depth):
         sync(sqlite_copy)
 
 
-@pytest.mark.parametrize("text", [b'"\\ud800"', b'"\xff"'])
-def test_text_that_is_not_unicode_is_refused_without_a_traceback(vendor, sqlite_copy, sync, text):
-    vendor.script += [Answer(b'{"data": [{"id": 7, "note": %s}], "has_more": false, "watermark": 1}' % text)] * 4
+def test_bytes_that_are_not_utf8_are_refused_without_a_traceback(vendor, sqlite_copy, sync):
+    vendor.script += [Answer(b'{"data": [{"id": 7, "note": "\xff"}], "has_more": false, "watermark": 1}')] * 4
 
     with pytest.raises(GaplessError, match=r"'note' cannot be stored.*id=7|broken JSON"):
+        sync(sqlite_copy)
+
+
+def test_half_an_emoji_is_copied_as_the_replacement_character(vendor, copy, sync):
+    sent = r'"\ud83d, \uDE00, \ud83d\ud83d\ude00, \\ud83d, \\\ud83d"'
+    kept = "\ufffd, \ufffd, \ufffd\U0001f600, \\ud83d, \\\ufffd"
+    vendor.put({"id": 1, "note": exactly(sent), "doc": exactly(f"{{{sent}: [{sent}]}}")})
+
+    sync(copy)
+
+    [(note, doc)] = copy.query("SELECT note, CAST(doc AS text) FROM items")
+    assert (note, json.loads(doc)) == (kept, {kept: [kept]})
+
+
+@pytest.fixture
+def far_from_utc():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "WEST+8")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    "date", ["Sun Nov  6 08:49:37 2033", "Sunday, 06-Nov-33 08:49:37 GMT", "Sun, 06 Nov 2033 08:49:37 -0000"]
+)
+def test_every_form_of_date_is_utc_wherever_the_mirror_runs(vendor, sqlite_copy, sync, far_from_utc, date):
+    vendor.headers = {"Date": date}
+
+    sync(sqlite_copy, "position")
+
+    assert vendor.asked[-1].params["since"] == "2033-11-06T08:44:37Z"
+
+
+@pytest.mark.parametrize(("header", "seconds"), [("120.128", "121"), ("Sun Nov  6 09:49:37 2033", "3[56]..")])
+def test_retry_after_may_have_a_fraction_or_be_a_date(vendor, sqlite_copy, sync, far_from_utc, header, seconds):
+    vendor.script.append(Answer(b"", 429, {"Retry-After": header, "Date": "Sun, 06 Nov 2033 08:49:37 GMT"}))
+
+    with pytest.raises(TryAgainError, match=f"Try again in {seconds} seconds"):
         sync(sqlite_copy)

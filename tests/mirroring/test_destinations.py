@@ -173,6 +173,15 @@ def test_large_ids_and_long_decimals_are_exact(vendor, copy, sync):
     assert found == {id_: Decimal(amount) for id_, amount in amounts.items()}
 
 
+def test_a_float_stays_a_float_however_it_is_printed(vendor, copy, sync):
+    spellings = ["0.5", "9.999999999999999e+22", "1e23", "-1.9999999999999998E23", "4.9e-324"]
+    for number, spelling in enumerate(spellings):
+        vendor.put({"id": number, "ratio": exactly(spelling)})
+        sync(copy)
+
+    assert repr(copy.query("SELECT ratio FROM items ORDER BY id")) == repr([(float(text),) for text in spellings])
+
+
 def test_awkward_names_each_get_a_column(vendor, copy, sync):
     fields = ["name", "Name", 'say "hi"', "50% $1 ?", "select", "xmin", "_gapless_step", "", "é" * 40, "é" * 41]
     table = 'odd "table"; --'

@@ -2,12 +2,15 @@
 
 import hashlib
 import logging
+import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 import msgspec
@@ -21,6 +24,9 @@ RESPONSE_SECONDS = 600.0
 ATTEMPTS = 4
 _MAX_REDIRECTS = 5
 _LONGEST_IMPATIENT_WAIT = 60
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# An escaped backslash and a whole pair are matched too, so that no part of them is mistaken for a lone half.
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<lone>\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,12 @@ class Refusal(GaplessError):
         self.status, self.text = status, text
 
 
-class _Hiccup(Exception):
+class _Budget(NamedTuple):
+    remaining: float  # requests
+    reset: float  # Unix seconds
+
+
+class _Transient(Exception):
     def __init__(self, reason: str, retry_after: float | None = None) -> None:
         self.reason, self.retry_after = reason, retry_after
 
@@ -77,7 +88,7 @@ class Client:
         self._secret = secret
         self._patient = patient
         self._skew = 0.0
-        self._budget: tuple[float, float] | None = None
+        self._budget: _Budget | None = None
         self.fingerprint = hashlib.sha256(f"gapless mirror {secret}".encode()).hexdigest()[:16]
         try:
             # Loading certificates is slow, and we never leave an http:// origin for one that has any.
@@ -107,8 +118,8 @@ class Client:
         """The decoded reply, after retrying whatever may pass. `wait` makes it a long poll."""
         try:
             return self._attempt(request, wait)
-        except _Hiccup as hiccup:
-            first: _Hiccup | None = hiccup
+        except _Transient as fault:
+            first: _Transient | None = fault
         import stamina  # only now: a run that goes well should not pay for the import
 
         try:
@@ -117,13 +128,13 @@ class Client:
                     if attempt.num == 1 and first:
                         raise first
                     reply = self._attempt(request, wait)
-        except _Hiccup as hiccup:
-            later = f"in {hiccup.retry_after:.0f} seconds" if hiccup.retry_after else "later"
-            raise TryAgainError(f"{shown(request.url)} {hiccup.reason}.", hint=f"Try again {later}.") from None
+        except _Transient as fault:
+            later = f"in {math.ceil(fault.retry_after)} seconds" if fault.retry_after else "later"
+            raise TryAgainError(f"{shown(request.url)} {fault.reason}.", hint=f"Try again {later}.") from None
         return reply
 
     def _backoff(self, error: BaseException) -> bool | float:
-        if not isinstance(error, _Hiccup):
+        if not isinstance(error, _Transient):
             return False
         if not error.retry_after:
             return True
@@ -142,7 +153,7 @@ class Client:
             if "CERTIFICATE_VERIFY_FAILED" in reason:
                 hint = "Name a private authority's certificate in SSL_CERT_FILE."
                 raise GaplessError(f"{shown(request.url)} cannot be trusted: {reason}.", hint) from None
-            raise _Hiccup(f"gave no complete answer: {reason}") from None
+            raise _Transient(f"gave no complete answer: {reason}") from None
         except httpx2.InvalidURL:
             raise GaplessError(f"{shown(self._home)} gave a path or cursor that makes no valid URL.") from None
         date = self._note_headers(response.headers)
@@ -171,13 +182,14 @@ class Client:
                     if len(body) > MAX_RESPONSE_BYTES:
                         raise GaplessError(f"{shown(url)} sent more than {MAX_RESPONSE_BYTES >> 20} MiB at once.")
                     if time.monotonic() > deadline:
-                        raise _Hiccup(f"took more than {RESPONSE_SECONDS:.0f} seconds over one answer")
+                        raise _Transient(f"took more than {RESPONSE_SECONDS:.0f} seconds over one answer")
                 return response, body
         raise GaplessError(f"{shown(url)} redirects without end.")
 
     def _note_headers(self, headers: httpx2.Headers) -> float | None:
         with suppress(KeyError, ValueError):
-            self._budget = int(headers["X-RateLimit-Remaining"]), int(headers["X-RateLimit-Reset"])
+            budget = _Budget(float(headers["X-RateLimit-Remaining"]), float(headers["X-RateLimit-Reset"]))
+            self._budget = budget if all(map(math.isfinite, budget)) else None
         date = _http_date(headers.get("Date", ""))
         if date is not None:
             self._skew = date - time.time()
@@ -187,9 +199,8 @@ class Client:
         status, text = response.status_code, self._scrub(body[:65536].decode(errors="replace"))
         said = f"answered {status} {httpx2.codes.get_reason_phrase(status)}{_explanation(text)}"
         if status in (408, 429) or status >= 500:
-            after = response.headers.get("Retry-After", "")
-            seconds = float(after) if after.isdecimal() else (_http_date(after) or 0) - self.now()
-            return _Hiccup(said, min(seconds, 86400) if seconds > 0 else None)
+            seconds = self._seconds_until(response.headers.get("Retry-After", ""))
+            return _Transient(said, min(seconds, 86400) if seconds > 0 else None)
         hints = {
             401: "Check the API key in GAPLESS_API_KEY.",
             403: "Check the API key in GAPLESS_API_KEY, and what it may read.",
@@ -197,21 +208,35 @@ class Client:
         }
         return Refusal(f"{shown(response.url)} {said}.", hints.get(status), status, text)
 
+    def _seconds_until(self, retry_after: str) -> float:
+        """The header holds a date or a number of seconds, which some servers give with a fraction."""
+        try:
+            return float(retry_after)
+        except ValueError:
+            return (_http_date(retry_after) or 0) - self.now()
+
     def _scrub(self, text: str) -> str:
         return text.replace(self._secret, "…") if len(self._secret) > 3 else text
 
 
 def _decode(request: Request, body: bytearray) -> Any:
     try:
-        return msgspec.json.decode(body, type=request.reply)
+        return msgspec.json.decode(_without_lone_surrogates(body), type=request.reply)
     except msgspec.ValidationError as error:
         hint = "Check the URL and the style."
         raise Refusal(f"{shown(request.url)} answered in an unexpected shape: {error}.", hint) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         what = "a web page" if body.lstrip().startswith(b"<") else "broken JSON"
-        raise _Hiccup(f"answered with {what} where JSON was expected") from None
+        raise _Transient(f"answered with {what} where JSON was expected") from None
     except RecursionError:
         raise GaplessError(f"{shown(request.url)} sent JSON nested more than {MAX_NESTING} deep.") from None
+
+
+def _without_lone_surrogates(body: bytearray) -> bytes | bytearray:
+    """JSON can spell half of an emoji, which no database can store as text. It becomes U+FFFD."""
+    if not _SURROGATE.search(body):
+        return body
+    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["lone"] else escape[0], body)
 
 
 def _explanation(text: str) -> str:
@@ -225,7 +250,8 @@ def _explanation(text: str) -> str:
 
 def _http_date(text: str) -> float | None:
     try:
-        return parsedate_to_datetime(text).timestamp()
+        moment = parsedate_to_datetime(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()  # the asctime form names no zone, and is UTC
     except (ValueError, OverflowError):
         return None
 

@@ -41,7 +41,12 @@ def _plain(kind: Any, array: bytes, values: list[Raw]) -> list[Any]:
 
 def is_float(digits: str) -> bool:
     """Whether a number survives the trip to a float and back."""
-    return Decimal(repr(float(digits))) == Decimal(digits)
+    number, nearest = Decimal(digits), float(digits)
+    if Decimal(repr(nearest)) == number:
+        return True
+    # Not every program prints a float in its fewest digits: PostgreSQL prints 1e23 as 9.999999999999999e+22.
+    length = len(number.as_tuple().digits)
+    return "e" in digits.lower() and length <= 17 and Decimal(f"{nearest:.{length - 1}e}") == number
 
 
 def _floats(array: bytes, values: list[Raw]) -> list[Any]:
