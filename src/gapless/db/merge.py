@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 from gapless.db import quote
 
-_UNPAIRED = "_gapless_unpaired"  # a temporary table
-
 
 class Changes(NamedTuple):
     added: int
@@ -69,14 +67,17 @@ class Merge:
             changeable=others,
         )
 
-    def by_content(self, table_row_id: str, stage_row_id: str) -> Differences:
-        """With no key, equal rows pair off. Each id is an expression that tells equal rows apart, such as `t.rowid`."""
+    def by_content(self, table_row_id: str, stage_row_id: str, scratch: str = "_gapless_unpaired") -> Differences:
+        """With no key, equal rows pair off, and those left over are noted in the temporary table `scratch`.
+
+        Each id is an expression that tells equal rows apart, such as `t.rowid`.
+        """
         values = ", ".join(f"c{number}" for number in range(len(self.columns)))
         held = ", ".join(column.in_table for column in self.columns)
         staged = ", ".join(column.in_stage for column in self.columns)
         # Within a group of equal rows, each side is numbered from 1. A row is unpaired if the other side has fewer.
         self.write(f"""
-            CREATE TEMP TABLE {_UNPAIRED} AS
+            CREATE TEMP TABLE {scratch} AS
             WITH both_sides (side, table_id, stage_id, {values}) AS (
                 SELECT 0, {table_row_id}, NULL, {held} FROM {self.table} AS t
                 UNION ALL
@@ -94,26 +95,34 @@ class Merge:
             WHERE CASE side WHEN 0 THEN place > in_stage ELSE place - in_table > in_table END
         """)
         return Differences(
-            extra=f"{table_row_id} IN (SELECT table_id FROM {_UNPAIRED})",
-            missing=f"{stage_row_id} IN (SELECT stage_id FROM {_UNPAIRED})",
-            scratch=_UNPAIRED,
+            extra=f"{table_row_id} IN (SELECT table_id FROM {scratch})",
+            missing=f"{stage_row_id} IN (SELECT stage_id FROM {scratch})",
+            scratch=scratch,
         )
 
     def apply(self, differences: Differences) -> Changes:
         """Deletes first and inserts last, so that a value in a unique column can pass from one row to another."""
-        removed = self.write(f"DELETE FROM {self.table} AS t WHERE {differences.extra}")
-        changed = reinserted = 0
-        if differences.changed:
-            pairs = f"{self.stage} AS s WHERE {differences.changed}"
-            if self.updates_in_place:
-                settings = ", ".join(f"{quote(c.name)} = s.{quote(c.staged_name)}" for c in differences.changeable)
-                changed = self.write(f"UPDATE {self.table} AS t SET {settings} FROM {pairs}")
-            else:
-                changed = reinserted = self.write(f"DELETE FROM {self.table} AS t USING {pairs}")
-        added = self.insert(differences.missing) - reinserted
+        removed = self.delete(differences.extra)
+        if self.updates_in_place or not differences.changed:
+            changed = self.update(differences)
+            added = self.insert(differences.missing)
+        else:
+            changed = self.write(f"DELETE FROM {self.table} AS t USING {self.stage} AS s WHERE {differences.changed}")
+            added = self.insert(differences.missing) - changed
         if differences.scratch:
             self.write(f"DROP TABLE {differences.scratch}")
         return Changes(added, changed, removed)
+
+    # The steps of `apply`, for a caller that must order them across several tables.
+
+    def delete(self, condition: str) -> int:
+        return self.write(f"DELETE FROM {self.table} AS t WHERE {condition}")
+
+    def update(self, differences: Differences) -> int:
+        if not differences.changed:
+            return 0
+        settings = ", ".join(f"{quote(c.name)} = s.{quote(c.staged_name)}" for c in differences.changeable)
+        return self.write(f"UPDATE {self.table} AS t SET {settings} FROM {self.stage} AS s WHERE {differences.changed}")
 
     def insert(self, condition: str = "1 = 1") -> int:
         """Copy the staged rows that meet a condition. An empty table needs nothing more."""
