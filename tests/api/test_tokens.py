@@ -8,6 +8,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from gapless.config import checks, read_config
 from support.site import eventually
 
 SECRET = "thirty-two bytes or more of shared secret"
@@ -51,7 +52,8 @@ def key_server():
             }
             self.send_response(200 if public else 502)
             self.end_headers()
-            self.wfile.write(json.dumps({"keys": [{**jwk, "kid": kid} for kid, jwk in public.items()]}).encode())
+            keys = [{**jwk, "kid": kid} if kid else jwk for kid, jwk in public.items()]
+            self.wfile.write(json.dumps({"keys": keys}).encode())
 
         def log_message(self, *_):
             pass
@@ -133,3 +135,67 @@ def test_a_key_server_that_hangs_delays_neither_keys_nor_tokens_whose_key_is_cac
         key_server.answering.set()
         assert [request.result() for request in stuck] == [503] * 12
     assert key_server.requests == 2
+
+
+def test_a_key_set_needs_no_kid_and_follows_a_rotation_without_one(sqlite_api, key_server):
+    api = sqlite_api
+    old, new = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    key_server.keys = {None: old}
+    post_office(api, f'jwks_url = "http://127.0.0.1:{key_server.server_port}/jwks.json"')
+
+    def status(key, kid=None):
+        return api.get("/mail", None, bearer(key, "ES256", kid)).status_code
+
+    assert [status(old), status(old, "named only by the token"), status(new)] == [200, 200, 401]
+    key_server.keys = {"other": old, None: new}
+
+    def rotated():
+        assert status(new) == 200
+
+    eventually(rotated)
+
+
+def test_a_token_from_an_issuer_whose_clock_is_ahead_works_but_never_outlives_its_expiry(sqlite_api):
+    post_office(sqlite_api, f'secret = "{SECRET}"')
+    now = time.time()
+    tokens = [bearer(nbf=now + 20, iat=now + 20), bearer(nbf=now + 300), bearer(exp=now - 2)]
+    assert [sqlite_api.get("/mail", None, token).status_code for token in tokens] == [200, 401, 401]
+
+
+@pytest.mark.parametrize(
+    ("url", "warned"),
+    [
+        ("http://login.example.com/jwks", True),
+        ("https://login.example.com/jwks", False),
+        ("http://localhost:9/jwks", False),
+        ("http://[::1]/jwks", False),
+    ],
+)
+def test_a_key_set_that_travels_unencrypted_is_warned_of(tmp_path, url, warned):
+    (tmp_path / "gapless.toml").write_text(f'source = "app.db"\n[auth.jwt]\naudience = "a"\njwks_url = "{url}"')
+    assert bool(list(checks.warnings(read_config(tmp_path / "gapless.toml")))) == warned
+
+
+def test_a_token_gets_the_scopes_that_both_it_and_the_settings_name_and_their_rate_limit(sqlite_api):
+    api = sqlite_api
+    post_office(api, f'secret = "{SECRET}"\nscope_claim = "access.scope"\nrate_limit = 77')
+
+    def status(scope):
+        return api.get("/mail", None, bearer(access={"scope": scope})).status_code
+
+    assert [status("profile mail:read"), status(["mail:read"])] == [200, 200]
+    assert [status(scope) for scope in ("plans:read", "*:read", None, 7, [["mail:read"]])] == [403] * 5
+    assert api.get("/mail", None, bearer()).headers["X-RateLimit-Limit"] == "77"
+
+
+def test_a_claim_with_dots_in_its_name_wins_over_a_path(sqlite_api):
+    api = sqlite_api
+    post_office(api, f'secret = "{SECRET}"')
+    api.serve(SETTINGS.format(method=f'secret = "{SECRET}"').replace('"uid"', '"app.uid"'))
+
+    def ids(**claims):
+        return [row["id"] for row in api.get("/mail", None, bearer(**claims)).json()["data"]]
+
+    assert ids(app={"uid": 7}) == [1, 3]
+    assert ids(app={"uid": 7}, **{"app.uid": 8}) == [2]
+    assert api.get("/mail", None, bearer(app="uid")).status_code == 403

@@ -7,16 +7,16 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from gapless.access.permissions import Way, readable, scope_for
+from gapless.access.permissions import READ_ALL, Way, readable, scope_for
 from gapless.config import Config
 from gapless.config.checks import check_scopes
+from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.syncs import key_audience
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 
 PREFIX = "gl_"
-DEFAULT_RATE_LIMIT = 2500
 
 
 def digest(secret: str) -> bytes:
@@ -27,7 +27,7 @@ def digest(secret: str) -> bytes:
 def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
     """What is probably a mistake, though the key or the configuration may be about to change."""
     tables = config.tables.values()
-    scopes = {scope for table in tables for way in get_args(Way) if (scope := scope_for(table, way))}
+    scopes = {READ_ALL} | {scope for table in tables for way in get_args(Way) if (scope := scope_for(table, way))}
     categories = {table.category for table in tables if table.category}
     for kind, given, known in (("scope", key.scopes, scopes), ("category", key.categories, categories)):
         for name in sorted(set(given) - known):

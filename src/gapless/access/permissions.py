@@ -8,6 +8,8 @@ from gapless.store.model import ApiKey
 Way = Literal["tables", "watermark", "position", "patch"]
 Denial = Literal["grant", "owner"]
 
+READ_ALL = "*:read"  # the scope that reads every row feed
+
 
 def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
     """Why a key may not use a table in this way, or None if it may."""
@@ -25,11 +27,15 @@ def scope_for(table: Table, way: Way) -> str | None:
     return f"{feed.name}:{'write' if way == 'patch' else 'read'}" if feed else None
 
 
+def has_scope(held: list[str], scope: str) -> bool:
+    return scope in held or (READ_ALL in held and scope.endswith(":read"))
+
+
 def _granted(key: ApiKey, name: str, table: Table, way: Way) -> bool:
     if way == "tables":
         return key.raw or (table.category is not None and (table.category in key.categories or name in key.tables))
     scope = scope_for(table, way)
-    return scope is not None and (scope in key.scopes or (key.raw and way != "patch"))
+    return scope is not None and (has_scope(key.scopes, scope) or (key.raw and way != "patch"))
 
 
 def owner_of(key: ApiKey, table: Table) -> bytes | None:

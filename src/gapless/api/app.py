@@ -16,7 +16,7 @@ from gapless.api.request.errors import unavailable
 from gapless.api.request.pipeline import Pipeline, new_request_id, route_path
 from gapless.api.request.routes import Routes
 from gapless.api.request.service import Service
-from gapless.config import Config, read_config
+from gapless.config import Config, checks, read_config
 from gapless.errors import GaplessError
 from gapless.sequencer import Sequencer
 from gapless.site import Site
@@ -49,6 +49,8 @@ def _prepared(config: Config) -> Sequencer:
 
 class Application:
     def __init__(self, config: Config, open_sequencer: Callable[[], Sequencer]) -> None:
+        for warning in checks.warnings(config):
+            log.warning("%s", warning)
         self._open_sequencer = open_sequencer
         self._routes = Routes(config)
         self._pipeline: Pipeline | None = None

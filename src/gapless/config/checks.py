@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from gapless.config.model import Config, Jwt, Table
@@ -21,11 +22,32 @@ def check(config: Config) -> None:
     _check_paths(config)
     if config.auth.jwt:
         _check_jwt(config.auth.jwt)
+    if (url := config.api.public_url) is not None and (not _is_web_url(url) or re.search(r"[?#@\s]", url)):
+        raise ConfigError(
+            "The `public_url` in [api] is not a plain web address.", 'Write it like "https://api.example.com/sync".'
+        )
     for origin in config.cors_origins:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
             raise ConfigError(
                 f"{origin!r} in cors_origins is not an origin.", hint='Write it like "https://app.example.com".'
             )
+
+
+def warnings(config: Config) -> Iterator[str]:
+    """Settings that work, and are probably a mistake."""
+    url = urlsplit(config.auth.jwt.jwks_url or "") if config.auth.jwt else None
+    if url and url.scheme == "http" and not _is_loopback(url.hostname or ""):
+        yield (
+            "The `jwks_url` in [auth.jwt] is not https://, so whoever can alter that traffic can make valid tokens. "
+            "Use https://."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _check_table(name: str, table: Table) -> None:

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct, field
 
 from gapless.errors import ConfigError, nearest
 
+DEFAULT_RATE_LIMIT, MAX_RATE_LIMIT = 2500, 10**15 - 1  # requests an hour
+
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -76,10 +78,22 @@ class Jwt(Struct, kw_only=True):
     issuer: str | None = None
     owners: dict[str, str] = {}
     scopes: list[str] = []
+    scope_claim: Annotated[str, Meta(min_length=1)] | None = None
+    rate_limit: Annotated[int, Meta(ge=1, le=MAX_RATE_LIMIT)] = DEFAULT_RATE_LIMIT
 
 
 class Auth(Struct, kw_only=True):
     jwt: Jwt | None = None
+
+
+class Api(Struct, kw_only=True):
+    title: Annotated[str, Meta(min_length=1)] = "Gapless"
+    description: str | None = None
+    public_url: str | None = None
+
+
+class Webhooks(Struct, kw_only=True):
+    allow_private: bool = False
 
 
 class Config(Struct, kw_only=True):
@@ -88,6 +102,8 @@ class Config(Struct, kw_only=True):
     snapshot_ttl: Duration = Duration(3600)
     cors_origins: list[str] = []
     auth: Auth = field(default_factory=Auth)
+    api: Api = field(default_factory=Api)
+    webhooks: Webhooks = field(default_factory=Webhooks)
     tables: dict[str, Table] = {}
 
     def select(self, names: Sequence[str]) -> list[str]:
