@@ -30,6 +30,11 @@ class Pool(Generic[C]):
         self._idle: list[C] = []
         self._era = 0
 
+    @property
+    def idle(self) -> int:
+        """How many connections are open and not lent."""
+        return len(self._idle)
+
     @contextmanager
     def connection(self) -> Iterator[C]:
         if not self._slots.acquire(timeout=self._wait):

@@ -1,5 +1,6 @@
 """Connecting to SQLite."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,12 @@ from gapless.errors import GaplessError, TryAgainError
 
 _ROWS_PER_STATEMENT = (250, 50, 10, 1)
 _MOST_VALUES = 2500
+
+
+class DamagedFileError(GaplessError):
+    def __init__(self, what: str, reason: object) -> None:
+        super().__init__(f"Cannot use {what}: {reason}.", hint="If it is the right file, restore it from a backup.")
+        self.what = what
 
 
 def connect(path: str | Path, *, create: bool = False, wait: float = 5) -> apsw.Connection:
@@ -68,8 +75,10 @@ def translate(error: apsw.Error | OSError, what: str) -> GaplessError:
     """Our error for the driver's. `what` names the database, as in "the source app.db"."""
     if isinstance(error, apsw.BusyError | apsw.LockedError):
         return TryAgainError(f"Another process has locked {what}.", hint="Try again when it has finished.")
-    if isinstance(error, apsw.FullError):
+    if isinstance(error, apsw.FullError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
         return TryAgainError(f"The disk that holds {what} is full.", hint="Free some space; nothing was lost.")
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+        return DamagedFileError(what, error)
     if isinstance(error, apsw.IOError | apsw.CantOpenError | apsw.ReadOnlyError | OSError):
         return GaplessError(f"Cannot use {what}: {error}.", hint="Check its path, permissions and free disk space.")
     return GaplessError(f"Cannot use {what}: {error}.")
@@ -88,9 +97,13 @@ class File:
 
     def __init__(self, path: Path, what: str, open_: Callable[[Path], apsw.Connection], size: int = 8) -> None:
         self.path = path
-        self._what = what
+        self.what = what
         self._pool = Pool(lambda: open_(path), is_idle, size)
         self._inode = 0
+
+    @property
+    def idle(self) -> int:
+        return self._pool.idle
 
     def inode(self) -> int:
         try:
@@ -113,7 +126,7 @@ class File:
         except apsw.Error as error:
             if not isinstance(error, apsw.BusyError):
                 self.close()
-            raise translate(error, self._what) from error
+            raise translate(error, self.what) from error
 
     def close(self) -> None:
         self._pool.close()

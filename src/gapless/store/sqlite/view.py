@@ -18,7 +18,10 @@ _decode_state = msgspec.json.Decoder(State).decode
 
 
 def read_state(db: apsw.Connection) -> State:
-    return _decode_state(db.execute("SELECT state FROM state").get)
+    try:
+        return _decode_state(db.execute("SELECT json FROM state").get or b"")
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise apsw.CorruptError(f"its state cannot be read ({error})") from error
 
 
 class SqliteView:

@@ -102,7 +102,7 @@ class SqliteWriter:
         self._db.execute("DELETE FROM versions; DELETE FROM owners")
 
     def save(self, state: State) -> None:
-        self._db.execute("UPDATE state SET state = ?", (msgspec.json.encode(state),))
+        self._db.execute("UPDATE state SET json = ?", (msgspec.json.encode(state),))
 
 
 def _json(stamps: Sequence[int]) -> str:

@@ -1,0 +1,37 @@
+"""Tells whether a table's file is damaged."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+
+import apsw
+import msgspec
+
+from gapless.db.sqlite import connect, transaction
+from gapless.store.sqlite.files import PAGE_SIZE
+
+
+def size_of(path: Path | str) -> int:
+    with suppress(FileNotFoundError):
+        return Path(path).stat().st_size
+    return 0
+
+
+def check_length(db: apsw.Connection, path: Path) -> None:
+    """Raise if the file was cut short. SQLite would read the missing bytes as zeros, and does not always notice."""
+    needed = db.execute("PRAGMA page_count").get * PAGE_SIZE
+    # Pages move from the log to the file, so the file is measured last.
+    if size_of(path) < needed and size_of(f"{path}-wal") + size_of(path) < needed:
+        raise apsw.CorruptError("it has been cut short")
+
+
+def is_damaged(path: Path) -> bool:
+    """It may read the whole file, so it is for confirming a suspicion."""
+    if not size_of(path):
+        return True
+    try:
+        with closing(connect(path)) as db, transaction(db):
+            check_length(db, path)
+            msgspec.json.decode(db.execute("SELECT * FROM state").get or b"")
+            return bool(db.execute("PRAGMA integrity_check(1)").get != "ok")
+    except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, msgspec.DecodeError, UnicodeDecodeError):
+        return True

@@ -1,0 +1,196 @@
+"""The file of each table: made at its first write, kept open while it is in use, and replaced if it is damaged."""
+
+import hashlib
+import logging
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeVar
+
+import apsw
+
+from gapless.clock import Clock
+from gapless.db.sqlite import DamagedFileError, File, transaction, translate
+from gapless.errors import TryAgainError
+from gapless.store.interface import PassRunningError
+from gapless.store.model import State
+from gapless.store.sqlite.damage import check_length, is_damaged, size_of
+from gapless.store.sqlite.files import LARGE_CACHE, PAGE_SIZE, SMALL_CACHE, WAIT, checked_format, migrate, store_file
+from gapless.store.sqlite.view import SqliteView
+from gapless.store.sqlite.writer import SqliteWriter
+
+log = logging.getLogger("gapless")
+
+# Idle connections, over all tables. Each holds up to three descriptors, and a common limit for a process is 1,024.
+MOST_IDLE = 64
+
+_LOST = "Its file in the store was damaged or missing. A running server reads it in again, and its clients start again."
+
+_Opened = TypeVar("_Opened")
+
+
+class TableFiles:
+    def __init__(self, folder: Path, catalog: File, clock: Clock) -> None:
+        self._folder = folder
+        self._catalog = catalog
+        self._clock = clock
+        self._files: dict[str, File] = {}
+        self._idle: dict[File, int] = {}  # how many connections each open file has, the least recently used first
+        self._guard = threading.Lock()
+        self._checking = threading.Lock()
+
+    def read(self, table: str) -> AbstractContextManager[SqliteView]:
+        if not self._file(table).inode() and not self._last_change(table):
+            return _never_written()
+        return self._transaction(table, _begin_read)
+
+    def write(self, table: str, wait: float) -> AbstractContextManager[SqliteWriter]:
+        return self._transaction(table, partial(_begin_write, table=table, wait=wait))
+
+    def _file(self, table: str) -> File:
+        if table not in self._files:
+            readable = re.sub(r"[^a-z0-9]+", "_", table.lower())[:40]
+            path = self._folder / f"table-{readable}-{hashlib.sha256(table.encode()).hexdigest()[:12]}.db"
+            self._files.setdefault(table, store_file(path, "table", create=False))
+        return self._files[table]
+
+    @contextmanager
+    def _transaction(self, table: str, begin: Callable[[File], AbstractContextManager[_Opened]]) -> Iterator[_Opened]:
+        file = self._file(table)
+        with ExitStack() as stack:
+            stack.callback(self._close_least_used, file)
+            if not size_of(file.path):
+                self._replace_if_damaged(table)
+            stack.enter_context(self._replacing_on_damage(table))
+            try:
+                opened = stack.enter_context(begin(file))
+            except DamagedFileError:  # the caller has seen nothing yet, so it can go on with the new file
+                self._replace_if_damaged(table)
+                opened = stack.enter_context(begin(file))
+            yield opened
+
+    @contextmanager
+    def _replacing_on_damage(self, table: str) -> Iterator[None]:
+        try:
+            yield
+        except DamagedFileError as error:
+            # The error may be about another database, which the caller used within this transaction.
+            if error.what == self._file(table).what and self._replace_if_damaged(table):
+                raise TryAgainError(f"Table {table!r}: {_LOST}") from error
+            raise
+
+    def _close_least_used(self, used: File) -> None:
+        unwanted = []
+        with self._guard:
+            self._idle.pop(used, None)
+            self._idle[used] = used.idle
+            while sum(self._idle.values()) > MOST_IDLE or len(self._idle) > MOST_IDLE:
+                unwanted.append(oldest := next(iter(self._idle)))
+                del self._idle[oldest]
+        # All of a file's connections go together: SQLite keeps a closed one's descriptor until the last has closed.
+        for file in unwanted:
+            file.close()
+
+    def _last_change(self, table: str) -> int:
+        """The last horizon that the table announced. It is kept in the catalog, so it outlives the table's file."""
+        with self._catalog.connection() as db:
+            return db.execute("SELECT upto FROM recorded WHERE table_name = ?", (table,)).get or 0
+
+    def _replace_if_damaged(self, table: str) -> bool:
+        """Put a new, empty file in the place of one that is damaged or missing. Returns whether it was."""
+        file = self._file(table)
+        inode = file.inode()
+        file.close()
+        with self._checking, file.translating():
+            if file.inode() != inode:  # another thread has seen to it
+                return True
+            if not is_damaged(file.path):
+                return False
+        with closing(_empty_database()) as db:
+            if horizon := self._last_change(table):
+                # With `born` set, reading it in again counts as an expiry, which refuses every earlier checkpoint.
+                SqliteWriter(db).save(State(born=1, horizon=horizon, clock=self._clock(), fault=_LOST))
+            replaced = self._put_in_place(file, db.serialize("main"), instead_of=inode)
+        if replaced and (inode or horizon):
+            log.warning("Table %r: %s", table, _LOST)
+        return True
+
+    def _put_in_place(self, file: File, image: bytes, instead_of: int) -> bool:
+        """A finished image takes one flush to write. Making the same file by SQL takes several."""
+        draft = self._folder / "draft"
+        # The catalog's lock lets one worker at a time do this, so that none removes another's new file.
+        with self._catalog.connection() as db, transaction(db, write=True):
+            if file.inode() != instead_of:
+                return False
+            try:
+                with draft.open("wb") as out:
+                    out.write(image[:18] + b"\2\2" + image[20:])  # these two bytes of the header mean WAL mode
+                    out.flush()
+                    os.fsync(out.fileno())
+                for suffix in ("", "-wal", "-shm"):
+                    Path(f"{file.path}{suffix}").unlink(missing_ok=True)
+                draft.rename(file.path)
+            except OSError as error:
+                raise translate(error, file.what) from error
+        return True
+
+    def close(self) -> None:
+        for file in list(self._files.values()):
+            file.close()
+
+
+@contextmanager
+def _never_written() -> Iterator[SqliteView]:
+    with closing(_empty_database()) as db:
+        yield SqliteView(db)
+
+
+@contextmanager
+def _begin_read(file: File) -> Iterator[SqliteView]:
+    with file.connection() as db, transaction(db):
+        _check(db, file)
+        yield SqliteView(db)
+
+
+@contextmanager
+def _begin_write(file: File, table: str, wait: float) -> Iterator[SqliteWriter]:
+    inode = file.inode()
+    with file.connection() as db, ExitStack() as stack:
+        db.pragma("cache_size", -LARGE_CACHE)
+        stack.callback(db.pragma, "cache_size", -SMALL_CACHE)
+        db.set_busy_timeout(int(wait * 1000))
+        try:
+            stack.enter_context(transaction(db, write=True))
+        except apsw.BusyError:
+            raise PassRunningError(table) from None
+        finally:
+            db.set_busy_timeout(int(WAIT * 1000))
+        _check(db, file)
+        yield SqliteWriter(db)
+        if file.inode() != inode:
+            raise TryAgainError(f"Cannot commit to {file.what}: it was replaced during the pass.")
+
+
+def _check(db: apsw.Connection, file: File) -> None:
+    """A connection stays open for long, and meanwhile its file may have been upgraded or damaged."""
+    checked_format(db, "table")
+    check_length(db, file.path)
+
+
+def _empty_database() -> apsw.Connection:
+    db = apsw.Connection(":memory:")
+    db.deserialize("main", _empty_image())
+    return db
+
+
+@cache
+def _empty_image() -> bytes:
+    with closing(apsw.Connection(":memory:")) as db:
+        db.pragma("page_size", PAGE_SIZE)
+        db.pragma("auto_vacuum", "INCREMENTAL")  # so that pruning can give space back
+        migrate(db, "table")
+        return db.serialize("main")
