@@ -6,6 +6,8 @@ from contextlib import closing
 
 import pytest
 
+from gapless import ConfigError
+
 SETTINGS = """
 [tables.orders]
 owner_column = "shop"
@@ -128,3 +130,105 @@ def test_patches_that_wait_for_a_lock_hold_up_no_reader(api):
         assert api.read("/orders/1", key)["items"] == 1 and not any(request.done() for request in waiting)
         application.execute("ROLLBACK")
         assert {request.result().status_code for request in waiting} == {200}
+
+
+def test_a_key_that_may_only_write_reads_back_only_what_it_wrote(sqlite_api):
+    shop(sqlite_api)
+    key = sqlite_api.key(owners={"shop": "a"}, scopes=["orders:write"])
+    assert patch(sqlite_api, key, {}).json() == {"id": 1}
+    assert patch(sqlite_api, key, {"memo": "new"}).json() == {"id": 1, "memo": "new"}
+
+
+def test_a_foreign_key_to_another_owners_row_is_refused_like_one_to_no_row(api):
+    api.source.execute(
+        "CREATE TABLE vendors (id integer PRIMARY KEY, firm text)",
+        "CREATE TABLE contacts (id integer PRIMARY KEY, vendor_id integer REFERENCES vendors)",
+        "CREATE TABLE labels (id integer PRIMARY KEY, shop text)",
+        "CREATE TABLE users (id integer PRIMARY KEY)",
+        "CREATE TABLE countries (id integer PRIMARY KEY, shop text)",
+        "CREATE TABLE orders (id integer PRIMARY KEY, shop text, vendor integer REFERENCES vendors,"
+        " contact integer REFERENCES contacts, label integer REFERENCES labels, clerk integer REFERENCES users,"
+        " country integer REFERENCES countries, follows integer REFERENCES orders)",
+        *(f"INSERT INTO {table} VALUES (1, 'a'), (2, 'b'), (3, NULL)" for table in ("vendors", "labels", "countries")),
+        "INSERT INTO contacts VALUES (1, 1), (2, 2)",
+        "INSERT INTO users VALUES (1), (2)",
+        "INSERT INTO orders (id, shop) VALUES (1, 'a'), (2, 'b')",
+    )
+    api.serve("""
+        [tables.vendors]
+        owner_column = "firm"
+        owner = "shop"
+        [tables.contacts]
+        owner_column = "vendor_id.firm"
+        owner = "shop"
+        [tables.users]
+        owner_column = "id"
+        owner = "user"
+        [tables.countries]
+        shared = true
+        [tables.orders]
+        owner_column = "shop"
+        [tables.orders.watermark]
+        writable = ["vendor", "contact", "label", "clerk", "country", "follows"]
+    """)
+    key = api.key(owners={"shop": "a", "user": "1"}, scopes=WRITER["scopes"])
+    for field in ("vendor", "contact", "label", "clerk", "follows"):
+        theirs, missing, none, own = (patch(api, key, {field: value}) for value in (2, 99, None, 1))
+        assert (theirs.status_code, theirs.text) == (400, missing.text), field
+        assert (none.status_code, own.status_code) == (200, 200), field
+    assert [patch(api, key, {field: 3}).status_code for field in ("vendor", "label")] == [400, 200]
+    assert patch(api, key, {"country": 2}).status_code == 200
+
+    # A raw key may, and the owner may then send back what it read.
+    assert patch(api, api.key(raw=True, scopes=["orders:write"]), {"vendor": 2}).status_code == 200
+    assert patch(api, key, {"vendor": 2}).status_code == 200
+
+
+@pytest.mark.parametrize(("table", "column"), [("joined", "name"), ("orders", "double")])
+def test_a_column_that_the_database_cannot_write_is_refused_at_start(api, table, column):
+    api.source.execute(
+        "CREATE TABLE shops (id integer PRIMARY KEY, name text)",
+        "CREATE TABLE orders (id integer PRIMARY KEY, n integer, double integer GENERATED ALWAYS AS (n * 2) STORED)",
+        "CREATE VIEW joined AS SELECT orders.id, name FROM orders JOIN shops ON shops.id = n",
+    )
+    with pytest.raises(ConfigError, match=f"`writable` columns of table '{table}'"):
+        api.serve(f'[tables.{table}]\npk = ["id"]\npoll = "1h"\n[tables.{table}.watermark]\nwritable = ["{column}"]')
+
+
+def test_a_view_that_the_database_can_write_takes_a_patch(api):
+    api.source.execute(
+        "CREATE TABLE stock (id integer PRIMARY KEY, n integer)",
+        "INSERT INTO stock VALUES (1, 1)",
+        "CREATE VIEW orders AS SELECT * FROM stock",
+    )
+    if api.source.engine == "sqlite":
+        api.source.execute("CREATE TRIGGER w INSTEAD OF UPDATE ON orders BEGIN UPDATE stock SET n = new.n; END")
+    api.serve('[tables.orders]\npk = ["id"]\npoll = "1h"\n[tables.orders.watermark]\nwritable = ["n"]')
+    assert patch(api, api.key(raw=True, scopes=["orders:write"]), {"n": 2}).json()["n"] == 2
+
+
+@pytest.mark.parametrize("api", ["postgres"], indirect=True)
+def test_however_postgres_reports_a_bad_value_it_is_the_callers_fault(api):
+    api.source.execute(
+        "CREATE TABLE orders (id integer PRIMARY KEY, q tsquery, p jsonpath, r regclass, x xml, n integer)",
+        "INSERT INTO orders (id) VALUES (1)",
+        "CREATE FUNCTION guard() RETURNS trigger LANGUAGE plpgsql"
+        " AS $$ BEGIN ASSERT new.n <> 1; RAISE insufficient_privilege; END $$",
+        "CREATE TRIGGER guard BEFORE UPDATE OF n ON orders FOR EACH ROW EXECUTE FUNCTION guard()",
+    )
+    api.serve('[tables.orders.watermark]\nwritable = ["q", "p", "r", "x", "n"]')
+    key = api.key(raw=True, scopes=["orders:write"])
+    for body in ({"q": "a & & b"}, {"p": "$.["}, {"r": "nothing"}, {"r": "a.b.c"}, {"x": "<a"}, {"n": 1}, {"n": 2}):
+        assert patch(api, key, body).status_code == 400, body
+    assert patch(api, key, {"q": "a & b"}).json()["q"] == "'a' & 'b'"
+
+
+def test_a_value_that_a_sqlite_function_chokes_on_is_the_callers_fault(sqlite_api):
+    api = sqlite_api
+    api.source.execute(
+        "CREATE TABLE orders (id integer PRIMARY KEY, doc text)",
+        "CREATE INDEX by_kind ON orders (json_extract(doc, '$.kind'))",
+        "INSERT INTO orders VALUES (1, '{}')",
+    )
+    key = api.serve('[tables.orders.watermark]\nwritable = ["doc"]').key(scopes=["orders:write"])
+    assert patch(api, key, {"doc": "{"}).status_code == 400

@@ -1,12 +1,12 @@
 """The one decision of who may read what. Every style asks here."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from gapless.config import Config, Table
 from gapless.store.model import ApiKey
 
 Way = Literal["tables", "watermark", "position", "patch"]
-Denial = Literal["grant", "owner"]
+Denial = Literal["grant", "owner", "ambiguous"]
 
 READ_ALL = "*:read"  # the scope that reads every row feed
 
@@ -17,9 +17,18 @@ def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
         return "grant"
     if key.raw:
         return None
-    if table.owner_name:
-        return None if table.owner_name in key.owners else "owner"
-    return "owner" if key.owners and not table.shared else None
+    if not table.owner_name:
+        return "owner" if key.owners and not table.shared else None
+    if not key.values_of(table.owner_name):
+        return "owner"
+    # Nothing says whether its id=7 means user 7 or company 7, so it gets neither.
+    if any(_granted(key, *lookalike, any_way) for lookalike in table.lookalikes.items() for any_way in get_args(Way)):
+        return "ambiguous"
+    return None
+
+
+def may_read(key: ApiKey, name: str, table: Table) -> bool:
+    return any(not denial(key, name, table, way) for way in get_args(Way) if way != "patch")
 
 
 def scope_for(table: Table, way: Way) -> str | None:
@@ -40,7 +49,7 @@ def _granted(key: ApiKey, name: str, table: Table, way: Way) -> bool:
 
 def owner_of(key: ApiKey, table: Table) -> bytes | None:
     """Whose rows a key that is not denied sees. None for all."""
-    return None if key.raw or not table.owner_name else key.owners[table.owner_name].encode()
+    return None if key.raw or not table.owner_name else key.values_of(table.owner_name)[0].encode()
 
 
 def readable(key: ApiKey, config: Config, way: Way) -> list[str]:

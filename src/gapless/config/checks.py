@@ -64,6 +64,10 @@ def _check_table(name: str, table: Table) -> None:
             f"Table {name!r} is `shared` and has an `owner_column`.",
             hint="Remove `shared` to keep owners apart, or `owner_column` to show every row to all of them.",
         )
+    if table.owner and not table.owner_column:
+        raise ConfigError(f"Table {name!r} has an `owner` but no `owner_column`.", "Say which column holds the owner.")
+    if "=" in (table.owner or ""):
+        raise ConfigError(f"The `owner` of table {name!r} has an equals sign, so no key could name it.")
     if table.owner_column is not None and "" in table.owner_column.split("."):
         raise ConfigError(f"The owner_column of table {name!r} is incomplete.", 'Write "column" or "fk.column".')
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -41,7 +42,7 @@ class PositionFeed(Struct, kw_only=True):
     max_limit: Annotated[int, Meta(ge=1, le=100_000)] = 100
 
 
-class Table(Struct, kw_only=True):
+class Table(Struct, kw_only=True, dict=True):
     """One `[tables.NAME]` section. Every setting names columns as the source does."""
 
     category: str | None = None
@@ -52,6 +53,7 @@ class Table(Struct, kw_only=True):
     rename: dict[str, Annotated[str, Meta(min_length=1)]] = {}
     filters: list[str] = []
     owner_column: str | None = None
+    owner: Annotated[str, Meta(min_length=1)] | None = None
     shared: bool = False
     deleted_when: str | None = None
     poll: Duration | None = None
@@ -61,8 +63,13 @@ class Table(Struct, kw_only=True):
 
     @property
     def owner_name(self) -> str | None:
-        """What keys call this table's owner: the last step of `owner_column`."""
-        return self.owner_column.rpartition(".")[2] if self.owner_column else None
+        """What keys call this table's owner. Unless `owner` says, that is the last step of `owner_column`."""
+        return self.owner or (self.owner_column.rpartition(".")[2] if self.owner_column else None)
+
+    @cached_property
+    def lookalikes(self) -> dict[str, "Table"]:
+        """Tables whose owner has the same name, but is another thing. `access.owners` finds them in the source."""
+        return {}
 
     def field_of(self, column: str) -> str:
         return self.rename.get(column, column)

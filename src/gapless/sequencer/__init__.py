@@ -92,6 +92,9 @@ class Sequencer:
         for column in layout.key:
             if feed and column.name in feed.writable:
                 raise ConfigError(f"Column {column.name!r} of table {table!r} is its key, so it cannot be writable.")
+        if feed and feed.writable:
+            with suppress(TryAgainError):
+                self.site.source.check_writable(self.passes[table].spec, feed.writable)
 
     def rescan(self, table: str) -> tuple[int, int]:
         """Returns how many rows the table has, and how many changes were published meanwhile."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gapless.config.spec import Layout, Spec
-from gapless.errors import GaplessError, TryAgainError
+from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.plan import Relation
 
 T = TypeVar("T")
@@ -17,6 +17,14 @@ class RejectedChangeError(GaplessError):
 
     def __init__(self) -> None:
         super().__init__("The database refused this change: a value does not fit its column, or breaks a constraint.")
+
+
+class NotWritableError(ConfigError):
+    def __init__(self, table: str, reason: str) -> None:
+        super().__init__(
+            f"PATCH could not write the `writable` columns of table {table!r}: {reason}.",
+            hint="Take them out of `writable`, or serve the table that holds them.",
+        )
 
 
 class CaptureBrokenError(GaplessError):
@@ -95,6 +103,8 @@ class Source(Protocol):
     def relations(self) -> dict[str, Relation]:
         """The application's tables and views, under the names that a configuration would use."""
 
+    def relation(self, name: str) -> Relation | None: ...
+
     def describe(self, spec: Spec) -> Layout:
         """Check a spec against the database, which is left as it is."""
 
@@ -117,6 +127,12 @@ class Source(Protocol):
 
     def backlog(self, spec: Spec, bookmark: str) -> int:
         """How many entries of the queue are waiting."""
+
+    def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
+        """The owner of each live row that has this key."""
+
+    def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
+        """Raise ConfigError if the database could never carry out an `update` of these columns."""
 
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
         """Write to a row if it is there, and is this owner's unless that is None. Returns its new body."""

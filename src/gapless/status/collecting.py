@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
+from gapless.access.owners import find_lookalikes
 from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError
@@ -41,6 +42,7 @@ def collect(site: Site) -> Report:
     keys = [_key(key, usage.get(key.id), lags.by_key[key.id], now) for key in lags.keys]
     problems = [outage] if outage else []
     problems += [_about(table) for table in tables if table.state in ("fault", "stalled") and table.fault != outage]
+    problems += find_lookalikes(site.config, site.source) if not outage else []
     return Report(
         ok=not problems,
         time=to_datetime(now),

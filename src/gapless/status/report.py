@@ -30,7 +30,7 @@ class CheckpointStatus(Struct, kw_only=True):
 class KeyStatus(Struct, kw_only=True):
     name: str
     state: Literal["active", "disabled", "expired"]
-    owners: dict[str, str]
+    owners: dict[str, str | list[str]]
     last_request: datetime | None
     rate_used: int
     rate_limit: int | None

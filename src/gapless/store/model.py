@@ -97,10 +97,14 @@ class ApiKey(Struct, kw_only=True):
     categories: list[str] = []
     tables: list[str] = []
     scopes: list[str] = []
-    owners: dict[str, str] = {}
+    owners: dict[str, str | list[str]] = {}
     expires: int | None = None
     rate_limit: int | None = None
     disabled: bool = False
+
+    def values_of(self, owner: str) -> list[str]:
+        values = self.owners.get(owner, [])
+        return [values] if isinstance(values, str) else values
 
 
 class Usage(NamedTuple):

@@ -35,9 +35,9 @@ class Tokens:
         except (jwt.PyJWTError, TypeError, ValueError, OverflowError, RecursionError):
             return None
         owners = {
-            owner: str(value)
+            owner: values
             for owner, name in self._settings.owners.items()
-            if type(value := _claim(claims, name)) in (str, int)
+            if (values := _owner_values(_claim(claims, name))) is not None
         }
         subject = hashlib.sha256(ascii(str(claims["sub"])).encode()).hexdigest()[:32]
         return ApiKey(
@@ -84,6 +84,13 @@ class Tokens:
         claim = _claim(claims, self._settings.scope_claim)
         named = claim.split() if isinstance(claim, str) else claim if isinstance(claim, list) else []
         return [scope for scope in named if isinstance(scope, str) and has_scope(allowed, scope)]
+
+
+def _owner_values(claim: Any) -> str | list[str] | None:
+    """A list stays a list even with one item, since its next token may have others."""
+    if type(claim) is list and claim and all(type(item) in (str, int) for item in claim):
+        return sorted(set(map(str, claim)))
+    return str(claim) if type(claim) in (str, int) else None
 
 
 def _claim(claims: Claims, name: str) -> Any:

@@ -47,6 +47,8 @@ class Call:
             reason = "it is not granted" if denial == "grant" else "it is not shared with keys that have an owner"
             if denial == "owner" and table.owner_name:
                 reason = f"its rows belong to a {table.owner_name}, and the key has none"
+            if denial == "ambiguous":
+                reason = f"its {table.owner_name} could mean two things. The operator must name each table's owner"
             raise ApiError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
         return permissions.owner_of(self.key, table)
 

@@ -1,10 +1,12 @@
 """What all requests of one worker share, and how they reach the blocking store from the event loop."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from gapless.access.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
 from gapless.api.styles.cursors import Cursors
@@ -14,6 +16,8 @@ from gapless.status.recorder import Recorder
 from gapless.store.interface import View
 
 T = TypeVar("T")
+
+log = logging.getLogger("gapless")
 
 
 class _Poll(NamedTuple):
@@ -34,6 +38,8 @@ class Service:
         self.site = sequencer.site
         self.config = sequencer.site.config
         self.store = sequencer.site.store
+        for message in find_lookalikes(self.config, self.site.source):
+            log.warning("%s", message)
         self.cursors = Cursors(self.store.id, self.store.secret)
         self.recorder = Recorder(self.store, self.config)
         self.prefetcher = Prefetcher(self.store)

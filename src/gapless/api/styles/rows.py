@@ -6,14 +6,18 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 from starlette.responses import Response
 
+from gapless.access import permissions
+from gapless.access.references import check_references
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, encode, json_response
 from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
 from gapless.config.spec import Layout
+from gapless.sequencer.row_json import split_fields
 from gapless.source.interface import RejectedChangeError
 from gapless.store.interface import View
 from gapless.store.model import Frame, State, Version
@@ -93,6 +97,11 @@ async def patch_row(served: Served, call: Call) -> Response:
     with suppress(ValueError, TypeError):  # in SQLite, a column of blobs may hold anything
         key = [b64decode(v, validate=True) if c.type == "bytes" else v for v, c in zip(key, layout.key, strict=True)]
     try:
+        if not call.key.raw:
+            before = split_fields(version.body)
+            # A client may send back what it read, whatever that refers to.
+            changed = {field: value for field, value in document.items() if before.get(field) != Raw(encode(value))}
+            await _check_references(served, call, patches.values_for(changed, served.table, layout), owner)
         # The source checks the owner again, in the transaction that writes: the row may have moved since.
         written = await service.writing(service.site.source.update, state.spec, key, owner, values)
     except RejectedChangeError as error:
@@ -101,7 +110,20 @@ async def patch_row(served: Served, call: Call) -> Response:
         raise _missing()
 
     await service.freshen([served.name], rescan=served.spec.polled)
+    if not permissions.may_read(call.key, served.name, served.table):
+        shown = {*document, *(column.field for column in layout.key)}
+        return json_response({field: value for field, value in split_fields(written).items() if field in shown})
     now = await service.read(served.name, lambda view: view.find(version.key, owner))
     if now and (now.deleted or now.body == written):
         return _respond(served, written, now.deleted, now.stamp)
     return _respond(served, written, False, service.store.now())
+
+
+async def _check_references(served: Served, call: Call, changes: dict[str, Any], owner: bytes | None) -> None:
+    config, source = call.service.config, call.service.site.source
+
+    def owners_in(table: str) -> list[bytes]:
+        return [value.encode() for value in call.key.values_of(config.tables[table].owner_name or "")]
+
+    if changes:
+        await call.service.writing(check_references, config, source, served.name, changes, owner, owners_in)

@@ -12,11 +12,10 @@ from gapless.config.spec import Layout, Spec
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, is_idle, translating
 from gapless.errors import GaplessError
-from gapless.source.interface import CaptureBrokenError, RejectedChangeError, SnapshotOutdatedError, Watched
+from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
 from gapless.source.plan import Plan, Relation, bad_condition, make_plan
-from gapless.source.postgres import capture, catalog, rendering
+from gapless.source.postgres import capture, catalog, rendering, updating
 from gapless.source.postgres.snapshot import Bookmark, Pools, PostgresTableSnapshot
-from gapless.source.postgres.updating import update_row
 
 _BEGIN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '100ms';" + rendering.SETTINGS
 
@@ -61,6 +60,10 @@ class PostgresSource:
         with self._reading() as db:
             return {name: relation for name in catalog.names(db) if (relation := catalog.describe(db, name))}
 
+    def relation(self, name: str) -> Relation | None:
+        with self._reading() as db:
+            return catalog.describe(db, name)
+
     def describe(self, spec: Spec) -> Layout:
         with self._reading() as db:
             return _plan(db, spec).layout
@@ -98,26 +101,22 @@ class PostgresSource:
             [(count,)] = db.execute(f"SELECT count(*) FROM {queue}") if capture.exists(db, queue) else [(0,)]
         return int(count)
 
+    def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
+        with self._reading() as db, updating.refusing():
+            return updating.owners(db, _plan(db, spec), key)
+
+    def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
+        with self._reading() as db:
+            updating.check_writable(db, _plan(db, spec), columns)
+
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
-        with self._connection() as db:
-            try:
-                with db.transaction():
-                    db.execute(rendering.SETTINGS + "SET LOCAL lock_timeout = '2s'")
-                    return update_row(db, _plan(db, spec), key, owner, values)
-            except (psycopg.DataError, psycopg.IntegrityError, *_REFUSALS):
-                raise RejectedChangeError from None
+        with self._connection() as db, updating.refusing(), db.transaction():
+            db.execute(rendering.SETTINGS + "SET LOCAL lock_timeout = '2s'")
+            return updating.update_row(db, _plan(db, spec), key, owner, values)
 
     def close(self) -> None:
         for pool in self._pools:
             pool.close()
-
-
-_REFUSALS = (
-    psycopg.errors.RaiseException,
-    psycopg.errors.GeneratedAlways,
-    psycopg.errors.ProgramLimitExceeded,
-    psycopg.errors.WithCheckOptionViolation,
-)
 
 
 def _plan(db: Connection, spec: Spec) -> Plan:

@@ -1,10 +1,8 @@
 """The SQLite source."""
 
-import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,10 @@ from uuid import uuid4
 import apsw
 
 from gapless.config.spec import Layout, Spec
-from gapless.db import quote
 from gapless.db.sqlite import File, connect, transaction
 from gapless.errors import ConfigError
-from gapless.source.interface import RejectedChangeError
-from gapless.source.plan import Plan, Relation
-from gapless.source.sqlite import capture, catalog, rendering
+from gapless.source.plan import Relation
+from gapless.source.sqlite import capture, catalog, rendering, updating
 from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
 
 _CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
@@ -50,6 +46,10 @@ class SqliteSource:
                 with suppress(apsw.SQLError):  # a broken view, or a virtual table whose module we lack
                     found[name] = catalog.describe(db, name)
         return {name: relation for name, relation in found.items() if relation}
+
+    def relation(self, name: str) -> Relation | None:
+        with self._file.connection() as db, transaction(db):
+            return catalog.describe(db, name)
 
     def describe(self, spec: Spec) -> Layout:
         with self._file.connection() as db, transaction(db):
@@ -107,42 +107,18 @@ class SqliteSource:
             last = db.execute(f"SELECT max(seq) FROM {queue}").get or 0
         return max(0, last - (Bookmark.parse(bookmark).seq or 1))
 
+    def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
+        with self._file.connection() as db, transaction(db), updating.refusing():
+            return updating.owners(db, catalog.plan(db, spec), key)
+
+    def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
+        with self._file.connection() as db, transaction(db):
+            updating.check_writable(db, catalog.plan(db, spec), columns)
+
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
-        with self._file.connection() as db:
-            try:
-                with transaction(db, write=True):
-                    return _update(db, catalog.plan(db, spec), list(map(_bindable, key)), owner, values)
-            except (apsw.ConstraintError, apsw.MismatchError, apsw.TooBigError, OverflowError):
-                raise RejectedChangeError from None
+        with self._file.connection() as db, updating.refusing(), transaction(db, write=True):
+            return updating.update_row(db, catalog.plan(db, spec), key, owner, values)
 
     def close(self) -> None:
         self._file.close()
         self._pulse.close()
-
-
-def _update(
-    db: apsw.Connection, plan: Plan, key: list[Any], owner: bytes | None, values: Mapping[str, Any]
-) -> bytes | None:
-    columns = plan.layout.columns
-    select = partial(rendering.read, db, columns, rendering.values_of(columns))
-    where = "WHERE " + " AND ".join(f"{find} = ?" for find in plan.taps[0].finds)
-    owners = [found for batch in select(plan.owner, f"FROM {plan.joined} {where}", key) for found in batch.owners]
-    if len(owners) != 1 or owner not in (None, owners[0]):
-        return None
-    if values:
-        # OR ABORT, or a column declared ON CONFLICT REPLACE would let one owner evict another's row.
-        assignments = ", ".join(f"{quote(column)} = ?" for column in values)
-        db.execute(
-            f"UPDATE OR ABORT {plan.table.sql} AS t0 SET {assignments} {where}",
-            [*map(_bindable, values.values()), *key],
-        )
-    written = [batch.bodies[0] for batch in select("NULL", f"FROM {plan.table.sql} AS t0 {where}", key)]
-    return written[0] if written else None
-
-
-def _bindable(value: Any) -> Any:
-    if not isinstance(value, Decimal):
-        return value
-    if value.is_nan() or (value.is_finite() and math.isinf(float(value))):  # they would be stored as null and infinity
-        raise RejectedChangeError
-    return float(value)

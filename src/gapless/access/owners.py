@@ -1,0 +1,92 @@
+"""Owners: the values that a key may hold, and names that stand for two different things."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+from gapless.config import Config, Table
+from gapless.errors import ConfigError, GaplessError
+from gapless.source.interface import Source
+from gapless.source.plan import Relation
+
+MAX_OWNERS = 10_000
+
+
+def values(given: str | int | Iterable[str | int]) -> str | list[str]:
+    """An owner's value or values, as a key holds them."""
+    if isinstance(given, str | int):
+        return str(given)
+    distinct = sorted(set(map(str, given)))
+    if len(distinct) > MAX_OWNERS:
+        raise ConfigError(f"A key may have up to {MAX_OWNERS:,} values for one owner, not {len(distinct):,}.")
+    return distinct
+
+
+class _Column(NamedTuple):
+    relation: str
+    name: str
+
+
+def find_lookalikes(config: Config, source: Source) -> list[str]:
+    """Mark the tables whose owners are alike only in name, as `users.id` and `companies.id` are.
+
+    Returns a message for each such name, with its remedy.
+    """
+    unnamed: defaultdict[str, dict[str, Table]] = defaultdict(dict)
+    for name, table in config.tables.items():
+        if table.owner_name and not table.owner:
+            unnamed[table.owner_name][name] = table
+
+    messages, relation = [], cache(source.relation)
+    for owner, tables in unnamed.items():
+        origins = _origins(tables, relation) if len(tables) > 1 else {}
+        for name, origin in origins.items():
+            tables[name].lookalikes = {other: tables[other] for other in origins if origins[other] != origin}
+        if len(set(origins.values())) > 1:
+            first = next(iter(origins))
+            messages.append(
+                f"Tables {', '.join(map(repr, origins))} all call their owner {owner!r}, but take it from different "
+                "primary keys. A key that is granted two of them gets 403 on both. "
+                f'Name each one\'s owner, as in owner = "{first}_{owner}", and make keys with those names.'
+            )
+    return messages
+
+
+def _origins(tables: dict[str, Table], relation: Callable[[str], Relation | None]) -> dict[str, _Column]:
+    """For each table whose owner is a primary key, the column in which those values are made."""
+    origins, reachable = {}, True
+    for name, table in tables.items():
+        origin = _guess(name, table)
+        try:
+            origin = _origin(name, table, relation) if reachable else origin
+        except GaplessError:  # each further attempt could take as long as a timeout
+            reachable = False
+        if origin:
+            origins[name] = origin
+    return origins
+
+
+def _guess(name: str, table: Table) -> _Column | None:
+    """For a table that the source cannot describe yet. When in doubt, it keeps owners apart."""
+    owner = table.owner_name or ""
+    return _Column(name, owner) if owner.lower() == "id" or table.pk == [owner] else None
+
+
+def _origin(name: str, table: Table, relation: Callable[[str], Relation | None]) -> _Column | None:
+    *steps, column = (table.owner_column or "").split(".")
+    found = relation(name)
+    for step in steps:
+        found = relation(found.references[step][0]) if found and step in found.references else None
+    if not found:
+        return _guess(name, table)
+    if [column] not in (found.primary_key, None if steps else table.pk):
+        return None
+    # A key that is also a foreign key holds its parent's values. Keys may refer to each other in a circle.
+    trail = [_Column(found.sql, column)]
+    while column in found.references and (parent := relation(found.references[column][0])):
+        found, column = parent, found.references[column][1] or "".join(parent.primary_key[:1])
+        if (reached := _Column(found.sql, column)) in trail:
+            return min(trail[trail.index(reached) :])
+        trail.append(reached)
+    return trail[-1]
