@@ -10,7 +10,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from gapless.db import without_secrets
+from gapless.db import literal, without_secrets
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 
 Connection = psycopg.Connection[tuple[Any, ...]]
@@ -26,6 +26,14 @@ _DEFAULTS = {
 }
 # libpq gives no SQLSTATE for a failed connection, so only its words tell a refusal from an outage.
 _REFUSED = re.compile(r"authentication failed|no password supplied|does not exist|no pg_hba|no such (user|database)")
+
+# For the start of a transaction. A database's time limits are meant for its application's requests, and would end
+# every long read or write of ours. Only PostgreSQL 17 and later know transaction_timeout.
+NO_TIME_LIMITS = (
+    "SELECT set_config(name, '0', true)"
+    " FROM unnest('{statement_timeout,idle_in_transaction_session_timeout,transaction_timeout}'::text[]) AS name"
+    " WHERE current_setting(name, true) IS NOT NULL;"
+)
 
 
 def connect(url: str) -> Connection:
@@ -58,6 +66,21 @@ def is_idle(db: Connection) -> bool:
     poll = select.poll()
     poll.register(db.fileno(), select.POLLIN)
     return not poll.poll(0)
+
+
+def constant(text: str) -> str:
+    """A string constant that means the same whatever standard_conforming_strings says."""
+    return "E" + literal(text.replace("\\", "\\\\")) if "\\" in text else literal(text)
+
+
+def results(db: Connection, statements: str) -> list[list[tuple[Any, ...]]]:
+    """Run several statements in one round trip. Returns the rows of each that is a query."""
+    cursor, found = db.execute(statements), []
+    while True:
+        if cursor.rownumber is not None:
+            found.append(cursor.fetchall())
+        if not cursor.nextset():
+            return found
 
 
 @contextmanager
