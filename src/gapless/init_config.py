@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from gapless.db import is_postgres
 from gapless.errors import ConfigError
+from gapless.init_secrets import is_secret_table, secret_columns
 from gapless.source import open_source
 from gapless.source.plan import Relation
 
@@ -28,11 +30,18 @@ _HEAD = """\
 #   category = "sales"            serves it in the tables style, to keys with that category
 #   [tables.NAME.position]        serves it in the position style
 """
+_SECRET_TABLE = "# This table looks as if it holds credentials or sessions."
 _PASSWORD = "# The password is not kept here. Put it in the environment as PGPASSWORD, or in ~/.pgpass.\n"
 
 
-def write_config(source: str, file: Path) -> tuple[int, bool]:
-    """Returns how many tables it lists, and whether a password was left out."""
+class Written(NamedTuple):
+    tables: int  # how many it serves
+    left_out: list[str]  # the tables, and the columns as TABLE.COLUMN, that are commented out
+    had_password: bool  # whether the source's URL had one, which the file does not
+
+
+def write_config(source: str, file: Path, *, everything: bool = False) -> Written:
+    """Unless `everything` is asked for, what looks like credentials or sessions is commented out."""
     if file.exists():
         raise ConfigError(f"{file} exists already.", hint="Remove it, or name another file with --config.")
     if "://" in source and not is_postgres(source):
@@ -43,10 +52,22 @@ def write_config(source: str, file: Path) -> tuple[int, bool]:
         location, had_password = _without_password(source)
     else:
         location, had_password = source if os.path.isabs(source) else os.path.relpath(source, file.parent), False
-    sections = ["\n".join(_section(name, relation)) + "\n" for name, relation in relations.items() if relation.columns]
+    sections, left_out, served = [], [], 0
+    for name, relation in relations.items():
+        if not relation.columns:
+            continue
+        if not everything and is_secret_table(name, relation):
+            lines = [_SECRET_TABLE, *(f"# {line}" for line in _section(name, relation, secrets=[]))]
+            left_out.append(name)
+        else:
+            secrets = [] if everything else secret_columns(relation)
+            lines = list(_section(name, relation, secrets))
+            left_out += [f"{name}.{column}" for column in secrets]
+            served += 1
+        sections.append("\n".join(lines) + "\n")
     head = _HEAD.format(source=_text(location), password=_PASSWORD if had_password else "")
     file.write_text("\n".join([head, *sections]), encoding="utf-8")
-    return len(sections), had_password
+    return Written(served, left_out, had_password)
 
 
 def _without_password(url: str) -> tuple[str, bool]:
@@ -59,10 +80,16 @@ def _without_password(url: str) -> tuple[str, bool]:
     return f"{scheme}{user}{at}{address}?{'&'.join(kept)}".removesuffix("?"), bool(password) or kept != given
 
 
-def _section(name: str, relation: Relation) -> Iterator[str]:
-    columns = list(relation.columns)
+def _section(name: str, relation: Relation, secrets: list[str]) -> Iterator[str]:
+    columns = [column for column in relation.columns if column not in secrets]
     yield f"[tables.{_key(name)}]"
-    yield f"columns = [{', '.join(map(_text, columns))}]"
+    listed = ", ".join(map(_text, columns))
+    if secrets:
+        yield f"columns = [\n    {listed},"
+        yield from (f"    # {_text(column)},   # looks like a credential" for column in secrets)
+        yield "]"
+    else:
+        yield f"columns = [{listed}]"
     if not relation.watchable:
         yield 'poll = "5m"   # it can have no triggers, so it is rescanned on this schedule'
     if name == "tables":

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import apsw
 import pytest
 
 from gapless.source.sqlite.capture import RING
@@ -35,6 +36,35 @@ def test_a_row_evicted_through_its_own_key_under_nocase_is_deleted(source, rig):
     source.execute("REPLACE INTO birds VALUES ('BOB')")
 
     assert ids(rig.sync().deleted) == ["bob"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "REPLACE INTO birds (rowid, id) VALUES (1, 'c')",
+        "REPLACE INTO birds (rowid, id) VALUES (1, 'b')",
+        "UPDATE OR REPLACE birds SET _ROWID_ = 1 WHERE id = 'b'",
+    ],
+)
+def test_a_row_evicted_through_its_rowid_is_deleted(source, rig, write):
+    source.execute("CREATE TABLE birds (id text PRIMARY KEY, oid)", "INSERT INTO birds (id) VALUES ('a'), ('b')")
+    rig.follow()
+    source.execute(write)
+    changes = rig.sync()
+
+    assert (ids(changes.deleted), changes.rescanned) == (["a"], False)
+
+
+def test_the_application_notices_only_what_the_manual_says(source, rig):
+    source.execute("CREATE TABLE birds (id text PRIMARY KEY, name text)", "INSERT INTO birds VALUES ('a', 'wren')")
+    rig.follow()
+
+    with closing(source.connect()) as db:
+        db.execute("INSERT INTO birds VALUES ('b', 'rook'), ('c', 'kite'), ('d', 'tern')")
+        assert (db.changes(), db.last_insert_rowid(), db.total_changes()) == (3, 4, 6)
+        with pytest.raises(apsw.BusyError):
+            db.pragma("journal_mode", "delete")
+        db.execute("ALTER TABLE birds RENAME COLUMN id TO code; ALTER TABLE birds DROP COLUMN name")
 
 
 @pytest.mark.parametrize("clause", ["IGNORE", "REPLACE", "FAIL", "ROLLBACK"])

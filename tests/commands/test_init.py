@@ -1,5 +1,6 @@
 import pytest
 
+from gapless.config import read_config
 from support.database import Database
 
 
@@ -45,3 +46,48 @@ def test_a_wrong_path_is_named_and_creates_nothing(sqlite_site, tmp_path):
     (tmp_path / "notes.txt").write_text("not a database, but long enough to be looked at " * 10)
     assert "not a database" in sqlite_site.run("init", "notes.txt", code=3).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+# For each table: the columns to publish, and those to leave out. With nothing to publish, the whole table goes.
+FRAMEWORKS = {
+    "auth_user": ("id username last_login", "password"),
+    "django_session": ("", "session_key session_data expire_date"),
+    "authtoken_token": ("", "key user_id"),
+    "otp_totp_totpdevice": ("", "id key"),
+    "oauth2_provider_grant": ("", "id code"),
+    "socialaccount_socialapp": ("id client_id", "secret"),
+    "wagtailcore_pageviewrestriction": ("id restriction_type", "password"),
+    "wagtailadmin_editingsession": ("id last_seen_at", ""),
+    "users": (
+        "id email reset_password_sent_at otp_required_for_login_at",
+        "encrypted_password password_digest reset_password_token remember_token two_factor_recovery_codes",
+    ),
+    "sessions": ("", "id payload"),
+    "admin_sessions": ("", "id user_agent"),
+    "personal_access_tokens": ("", "id token"),
+    "password_resets": ("", "email token"),
+    "cache": ("", "key value"),
+    "wp_users": ("ID user_login", "user_pass user_activation_key"),
+    "AspNetUsers": ("Id UserName", "PasswordHash SecurityStamp"),
+    "Account": ("id token_type", "refreshToken id_token"),
+    "invitations": ("", "token email"),
+    "training_sessions": ("id secretary prompt_tokens boarding_pass shipping_code sort_key", ""),
+}
+
+
+def test_credentials_and_sessions_are_commented_out_and_named_unless_all_is_asked_for(site):
+    for table, (public, secret) in FRAMEWORKS.items():
+        columns = [f'"{column}" text' for column in f"{public} {secret}".split()]
+        site.source.execute(f'CREATE TABLE "{table}" ({columns[0]} PRIMARY KEY, {", ".join(columns[1:])})')
+
+    def published():
+        return {name: table.columns for name, table in read_config(site.config).tables.items()}
+
+    said = site.run("init", site.source.url).stderr.split()
+    assert published() == {table: public.split() for table, (public, _) in FRAMEWORKS.items() if public}
+    assert {"auth_user.password", "django_session"} <= set(said)
+    assert "# [tables.django_session]" in site.config.read_text()
+
+    site.config.unlink()
+    assert "credentials" not in site.run("init", site.source.url, "--all").stderr
+    assert published() == {table: " ".join(columns).split() for table, columns in FRAMEWORKS.items()}

@@ -9,13 +9,19 @@ from gapless.cli.common import FILE_OR_URL, config_option, say
 
 @click.command(epilog="Example: gapless init postgresql://app@localhost/shop")
 @click.argument("source", type=FILE_OR_URL, help="A SQLite file, or a postgresql:// URL.")
+@click.option("--all", "everything", is_flag=True, help="Also publish what looks like credentials or sessions.")
 @config_option
-def init(source: str, config: Path) -> None:
-    """Write a configuration that serves every table of a database. The database is only read."""
+def init(source: str, everything: bool, config: Path) -> None:
+    """Write a configuration that serves the tables of a database. The database is only read."""
     from gapless.init_config import write_config
 
-    tables, had_password = write_config(source, config)
-    say(f"Wrote {config}, with {tables} table{'' if tables == 1 else 's'}.")
-    if had_password:
+    written = write_config(source, config, everything=everything)
+    say(f"Wrote {config}, with {written.tables} table{'' if written.tables == 1 else 's'}.")
+    if written.left_out:
+        say("These look like credentials or sessions, so they are commented out (--all publishes them):")
+        for name in written.left_out:
+            say(f"  {name}")
+        say("That is a guess from their names: read the file before you serve it.")
+    if written.had_password:
         say("It holds no password: export that as PGPASSWORD.")
     say("Next: `gapless key create NAME --type raw`, then `gapless serve`.")

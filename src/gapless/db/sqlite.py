@@ -12,10 +12,12 @@ from typing import Any
 import apsw
 
 from gapless.db.pool import Pool
+from gapless.db.sqlite_owner import refuse_to_lock_out_owner
 from gapless.errors import GaplessError, TryAgainError
 
 _ROWS_PER_STATEMENT = (250, 50, 10, 1)
 _MOST_VALUES = 2500
+_LACKING = ("no such collation", "no such function", "unknown function", "no such module")
 
 
 class DamagedFileError(GaplessError):
@@ -26,6 +28,7 @@ class DamagedFileError(GaplessError):
 
 def connect(path: str | Path, *, create: bool = False, wait: float = 5) -> apsw.Connection:
     """Open a database that waits up to `wait` seconds for a lock."""
+    refuse_to_lock_out_owner(Path(path))
     db = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if create else 0))
     db.set_busy_timeout(int(wait * 1000))
     return db
@@ -79,6 +82,10 @@ def translate(error: apsw.Error | OSError, what: str) -> GaplessError:
         return TryAgainError(f"The disk that holds {what} is full.", hint="Free some space; nothing was lost.")
     if isinstance(error, apsw.CorruptError | apsw.NotADBError):
         return DamagedFileError(what, error)
+    if isinstance(error, apsw.SQLError) and str(error).startswith(_LACKING):
+        return GaplessError(
+            f"Cannot use {what}: {error}.", hint="Only the application has that. Leave out the columns that need it."
+        )
     if isinstance(error, apsw.IOError | apsw.CantOpenError | apsw.ReadOnlyError | OSError):
         return GaplessError(f"Cannot use {what}: {error}.", hint="Check its path, permissions and free disk space.")
     return GaplessError(f"Cannot use {what}: {error}.")

@@ -14,7 +14,7 @@ from gapless.config.spec import Layout, Spec
 from gapless.db.sqlite import File, connect, transaction
 from gapless.errors import ConfigError
 from gapless.source.plan import Relation
-from gapless.source.sqlite import capture, catalog, rendering, updating
+from gapless.source.sqlite import capture, catalog, collations, rendering, updating
 from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
 
 _CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
@@ -36,6 +36,7 @@ class SqliteSource:
             raise ConfigError(f"There is no SQLite database at {str(path)!r}.", hint="Check the path of the source.")
         db = connect(path, wait=wait)
         db.pragma("foreign_keys", True)
+        db.collation_needed(collations.stand_in)
         rendering.prepare(db)
         return db
 

@@ -11,6 +11,7 @@ import apsw
 from gapless.db import quote
 from gapless.db.sqlite import transaction
 from gapless.source.plan import Plan, capture_name
+from gapless.source.sqlite import catalog, evictions
 
 RING = 65536
 _TRIM_EVERY = 1024  # trimming on each write would dirty one more page in each of the application's commits
@@ -44,7 +45,7 @@ def _objects(plan: Plan) -> dict[str, str]:
                 f"CREATE TRIGGER {name} AFTER {event.upper()} ON {tap.relation.sql}"
                 f" BEGIN INSERT INTO {queue} VALUES (NULL, random(), {n}, {values}); END"
             )
-    return objects
+    return objects | evictions.triggers(plan, queue)
 
 
 def is_sound(db: apsw.Connection, plan: Plan) -> bool:
@@ -82,8 +83,10 @@ def install(db: apsw.Connection, plan: Plan) -> None:
 
 def uninstall(db: apsw.Connection, keep: Collection[str]) -> int:
     kept = tuple(map(queue_name, keep))
-    found = db.execute("SELECT name, type FROM sqlite_schema WHERE name GLOB ?", (f"_gapless_*_{'[0-9a-f]' * 8}*",))
-    doomed = {name: kind for name, kind in found if not name.startswith(kept)}
+    shadows = catalog.shadow_tables(db)  # release 0.1 put triggers on some, whatever is to be kept
+    ours = f"_gapless_*_{'[0-9a-f]' * 8}*"
+    found = db.execute("SELECT name, type, tbl_name FROM sqlite_schema WHERE name GLOB ?", (ours,))
+    doomed = {name: kind for name, kind, table in found if not name.startswith(kept) or table.lower() in shadows}
     if doomed:
         with transaction(db, write=True):
             _drop(db, doomed)

@@ -8,7 +8,9 @@ import apsw
 
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
+from gapless.errors import ConfigError
 from gapless.source.plan import Plan, Relation, bad_condition, make_plan
+from gapless.source.sqlite import collations
 
 # In the order of SQLite's own rules of affinity. A type is only what the column tends to hold.
 _TYPES: list[tuple[str, ColumnType]] = [
@@ -28,6 +30,10 @@ _TYPES: list[tuple[str, ColumnType]] = [
 @dataclass(frozen=True)
 class SqliteRelation(Relation):
     comparisons: dict[str, tuple[ColumnType, str]]  # type and collation, by the column's name in lower case
+    rowid_names: list[str]  # what a statement can call its rowid, if it has one that is not its key
+
+    def lacks_collation(self, column: str) -> bool:
+        return self.comparisons.get(column.lower(), ("any", "BINARY"))[1] not in collations.BUILT_IN
 
     def compares_like(self, column: str, parent: Relation, target: str) -> bool:
         assert isinstance(parent, SqliteRelation)
@@ -42,10 +48,39 @@ def _type(declared: str) -> ColumnType:
 
 def names(db: apsw.Connection) -> list[str]:
     found = db.execute(
-        "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type <> 'shadow'"
+        "SELECT name FROM sqlite_schema WHERE type IN ('table', 'view')"
         " AND name NOT GLOB 'sqlite_*' AND name NOT GLOB '_gapless_*' ORDER BY name"
     )
-    return [name for (name,) in found]
+    shadows = shadow_tables(db)
+    return [name for (name,) in found if name.lower() not in shadows]
+
+
+def shadow_tables(db: apsw.Connection, like: str | None = None) -> dict[str, str]:
+    """The tables in which virtual tables keep their data, in lower case, each with its virtual table.
+
+    A trigger on one makes the whole file unreadable to a connection in defensive mode. Only a module knows which
+    tables are its own. So where we lack the module, every table that is named after the virtual one counts.
+    With `like`, only the virtual tables that this name could belong to are looked at, which is quicker.
+    """
+    found: dict[str, str] = {}
+    for (virtual,) in db.execute("SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage = 0").fetchall():
+        if like and not like.lower().startswith(f"{virtual}_".lower()):
+            continue
+        named_after = db.execute(
+            "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('shadow', ?2)"
+            " AND substr(name, 1, length(?1)) = ?1 COLLATE NOCASE",
+            (f"{virtual}_", "table" if _lacks_module(db, str(virtual)) else "shadow"),
+        )
+        found |= {name.lower(): str(virtual) for (name,) in named_after}
+    return found
+
+
+def _lacks_module(db: apsw.Connection, virtual: str) -> bool:
+    try:
+        db.execute("SELECT count(*) FROM pragma_table_xinfo(?)", (virtual,)).fetchall()
+    except apsw.SQLError as error:
+        return "no such module" in str(error)
+    return False
 
 
 def describe(db: apsw.Connection, name: str) -> Relation | None:
@@ -61,6 +96,12 @@ def describe(db: apsw.Connection, name: str) -> Relation | None:
     references = db.execute(
         'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?) GROUP BY id HAVING count(*) = 1', (name,)
     )
+    # A rowid that is not the key shows in the key's index, as column -1. With no key, there is no such index.
+    own_rowid = db.execute(
+        "SELECT 1 FROM pragma_index_list(?) AS list, pragma_index_xinfo(list.name) WHERE origin = 'pk' AND cid = -1",
+        (name,),
+    ).get
+    taken = {column.lower() for column, _, _ in columns}
     return SqliteRelation(
         sql=quote(name),
         columns={column: _type(declared) for column, declared, _ in columns},
@@ -72,29 +113,35 @@ def describe(db: apsw.Connection, name: str) -> Relation | None:
             for column, declared, _ in columns
             if stored
         },
-    )
-
-
-def can_evict(db: apsw.Connection, plan: Plan) -> bool:
-    """Whether REPLACE can remove a row whose key is not the one written. No trigger fires for that row."""
-    if plan.taps[0].columns != plan.table.primary_key:
-        return True
-    if any(column.type in ("any", "bytes") for column in plan.layout.key):  # there 1 and 1.0 are one key
-        return True
-    return bool(
-        db.execute(
-            "SELECT 1 FROM pragma_index_list(?) AS list, pragma_index_xinfo(list.name)"
-            " WHERE \"unique\" AND key AND (origin <> 'pk' OR upper(coll) <> 'BINARY') LIMIT 1",
-            (plan.spec.table,),
-        ).get
+        rowid_names=[alias for alias in ("_rowid_", "rowid", "oid") if own_rowid and alias not in taken],
     )
 
 
 def plan(db: apsw.Connection, spec: Spec) -> Plan:
-    made = make_plan(spec, partial(describe, db))
+    made = make_plan(spec, partial(describe if spec.polled else _describe_watched, db))
+    _find_keys_by_their_bytes(made)
     if spec.deleted_when is not None:
         try:
             db.execute(f"SELECT 1 FROM {made.live} LIMIT 0")
         except (apsw.SQLError, apsw.BindingsError) as error:
             raise bad_condition(spec, str(error)) from None
     return made
+
+
+def _describe_watched(db: apsw.Connection, name: str) -> Relation | None:
+    if virtual := shadow_tables(db, like=name).get(name.lower()):
+        raise ConfigError(
+            f"Table {name!r} seems to hold the data of the virtual table {virtual!r}. "
+            "A trigger on it could keep the application from opening its database.",
+            hint='Remove it from the configuration, or rescan it on a schedule with poll = "5m".',
+        )
+    return describe(db, name)
+
+
+def _find_keys_by_their_bytes(plan: Plan) -> None:
+    """Where the key has the application's own collation, we cannot search its index, and scan the table instead."""
+    assert isinstance(plan.table, SqliteRelation)
+    own = plan.taps[0]
+    for place, column in enumerate(own.columns):
+        if plan.table.lacks_collation(column):
+            own.finds[place] += " COLLATE BINARY"

@@ -11,7 +11,7 @@ from gapless.db import quote
 from gapless.db.sqlite import File, transaction, translating
 from gapless.source.interface import Batch, CaptureBrokenError, Watched
 from gapless.source.plan import Plan
-from gapless.source.sqlite import capture, catalog, rendering
+from gapless.source.sqlite import capture, catalog, evictions, rendering
 
 
 class Bookmark(msgspec.Struct):
@@ -73,11 +73,12 @@ class SqliteTableSnapshot:
         db, queue, before = self._db, self._queue, self._before
         self._now.seq, self._now.tag = db.execute(f"SELECT seq, tag FROM {queue} ORDER BY seq DESC LIMIT 1").get
         self.queued = self._now.seq != before.seq
-        keyless = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
+        null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
+        keyless = f"tap >= 0 AND ({null})"
         self.whole = (
             self._now.fingerprint != before.fingerprint
             or db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag
-            or bool(db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND ({keyless}) LIMIT 1", (before.seq,)).get)
+            or bool(db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get)
         )
 
     def _entries(self, tap: int) -> str:
@@ -122,7 +123,7 @@ class SqliteTableSnapshot:
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
         with translating("the source"):
-            if not catalog.can_evict(self._db, self._plan):
+            if not evictions.are_possible(self._db, self._plan, self._queue, self._before.seq):
                 return None
             if self._db.execute(f"SELECT count(*) FROM {self._plan.live}").get >= expected:
                 return None
