@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 
 if TYPE_CHECKING:
+    from gapless.access.keys import KeyInfo, Keys
     from gapless.api.app import create_app
     from gapless.loading import LoadResult, load
     from gapless.mirroring import MirrorResult, VerifyResult, mirror, verify
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ConfigError",
     "GaplessError",
+    "KeyInfo",
+    "Keys",
     "LoadResult",
     "MirrorResult",
     "TryAgainError",
@@ -29,6 +32,8 @@ __all__ = [
 # Imported on first use, so that a mirror run from cron does not pay for the server's libraries.
 _HOMES = {
     "create_app": "gapless.api.app",
+    "Keys": "gapless.access.keys",
+    "KeyInfo": "gapless.access.keys",
     "load": "gapless.loading",
     "LoadResult": "gapless.loading",
     "mirror": "gapless.mirroring",

@@ -1,3 +1,4 @@
+import json
 import re
 
 from support.site import eventually
@@ -19,7 +20,8 @@ def test_a_key_from_creation_to_deletion(sqlite_site, tmp_path):
         eventually(check, 5)
 
     answers(403)
-    assert site.run("key", "update", name, "--scope", "t:read", "--rate-limit", "999").stderr == ""
+    [logged] = site.run("key", "update", name, "--scope", "t:read", "--rate-limit", "999").stderr.splitlines()
+    assert "rate_limit=999" in logged and "by the system user" in logged
     answers(200)
     site.run("key", "disable", name)
     answers(401)
@@ -43,6 +45,10 @@ def test_bad_arguments_make_no_key(sqlite_site):
         (("create", "b", "--expires", "soon"), "--expires"),
         (("create", "b", "--rate-limit", "0"), "--rate-limit"),
         (("create", "caf\udce9"), "not UTF-8"),
+        (("create", "b", "--type", "admin", "--scope", "orders:read"), "admin key"),
+        (("rotate", "acme", "--grace", "soon"), "--grace"),
+        (("webhook", "acme"), "--remove"),
+        (("webhook", "acme", "http://127.0.0.1/hook"), "allow_private"),
         (("disable", "acmee"), "Did you mean 'acme'"),
     ]:
         assert said in site.run("key", *args, code=2).stderr
@@ -54,3 +60,19 @@ def test_a_grant_that_opens_nothing_and_an_expiry_in_the_past_are_warned_of(sqli
     warned = site.run("key", "create", "a", "--scope", "orders:read", "--scope", "order:write", "--category", "sale")
     assert "Did you mean 'orders:write'" in warned.stderr and "Did you mean 'sales'" in warned.stderr
     assert "has expired" in site.run("key", "create", "b", "--type", "raw", "--expires", "2020-01-01").stderr
+
+
+def test_rotate_and_webhook_print_only_their_secret_and_the_list_has_neither(sqlite_site):
+    site = sqlite_site.configure("[tables.orders]")
+    site.key("--owner", "org=7", "--owner", "org=8", name="acme")
+    site.key("--type", "admin", name="dashboard")
+
+    secret = site.run("key", "rotate", "acme", "--grace", "1h").stdout
+    signing = site.run("key", "webhook", "acme", "https://acme.invalid/hook").stdout
+    listed = site.run("key", "list", "--json", "--owner", "org=8").stdout
+
+    assert re.fullmatch(r"gl_\S+\n", secret) and re.fullmatch(r"whsec_\S+\n", signing)
+    assert secret.strip() not in listed and signing.strip() not in listed
+    [acme] = json.loads(listed)
+    assert (acme["owners"], acme["webhook"]) == ({"org": ["7", "8"]}, "https://acme.invalid/hook")
+    assert site.run("key", "webhook", "acme", "--remove").stdout == ""

@@ -79,7 +79,7 @@ def test_simultaneous_updates_of_a_key_all_hold(store, location, opened, tmp_pat
         own = opened(location)
         for key in made:
             start.wait()
-            api_keys.update(own, config, key.name, **{setting: changes[setting]})
+            api_keys.update(own, config, key, **{setting: changes[setting]})
 
     with ThreadPoolExecutor(len(changes)) as threads:
         list(threads.map(update, changes))

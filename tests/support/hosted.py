@@ -110,7 +110,7 @@ class Api:
 
     def update_key(self, name, **settings):
         with self._store() as store:
-            api_keys.update(store, self.config, name, **settings)
+            api_keys.update(store, self.config, api_keys.find(store, name), **settings)
         time.sleep(0.6)  # until no worker trusts what it read before
 
     def prune(self, table):

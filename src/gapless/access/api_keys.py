@@ -1,27 +1,55 @@
-"""API keys: making and changing them."""
+"""API keys as the store has them: making, finding and changing one. `keys` is the way in for users' values."""
 
 import hashlib
 import secrets
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from gapless.access.permissions import READ_ALL, Way, readable, scope_for
+from gapless.access.permissions import READ_ALL, Way, may_read, readable, scope_for
 from gapless.config import Config
-from gapless.config.checks import check_scopes
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.syncs import key_audience
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 
+KeyType = Literal["raw", "transformed", "admin"]
+KeyState = Literal["active", "disabled", "expired"]
+
 PREFIX = "gl_"
+
+
+class NoSuchKeyError(ConfigError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"There is no key named {name!r}.")
+        self.name = name
+
+
+class NameTakenError(ConfigError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"There is a key named {name!r} already.", hint="Pick another name, or rotate that key to get a new secret."
+        )
 
 
 def digest(secret: str) -> bytes:
     """A secret is 256 random bits, so a fast hash guards it well enough."""
     return hashlib.sha256(secret.encode()).digest()
+
+
+def key_type(key: ApiKey) -> KeyType:
+    return "admin" if key.admin else "raw" if key.raw else "transformed"
+
+
+def key_state(key: ApiKey, now: int) -> KeyState:
+    return "disabled" if key.disabled else "expired" if key.expires is not None and key.expires <= now else "active"
+
+
+def readable_tables(key: ApiKey, config: Config) -> set[str]:
+    """The tables that a key may read in any style."""
+    return {name for name, table in config.tables.items() if may_read(key, name, table)}
 
 
 def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
@@ -31,59 +59,67 @@ def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
     categories = {table.category for table in tables if table.category}
     for kind, given, known in (("scope", key.scopes, scopes), ("category", key.categories, categories)):
         for name in sorted(set(given) - known):
-            yield f"no table has the {kind} {name!r}. {nearest(name, sorted(known))}"
+            yield f"No table has the {kind} {name!r}. {nearest(name, sorted(known))}"
     if key.expires is not None and key.expires <= now:
-        yield "this key has expired, so it can read nothing."
-    elif _reads_nothing(key, config):
+        yield f"Key {key.name!r} has expired, so it can read nothing."
+    elif not (key.admin or readable_tables(key, config)):
         yield (
-            "this key can read nothing. It needs a --scope, --category or --table that the configuration has, "
-            "and for tables with an owner_column an --owner."
+            f"Key {key.name!r} can read nothing. It needs a scope, category or table that the configuration has, "
+            "and for tables with an owner_column an owner."
         )
-
-
-def _reads_nothing(key: ApiKey, config: Config) -> bool:
-    return not (
-        readable(key, config, "tables") or readable(key, config, "watermark") or readable(key, config, "position")
-    )
 
 
 def create(store: Store, config: Config, name: str, **settings: Any) -> tuple[ApiKey, str]:
     """Returns the key and its secret, which is not kept."""
-    key = ApiKey(id=secrets.token_hex(8), name=name, **settings)
-    if not name.strip() or len(name) > 200:
-        raise ConfigError("A key's name must have 1 to 200 characters.")
-    config.select(key.tables)
+    key, secret = ApiKey(id=secrets.token_hex(8), name=name, **settings), _new_secret()
     _check(key)
-    secret = PREFIX + secrets.token_urlsafe(32)
     if not store.keys.add(key, digest(secret)):
-        raise ConfigError(f"There is a key named {name!r} already.", hint="Pick another name, or delete that key.")
+        raise NameTakenError(name)
     return key, secret
 
 
 def find(store: Store, name: str) -> ApiKey:
-    keys = {key.name: key for key in store.keys.all()}
-    if name not in keys:
-        raise ConfigError(f"There is no key named {name!r}.", hint=nearest(name, keys))
-    return keys[name]
+    if key := "\0" not in name and store.keys.named(name):  # PostgreSQL takes no NUL in text
+        return key
+    raise NoSuchKeyError(name)
 
 
-def update(store: Store, config: Config, name: str, **settings: Any) -> ApiKey:
-    config.select(settings.get("tables", ()))
+def update(store: Store, config: Config, key: ApiKey, **settings: Any) -> ApiKey:
+    before = key
     while True:  # so as not to undo another command's change, such as a disable
-        before = find(store, name)
-        key = replace(before, **settings)
-        _check(key)
-        if store.keys.replace(before, key):
+        after = replace(before, **settings)
+        _check(after)
+        if store.keys.replace(before, after):
             break
+        before = find(store, key.name)
+        if before.id != key.id:  # deleted and made anew, perhaps as a type that the caller may not change
+            raise NoSuchKeyError(key.name)
     # After the key: whoever sees the new time then also sees the grant.
-    for table in set(readable(key, config, "tables")) - set(readable(before, config, "tables")):
+    granted = set(readable(after, config, "tables")) - set(readable(before, config, "tables"))
+    for table in granted | (readable_tables(after, config) - readable_tables(before, config)):
         store.syncs.record(table, [key_audience(key.id)])
-    return key
+    return after
+
+
+def rotate(store: Store, key: ApiKey, grace: int) -> str:
+    """The key keeps its id, and with that its rate count, its lag and its webhook."""
+    secret = _new_secret()
+    if not store.keys.rotate(key, digest(secret), until=store.now() + grace):
+        raise NoSuchKeyError(key.name)
+    return secret
+
+
+def _new_secret() -> str:
+    return PREFIX + secrets.token_urlsafe(32)
 
 
 def _check(key: ApiKey) -> None:
-    check_scopes(key.scopes)
     if key.raw and (key.categories or key.tables or key.owners):
         raise ConfigError(
             "A raw key reads everything, so it takes no category, table or owner.", hint="Use a transformed key."
+        )
+    if key.admin and (key.categories or key.tables or key.owners or key.scopes or key.webhook):
+        raise ConfigError(
+            "An admin key reads no rows, so it takes no category, table, owner, scope or webhook.",
+            hint="Use a transformed key.",
         )

@@ -1,19 +1,22 @@
 """`gapless key`."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from gapless.cli.common import config_option, print_table, say
-from gapless.errors import ConfigError
+from gapless.errors import ConfigError, nearest
 
 if TYPE_CHECKING:
-    from gapless.config import Config
-    from gapless.store.interface import Store
-    from gapless.store.model import ApiKey
+    from gapless.access.keys import KeyInfo, Keys
+
+_FLAGS = {"owners": "--owner", "scopes": "--scope", "categories": "--category", "tables": "--table"}
+_FLAGS |= {"expires": "--expires", "rate_limit": "--rate-limit", "grace": "--grace", "name": "NAME", "url": "URL"}
+_FEW = 20  # keys, whose names a hint may list
 
 _name_argument = click.argument("name", help="The key's name.")
 
@@ -22,7 +25,7 @@ def _changeable_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
         click.option("--category", "categories", metavar="C", multiple=True, help="A category that it may read."),
         click.option("--table", "tables", metavar="T", multiple=True, help="A table, as the configuration names it."),
-        click.option("--scope", "scopes", metavar="S", multiple=True, help="NAME:read or NAME:write, for a feed."),
+        click.option("--scope", "scopes", metavar="S", multiple=True, help="NAME:read, NAME:write, or *:read."),
         click.option("--expires", metavar="TIME", help="ISO 8601, a duration like 90d, or never."),
         click.option("--rate-limit", metavar="N|none", help="Requests an hour. A new key has 2500."),
     )
@@ -31,14 +34,30 @@ def _changeable_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple["Store", "Config"]]:
-    from gapless.config import read_config
-    from gapless.store import open_store
+class _Said(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
 
-    config = read_config(path)
-    with closing(open_store(config.store)) as store:
-        yield store, config
+
+@contextmanager
+def _keys(config: Path) -> Iterator["Keys"]:
+    """The keys, with their log lines and errors worded for a terminal."""
+    from gapless.access.api_keys import NoSuchKeyError
+    from gapless.access.key_settings import BadSettingError
+    from gapless.access.keys import Keys
+
+    log = logging.getLogger("gapless")
+    log.addHandler(_Said())
+    log.setLevel(logging.INFO)
+    keys = Keys(config)
+    try:
+        yield keys
+    except BadSettingError as error:
+        raise ConfigError(f"{_FLAGS[error.setting]}: {error.reason}") from None
+    except NoSuchKeyError as error:
+        names = [key.name for key in keys.list()]
+        hint = nearest(error.name, names) if len(names) <= _FEW else "`gapless key list` shows them all."
+        raise ConfigError(error.message, hint) from None
 
 
 @click.group("key", epilog="Example: gapless key list")
@@ -51,23 +70,20 @@ def group() -> None:
 @click.option(
     "--type",
     "type_",
-    type=click.Choice(["raw", "transformed"]),
+    type=click.Choice(["raw", "transformed", "admin"]),
     default="transformed",
     show_default=True,
-    help="A raw key reads everything, of every owner.",
+    help="A raw key reads everything, of every owner. An admin key manages transformed keys over HTTP.",
 )
 @click.option("--owner", "owners", metavar="COLUMN=VALUE", multiple=True, help="Whose rows it sees.")
 @_changeable_options
 @config_option
-def create(name: str, type_: str, owners: Sequence[str], config: Path, **options: Any) -> None:
+def create(name: str, type_: Any, owners: Sequence[str], config: Path, **options: Any) -> None:
     """Create a key, and print its secret. That is the only time it is shown."""
-    from gapless.access import api_keys
+    from gapless.access.key_settings import owners_from_pairs
 
-    with _opened(config) as (store, settings):
-        given = {"rate_limit": api_keys.DEFAULT_RATE_LIMIT} | _settings(store.now(), **options)
-        key, secret = api_keys.create(store, settings, name, raw=type_ == "raw", owners=_owners(owners), **given)
-        print(secret)
-        _warn(key, settings, store.now())
+    with _keys(config) as keys:
+        print(keys.create(name, type=type_, owners=owners_from_pairs(owners), **_given(options)))
 
 
 @group.command(epilog="Example: gapless key update acme --rate-limit 10000")
@@ -76,36 +92,75 @@ def create(name: str, type_: str, owners: Sequence[str], config: Path, **options
 @config_option
 def update(name: str, config: Path, **options: Any) -> None:
     """Replace each setting that is given; an empty value clears a list. A key's type and owners never change."""
-    from gapless.access import api_keys
-
-    with _opened(config) as (store, settings):
-        given = _settings(store.now(), **options)
-        if not given:
-            raise ConfigError("There is nothing to update.", hint="Give a setting; `--help` lists them.")
-        _warn(api_keys.update(store, settings, name, **given), settings, store.now())
+    if not (given := _given(options)):
+        raise ConfigError("There is nothing to update.", hint="Give a setting; `--help` lists them.")
+    with _keys(config) as keys:
+        keys.update(name, **given)
 
 
-@group.command("list", epilog="Example: gapless key list")
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value not in (None, ())}
+    if (limit := given.get("rate_limit")) is not None:  # any other text is refused as it is
+        given["rate_limit"] = None if limit.lower() == "none" else int(limit[:20]) if limit.isdecimal() else limit
+    return given
+
+
+@group.command("list", epilog="Example: gapless key list --owner company_id=7 --json")
+@click.option("--owner", "owners", metavar="COLUMN=VALUE", multiple=True, help="Only the keys that have this owner.")
+@click.option("--json", "as_json", is_flag=True, help="Print them as a JSON array.")
 @config_option
-def list_(config: Path) -> None:
+def list_(owners: Sequence[str], as_json: bool, config: Path) -> None:
     """List the keys, without their secrets."""
-    from gapless.clock import to_datetime
+    import json
 
-    with _opened(config) as (store, _):
-        now, found = store.now(), store.keys.all()
-    rows = [
-        (
-            key.name,
-            "raw" if key.raw else "transformed",
-            "disabled" if key.disabled else "expired" if key.expires is not None and key.expires <= now else "active",
-            " ".join(f"{column}={value}" for column, value in key.owners.items()),
-            " ".join([*(f"category={c}" for c in key.categories), *(f"table={t}" for t in key.tables), *key.scopes]),
-            "none" if key.rate_limit is None else str(key.rate_limit),
-            "never" if key.expires is None else f"{to_datetime(key.expires):%Y-%m-%dT%H:%M:%SZ}",
-        )
-        for key in found
-    ]
-    print_table(("NAME", "TYPE", "STATE", "OWNERS", "GRANTS", "RATE LIMIT", "EXPIRES"), rows)
+    import msgspec
+
+    from gapless.access.key_settings import owners_from_pairs
+
+    with _keys(config) as keys:
+        found = keys.list(owners=owners_from_pairs(owners))
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(found), indent=2))  # in ASCII, so no name can drive a terminal
+    else:
+        print_table(("NAME", "TYPE", "STATE", "OWNERS", "GRANTS", "RATE LIMIT", "EXPIRES"), [*map(_cells, found)])
+
+
+def _cells(key: "KeyInfo") -> tuple[str, ...]:
+    from gapless.access.key_settings import owner_pairs
+
+    return (
+        key.name,
+        key.type,
+        key.state,
+        " ".join(owner_pairs(key.owners)),
+        " ".join([*(f"category={c}" for c in key.categories), *(f"table={t}" for t in key.tables), *key.scopes]),
+        "none" if key.rate_limit is None else str(key.rate_limit),
+        "never" if key.expires is None else f"{key.expires:%Y-%m-%dT%H:%M:%SZ}",
+    )
+
+
+@group.command(epilog="Example: gapless key rotate acme --grace 24h")
+@_name_argument
+@click.option("--grace", metavar="TIME", default="0s", show_default=True, help="How long the old secret still works.")
+@config_option
+def rotate(name: str, grace: str, config: Path) -> None:
+    """Give a key a new secret, and print it. That is the only time it is shown."""
+    with _keys(config) as keys:
+        print(keys.rotate(name, grace=grace))
+
+
+@group.command(epilog="Example: gapless key webhook acme https://acme.example/hooks/shop")
+@_name_argument
+@click.argument("url", required=False, help="Where to call.")
+@click.option("--remove", is_flag=True, help="Stop calling.")
+@config_option
+def webhook(name: str, url: str | None, remove: bool, config: Path) -> None:
+    """Call a URL when something changes that a key may see. Prints a new signing secret, this one time."""
+    if (url is None) != remove:
+        raise ConfigError("Give either a URL or --remove.", hint="`gapless key list --json` shows the present URL.")
+    with _keys(config) as keys:
+        if secret := keys.set_webhook(name, url):
+            print(secret)
 
 
 @group.command(epilog="Example: gapless key disable acme")
@@ -113,7 +168,8 @@ def list_(config: Path) -> None:
 @config_option
 def disable(name: str, config: Path) -> None:
     """Refuse a key until it is enabled again."""
-    _switch(config, name, disabled=True)
+    with _keys(config) as keys:
+        keys.disable(name)
 
 
 @group.command(epilog="Example: gapless key enable acme")
@@ -121,7 +177,8 @@ def disable(name: str, config: Path) -> None:
 @config_option
 def enable(name: str, config: Path) -> None:
     """Accept a disabled key again."""
-    _switch(config, name, disabled=False)
+    with _keys(config) as keys:
+        keys.enable(name)
 
 
 @group.command(epilog="Example: gapless key delete acme")
@@ -129,54 +186,5 @@ def enable(name: str, config: Path) -> None:
 @config_option
 def delete(name: str, config: Path) -> None:
     """Delete a key for good."""
-    from gapless.access import api_keys
-
-    with _opened(config) as (store, _):
-        store.keys.remove(api_keys.find(store, name))
-
-
-def _switch(config: Path, name: str, *, disabled: bool) -> None:
-    from gapless.access import api_keys
-
-    with _opened(config) as (store, settings):
-        api_keys.update(store, settings, name, disabled=disabled)
-
-
-def _settings(now: int, expires: str | None, rate_limit: str | None, **lists: Sequence[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {name: sorted(set(values) - {""}) for name, values in lists.items() if values}
-    if expires is not None:
-        given["expires"] = _expiry(expires, now)
-    if rate_limit is not None:
-        if not (rate_limit.lower() == "none" or (rate_limit.isdecimal() and 0 < float(rate_limit) < 1e15)):
-            raise ConfigError(f"--rate-limit takes a positive whole number or none, not {rate_limit!r}.")
-        given["rate_limit"] = int(rate_limit) if rate_limit.isdecimal() else None
-    return given
-
-
-def _expiry(text: str, now: int) -> int | None:
-    from gapless.clock import DAY, micros, parse_timestamp
-    from gapless.config.model import Duration
-
-    if text.lower() == "never":
-        return None
-    try:
-        instant = parse_timestamp(text) or parse_timestamp(f"{text}T00:00") or now + micros(Duration.parse(text))
-    except ValueError:
-        raise ConfigError(f"--expires takes a time like 2030-01-31T12:00:00Z, or 90d, not {text!r}.") from None
-    return max(0, min(instant, now + 365_000 * DAY))
-
-
-def _owners(pairs: Sequence[str]) -> dict[str, str]:
-    owners: dict[str, str] = {}
-    for pair in pairs:
-        column, _, value = pair.partition("=")
-        if not (column and value) or owners.setdefault(column, value) != value:
-            raise ConfigError(f"--owner takes COLUMN=VALUE, once for each column, not {pair!r}.")
-    return owners
-
-
-def _warn(key: "ApiKey", config: "Config", now: int) -> None:
-    from gapless.access.api_keys import warnings
-
-    for warning in warnings(key, config, now):
-        say(f"Warning: {warning}")
+    with _keys(config) as keys:
+        keys.delete(name)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
+from gapless.access.api_keys import key_state
 from gapless.access.owners import find_lookalikes
 from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.spec import Spec
@@ -10,7 +11,7 @@ from gapless.errors import GaplessError
 from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
-from gapless.status.lag import Lags, key_state
+from gapless.status.lag import Lags
 from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus
 from gapless.status.terminal import span
 from gapless.store.model import ApiKey, State, Usage

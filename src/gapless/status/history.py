@@ -3,9 +3,10 @@
 import msgspec
 from msgspec import Struct
 
+from gapless.access.api_keys import key_state
 from gapless.clock import HOUR, SECOND
 from gapless.config import Config
-from gapless.status.lag import Lags, key_state
+from gapless.status.lag import Lags
 from gapless.store.interface import Store
 
 EVERY = 10 * SECOND

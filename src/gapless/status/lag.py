@@ -7,7 +7,6 @@ to date, and the lag counts from the last such note or else from the checkpoint 
 
 from collections import defaultdict
 from functools import cache
-from typing import Literal
 
 import msgspec
 
@@ -61,10 +60,6 @@ class Lags:
     def note(self) -> None:
         if self._found or self._noted:
             self._store.notes.put(_KIND, {_NAME: msgspec.json.encode(self._found)})
-
-
-def key_state(key: ApiKey, now: int) -> Literal["active", "disabled", "expired"]:
-    return "disabled" if key.disabled else "expired" if key.expires is not None and key.expires <= now else "active"
 
 
 def _status(checkpoint: Checkpoint, state: State, now: int, lag: int) -> CheckpointStatus:

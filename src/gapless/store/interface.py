@@ -96,12 +96,21 @@ class Keys(Protocol):
     def replace(self, old: ApiKey, new: ApiKey) -> bool:
         """False, with nothing written, if the key is no longer `old`."""
 
-    def remove(self, key: ApiKey) -> None: ...
+    def rotate(self, key: ApiKey, digest: bytes, until: int) -> bool:
+        """Give a key a new secret. All its earlier ones end by `until`. False if the key is gone."""
 
-    def all(self) -> list[ApiKey]:
-        """In the order of their names."""
+    def remove(self, key: ApiKey) -> None:
+        """A later key of the same name stays."""
 
-    def find(self, digest: bytes) -> ApiKey | None: ...
+    def all(self, after: str = "", limit: int | None = None) -> list[ApiKey]:
+        """In the order of their names, starting after one."""
+
+    def named(self, name: str) -> ApiKey | None: ...
+
+    def with_webhooks(self) -> list[ApiKey]: ...
+
+    def find(self, digest: bytes) -> ApiKey | None:
+        """For a former secret, the key's `expires` is no later than the end of that secret's grace."""
 
     def count(self, subject: str, requests: int = 1) -> Usage:
         """A new hour starts unless the clock is within the subject's present one."""
@@ -140,7 +149,11 @@ class Notes(Protocol):
 
     def put(self, kind: str, notes: Mapping[str, bytes]) -> None: ...
 
-    def get(self, kind: str) -> dict[str, bytes]: ...
+    def get(self, kind: str, names: Sequence[str] | None = None) -> dict[str, bytes]:
+        """The notes of these names, or all."""
+
+    def swap(self, kind: str, name: str, old: bytes | None, new: bytes) -> bool:
+        """Write a note, unless there is one that differs from `old`. Returns whether it was written."""
 
     def remove(self, kind: str, names: Sequence[str]) -> None: ...
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gapless.config.spec import Layout, Spec
 
@@ -88,12 +89,19 @@ class Tally(NamedTuple):
     changed: int
 
 
+class Webhook(Struct, frozen=True):
+    url: str
+    secret: str  # it signs each call, so a hash of it would not do
+    since: int  # the latest sync time when it was set
+
+
 class ApiKey(Struct, kw_only=True):
     """An API key, without its secret."""
 
     id: str
     name: str
     raw: bool = False
+    admin: bool = False  # it manages transformed keys, and has no grants of its own
     categories: list[str] = []
     tables: list[str] = []
     scopes: list[str] = []
@@ -101,6 +109,13 @@ class ApiKey(Struct, kw_only=True):
     expires: int | None = None
     rate_limit: int | None = None
     disabled: bool = False
+    webhook: Webhook | None = None
+
+    def expiring_by(self, time: int | None) -> "ApiKey":
+        """The key as one of its former secrets shows it. None stands for its present secret."""
+        if time is None or (self.expires is not None and self.expires <= time):
+            return self
+        return replace(self, expires=time)
 
     def values_of(self, owner: str) -> list[str]:
         values = self.owners.get(owner, [])

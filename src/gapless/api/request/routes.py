@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from gapless.api.admin import discovery, openapi, operating
+from gapless.api.admin import discovery, keys, openapi, operating
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, Wording, as_position, as_problem, as_watermark
 from gapless.api.request.service import Service
@@ -47,6 +47,8 @@ class Routes:
         self._add("/v1/catalog", table_changes.catalog)
         self._add("/v1/raw/tables", table_changes.raw_tables)
         self._add("/_gapless/feeds", partial(discovery.feeds, tables))
+        self._exact[keys.PATH] = Route({"GET": keys.list_keys, "POST": keys.create}, as_watermark)
+        self._below[f"{keys.PATH}/"] = Route(dict.fromkeys(keys.METHODS, keys.one_key), as_watermark)
         self._add("/_gapless/status", operating.console_data)
         self._add("/_gapless/metrics", operating.metrics)
         self._add("/openapi.json", partial(openapi.describe, tables))

@@ -157,15 +157,15 @@ class ConnectionPool:
                 with suppress(psycopg.Error):  # the pool then drops the connection
                     db.rollback()
 
-    def run(self, statement: str, *, durable: bool = True, **values: Any) -> Rows:
-        """Run a statement as a transaction of its own.
+    def run(self, *statements: str, durable: bool = True, **values: Any) -> Rows:
+        """Run statements as a transaction of their own, and return the rows of the last.
 
         It is one message, which PostgreSQL commits without waiting for us. So a process that freezes at any
         point holds none of its locks.
         """
         preamble = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {DURABLE if durable else _NOT_DURABLE}"
         with self.transaction() as transaction:
-            return transaction.begin(preamble, [statement], values)[0]
+            return transaction.begin(preamble, statements, values)[-1]
 
     def close(self) -> None:
         self._pool.close()

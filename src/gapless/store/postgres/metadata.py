@@ -5,6 +5,7 @@ Each statement commits by itself, so no row stays locked while PostgreSQL waits 
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,26 @@ _COUNT = f"""
         last_request = excluded.last_request
     RETURNING used, resets, last_request
 """
+
+_FIND = """
+    SELECT key, NULL FROM gapless_store.keys WHERE digest = %(digest)s
+    UNION ALL
+    SELECT key, until FROM gapless_store.former_secrets AS former JOIN gapless_store.keys USING (name)
+    WHERE former.digest = %(digest)s
+"""
+
+_THIS_KEY = "name = %(name)s AND subject = %(subject)s"  # and not a later one of the same name
+
+# The lock comes in a statement of its own, so that the others see what a simultaneous rotation wrote.
+_ROTATE = (
+    f"SELECT FROM gapless_store.keys WHERE {_THIS_KEY} FOR UPDATE",
+    "DELETE FROM gapless_store.former_secrets WHERE name = %(name)s AND until <= %(now)s",
+    "UPDATE gapless_store.former_secrets SET until = least(until, %(until)s)"
+    f" WHERE name = (SELECT name FROM gapless_store.keys WHERE {_THIS_KEY})",
+    "INSERT INTO gapless_store.former_secrets"
+    f" SELECT digest, name, %(until)s FROM gapless_store.keys WHERE {_THIS_KEY}",
+    f"UPDATE gapless_store.keys SET digest = %(digest)s WHERE {_THIS_KEY} RETURNING true",
+)
 
 # The one row of last_sync stays locked until the commit, so times become visible in the order in which they rise.
 _RECORD = """
@@ -61,12 +82,13 @@ class PostgresKeys:
 
     def add(self, key: ApiKey, digest: bytes) -> bool:
         added = self._run(
-            "INSERT INTO gapless_store.keys VALUES (%(name)s, %(digest)s, %(subject)s, %(key)s)"
+            "INSERT INTO gapless_store.keys VALUES (%(name)s, %(digest)s, %(subject)s, %(key)s, %(has_webhook)s)"
             " ON CONFLICT DO NOTHING RETURNING true",
             name=key.name,
             digest=digest,
             subject=_hashed(key.id),
             key=msgspec.json.encode(key),
+            has_webhook=key.webhook is not None,
         )
         return bool(added)
 
@@ -75,22 +97,37 @@ class PostgresKeys:
         if not found or _decode_key(found[0][0]) != old:
             return False
         replaced = self._run(
-            "UPDATE gapless_store.keys SET key = %(new)s WHERE name = %(name)s AND key = %(stored)s RETURNING true",
+            "UPDATE gapless_store.keys SET key = %(new)s, has_webhook = %(has_webhook)s"
+            " WHERE name = %(name)s AND key = %(stored)s RETURNING true",
+            has_webhook=new.webhook is not None,
             name=old.name,
             stored=found[0][0],
             new=msgspec.json.encode(new),
         )
         return bool(replaced)
 
-    def remove(self, key: ApiKey) -> None:
-        self._run("DELETE FROM gapless_store.keys WHERE name = %(name)s", name=key.name)
+    def rotate(self, key: ApiKey, digest: bytes, until: int) -> bool:
+        values = {"name": key.name, "subject": _hashed(key.id), "digest": digest, "until": until}
+        return bool(self._run(*_ROTATE, durable=True, now=self._clock(), **values))
 
-    def all(self) -> list[ApiKey]:
-        return [_decode_key(key) for (key,) in self._run("SELECT key FROM gapless_store.keys ORDER BY name")]
+    def remove(self, key: ApiKey) -> None:
+        self._run(f"DELETE FROM gapless_store.keys WHERE {_THIS_KEY}", name=key.name, subject=_hashed(key.id))
+
+    def all(self, after: str = "", limit: int | None = None) -> list[ApiKey]:
+        return self._keys("name > %(after)s ORDER BY name LIMIT %(limit)s", after=after, limit=limit)
+
+    def named(self, name: str) -> ApiKey | None:
+        return next(iter(self._keys("name = %(name)s", name=name)), None)
+
+    def with_webhooks(self) -> list[ApiKey]:
+        return self._keys("has_webhook")
+
+    def _keys(self, condition: str, **values: Any) -> list[ApiKey]:
+        found = self._run(f"SELECT key FROM gapless_store.keys WHERE {condition}", **values)
+        return [_decode_key(key) for (key,) in found]
 
     def find(self, digest: bytes) -> ApiKey | None:
-        found = self._run("SELECT key FROM gapless_store.keys WHERE digest = %(digest)s", digest=digest)
-        return _decode_key(found[0][0]) if found else None
+        return next((_decode_key(key).expiring_by(until) for key, until in self._run(_FIND, digest=digest)), None)
 
     def count(self, subject: str, requests: int = 1) -> Usage:
         # Waiting for the disk with the row locked would cap a key at one request for each flush.
@@ -168,8 +205,22 @@ class PostgresNotes:
             notes=[notes[name] for name in names],
         )
 
-    def get(self, kind: str) -> dict[str, bytes]:
-        return dict(self._run("SELECT name, note FROM gapless_store.notes WHERE kind = %(kind)s", kind=kind))
+    def get(self, kind: str, names: Sequence[str] | None = None) -> dict[str, bytes]:
+        named = "" if names is None else " AND name = ANY (%(names)s::text[])"
+        statement = f"SELECT name, note FROM gapless_store.notes WHERE kind = %(kind)s{named}"
+        return dict(self._run(statement, kind=kind, names=[*(names or ())]))
+
+    def swap(self, kind: str, name: str, old: bytes | None, new: bytes) -> bool:
+        swapped = self._run(
+            "INSERT INTO gapless_store.notes AS stored VALUES (%(kind)s, %(name)s, %(new)s)"
+            " ON CONFLICT (kind, name) DO UPDATE SET note = excluded.note WHERE stored.note = %(old)s RETURNING true",
+            durable=False,
+            kind=kind,
+            name=name,
+            old=old,
+            new=new,
+        )
+        return bool(swapped)
 
     def remove(self, kind: str, names: Sequence[str]) -> None:
         self._run(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import apsw
 import msgspec
 
 from gapless.clock import HOUR, Clock
@@ -19,6 +20,29 @@ _COUNT = f"""
     RETURNING used, resets, last_request
 """
 
+_FIND = """
+    SELECT key, NULL FROM keys WHERE digest = ?1
+    UNION ALL
+    SELECT key, until FROM former_secrets JOIN keys USING (name) WHERE former_secrets.digest = ?1
+"""
+
+_ROTATE = """
+    DELETE FROM former_secrets WHERE name = :name AND until <= :now;
+    UPDATE former_secrets SET until = min(until, :until) WHERE name = :name;
+    INSERT INTO former_secrets SELECT digest, name, :until FROM keys WHERE name = :name;
+    UPDATE keys SET digest = :digest WHERE name = :name
+"""
+
+
+def _named(db: apsw.Connection, name: str) -> ApiKey | None:
+    key = db.execute("SELECT key FROM keys WHERE name = ?", (name,)).get
+    return _decode_key(key) if key else None
+
+
+def _exists(db: apsw.Connection, key: ApiKey) -> bool:
+    stored = _named(db, key.name)
+    return stored is not None and stored.id == key.id
+
 
 class SqliteKeys:
     def __init__(self, catalog: File, counts: File, clock: Clock) -> None:
@@ -28,29 +52,48 @@ class SqliteKeys:
 
     def add(self, key: ApiKey, digest: bytes) -> bool:
         with self._catalog.connection() as db:
-            db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key.name, digest, msgspec.json.encode(key)))
+            values = key.name, digest, msgspec.json.encode(key), key.webhook is not None
+            db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, ?, ?)", values)
             return db.changes() == 1
 
     def replace(self, old: ApiKey, new: ApiKey) -> bool:
         with self._catalog.connection() as db, transaction(db, write=True):
-            stored = db.execute("SELECT key FROM keys WHERE name = ?", (old.name,)).get
-            if not stored or _decode_key(stored) != old:
+            if _named(db, old.name) != old:
                 return False
-            db.execute("UPDATE keys SET key = ? WHERE name = ?", (msgspec.json.encode(new), old.name))
+            values = msgspec.json.encode(new), new.webhook is not None, old.name
+            db.execute("UPDATE keys SET key = ?, has_webhook = ? WHERE name = ?", values)
+            return True
+
+    def rotate(self, key: ApiKey, digest: bytes, until: int) -> bool:
+        with self._catalog.connection() as db, transaction(db, write=True):
+            if not _exists(db, key):
+                return False
+            db.execute(_ROTATE, {"name": key.name, "digest": digest, "until": until, "now": self._clock()})
             return True
 
     def remove(self, key: ApiKey) -> None:
-        with self._catalog.connection() as db:
-            db.execute("DELETE FROM keys WHERE name = ?", (key.name,))
+        with self._catalog.connection() as db, transaction(db, write=True):
+            if _exists(db, key):
+                db.execute("DELETE FROM former_secrets WHERE name = ?", (key.name,))
+                db.execute("DELETE FROM keys WHERE name = ?", (key.name,))
 
-    def all(self) -> list[ApiKey]:
+    def all(self, after: str = "", limit: int | None = None) -> list[ApiKey]:
         with self._catalog.connection() as db:
-            return [_decode_key(key) for (key,) in db.execute("SELECT key FROM keys ORDER BY name")]
+            found = db.execute("SELECT key FROM keys WHERE name > ? ORDER BY name LIMIT ?", (after, limit or -1))
+            return [_decode_key(key) for (key,) in found]
+
+    def named(self, name: str) -> ApiKey | None:
+        with self._catalog.connection() as db:
+            return _named(db, name)
+
+    def with_webhooks(self) -> list[ApiKey]:
+        with self._catalog.connection() as db:
+            return [_decode_key(key) for (key,) in db.execute("SELECT key FROM keys WHERE has_webhook")]
 
     def find(self, digest: bytes) -> ApiKey | None:
         with self._catalog.connection() as db:
-            key = db.execute("SELECT key FROM keys WHERE digest = ?", (digest,)).get
-        return _decode_key(key) if key else None
+            found = list(db.execute(_FIND, (digest,)))
+        return next((_decode_key(key).expiring_by(until) for key, until in found), None)
 
     def count(self, subject: str, requests: int = 1) -> Usage:
         with self._counts.connection() as db:
@@ -116,9 +159,20 @@ class SqliteNotes:
         with self._counts.connection() as db, transaction(db, write=True):
             db.executemany("REPLACE INTO notes VALUES (?, ?, ?)", ((kind, *note) for note in notes.items()))
 
-    def get(self, kind: str) -> dict[str, bytes]:
+    def get(self, kind: str, names: Sequence[str] | None = None) -> dict[str, bytes]:
         with self._counts.connection() as db:
-            return dict(db.execute("SELECT name, note FROM notes WHERE kind = ?", (kind,)))
+            if names is None:
+                return dict(db.execute("SELECT name, note FROM notes WHERE kind = ?", (kind,)))
+            wanted = [(kind, name) for name in names]
+            return dict(db.executemany("SELECT name, note FROM notes WHERE kind = ? AND name = ?", wanted))
+
+    def swap(self, kind: str, name: str, old: bytes | None, new: bytes) -> bool:
+        with self._counts.connection() as db:
+            db.execute(
+                "INSERT INTO notes VALUES (?1, ?2, ?4) ON CONFLICT DO UPDATE SET note = ?4 WHERE note = ?3",
+                (kind, name, old, new),
+            )
+            return db.changes() == 1
 
     def remove(self, kind: str, names: Sequence[str]) -> None:
         with self._counts.connection() as db, transaction(db, write=True):

@@ -1,0 +1,15 @@
+"""A request's body."""
+
+from starlette.requests import Request
+
+from gapless.api.request.errors import ApiError
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    """Refuses it as soon as it has more than `most` bytes."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise ApiError(413, "invalid_request", f"The body is larger than {most} bytes.")
+    return bytes(body)
