@@ -2,6 +2,7 @@ import pytest
 import stamina
 
 import gapless
+from support.hosted import Api
 from support.vendor import Vendor
 
 
@@ -16,6 +17,14 @@ def vendor():
     server = Vendor()
     yield server
     server.close()
+
+
+@pytest.fixture
+def api(source, tmp_path):
+    """A Gapless server in this process."""
+    made = Api(tmp_path, source, "store")
+    yield made
+    made.close()
 
 
 @pytest.fixture(params=["sqlite", "duckdb", "postgres"])

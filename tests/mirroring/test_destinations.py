@@ -1,6 +1,8 @@
 """One suite for every destination."""
 
 import json
+import time
+from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 
@@ -272,6 +274,63 @@ def test_a_reader_sees_the_last_run_whole_while_the_next_is_written(vendor, copy
     sync(copy)
 
     assert seen == [("old",)]
+
+
+def test_a_databases_own_time_limits_do_not_end_a_run(vendor, make_database, sync):
+    copy = make_database("postgres")
+    vendor.put(*birds("wren"))
+    sync(copy)
+    limits = copy.query(
+        "SELECT name FROM pg_settings WHERE name ~ '^(statement|transaction|idle_in_transaction_session)_timeout$'"
+    )
+    copy.execute(
+        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.7); RETURN NULL; END'",
+        "CREATE TRIGGER dawdle AFTER INSERT ON items EXECUTE FUNCTION dawdle()",
+        *(f"ALTER DATABASE {copy.url.rpartition('/')[2]} SET {name} = '500ms'" for (name,) in limits),
+    )
+    vendor.page_size = 1
+    vendor.put(*birds("rook", "swift", start=2))
+    vendor.script += [None, lambda asked: time.sleep(0.7)]
+
+    assert sync(copy) == (2, 0, 0)
+
+
+def test_nested_values_stay_json_and_verify_agrees(vendor, copy, sync):
+    lines = '[{"id": 9007199254740993, "cents": 12.50, "tags": [], "vendor": null}]'
+    vendor.put({"id": 1, "lines": exactly(lines), "vendor": {"name": "é"}}, {"id": 2, "lines": [], "vendor": None})
+    sync(copy)
+    vendor.put({"id": 1, "lines": exactly(lines.replace("12.50", "12.500")), "vendor": {"name": "é"}})
+
+    assert sync(copy) == (0, 1, 0)
+    assert copy.query("SELECT vendor ->> 'name', lines -> 0 ->> 'id' FROM items WHERE id = 1") in (
+        [("é", "9007199254740993")],
+        [("é", 9007199254740993)],
+    )
+    assert "12.500" in copy.query("SELECT CAST(lines AS text) FROM items WHERE id = 1")[0][0]
+    assert gapless.verify(f"{vendor.url}/items", copy.url, api_key="first-secret").ok
+    copy.execute("UPDATE items SET lines = '[1]' WHERE id = 2")
+    assert gapless.verify(f"{vendor.url}/items", copy.url, api_key="first-secret").tables["items"].count == 1
+
+
+def test_a_tombstone_that_has_only_its_key_removes_the_row_whatever_the_filter(vendor, copy, sync):
+    vendor.put(*birds("wren", "wren", "rook"))
+    sync(copy, filters={"name": "wren"})
+    vendor.delete(1, 3)
+
+    assert sync(copy, filters={"name": "wren"}) == (0, 0, 1)
+    assert held(copy) == [(2, "wren")]
+
+
+@pytest.mark.parametrize("fields", [["n"], ["rowid", "_rowid_", "oid"]], ids=["plain", "hiding the row id"])
+def test_a_keyless_table_keeps_each_of_its_equal_rows(vendor, copy, sync, fields):
+    for numbers in ([1, 1, 2], [1, 2, 2, 2], [None, 2, None]):
+        vendor.delete(*range(4))
+        vendor.changes |= {place: (0, dict.fromkeys(fields, number)) for place, number in enumerate(numbers)}
+
+        sync(copy, "tables")
+
+        assert Counter(number for number, *_ in copy.query("SELECT * FROM items")) == Counter(numbers)
+        assert gapless.verify(vendor.url, copy.url, api_key="first-secret").tables["items"].status == "exact"
 
 
 def test_a_notebooks_own_duckdb_connection_keeps_its_settings(vendor, make_database, sync):

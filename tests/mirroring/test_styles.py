@@ -192,7 +192,7 @@ def test_a_reload_during_paging_restarts_the_table_but_not_for_ever(vendor, sqli
     with pytest.raises(TryAgainError, match="start again 5 times"):
         sync(sqlite_copy, "tables")
 
-    vendor.script += [None, None, None, None, conflict]
+    vendor.script += [None, None, conflict, None, None, conflict]  # the first meets the cursor that was saved
 
     assert sync(sqlite_copy, "tables") == (3, 0, 0)
 

@@ -45,6 +45,8 @@ _NOTES = {
 @click.option("--list-url", metavar="URL", help="With --style position, the list of all rows.")
 @click.option("--filter", "filters", metavar="COL=VALUE", multiple=True, help="Keep only the rows that match.")
 @click.option("--follow", is_flag=True, help="Keep the copy up to date until interrupted.")
+@click.option("--together", is_flag=True, help="Commit all the tables at one instant or, if one is behind, none.")
+@click.option("--changelog", is_flag=True, help="From now on, also list each changed row in _gapless_changes.")
 @click.option("--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON.")
 def mirror(
     url: str,
@@ -55,6 +57,8 @@ def mirror(
     list_url: str | None,
     filters: Sequence[str],
     follow: bool,
+    together: bool,
+    changelog: bool,
     as_json: bool,
 ) -> None:
     """Bring a copy of a server's tables up to date.
@@ -66,9 +70,12 @@ def mirror(
     from gapless.mirroring.results import raise_failures
 
     recipe = Recipe(url, style, pk, list_url, _parse_filters(filters))
-    with _Bar() as bar, Job(url, dest, patient=follow, progress=bar.show) as job:
+    with (
+        _Bar() as bar,
+        Job(url, dest, patient=follow, together=together, changelog=changelog, progress=bar.show) as job,
+    ):
         if not follow:
-            results = list(job.mirror(recipe, tables))
+            results = job.run(job.plan(recipe, tables))
             bar.clear()
             _print_run(results, as_json)
             raise_failures(results)
@@ -143,7 +150,8 @@ def _print_check(check: "TableCheck") -> None:
         key = " ".join(f"{field}={_as_json(value)}" for field, value in difference.key.items())
         print(printable(f"{check.name}: {difference.problem} {key}"))
     rows = "1 row" if check.count == 1 else f"{check.count:,} rows"
-    notes = {"differs": f"{rows} wrong", "repaired": f"{rows} repaired", "failed": "not checked", **_NOTES}
+    notes = {"differs": f"{rows} wrong", "repaired": f"{rows} repaired", **_NOTES}
+    notes |= {"failed": "not checked", "stale": "not checked (stale)"}
     listed = f" (the first {len(check.differences):,} are listed)" if check.count > len(check.differences) > 999 else ""
     print(printable(f"{check.name}: {notes[check.status]}{listed}"), flush=True)
 

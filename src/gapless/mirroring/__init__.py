@@ -1,15 +1,19 @@
-"""The mirror: an exact copy of a change feed's tables in SQLite, DuckDB or PostgreSQL.
+"""The mirror: an exact copy of a server's tables in SQLite, DuckDB or PostgreSQL.
 
-A run reads from top to bottom:
+The modules, in the order that a run visits them:
 
-    feeds         what the server offers, and in which style
-    styles/       where each style keeps its checkpoint and cursor
-    paging        the one loop over pages, through `client`
-    batches       a page's JSON as typed `columns`, by the rules in `values`
-    staging       a run's rows, gathered and then merged into the table
-    destinations/ each engine's types and bulk path
+    feeds          which tables the server offers, and in which style
+    job            which of them commit together, and what happens when one is stale
+    copies         each table as the destination holds it, by its `bookkeeping`
+    transfer       one commit of a group of tables; `resuming` lets a first copy go on after a kill
+    channels       the requests that bring one table or many; `styles/` has those of each one-table protocol
+    paging         the one loop over pages, through `client`
+    incoming       a table's rows on their way in: `batches` makes typed `columns` of them, by the rules in `values`
+    staging        where those rows wait for the commit
+    applying       from the stage into the table, and into the `changelog`
+    destinations/  each engine's types and bulk path
 
-`syncing` joins these for one table. `verifying` and `following` are built on it.
+`verifying` and `following` are built on these.
 """
 
 from gapless.mirroring.calls import mirror, verify

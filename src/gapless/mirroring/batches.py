@@ -14,9 +14,9 @@ from msgspec.json import Decoder, decode, encode
 from msgspec.structs import astuple
 
 from gapless.errors import GaplessError
+from gapless.mirroring.channels import Part
 from gapless.mirroring.columns import Column, Naming, Shape, with_fields
 from gapless.mirroring.feeds import Feed
-from gapless.mirroring.styles import Page
 from gapless.mirroring.values import NULL, PLAIN, fit
 
 Fields = dict[str, list[Any]]  # some rows' values, field by field
@@ -32,7 +32,7 @@ class Batch:
     received: int  # rows and deleted keys
 
 
-def read_batches(page: Page, shape: Shape, feed: Feed, naming: Naming, size: int | None) -> Iterator[Batch]:
+def read_batches(page: Part, shape: Shape, feed: Feed, naming: Naming, size: int | None) -> Iterator[Batch]:
     """Batches of `size` rows, until one would change a column: its new kind is judged from all the rest of the page."""
 
     def read(start: int, stop: int | None = None) -> Batch:
@@ -48,7 +48,7 @@ def read_batches(page: Page, shape: Shape, feed: Feed, naming: Naming, size: int
 
 
 def _read_batch(rows: bytes, deleted_ids: Sequence[Raw], shape: Shape, feed: Feed, naming: Naming) -> Batch:
-    filters, protocol = dict(feed.recipe.filters), feed.style.protocol_fields
+    filters, protocol = dict(feed.recipe.filters), feed.protocol_fields
     plain = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in filters}
     if deleted_ids:  # those keys are raw JSON, and will join their column
         plain = {field: kind for field, kind in plain.items() if field not in shape.key}
@@ -60,7 +60,7 @@ def _read_batch(rows: bytes, deleted_ids: Sequence[Raw], shape: Shape, feed: Fee
         size, fields = _read_anything(rows, expected)
         shape = with_fields(shape, (field for field in fields if field not in protocol), naming)
 
-    live, gone = _sort_out(fields, size, shape.key, feed.style.tombstone_field, filters, plain)
+    live, gone = _sort_out(fields, size, shape.key, feed.tombstone_field, filters, plain)
     columns, values = {}, []
     for column in shape.columns:
         kept = fields[column.field] if live is None else [fields[column.field][row] for row in live]

@@ -23,18 +23,20 @@ def mirror(
     pk: str | Sequence[str] = (),
     list_url: str | None = None,
     filters: Mapping[str, str | int | bool | None] | None = None,
+    together: bool = False,
+    changelog: bool = False,
 ) -> MirrorResult:
     """Bring the copy in `dest` up to date: a SQLite file, a `.duckdb` file or a `postgresql://` URL.
 
     The arguments are those of `gapless mirror`. `api_key` defaults to GAPLESS_API_KEY in the environment.
 
-    Every table is tried. If any failed, this then raises a GaplessError that names them, which is a
+    Every table is tried. If any failed or is stale, this then raises a GaplessError that names them, which is a
     TryAgainError if the same call may succeed later.
     """
     conditions = sorted((field, _as_text(value)) for field, value in (filters or {}).items())
     recipe = Recipe(url, style, _as_tuple(pk), list_url, tuple(conditions))
-    with Job(url, dest, api_key) as job:
-        results = list(job.mirror(recipe, _as_tuple(tables)))
+    with Job(url, dest, api_key, together=together, changelog=changelog) as job:
+        results = job.run(job.plan(recipe, _as_tuple(tables)))
     raise_failures(results)
     return MirrorResult({result.name: result for result in results})
 

@@ -29,13 +29,17 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<lone>\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
+Params = Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Request:
     url: str
     reply: Any  # the type that the body must have
-    params: Mapping[str, str | int | None] = field(default_factory=dict)
+    params: Params = field(default_factory=dict)
     bearer: bool = False
     etag: str | None = None
+    post: bool = False  # the parameters go in a JSON body
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Reply:
     body: Any  # None for 304 Not Modified
     etag: str | None
     date: float | None
+    stale: bool  # the server says that the answer is behind its source
 
 
 class Refusal(GaplessError):
@@ -108,13 +113,12 @@ class Client:
         return time.time() + self._skew
 
     def seconds_per_request(self) -> float:
-        """The pace that makes the rate limit last until it resets, with a tenth left over for others."""
+        """The pace that makes the rate limit last until it resets, with a tenth left over for the key's other users."""
         if self._budget is None:
             return 0
-        remaining, reset = self._budget
-        return min(max(reset - self.now(), 0), 3600) / max(remaining * 0.9, 1)
+        return min(max(self._budget.reset - self.now(), 0), 3600) / max(self._budget.remaining * 0.9, 1)
 
-    def get(self, request: Request, *, wait: int = 0) -> Reply:
+    def send(self, request: Request, *, wait: int = 0) -> Reply:
         """The decoded reply, after retrying whatever may pass. `wait` makes it a long poll."""
         try:
             return self._attempt(request, wait)
@@ -147,7 +151,11 @@ class Client:
             headers |= {"Authorization": f"Bearer {self._secret}"} if request.bearer else {"X-API-Key": self._secret}
         try:
             url = httpx2.URL(request.url)
-            response, body = self._download(url.copy_merge_params(params) if params else url, headers, wait)
+            if request.post:
+                headers["Content-Type"] = "application/json"
+            elif params:
+                url = url.copy_merge_params(params)
+            response, body = self._download(url, headers, msgspec.json.encode(params) if request.post else None, wait)
         except httpx2.RequestError as error:
             reason = self._scrub(str(error) or type(error).__name__).rstrip(".")
             if "CERTIFICATE_VERIFY_FAILED" in reason:
@@ -156,23 +164,26 @@ class Client:
             raise _Transient(f"gave no complete answer: {reason}") from None
         except httpx2.InvalidURL:
             raise GaplessError(f"{shown(self._home)} gave a path or cursor that makes no valid URL.") from None
-        date = self._note_headers(response.headers)
+        date, stale = self._note_headers(response.headers), "Gapless-Stale-Since" in response.headers
         if response.status_code == 304 and request.etag:
-            return Reply(None, request.etag, date)
+            return Reply(None, request.etag, date, stale)
         if not response.is_success:
             raise self._failure(response, body)
         etag = response.headers.get("ETag", "")
-        return Reply(_decode(request, body), etag if etag and etag.isascii() else None, date)
+        return Reply(_decode(request, body), etag if etag and etag.isascii() else None, date, stale)
 
-    def _download(self, url: httpx2.URL, headers: dict[str, str], wait: int) -> tuple[httpx2.Response, bytearray]:
+    def _download(
+        self, url: httpx2.URL, headers: dict[str, str], content: bytes | None, wait: int
+    ) -> tuple[httpx2.Response, bytearray]:
         deadline = time.monotonic() + RESPONSE_SECONDS
+        method, silence = "POST" if content else "GET", SILENCE_SECONDS + wait
         for _ in range(_MAX_REDIRECTS):
             if (url.scheme, url.host, url.port) != (self._home.scheme, self._home.host, self._home.port):
                 raise GaplessError(
                     f"{self._scrub(shown(url))} is not on {shown(self._home.join('/'))}, so it was not sent the key.",
                     hint="If you trust that address, give it as the URL.",
                 )
-            with self._http.stream("GET", url, headers=headers, timeout=SILENCE_SECONDS + wait) as response:
+            with self._http.stream(method, url, headers=headers, content=content, timeout=silence) as response:
                 if response.next_request:
                     url = response.next_request.url
                     continue

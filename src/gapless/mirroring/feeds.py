@@ -1,22 +1,25 @@
 """From what the user asked for (a recipe) to the feeds that the server offers for it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from msgspec import Struct
 
 from gapless.errors import ConfigError, nearest
-from gapless.mirroring.client import Refusal, Request, parse_url
-from gapless.mirroring.paging import Pager
-from gapless.mirroring.styles import Style
+from gapless.mirroring.client import Client, Refusal, Reply, Request, parse_url
+from gapless.mirroring.styles import Step, Style
 from gapless.mirroring.styles.position import Position
 from gapless.mirroring.styles.tables import Tables, recent_changes
 from gapless.mirroring.styles.watermark import Watermark
 
 STYLES = ("watermark", "position", "tables")  # the cheapest first
 _PAGE_ROWS = 10_000  # larger pages are no faster, and take more memory
+
+# The style, then all else that tells a table's rows from any others. A checkpoint is good only for the same ones.
+Origin = tuple[str | None, ...]
+Fetch = Callable[[Step], Reply]
 
 
 class Recipe(Struct, frozen=True):
@@ -32,6 +35,11 @@ class Recipe(Struct, frozen=True):
     def root(self) -> str:
         return self.url.partition("?")[0].partition("#")[0].rstrip("/")
 
+    @property
+    def is_one_feed(self) -> bool:
+        """Whether the URL is a table's own, and not a server's root."""
+        return self.style in ("watermark", "position")
+
     def check(self, tables: Sequence[str]) -> None:
         for url in filter(None, (self.url, self.list_url)):
             parse_url(url)
@@ -42,7 +50,7 @@ class Recipe(Struct, frozen=True):
                 "--style position and --list-url go together.",
                 hint="The URL is that of the changes, and --list-url that of the list of all rows.",
             )
-        if self.style in ("watermark", "position"):
+        if self.is_one_feed:
             if len(tables) > 1:
                 raise ConfigError(f"--style {self.style} copies one table.", hint="Give --table once, as its name.")
         elif self.pk:
@@ -52,25 +60,47 @@ class Recipe(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class SyncRoute:
+    url: str
+    limit: int
+
+
+@dataclass(frozen=True)
 class Feed:
     """One table on a server."""
 
     name: str  # in the destination
     recipe: Recipe
     style: Style
-    origin: tuple[str | None, ...]  # a checkpoint is good only for as long as this stays the same
+    origin: Origin
     key: tuple[str, ...] = ()
     declared: Mapping[str, str] = field(default_factory=dict)  # each column's type, if the server says
     table_name: str | None = None  # on the server
     ready: bool = True
+    listed_as_fresh: bool = False  # by the server's discovery
+    sync: SyncRoute | None = None  # if the server has that route
+    sync_name: str = ""
+
+    @property
+    def uses_sync(self) -> bool:
+        """Sync serves only tables that have a key. The others come through their `style`."""
+        return self.origin[0] == "sync"
+
+    @property
+    def protocol_fields(self) -> tuple[str, ...]:
+        return () if self.uses_sync else self.style.protocol_fields
+
+    @property
+    def tombstone_field(self) -> str | None:
+        return None if self.uses_sync else self.style.tombstone_field
 
 
-def find_feeds(pager: Pager, recipe: Recipe, tables: Sequence[str]) -> list[Feed]:
+def find_feeds(client: Client, fetch: Fetch, recipe: Recipe, tables: Sequence[str]) -> list[Feed]:
     """The feeds on offer. For a row style that is one feed, and `tables` holds its name if the user gave one."""
     if recipe.style is None:
-        return _told_apart(_discover(pager, recipe))
+        return _told_apart(_discover(client, recipe))
     if recipe.style == "tables":
-        return _told_apart(_read_catalog(pager, recipe))
+        return _told_apart(_read_catalog(client, fetch, recipe))
     style = Position(recipe.url, recipe.list_url) if recipe.list_url else Watermark(recipe.url)
     name = tables[0] if tables else parse_url(recipe.root).path.removesuffix("/changes").rpartition("/")[2]
     if not name:
@@ -104,27 +134,42 @@ class _Table(Struct):
     styles: dict[str, _Route]
     owner: str | None = None
     columns: tuple[_Column, ...] = ()
+    stale_since: str | None = None
 
 
 class _Discovery(Struct):
     server: str
     tables: list[_Table]
+    sync: _Route | None = None
 
 
-def _discover(pager: Pager, recipe: Recipe) -> list[Feed]:
+def _discover(client: Client, recipe: Recipe) -> list[Feed]:
     try:
-        found: _Discovery = pager.client.get(Request(f"{recipe.root}/_gapless/feeds", _Discovery)).body
+        found: _Discovery = client.send(Request(f"{recipe.root}/_gapless/feeds", _Discovery)).body
     except Refusal as refusal:
         if refusal.status in (401, 403):
             raise
         raise ConfigError(refusal.message, "Give the root URL of a Gapless server, or name a --style.") from None
+    route = found.sync
+    sync = SyncRoute(recipe.root + quote(route.path), min(route.max_limit, _PAGE_ROWS)) if route else None
+    uses = Counter(table.name for table in found.tables)
     feeds = []
     for table in found.tables:
-        if name := next((name for name in STYLES if name in table.styles), None):
-            origin = (name, found.server, table.table_name, table.owner)
-            declared = {column.name: column.type for column in table.columns}
-            style = _discovered_style(recipe.root, name, table)
-            feeds.append(Feed(table.name, recipe, style, origin, table.key, declared, table.table_name, table.ready))
+        if style := next((style for style in STYLES if style in table.styles), None):
+            feed = Feed(
+                name=table.name,
+                recipe=recipe,
+                style=_discovered_style(recipe.root, style, table),
+                origin=("sync" if sync and table.key else style, found.server, table.table_name, table.owner),
+                key=table.key,
+                declared={column.name: column.type for column in table.columns},
+                table_name=table.table_name,
+                ready=table.ready,
+                listed_as_fresh=table.stale_since is None,
+                sync=sync,
+                sync_name=table.name if uses[table.name] == 1 else table.table_name,
+            )
+            feeds.append(feed)
     return feeds
 
 
@@ -135,7 +180,7 @@ def _discovered_style(root: str, name: str, table: _Table) -> Style:
         return Watermark(url, limit, ("deleted", route.changed_field))
     if name == "position":
         return Position(url, root + quote(route.list_path), limit)
-    return Tables(root, url, table.table_name, limit=limit, vouched=True)
+    return Tables(root, url, table.table_name, limit=limit, discovered=True)
 
 
 class _Category(Struct):
@@ -152,15 +197,15 @@ class _RawTable(Struct):
     status: str = "synced"
 
 
-def _read_catalog(pager: Pager, recipe: Recipe) -> list[Feed]:
+def _read_catalog(client: Client, fetch: Fetch, recipe: Recipe) -> list[Feed]:
     """The catalog and the raw list together name every table, where /v1/changes omits the quiet ones.
 
     A raw table's `primary_key` may be null or repeated in its rows, so these feeds have no key.
     """
-    root, client = recipe.root, pager.client
-    catalog: _Catalog = client.get(Request(f"{root}/v1/catalog", _Catalog)).body
+    root = recipe.root
+    catalog: _Catalog = client.send(Request(f"{root}/v1/catalog", _Catalog)).body
     try:
-        raw: list[_RawTable] = client.get(Request(f"{root}/v1/raw/tables", list[_RawTable])).body
+        raw: list[_RawTable] = client.send(Request(f"{root}/v1/raw/tables", list[_RawTable])).body
     except Refusal as refusal:
         if refusal.status not in (403, 404):
             raise
@@ -169,7 +214,8 @@ def _read_catalog(pager: Pager, recipe: Recipe) -> list[Feed]:
     names = Counter(name for _, name in api_names)
     table_names = {}
     if names and (max(names.values()) > 1 or any(table.table_name not in names for table in raw)):
-        recent = pager.fetch(recent_changes(root, client.now())).body  # only this links the two kinds of name
+        # Only this links the two kinds of name. New tables will ask the same, so the reply is kept for them.
+        recent = fetch(Step(recent_changes(root, client.now()), shared=True)).body
         table_names = {(entry.category, entry.api_table_name): entry.table_name for entry in recent}
     pending = {table.table_name for table in raw if table.status == "pending"}
 

@@ -1,18 +1,33 @@
-"""A mirror's work over all of its tables, where one table's failure does not stop the others."""
+"""A mirror's work over all of its tables: which commit together, and who goes on when one fails or is stale."""
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
 from gapless.mirroring.bookkeeping import Record, read_records
+from gapless.mirroring.changelog import start_changelog
 from gapless.mirroring.client import Client
+from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations import open_destination
+from gapless.mirroring.destinations.base import Described, NeededMoreRoom
 from gapless.mirroring.feeds import Feed, Recipe, find_feeds
+from gapless.mirroring.incoming import StaleTables
 from gapless.mirroring.paging import Pager
-from gapless.mirroring.results import TableResult
-from gapless.mirroring.syncing import Copy, Progress
+from gapless.mirroring.results import Status, TableResult, stale_error
+from gapless.mirroring.transfer import FailedTables, Progress, Transfer
+
+STALE_PAUSES = (0.5, 1.5)  # seconds before each new try, since a table is often behind only for one large write
+
+Results = Mapping[str, TableResult]
+
+
+class Plan(NamedTuple):
+    feeds: list[Feed]  # to copy
+    gone: list[str]  # tables that were copied, and that the server no longer offers
+    named: bool  # the user chose these tables, so to do without one is a failure
 
 
 def _quiet(table: str, received: int, total: int | None) -> None:
@@ -30,13 +45,16 @@ class Job:
         *,
         create: bool = True,
         patient: bool = False,
+        together: bool = False,
+        changelog: bool = False,
         progress: Progress = _quiet,
     ) -> None:
         secret = os.environ.get("GAPLESS_API_KEY", "") if api_key is None else api_key
         self.destination = open_destination(dest, create=create)
         self.pager = Pager(Client(url, secret.strip(), patient=patient))
         self.records: dict[str, Record] = {}
-        self._progress = progress
+        self.progress = progress
+        self._together, self._changelog = together, changelog
 
     def __enter__(self) -> Self:
         return self
@@ -48,17 +66,18 @@ class Job:
     def load_records(self) -> None:
         with self.destination.transaction():
             self.records = read_records(self.destination)
+            if self._changelog:
+                start_changelog(self.destination)
 
-    def plan(self, recipe: Recipe, tables: Sequence[str]) -> tuple[list[Feed], list[str]]:
-        """The feeds to copy, and the names of copied tables that the server no longer offers."""
+    def plan(self, recipe: Recipe, tables: Sequence[str]) -> Plan:
         recipe.check(tables)
-        offered = find_feeds(self.pager, recipe, tables)
+        offered = find_feeds(self.pager.client, self.pager.fetch, recipe, tables)
         self.load_records()
-        if recipe.style in ("watermark", "position"):
-            return offered, []
+        if recipe.is_one_feed:
+            return Plan(offered, [], named=True)
         by_name = {feed.table_name: feed for feed in offered if feed.table_name} | {feed.name: feed for feed in offered}
-        copied = (name for name, record in self.records.items() if record.recipe.root == recipe.root)
-        gone = [name for name in copied if all(feed.name != name for feed in offered) and name in (tables or [name])]
+        copied = {name for name, record in self.records.items() if record.recipe.root == recipe.root}
+        gone = sorted(copied.intersection(tables or copied) - {feed.name for feed in offered})
         for name in tables:
             if name not in by_name and name not in gone:
                 raise ConfigError(f"The server offers this key no table {name!r}.", hint=nearest(name, by_name))
@@ -68,29 +87,93 @@ class Job:
         feeds = list(chosen.values()) if tables else offered
         if len({feed.name for feed in feeds}) < len(feeds):
             raise ConfigError("The server offers two tables under one name.", hint="Choose tables with --table.")
-        return feeds, gone
+        if self._together and len(feeds) > 1 and not feeds[0].sync:
+            raise ConfigError(
+                "This server cannot show several tables at one instant.",
+                hint="--together needs the root URL of a Gapless server that has /_gapless/sync, and no --style.",
+            )
+        return Plan(feeds, gone, named=bool(tables))
 
-    def copy(self, feed: Feed) -> Copy:
-        return Copy(feed, self.records.get(feed.name), self.destination, self.pager, self._progress)
+    def describe(self, feeds: Sequence[Feed]) -> Mapping[str, Described]:
+        with self.destination.transaction():
+            return self.destination.describe([feed.name for feed in feeds if "\0" not in feed.name])
 
-    def sync(self, feed: Feed, *, required: bool = False) -> TableResult:
-        """A table that is not ready is no failure, unless the user asked for it by name."""
-        result, copy = TableResult(feed.name), None
+    def copy(self, feed: Feed, described: Mapping[str, Described]) -> Copy:
+        found, record = described.get(feed.name), self.records.get(feed.name)
+        return Copy(feed, self.destination, found, record, self.pager.client.fingerprint)
+
+    def run(self, plan: Plan, *, rebuild: Collection[str] = ()) -> list[TableResult]:
+        """Bring the plan's tables up to date. A failure is in the table's result."""
+        results = {feed.name: TableResult(feed.name) for feed in plan.feeds}
+        for name in plan.gone:
+            error = GaplessError("The server no longer offers it to this key.", "Check what the key may read.")
+            results[name] = TableResult(name, "gone", error=error if plan.named else None)
+        copies = self._open_copies(plan, results)
+        for copy in copies:
+            if copy.name in rebuild:
+                copy.checkpoint = None
+        pauses = iter(STALE_PAUSES)  # for all the tables, so that many stale ones take no longer than one
+        if self._together or any(copy.feed.sync for copy in copies):
+            self._update(copies, results, pauses)
+        else:
+            for copy in copies:
+                self._update([copy], results, pauses)
+        self.records |= {copy.name: copy.record for copy in copies if copy.record}
+        self.pager.in_hand.clear()
+        return list(results.values())
+
+    def _open_copies(self, plan: Plan, results: Results) -> list[Copy]:
         try:
-            if feed.ready:
-                copy = self.copy(feed)
-                copy.sync(result)
-            elif required or feed.name in self.records:
-                raise TryAgainError("The server has not finished reading it in.", hint="Try again later.")
-            else:
-                result.status = "pending"
+            described = self.describe(plan.feeds)
         except GaplessError as error:
-            result.status, result.error = "failed", error
-        if copy and copy.record:
-            self.records[feed.name] = copy.record
-        return result
+            _mark(results, [feed.name for feed in plan.feeds], "failed", error)
+            return []
+        copies = []
+        for feed in plan.feeds:
+            try:
+                if feed.ready:
+                    copies.append(self.copy(feed, described))
+                elif plan.named or self._together or feed.name in self.records:
+                    raise TryAgainError("The server has not finished reading it in.", hint="Try again later.")
+                else:
+                    results[feed.name].status = "pending"
+            except GaplessError as error:
+                _mark(results, [feed.name], "failed", error)
+        return copies
 
-    def mirror(self, recipe: Recipe, tables: Sequence[str]) -> Iterator[TableResult]:
-        feeds, gone = self.plan(recipe, tables)
-        yield from (self.sync(feed, required=bool(tables)) for feed in feeds)
-        yield from (TableResult(name, "gone") for name in gone)
+    def _update(self, copies: list[Copy], results: Results, pauses: Iterator[float]) -> None:
+        """Commit these tables together. Any that fail or stay stale drop out, and the others go ahead."""
+        stale: list[Copy] = []
+        while copies:
+            if self._together and (culprits := [repr(name) for name, result in results.items() if result.error]):
+                error = TryAgainError(f"It was left as it was, to stay together with {', '.join(culprits[:5])}.")
+                _mark(results, [copy.name for copy in copies], "stale", error)
+                return
+            try:
+                copies = self._transfer(copies, results)
+            except StaleTables as behind:
+                self.pager.in_hand.clear()
+                if (pause := next(pauses, None)) is not None:
+                    time.sleep(pause)
+                    continue
+                _mark(results, behind.names, "stale", stale_error())
+                stale += [copy for copy in copies if copy.name in behind.names]
+                copies = [copy for copy in copies if copy.name not in behind.names]
+        while stale and not self._together:  # what the server does have of them is better than nothing
+            stale = self._transfer(stale, results, accept_stale=True)
+
+    def _transfer(self, copies: list[Copy], results: Results, *, accept_stale: bool = False) -> list[Copy]:
+        """Make one attempt, and return the tables that need another."""
+        try:
+            Transfer(self.destination, self.pager, copies, results, self.progress).run(accept_stale=accept_stale)
+        except NeededMoreRoom:
+            return copies
+        except FailedTables as failed:
+            _mark(results, failed.names, "failed", failed.error)
+            return [copy for copy in copies if results[copy.name].status != "failed"]
+        return []
+
+
+def _mark(results: Results, names: Collection[str], status: Status, error: GaplessError) -> None:
+    for name in names:
+        results[name].status, results[name].error = status, error

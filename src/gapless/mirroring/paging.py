@@ -7,17 +7,18 @@ from functools import partial
 from typing import TypeVar
 
 from gapless.errors import GaplessError
+from gapless.mirroring.channels import Channel, Delivery
 from gapless.mirroring.client import Client, Refusal, Reply, Request, shown
-from gapless.mirroring.styles import Checkpoint, Page, Step, Style
+from gapless.mirroring.styles import Step
 
 T = TypeVar("T")
 
 
-class StartAgain(Exception):
-    """Drop what the run has not committed, and start from `step`."""
+class RefusedStep(Exception):
+    """The server refused a step of a run. The channel may know a remedy."""
 
-    def __init__(self, step: Step, reason: str) -> None:
-        self.step, self.reason = step, reason
+    def __init__(self, step: Step, refusal: Refusal) -> None:
+        self.step, self.refusal = step, refusal
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
@@ -41,36 +42,34 @@ def identity(request: Request) -> str:
 class Pager:
     def __init__(self, client: Client) -> None:
         self.client = client
-        self.known: dict[str, Reply] = {}  # replies in hand, by their request's identity; cleared between rounds
+        self.in_hand: dict[str, Reply] = {}  # long polls' and shared replies, by their request's identity
 
     def fetch(self, step: Step) -> Reply:
         asked = identity(step.request)
-        reply = self.known.pop(asked, None) or self.client.get(step.request)
+        reply = self.in_hand.pop(asked, None) or self.client.send(step.request)
         if step.shared:
-            self.known[asked] = reply
+            self.in_hand[asked] = reply
         return reply
 
-    def pages(self, style: Style, step: Step, checkpoint: Checkpoint | None) -> Iterator[tuple[Step, Page]]:
-        """Each page from `step` to the end of the run. Raises StartAgain if the style knows a remedy."""
+    def pages(self, channel: Channel, step: Step) -> Iterator[Delivery]:
+        """Each page from `step` to the end of the run."""
         visited = {hash(identity(step.request))}
         arrival: Callable[[], Reply] = partial(self.fetch, step)
         while True:
             try:
-                page = style.read(step, arrival())
+                delivery = channel.read(step, arrival())
             except Refusal as refusal:
-                if start := style.remedy(step, refusal, checkpoint, self.client.now()):
-                    self.known.clear()
-                    raise StartAgain(start, refusal.message) from None
-                raise
-            if page.next:
-                if (asked := hash(identity(page.next.request))) in visited:
+                self.in_hand.clear()
+                raise RefusedStep(step, refusal) from None
+            if delivery.next:
+                if (asked := hash(identity(delivery.next.request))) in visited:
                     raise GaplessError(
                         f"{shown(step.request.url)} gave the same cursor twice, so its pages would never end.",
                         hint="The fault is the server's.",
                     )
                 visited.add(asked)
-                arrival = in_background(partial(self.fetch, page.next)).result
-            yield step, page
-            if not page.next:
+                arrival = in_background(partial(self.fetch, delivery.next)).result
+            yield delivery
+            if not delivery.next:
                 return
-            step = page.next
+            step = delivery.next

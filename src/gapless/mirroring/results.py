@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 
+Status = Literal["current", "created", "rebuilt", "stale", "pending", "gone", "failed"]
+
 
 @dataclass
 class TableResult:
     """One table's part in a mirror run. The counts are of committed rows, even if the run failed later."""
 
     name: str
-    status: Literal["current", "created", "rebuilt", "pending", "gone", "failed"] = "current"
+    status: Status = "current"
     added: int = 0
     changed: int = 0
     removed: int = 0
@@ -51,7 +53,7 @@ class TableCheck:
     """One table's verification. `count` covers every difference; `differences` lists the first thousand."""
 
     name: str
-    status: Literal["exact", "differs", "repaired", "pending", "gone", "failed"] = "exact"
+    status: Literal["exact", "differs", "repaired", "stale", "pending", "gone", "failed"] = "exact"
     count: int = 0
     differences: tuple[Difference, ...] = ()
     error: GaplessError | None = None
@@ -65,7 +67,12 @@ class VerifyResult:
 
     @property
     def ok(self) -> bool:
-        return all(table.status not in ("differs", "failed") for table in self.tables.values())
+        return all(table.status not in ("differs", "stale", "failed") for table in self.tables.values())
+
+
+def stale_error() -> TryAgainError:
+    hint = "Try again later. If it lasts, tell whoever runs the server: `gapless status` there gives the reason."
+    return TryAgainError("The server says that it is behind its source, so recent changes may be missing.", hint)
 
 
 def raise_failures(tables: Iterable[TableResult | TableCheck]) -> None:

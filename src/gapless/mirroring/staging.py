@@ -1,188 +1,126 @@
-"""A run's rows wait in a temporary table, the stage, and are then merged into the table or compared with it.
+"""Until a run commits, each table's rows wait in a table of their own, the stage. So memory holds only a page."""
 
-So the table changes in place, in a few set operations, and only in the rows that differ. Memory holds one page.
-"""
-
+import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
+
+from msgspec import Struct
 
 from gapless.db import quote
 from gapless.mirroring.batches import Batch
 from gapless.mirroring.columns import STATE, STEP, Column, Shape
-from gapless.mirroring.destinations.base import STAGE, Destination, names
-from gapless.mirroring.results import Difference
+from gapless.mirroring.destinations.base import NEW_TABLE, TEMPORARY_STAGE, Destination, names
 
-_LIVE, _GONE, _IN_FLUX = 0, 1, 2
-_OWN = (Column(f"\0{STEP}", STEP, "integer"), Column(f"\0{STATE}", STATE, "integer"))
+LIVE, GONE, IN_FLUX = 0, 1, 2  # a staged row's STATE
+_OWN_COLUMNS = (Column(f"\0{STEP}", STEP, "integer"), Column(f"\0{STATE}", STATE, "integer"))
 
 
-def _with_own(columns: Sequence[Column], key: tuple[str, ...] = ()) -> Shape:
-    return Shape((*columns, *_OWN), key)
+class StageState(Struct):
+    """All that another process needs in order to go on filling a stage."""
+
+    name: str
+    shape: Shape | None = None  # None while its table does not exist
+    steps: int = 0  # how many writes it holds
 
 
 class Stage:
-    """Lives within one transaction. `held` is the table's shape, with no columns if there is no table yet."""
+    """A log: each row has the STEP that wrote it, and for each key the last step counts."""
 
-    def __init__(self, destination: Destination, table: str, held: Shape, shape: Shape) -> None:
-        self._to, self._name, self._table = destination, table, quote(table)
-        self._held = held
-        self.shape = shape
-        self._direct = destination.fills_directly and not held.columns
-        self._staged: Shape | None = None
-        self._steps = 0
+    def __init__(self, destination: Destination, state: StageState) -> None:
+        self.destination, self.state, self.name = destination, state, state.name
 
     @property
     def is_empty(self) -> bool:
-        return self._steps == 0
+        return self.state.steps == 0
+
+    def clear(self) -> None:
+        """Forget the rows. This needs no transaction, because the table is dropped only at its next use."""
+        self.state.steps = 0
+
+    def drop(self) -> None:
+        if self.state.shape:
+            self.destination.query(f"DROP TABLE {self.name}")
+        self.state.shape, self.state.steps = None, 0
 
     def add(self, batch: Batch, *, in_flux: bool = False) -> None:
         """Keys that are `in_flux` changed during a comparison, and are left out of it."""
-        self.shape, key = batch.shape, batch.shape.key_columns
         # Removals go first: where keys such as 1.0 and 1.00 are equal to the engine, the live one stays.
-        if key and batch.gone[0]:
-            self._put(key, batch.gone, _IN_FLUX if in_flux else _GONE)
+        if batch.gone and batch.gone[0]:
+            self._write(batch.shape, batch.shape.key_columns, batch.gone, IN_FLUX if in_flux else GONE)
         if batch.values and batch.values[0]:
-            self._put(batch.shape.columns, batch.values, _IN_FLUX if in_flux else _LIVE)
+            self._write(batch.shape, batch.shape.columns, batch.values, IN_FLUX if in_flux else LIVE)
 
-    def _put(self, columns: Sequence[Column], values: list[list[Any]], state: int) -> None:
-        self._steps += 1
-        if not self._direct:
-            self._shape_stage()
-            count = len(values[0])
-            self._to.insert(
-                STAGE, _with_own(columns, self.shape.key), [*values, [self._steps] * count, [state] * count]
-            )
+    def _write(self, shape: Shape, columns: Sequence[Column], values: list[list[Any]], state: int) -> None:
+        self._prepare(shape)
+        self.state.steps += 1
+        own_values = [[self.state.steps] * len(values[0]), [state] * len(values[0])]
+        self.destination.insert(self.name, Shape((*columns, *_OWN_COLUMNS), shape.key), [*values, *own_values])
+
+    def _prepare(self, shape: Shape) -> None:
+        if self.is_empty:
+            self.drop()
+            self.destination.create(self.name, self._stored_shape(shape))
+        elif self.state.shape and self.state.shape != shape:
+            self.destination.reshape(self.name, self._stored_shape(self.state.shape), self._stored_shape(shape))
+        self.state.shape = shape
+
+    def _stored_shape(self, shape: Shape) -> Shape:
+        return Shape((*shape.columns, *_OWN_COLUMNS))
+
+    def settle(self, shape: Shape) -> None:
+        """Give the stage its final shape, and leave only the last row of each key."""
+        self._prepare(shape)
+        if not shape.key:
             return
-        self._shape_table()
-        if state == _LIVE:
-            self._to.insert(self._name, self.shape, values)
+        key = shape.key_columns
+        self.destination.index_stage(self.name, key)
+        if self.state.steps > 1 and self._has(f"GROUP BY {names(key)} HAVING count(*) > 1"):
+            same_key = " AND ".join(f"later.{quote(column.name)} = s.{quote(column.name)}" for column in key)
+            replaced = f"SELECT 1 FROM {self.name} AS later WHERE {same_key} AND later.{STEP} > s.{STEP}"
+            self.destination.change(f"DELETE FROM {self.name} AS s WHERE EXISTS ({replaced})")
+
+    def _has(self, clauses: str) -> bool:
+        return bool(self.destination.query(f"SELECT 1 FROM {self.name} {clauses} LIMIT 1"))
+
+    def become(self, table: str, shape: Shape) -> None:
+        """Turn into a table that does not exist yet, which saves copying the rows."""
+        self.settle(shape)
+        if self._has(f"WHERE {STATE} <> {LIVE}"):
+            self.destination.change(f"DELETE FROM {self.name} WHERE {STATE} <> {LIVE}")
+        for column in _OWN_COLUMNS:
+            self.destination.query(f"ALTER TABLE {self.name} DROP COLUMN {column.name}")
+        self.destination.put_in_place(self.name, table, shape)
+
+
+class KeyedStage(Stage):
+    """For a new table in an engine that replaces rows by key as it inserts them. It is the table but for its name."""
+
+    def _write(self, shape: Shape, columns: Sequence[Column], values: list[list[Any]], state: int) -> None:
+        self._prepare(shape)
+        self.state.steps += 1
+        if state == LIVE:
+            self.destination.insert(self.name, shape, values)
         else:
-            self._to.remove(self._name, columns, values)
+            self.destination.remove(self.name, columns, values)
 
-    def _shape_stage(self) -> None:
-        shape = _with_own(self.shape.columns)
-        if self._staged is None:
-            self._to.create(STAGE, shape)
-        elif self._staged != shape:
-            self._to.reshape(STAGE, self._staged, shape)
-        self._staged = shape
+    def _stored_shape(self, shape: Shape) -> Shape:
+        return shape
 
-    def _shape_table(self) -> int:
-        """Give the table the run's shape, and count the rows that had to go because their key did."""
-        held, removed = self._held, 0
-        if not held.columns and self.shape.columns:
-            self._to.create(self._name, self.shape)
-        elif held != self.shape:
-            before = held.by_field
-            kept = all(self._to.keeps_values(before.get(column.field), column) for column in self.shape.key_columns)
-            if held.key != self.shape.key or not kept:
-                removed = self._to.change(f"DELETE FROM {self._table}")
-            self._to.reshape(self._name, held, self.shape)
-        self._held = self.shape
-        return removed
+    def become(self, table: str, shape: Shape) -> None:
+        self._prepare(shape)
+        self.destination.put_in_place(self.name, table, shape)
 
-    def merge(self, *, whole: bool) -> tuple[int, int, int]:
-        """Apply the run, and count the rows added, changed and removed. A `whole` run also removes what it lacks."""
-        cleared = self._shape_table()
-        if not self.shape.columns or (self.is_empty and not whole):
-            return 0, 0, 0
-        if self._direct:
-            return self._to.query(f"SELECT count(*) FROM {self._table}")[0][0], 0, 0
-        self._settle()
-        added, changed, removed = self._merge_by_key(whole) if self.shape.key else self._replace()
-        self._to.query(f"DROP TABLE {STAGE}")
-        return added, changed, removed + cleared
 
-    def _settle(self) -> None:
-        """Leave only the last news of each key in the stage."""
-        self._shape_stage()
-        if self.shape.key:
-            key = self.shape.key_columns
-            self._to.index_stage(key)
-            if self._steps > 1:
-                self._drop_superseded(names(key))
+def temporary_stage(destination: Destination) -> Stage:
+    """It must be dropped in the transaction that filled it, because a pooler may give the next one another session."""
+    return Stage(destination, StageState(_unique(TEMPORARY_STAGE)))
 
-    def _drop_superseded(self, key: str) -> None:
-        if self._to.query(f"SELECT 1 FROM {STAGE} GROUP BY {key} HAVING count(*) > 1 LIMIT 1"):
-            later = f"SELECT 1 FROM {STAGE} AS t WHERE {self._same_key} AND t.{STEP} > s.{STEP}"
-            self._to.change(f"DELETE FROM {STAGE} AS s WHERE EXISTS ({later})")
 
-    # In all that follows, t is the table and s is the stage.
+def new_table_stage(destination: Destination, saved: StageState | None = None) -> Stage:
+    """It is an ordinary table, so it can outlast the transaction and the process."""
+    kind = KeyedStage if destination.replaces_by_key else Stage
+    return kind(destination, saved or StageState(_unique(NEW_TABLE)))
 
-    @property
-    def _same_key(self) -> str:
-        return " AND ".join(f"t.{quote(column.name)} = s.{quote(column.name)}" for column in self.shape.key_columns)
 
-    @property
-    def _different(self) -> str:
-        t, s = (", ".join(self._to.comparable(c, f"{of}.{quote(c.name)}") for c in self.shape.columns) for of in "ts")
-        return f"{self._same_key} AND s.{STATE} = {_LIVE} AND ({t}) IS DISTINCT FROM ({s})"
-
-    @property
-    def _missing(self) -> str:
-        held = f"SELECT 1 FROM {self._table} AS t WHERE {self._same_key}"
-        return f"{STAGE} AS s WHERE s.{STATE} = {_LIVE} AND NOT EXISTS ({held})"
-
-    @property
-    def _extra(self) -> str:
-        seen = f"SELECT 1 FROM {STAGE} AS s WHERE {self._same_key} AND s.{STATE} <> {_GONE}"
-        return f"{self._table} AS t WHERE NOT EXISTS ({seen})"
-
-    def _merge_by_key(self, whole: bool) -> tuple[int, int, int]:
-        to, table, columns, key = self._to, self._table, names(self.shape.columns), names(self.shape.key_columns)
-        insert = f"INSERT INTO {table} ({columns}) SELECT {columns} FROM"
-        if not to.query(f"SELECT 1 FROM {table} LIMIT 1"):
-            return to.change(f"{insert} {STAGE} WHERE {STATE} = {_LIVE}"), 0, 0
-        gone = f"{table} WHERE ({key}) IN (SELECT {key} FROM {STAGE} WHERE {STATE} = {_GONE})"
-        removed = to.change(f"DELETE FROM {self._extra if whole else gone}")
-        if to.updates_in_place:
-            settings = ", ".join(f"{quote(column.name)} = s.{quote(column.name)}" for column in self.shape.columns)
-            changed = to.change(f"UPDATE {table} AS t SET {settings} FROM {STAGE} AS s WHERE {self._different}")
-            return to.change(f"{insert} {self._missing}"), changed, removed
-        changed = to.change(f"DELETE FROM {table} AS t USING {STAGE} AS s WHERE {self._different}")
-        return to.change(f"{insert} {self._missing}") - changed, changed, removed
-
-    @property
-    def _surplus(self) -> str:
-        """For a table with no key: each distinct row, and how many more times the stage has it than the table."""
-        columns = names(self.shape.columns)
-        both = f"SELECT {columns}, 1 AS {STEP} FROM {STAGE} UNION ALL SELECT {columns}, -1 FROM {self._table}"
-        return f"(SELECT {columns}, sum({STEP}) AS {STEP} FROM ({both}) AS u GROUP BY {columns}) AS d"
-
-    def _replace(self) -> tuple[int, int, int]:
-        columns = names(self.shape.columns)
-        insert = f"INSERT INTO {self._table} ({columns}) SELECT {columns} FROM {STAGE}"
-        if not self._to.query(f"SELECT 1 FROM {self._table} LIMIT 1"):
-            return self._to.change(insert), 0, 0
-        [(net, gross)] = self._to.query(f"SELECT sum({STEP}), sum(abs({STEP})) FROM {self._surplus}")
-        self._to.change(f"DELETE FROM {self._table}")
-        self._to.change(insert)
-        return int(gross + net) // 2, 0, int(gross - net) // 2
-
-    def compare(self, most: int) -> tuple[int, list[Difference]]:
-        """How many rows of the table differ from this whole run, and the first of them. Roll back afterwards."""
-        self._shape_table()
-        if not self.shape.columns:
-            return 0, []
-        self._settle()
-        shown = self.shape.key_columns or self.shape.columns
-        sources: dict[Literal["missing", "extra", "different"], tuple[str, str, str]]
-        if self.shape.key:
-            sources = {
-                "missing": ("s", "1", self._missing),
-                "extra": ("t", "1", self._extra),
-                "different": ("t", "1", f"{self._table} AS t, {STAGE} AS s WHERE {self._different}"),
-            }
-        else:
-            sources = {
-                "missing": ("d", STEP, f"{self._surplus} WHERE {STEP} > 0"),
-                "extra": ("d", f"-{STEP}", f"{self._surplus} WHERE {STEP} < 0"),
-            }
-        count, found = 0, list[Difference]()
-        for problem, (alias, weight, source) in sources.items():
-            if rows := self._to.query(f"SELECT sum({weight}) FROM {source}")[0][0]:
-                count += int(rows)
-                values = ", ".join(self._to.readable(column, f"{alias}.{quote(column.name)}") for column in shown)
-                for row in self._to.query(f"SELECT {values} FROM {source} ORDER BY 1 LIMIT {most - len(found)}"):
-                    found.append(Difference(problem, {c.field: value for c, value in zip(shown, row, strict=True)}))
-        return count, found
+def _unique(prefix: str) -> str:
+    return prefix + os.urandom(6).hex()

@@ -1,15 +1,17 @@
-"""What each engine offers the mirror. SQL that all three read alike is here and in `staging`."""
+"""What each engine offers the mirror. SQL that all three read alike is here and in `staging` and `applying`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from gapless.db import literal, quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import TEMPORAL, Column, Naming, Shape
 
-STAGE = "_gapless_stage"  # a temporary table
+# How the names of stages begin.
+TEMPORARY_STAGE = "_gapless_stage_"
+NEW_TABLE = "_gapless_new_"
 
 # Every table of ours carries this text in a constraint. Unlike a record kept elsewhere, it goes when the table is
 # dropped and survives a dump, so we never mistake a user's table of the same name for ours.
@@ -18,6 +20,17 @@ MARK = "mirrored by gapless"
 
 class NeededMoreRoom(Exception):
     """A transaction outgrew a limit of our own making and was rolled back. The limit is lifted, so run it again."""
+
+
+class TooManyTables(GaplessError):
+    """The engine cannot write so many tables in one transaction."""
+
+
+class Described(NamedTuple):
+    """A table, view or index that the destination has."""
+
+    is_ours: bool  # it carries the MARK
+    columns: Sequence[str]  # if it is ours
 
 
 def names(columns: Sequence[Column], prefix: str = "") -> str:
@@ -31,7 +44,8 @@ class Destination(ABC):
     naming: ClassVar[Naming] = Naming()
     stored_as: ClassVar[Mapping[str, str]] = {}  # kinds that the engine has no type for
     batch_rows: ClassVar[int | None] = None  # how many rows `insert` takes best, if not a whole page
-    fills_directly: ClassVar[bool] = False  # `insert` replaces rows by key, so a new table needs no stage
+    replaces_by_key: ClassVar[bool] = False  # `insert` overwrites a row that has the same primary key
+    row_ids: ClassVar[Sequence[str]] = ()  # the names of a system column that tells equal rows apart
     updates_in_place: ClassVar[bool] = True  # if not, a changed row is deleted and inserted
 
     @abstractmethod
@@ -44,19 +58,23 @@ class Destination(ABC):
 
     @abstractmethod
     def change(self, sql: str) -> int:
-        """Run an INSERT, UPDATE or DELETE, and count its rows."""
+        """Run a statement, and count the rows that it wrote."""
 
     @abstractmethod
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
         """The bulk path. `values` has a list for each of the shape's columns."""
 
     def remove(self, table: str, key: Sequence[Column], values: Sequence[list[Any]]) -> None:
-        """Delete rows by key. Needed only by an engine that `fills_directly`."""
+        """Delete rows by key. Needed only by an engine that `replaces_by_key`."""
         raise NotImplementedError
 
     @abstractmethod
-    def describe(self, table: str) -> tuple[str, list[str]] | None:
-        """The text of a table's constraints and the names of its columns, or None if the name is free."""
+    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+        """What stands under each of these names. A name that is free is left out."""
+
+    @abstractmethod
+    def as_json(self, column: Column, value: str) -> str:
+        """SQL for the text of a value as the server's JSON spells it."""
 
     @abstractmethod
     def column_type(self, column: Column) -> str: ...
@@ -72,8 +90,24 @@ class Destination(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def comparable(self, column: Column, value: str) -> str:
-        return value
+    def has_table(self, table: str) -> bool:
+        return bool(self.describe([table]))
+
+    def count(self, source: str) -> int:
+        return int(self.query(f"SELECT count(*) FROM {source}")[0][0])
+
+    def compared_as(self, column: Column) -> str:
+        """SQL to put after a value, where the engine takes different values for equal."""
+        return ""
+
+    def row_id(self, shape: Shape) -> str | None:
+        """None if the table's own columns hide it."""
+        taken = {column.name.lower() for column in shape.columns}
+        return next((name for name in self.row_ids if name not in taken), None)
+
+    def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
+        """Give a new table its own name, once it is full."""
+        self.query(f"ALTER TABLE {stage} RENAME TO {quote(table)}")
 
     def readable(self, column: Column, value: str) -> str:
         """A value for a report. Drivers fail on dates that Python lacks, such as infinity."""
@@ -82,7 +116,7 @@ class Destination(ABC):
     def primary_key(self, shape: Shape) -> list[str]:
         return [f"PRIMARY KEY ({names(shape.key_columns)})"] if shape.key else []
 
-    def index_stage(self, key: Sequence[Column]) -> None:  # noqa: B027
+    def index_stage(self, stage: str, key: Sequence[Column]) -> None:  # noqa: B027
         """Prepare the stage for joins on the key."""
 
     def replace_key(self, table: str, shape: Shape) -> None:  # noqa: B027
@@ -95,7 +129,8 @@ class Destination(ABC):
         return (old.used and new.used and self.conversion(old, new)) or "NULL"
 
     def create(self, table: str, shape: Shape) -> None:
-        self.query(self.creation(table, [self.definition(c) for c in shape.columns], shape, temporary=table == STAGE))
+        definitions = [self.definition(column) for column in shape.columns]
+        self.query(self.creation(table, definitions, shape, temporary=table.startswith(TEMPORARY_STAGE)))
 
     def definition(self, column: Column) -> str:
         return f"{quote(column.name)} {self.column_type(column)}".rstrip()

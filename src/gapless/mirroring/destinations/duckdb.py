@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import duckdb
+from msgspec.json import encode
 
 from gapless.db import quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import Column, Shape
 from gapless.mirroring.destinations.arrays import Arrays
-from gapless.mirroring.destinations.base import NeededMoreRoom, names
+from gapless.mirroring.destinations.base import MARK, Described, NeededMoreRoom, names
 from gapless.mirroring.destinations.file import FileDestination
 
 _TYPES = {
@@ -34,10 +35,20 @@ _MEMORY = 64 * 2**20
 _MEMORY_PER_COLUMN = 2**20
 _VECTOR_ROWS = 2048
 _GATHERED_BYTES = 2**20
+_HERE = "database_name = current_database() AND schema_name = current_schema()"
+# A view has columns, but is not among the tables.
+_DESCRIBE = f"""
+    SELECT lower(table_name), coalesce(bool_or(contains(sql, $2)), false), list(column_name)
+    FROM (SELECT table_name, column_name FROM duckdb_columns() WHERE {_HERE})
+    LEFT JOIN (SELECT table_name, sql FROM duckdb_tables() WHERE {_HERE}) USING (table_name)
+    WHERE lower(table_name) IN (SELECT unnest(from_json($1, '["VARCHAR"]')))
+    GROUP BY table_name
+"""
 
 
 class DuckDB(FileDestination):
     updates_in_place = False  # DuckDB holds all of an UPDATE in memory, but writes an INSERT out as it goes
+    row_ids = ("rowid",)
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -114,7 +125,8 @@ class DuckDB(FileDestination):
         return self.db.execute(sql, params).fetchall()
 
     def change(self, sql: str) -> int:
-        return int(self.query(sql)[0][0])
+        counted = self.query(sql)
+        return int(counted[0][0]) if counted else 0
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
         """A statement is dear, so rows are gathered first. Only the stage is filled so, and it needs no order."""
@@ -132,16 +144,22 @@ class DuckDB(FileDestination):
             statement = f"INSERT INTO {quote(table)} ({names(shape.columns)}) {arrays.query}"
             self._inserting = self._inserter.submit(self.db.execute, statement, arrays.parameters)
 
-    def describe(self, table: str) -> tuple[str, list[str]] | None:
-        here = "database_name = current_database() AND schema_name = current_schema()"
-        found = self.query(
-            f"SELECT sql FROM duckdb_tables() WHERE {here} AND lower(table_name) = lower($1) "
-            f"UNION ALL SELECT '' FROM duckdb_views() WHERE {here} AND lower(view_name) = lower($1)",
-            table,
-        )
-        if not found:
-            return None
-        return found[0][0], [row[0] for row in self.query(f"DESCRIBE {quote(table)}")] if found[0][0] else []
+    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+        found = self.query(_DESCRIBE, encode([table.lower() for table in tables]).decode(), MARK)
+        by_name = {name: Described(is_ours, columns) for name, is_ours, columns in found}
+        return {table: by_name[table.lower()] for table in tables if table.lower() in by_name}
+
+    def as_json(self, column: Column, value: str) -> str:
+        if column.kind == "decimal":
+            return f"CAST({value} AS VARCHAR)"
+        if column.kind == "bytes":
+            value = f"base64({value})"
+        elif column.kind == "timestamp":
+            value = f"replace(CAST({value} AS VARCHAR), ' ', 'T')"
+        elif column.kind == "timestamptz":
+            in_utc = f"replace(CAST(make_timestamp(epoch_us({value})) AS VARCHAR), ' ', 'T') || 'Z'"
+            value = f"CASE WHEN isfinite({value}) THEN {in_utc} ELSE CAST({value} AS VARCHAR) END"
+        return f"CAST(to_json({value}) AS VARCHAR)"
 
     def column_type(self, column: Column) -> str:
         if column.kind == "decimal" and sum(column.digits) <= _MOST_DIGITS:

@@ -8,9 +8,9 @@ from typing import Any
 import psycopg
 
 from gapless.db import postgres, quote, without_secrets
-from gapless.errors import ConfigError, GaplessError
+from gapless.errors import GaplessError
 from gapless.mirroring.columns import Column, Naming, Shape
-from gapless.mirroring.destinations.base import STAGE, Destination, names
+from gapless.mirroring.destinations.base import MARK, Described, Destination, TooManyTables, names
 
 _TYPES = {
     "integer": "bigint",
@@ -26,12 +26,20 @@ _TYPES = {
     "json": "jsonb",
 }
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
-# A download may leave the transaction idle for long. Queries must not queue for long behind an ALTER that waits.
-_SETTINGS = "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL lock_timeout = '5s'; SET LOCAL jit = off"
+# The lock_timeout keeps queries from queueing for long behind an ALTER that waits.
+_SETTINGS = f"{postgres.NO_TIME_LIMITS} SET LOCAL lock_timeout = '5s'; SET LOCAL jit = off"
+_DESCRIBE = """
+    SELECT name,
+           EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND strpos(pg_get_constraintdef(oid), $2) > 0),
+           array(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped)
+    FROM unnest($1::text[]) AS name
+    JOIN pg_class AS c ON relname = name AND relnamespace = to_regnamespace(quote_ident(current_schema()))
+"""
 
 
 class Postgres(Destination):
     naming = Naming(63, ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"))
+    row_ids = ("ctid",)
 
     def __init__(self, url: str) -> None:
         self.label = without_secrets(url)
@@ -66,9 +74,15 @@ class Postgres(Destination):
             self.hold_lock()
             if self._db and not postgres.is_idle(self._db):
                 self.release()
-            with self.db.transaction():
-                self.db.execute(_SETTINGS)
-                yield
+            try:
+                with self.db.transaction():
+                    self.db.execute(_SETTINGS)
+                    yield
+            except psycopg.errors.OutOfMemory as error:
+                if "max_locks_per_transaction" not in (error.diag.message_hint or ""):
+                    raise
+                hint = "Raise max_locks_per_transaction there, or copy fewer tables at a time with --table."
+                raise TooManyTables(f"{self.label} cannot lock all of these tables in one transaction.", hint) from None
 
     def query(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         cursor = self.db.execute(sql, params or None)
@@ -86,18 +100,21 @@ class Postgres(Destination):
             _explain_nul(shape, values)
             raise
 
-    def describe(self, table: str) -> tuple[str, list[str]] | None:
-        if len(table.encode()) > self.naming.max_bytes:
-            raise ConfigError(f"PostgreSQL allows a table's name only {self.naming.max_bytes} bytes.")
-        found = self.query(
-            """
-            SELECT array(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = t)::text,
-                   array(SELECT attname::text FROM pg_attribute WHERE attrelid = t AND attnum > 0 AND NOT attisdropped)
-            FROM to_regclass(quote_ident(current_schema()) || '.' || $1) AS t WHERE t IS NOT NULL
-            """,
-            quote(table),
-        )
-        return (found[0][0], found[0][1]) if found else None
+    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+        return {name: Described(*found) for name, *found in self.query(_DESCRIBE, list(tables), MARK)}
+
+    def as_json(self, column: Column, value: str) -> str:
+        if column.kind == "bytes":
+            value = f"translate(encode({value}, 'base64'), chr(10), '')"
+        elif column.kind == "timestamptz":
+            value = (
+                f"(to_json({value} AT TIME ZONE 'UTC') #>> '{{}}') || CASE WHEN isfinite({value}) THEN 'Z' ELSE '' END"
+            )
+        return f"to_json({value})::text"
+
+    def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
+        super().put_in_place(stage, table, shape)
+        self._add_key(table, shape)
 
     def column_type(self, column: Column) -> str:
         return _TYPES.get(column.kind, "text")
@@ -109,11 +126,11 @@ class Postgres(Destination):
             return f"to_jsonb({quote(old.name)})"
         return None
 
-    def comparable(self, column: Column, value: str) -> str:
-        return f"{value}::text" if column.kind == "decimal" else value  # 1.0 equals 1.00, but is not the same
+    def compared_as(self, column: Column) -> str:
+        return "::text" if column.kind in ("decimal", "any", "json") else ""  # 1.0 equals 1.00, but is not the same
 
-    def index_stage(self, key: Sequence[Column]) -> None:
-        self.query(f"ANALYZE {STAGE} ({names(key)})")  # autovacuum never sees a temporary table
+    def index_stage(self, stage: str, key: Sequence[Column]) -> None:
+        self.query(f"ANALYZE {stage} ({names(key)})")  # autovacuum never sees a temporary or uncommitted table
 
     def replace_key(self, table: str, shape: Shape) -> None:
         keys = self.query(
@@ -122,6 +139,9 @@ class Postgres(Destination):
         changes = [f"DROP CONSTRAINT {quote(name)}" for (name,) in keys]
         changes += [f"ALTER COLUMN {quote(column.name)} DROP NOT NULL" for column in shape.columns]
         self.query(f"ALTER TABLE {quote(table)} {', '.join(changes)}")
+        self._add_key(table, shape)
+
+    def _add_key(self, table: str, shape: Shape) -> None:
         for key in self.primary_key(shape):
             self.query(f"ALTER TABLE {quote(table)} ADD {key}")
 

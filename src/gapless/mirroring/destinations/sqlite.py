@@ -10,7 +10,7 @@ import msgspec
 from gapless.db import quote, sqlite
 from gapless.errors import GaplessError
 from gapless.mirroring.columns import STEP, TEMPORAL, Column, Shape
-from gapless.mirroring.destinations.base import STAGE, names
+from gapless.mirroring.destinations.base import MARK, NEW_TABLE, TEMPORARY_STAGE, Described, names
 from gapless.mirroring.destinations.file import FileDestination
 from gapless.mirroring.values import is_float
 
@@ -23,11 +23,13 @@ _TYPES = {
     "bytes": "BLOB",
     "json": "JSON TEXT",
 }
+_ROWS_WORTH_A_RENAME = 10_000
 
 
 class SQLite(FileDestination):
     stored_as: ClassVar[Mapping[str, str]] = dict.fromkeys(TEMPORAL, "text")
-    fills_directly = True
+    replaces_by_key = True
+    row_ids = ("rowid", "_rowid_", "oid")
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -39,6 +41,7 @@ class SQLite(FileDestination):
             self.hold_lock()
             self._db = sqlite.connect(self.label, create=True)
             self._db.pragma("legacy_alter_table", True)  # so that `retype` leaves the user's views alone
+            self._db.create_scalar_function("gapless_json", _as_json, 2, deterministic=True)
         return self._db
 
     @contextmanager
@@ -52,8 +55,9 @@ class SQLite(FileDestination):
 
     def _use_wal(self) -> None:
         # With a WAL, readers see the last run while the next is written. But each page is written twice,
-        # which the first run can skip: a database with no tables has nothing to read.
-        if self.query("SELECT 1 FROM sqlite_schema LIMIT 1") and self.db.pragma("journal_mode", "wal") == "wal":
+        # which the first run can skip: a database with none but our own tables has nothing to read.
+        in_use = self.query("SELECT 1 FROM sqlite_schema WHERE tbl_name NOT GLOB '_gapless*' LIMIT 1")
+        if in_use and self.db.pragma("journal_mode", "wal") == "wal":
             self.db.pragma("synchronous", "normal")  # a power cut may undo a run, but its checkpoint goes with it
 
     def query(self, sql: str, *params: Any) -> list[tuple[Any, ...]]:
@@ -72,9 +76,26 @@ class SQLite(FileDestination):
         rows = zip(*map(_adapted, key, values), strict=True)
         self.db.executemany(f"DELETE FROM {quote(table)} WHERE {matches}", rows)
 
-    def describe(self, table: str) -> tuple[str, list[str]] | None:
-        found = self.query("SELECT sql FROM sqlite_schema WHERE name = $1 COLLATE NOCASE AND type <> 'trigger'", table)
-        return (found[0][0], [name for name, *_ in self._columns(table)]) if found else None
+    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+        schema = self.query("SELECT name, instr(sql, $1) FROM sqlite_schema WHERE type <> 'trigger'", MARK)
+        marked = {name.encode().lower(): bool(mark) for name, mark in schema}  # SQLite folds only ASCII
+        return {
+            table: Described(is_ours, [name for name, *_ in self._columns(table)] if is_ours else [])
+            for table in tables
+            if (is_ours := marked.get(table.encode().lower())) is not None
+        }
+
+    def as_json(self, column: Column, value: str) -> str:
+        return f"gapless_json('{column.kind}', {value})"
+
+    def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
+        """A rename parses the whole schema again, so among many tables it is quicker to copy a small one."""
+        if self.count(f"(SELECT 1 FROM {stage} LIMIT {_ROWS_WORTH_A_RENAME})") == _ROWS_WORTH_A_RENAME:
+            super().put_in_place(stage, table, shape)
+            return
+        self.create(table, shape)
+        self.query(f"INSERT INTO {quote(table)} SELECT {names(shape.columns)} FROM {stage}")
+        self.query(f"DROP TABLE {stage}")
 
     def _columns(self, table: str) -> list[tuple[Any, ...]]:
         return self.query("SELECT name, type, dflt_value, hidden FROM pragma_table_xinfo($1)", table)
@@ -89,9 +110,9 @@ class SQLite(FileDestination):
         as_it_is = old.kind in ("integer", "decimal", "text") and new.kind in ("decimal", "any")
         return value if as_it_is or old.kind == new.kind else None
 
-    def index_stage(self, key: Sequence[Column]) -> None:
-        self.query(f"CREATE INDEX temp._gapless_stage_key ON {STAGE} ({names(key)}, {STEP})")
-        self.query(f"ANALYZE temp.{STAGE}")
+    def index_stage(self, stage: str, key: Sequence[Column]) -> None:
+        self.query(f"CREATE INDEX temp.{stage}_key ON {stage} ({names(key)}, {STEP})")
+        self.query(f"ANALYZE temp.{stage}")
 
     def replace_key(self, table: str, shape: Shape) -> None:
         self.retype(table, [], shape)
@@ -111,10 +132,11 @@ class SQLite(FileDestination):
             "SELECT sql FROM sqlite_schema WHERE tbl_name = $1 COLLATE NOCASE AND type <> 'table' AND sql NOTNULL"
         )
         indexes_and_triggers = self.query(attached, table)
-        self.query(self.creation("_gapless_new", [text for text, _ in columns], shape, temporary=table == STAGE))
-        self.query(f"INSERT INTO _gapless_new SELECT {', '.join(value for _, value in columns)} FROM {quote(table)}")
+        wider, temporary = f"{NEW_TABLE}wider", table.startswith(TEMPORARY_STAGE)
+        self.query(self.creation(wider, [text for text, _ in columns], shape, temporary=temporary))
+        self.query(f"INSERT INTO {wider} SELECT {', '.join(value for _, value in columns)} FROM {quote(table)}")
         self.query(f"DROP TABLE {quote(table)}")
-        self.query(f"ALTER TABLE _gapless_new RENAME TO {quote(table)}")
+        self.query(f"ALTER TABLE {wider} RENAME TO {quote(table)}")
         for (sql,) in indexes_and_triggers:
             self.query(sql)
 
@@ -130,6 +152,15 @@ def _adapted(column: Column, values: list[Any]) -> list[Any]:
     if column.kind == "any":
         return [value and (msgspec.json.decode(value) if value[0] == '"' else _number(value)) for value in values]
     return values
+
+
+def _as_json(*arguments: Any) -> str:
+    """A stored value's JSON, given its column's kind and the value."""
+    kind, value = arguments
+    is_digits = kind == "decimal" and isinstance(value, str) and value[-1].isdecimal()
+    if kind == "json" or is_digits:
+        return str(value)
+    return msgspec.json.encode(bool(value) if kind == "boolean" else value).decode()
 
 
 def _number(digits: str) -> int | float | str:

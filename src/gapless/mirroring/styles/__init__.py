@@ -7,14 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from gapless.errors import GaplessError
-from gapless.mirroring.client import Refusal, Reply, Request, shown
+from gapless.mirroring.client import Params, Refusal, Reply, Request, shown
 
-# What a style needs in order to go on from the end of a run, as JSON. One entry is common to all: "vouched" is
-# true if the server will refuse the checkpoint from another owner. Such a server also offers long polls.
-Checkpoint = dict[str, Any]
+Marks = dict[str, Any]  # a style's own notes of where it is, as JSON
+
+
+class Checkpoint(Struct, frozen=True):
+    """What is needed to go on from the end of a run."""
+
+    marks: Marks
+    bound_to_owner: bool = False  # a change of owner is sure to be noticed, so a new secret needs no rebuild
+    long_polls: bool = False  # the server can hold a request from here until something changes
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Step:
 
     request: Request
     whole: bool = False  # it is part of a read of every row, so a row that does not turn up is gone
-    draft: Checkpoint = field(default_factory=dict)  # what is known so far of the next checkpoint
+    draft: Marks = field(default_factory=dict)  # what is known so far of the next checkpoint
     shared: bool = False  # other tables may ask the same, and one answer serves them all
 
     def asking(self, **params: str | int | None) -> "Step":
@@ -55,6 +61,9 @@ class Style(Protocol):
 
     def first(self, checkpoint: Checkpoint | None, now: float) -> Step:
         """The step that starts a run. With no checkpoint, the run reads every row."""
+
+    def listing(self, params: Params, draft: Marks) -> Step:
+        """A step in a read of every row."""
 
     def read(self, step: Step, reply: Reply) -> Page: ...
 

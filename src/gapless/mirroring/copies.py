@@ -1,0 +1,88 @@
+"""A feed's table as the destination holds it, and whether its checkpoint is still good."""
+
+from gapless.errors import ConfigError, nearest
+from gapless.mirroring.bookkeeping import Record
+from gapless.mirroring.channels import for_sync
+from gapless.mirroring.columns import Shape, with_declared, with_fields
+from gapless.mirroring.destinations.base import Described, Destination
+from gapless.mirroring.feeds import Feed
+from gapless.mirroring.styles import Checkpoint
+
+
+class Copy:
+    """`held` is the table's shape as it stands, with no columns if there is no table.
+
+    `shape` is what the server's description adds to that. With no `checkpoint`, the table must be read whole.
+    """
+
+    def __init__(
+        self, feed: Feed, destination: Destination, found: Described | None, record: Record | None, credential: str
+    ) -> None:
+        self.feed, self.name, self.destination = feed, feed.name, destination
+        self.record, self.credential = record, credential
+        self._check_name()
+        self.held = self._held_shape(found)
+        self.shape = self.with_server_columns(self.held)
+        self.checkpoint = self._usable_checkpoint()
+        if feed.declared:
+            self.check_filters(self.shape)
+
+    @property
+    def is_new(self) -> bool:
+        return not self.held.columns
+
+    def _check_name(self) -> None:
+        if self.name.lower().startswith("_gapless") or "\0" in self.name or not self.name:
+            raise ConfigError("A mirrored table cannot have that name.")
+        if len(self.name.encode()) > (most := self.destination.naming.max_bytes):
+            raise ConfigError(f"{self.destination.label} allows a table's name only {most} bytes.")
+
+    def _held_shape(self, found: Described | None) -> Shape:
+        """The record alone cannot say, since the user may have dropped the table or some of its columns."""
+        if found is None:
+            return Shape()
+        if self.record is None or not found.is_ours:
+            raise ConfigError(
+                f"{self.destination.label} already has something named {self.name!r} that is not this mirror's.",
+                hint="Rename or drop it, choose other tables with --table, or use another destination.",
+            )
+        recorded = self.record.shape
+        return Shape(tuple(column for column in recorded.columns if column.name in found.columns), recorded.key)
+
+    def with_server_columns(self, shape: Shape) -> Shape:
+        feed, destination = self.feed, self.destination
+        shape = with_fields(Shape(shape.columns, feed.key), [*feed.declared, *feed.key], destination.naming)
+        return with_declared(shape, feed.declared, destination.stored_as)
+
+    def _usable_checkpoint(self) -> Checkpoint | None:
+        record, feed = self.record, self.feed
+        if record is None:
+            return None
+        same_owner = record.checkpoint.bound_to_owner or record.credential == self.credential
+        same_rows = (record.origin[1:], record.recipe.filters) == (feed.origin[1:], feed.recipe.filters)
+        same_table = record.shape == self.held and record.shape.key == feed.key
+        if not (same_owner and same_rows and same_table and self.keeps_values(self.held, self.shape)):
+            return None
+        style = record.origin[0]
+        if feed.uses_sync:
+            return for_sync(style, record.checkpoint)
+        return record.checkpoint if style == feed.origin[0] else None
+
+    @property
+    def always_comes_whole(self) -> bool:
+        """The tables style has no other way to send a change, so to read such a table whole is no rebuild."""
+        return self.record is not None and self.checkpoint is not None and self.record.origin[0] == "tables"
+
+    def keeps_values(self, old: Shape, new: Shape) -> bool:
+        """Whether the engine can convert rows of the old shape exactly. If not, only the server still has them."""
+        before = old.by_field
+        return all(self.destination.keeps_values(before.get(column.field), column) for column in new.columns)
+
+    def check_filters(self, shape: Shape) -> None:
+        for field, _ in self.feed.recipe.filters:
+            if field not in shape.by_field:
+                raise ConfigError(f"There is no column {field!r} to filter by.", hint=nearest(field, shape.by_field))
+
+    def committed(self, record: Record) -> None:
+        self.record, self.checkpoint = record, record.checkpoint
+        self.held = self.shape = record.shape

@@ -1,0 +1,116 @@
+"""Lets a first copy go on after it was interrupted.
+
+A new table's stage is an ordinary table. Now and then the stages are committed, with a note of the next request.
+The user's tables appear only at the end, all at once.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from gapless.db import quote
+from gapless.mirroring.columns import Shape
+from gapless.mirroring.copies import Copy
+from gapless.mirroring.destinations.base import Destination
+from gapless.mirroring.feeds import Origin
+from gapless.mirroring.incoming import Bookmark, Incoming
+from gapless.mirroring.staging import StageState, new_table_stage
+from gapless.mirroring.styles import Checkpoint
+
+_TABLE = "_gapless_unfinished"
+
+
+class _Source(Struct, frozen=True):
+    """Staged rows are good only while this stays the same."""
+
+    origin: Origin
+    filters: tuple[tuple[str, str], ...]
+    credential: str | None
+
+    @classmethod
+    def of(cls, copy: Copy) -> "_Source":
+        feed = copy.feed
+        # Sync refuses another owner's cursor, so there a new secret may go on.
+        return cls(feed.origin, feed.recipe.filters, None if feed.uses_sync else copy.credential)
+
+
+class _SavedTable(Struct):
+    source: _Source
+    shape: Shape
+    stage: StageState
+    checkpoint: Checkpoint | None  # if it has been read to the end
+    receiving: bool  # from the bookmarked run
+
+
+class _Saved(Struct):
+    tables: dict[str, _SavedTable]
+    bookmark: Bookmark
+
+
+class Unfinished:
+    """What earlier attempts saved of some tables. Each method needs a transaction."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._rows: list[str] = []  # of _TABLE, which the next commit makes out of date
+        self._abandoned: set[str] = set()  # stages that those rows name, and that nothing took over
+
+    def restore(self, tables: Mapping[str, Incoming]) -> Bookmark | None:
+        """Give the tables their saved stages. Those that are then `receiving` go on from the bookmark."""
+        bookmark = None
+        for row, saved in self._read(tables).items():
+            stages = {table.stage.name for table in saved.tables.values() if table.stage.shape}
+            existing = self._destination.describe(list(stages)).keys()
+            self._rows.append(row)
+            self._abandoned |= existing
+            if bookmark is None and existing == stages:
+                bookmark = saved.bookmark
+                for name in saved.tables.keys() & tables.keys():
+                    self._restore_table(tables[name], saved.tables[name])
+        return bookmark
+
+    def _read(self, names: Collection[str]) -> dict[str, _Saved]:
+        found = {}
+        if self._destination.has_table(_TABLE):
+            for row, text in self._destination.query(f"SELECT name, record FROM {_TABLE}"):
+                with suppress(msgspec.DecodeError):  # another version's, which costs only a fresh start
+                    found[row] = msgspec.json.decode(text, type=_Saved)
+        return {row: saved for row, saved in found.items() if saved.tables.keys() & names}
+
+    def _restore_table(self, table: Incoming, saved: _SavedTable) -> None:
+        copy = table.copy
+        if copy.is_new and saved.source == _Source.of(copy) and copy.with_server_columns(saved.shape) == saved.shape:
+            self._abandoned.discard(saved.stage.name)
+            table.stage = new_table_stage(self._destination, saved.stage)
+            table.shape, table.checkpoint, table.receiving = saved.shape, saved.checkpoint, saved.receiving
+            table.whole, table.clear_if_whole = True, False
+
+    def save(self, new_tables: Mapping[str, Incoming], in_run: Collection[str], bookmark: Bookmark) -> None:
+        self._discard_earlier()
+        tables = {
+            name: _SavedTable(_Source.of(t.copy), t.shape, t.stage.state, t.checkpoint, t.receiving and name in in_run)
+            for name, t in new_tables.items()
+        }
+        self._rows = [min(tables)]
+        self._destination.query(f"CREATE TABLE IF NOT EXISTS {_TABLE} (name text PRIMARY KEY, record text NOT NULL)")
+        self._destination.query(
+            f"INSERT INTO {_TABLE} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+            self._rows[0],
+            msgspec.json.encode(_Saved(tables, bookmark)).decode(),
+        )
+
+    def finish(self) -> None:
+        """Leave nothing behind."""
+        if self._rows:
+            self._discard_earlier()
+            if not self._destination.count(_TABLE):
+                self._destination.query(f"DROP TABLE {_TABLE}")
+
+    def _discard_earlier(self) -> None:
+        for stage in self._abandoned:
+            self._destination.query(f"DROP TABLE {quote(stage)}")
+        for row in self._rows:
+            self._destination.query(f"DELETE FROM {_TABLE} WHERE name = $1", row)
+        self._rows, self._abandoned = [], set()
