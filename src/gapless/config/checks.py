@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from gapless.config.field_checks import check_fields
 from gapless.config.model import Config, Jwt, Table
 from gapless.errors import ConfigError
 
@@ -15,6 +16,7 @@ _DATE_PARAMETERS = {"start_date", "end_date"}
 
 
 def check(config: Config) -> None:
+    check_fields(config)
     for name, table in config.tables.items():
         _check_table(name, table)
         _check_columns(name, table)

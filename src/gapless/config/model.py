@@ -3,13 +3,18 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
 from gapless.errors import ConfigError, nearest
 
 DEFAULT_RATE_LIMIT, MAX_RATE_LIMIT = 2500, 10**15 - 1  # requests an hour
+
+ColumnType = Literal[
+    "integer", "float", "decimal", "boolean", "text", "bytes", "date", "time", "timestamp", "timestamptz", "json", "any"
+]
+_Text = Annotated[str, Meta(min_length=1)]
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -42,6 +47,32 @@ class PositionFeed(Struct, kw_only=True):
     max_limit: Annotated[int, Meta(ge=1, le=100_000)] = 100
 
 
+class Field(Struct, kw_only=True):
+    """One of a table's `fields`. `parent` or `children` says where to go, if anywhere, and the rest what to publish."""
+
+    parent: _Text | None = None
+    children: _Text | None = None
+    columns: list[str] | None = None
+    value: _Text | None = None
+    sql: _Text | None = None
+    type: ColumnType | None = None
+    order: list[_Text] = []
+    deleted_when: str | None = None
+    rename: dict[str, _Text] = {}
+    prefixes: dict[str, str] = {}
+    strings: list[str] = []
+    fields: "dict[str, _Text | Field]" = {}
+
+    @classmethod
+    def of(cls, given: "str | Field") -> "Field":
+        """A bare path is short for `value`."""
+        return cls(value=given) if isinstance(given, str) else given
+
+    @property
+    def is_one_value(self) -> bool:
+        return self.sql is not None or (self.value is not None and self.children is None)
+
+
 class Table(Struct, kw_only=True, dict=True):
     """One `[tables.NAME]` section. Every setting names columns as the source does."""
 
@@ -51,11 +82,15 @@ class Table(Struct, kw_only=True, dict=True):
     columns: Annotated[list[str], Meta(min_length=1)] | None = None
     hidden: list[str] = []
     rename: dict[str, Annotated[str, Meta(min_length=1)]] = {}
+    prefixes: dict[str, str] = {}
+    strings: list[str] = []
+    fields: dict[str, _Text | Field] = {}
     filters: list[str] = []
     owner_column: str | None = None
     owner: Annotated[str, Meta(min_length=1)] | None = None
     shared: bool = False
     deleted_when: str | None = None
+    deleted_with: _Text | None = None
     poll: Duration | None = None
     retention: Duration | None = None
     watermark: WatermarkFeed | None = None
@@ -75,6 +110,8 @@ class Table(Struct, kw_only=True, dict=True):
         return self.rename.get(column, column)
 
     def publishes(self, column: str) -> bool:
+        if column in self.fields:
+            return True
         return column not in self.hidden and (self.columns is None or column in self.columns)
 
 
@@ -111,6 +148,7 @@ class Config(Struct, kw_only=True):
     auth: Auth = field(default_factory=Auth)
     api: Api = field(default_factory=Api)
     webhooks: Webhooks = field(default_factory=Webhooks)
+    references: dict[str, str] = {}
     tables: dict[str, Table] = {}
 
     def select(self, names: Sequence[str]) -> list[str]:

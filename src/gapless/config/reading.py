@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from gapless.config.checks import check
-from gapless.config.model import Config, Duration, Table
+from gapless.config.model import Config, Duration, Field, Table
 from gapless.db import is_postgres
 from gapless.errors import ConfigError, nearest
 
@@ -31,9 +31,11 @@ def read_config(path: str | os.PathLike[str]) -> Config:
         raise ConfigError(f"Cannot read {file}: {error}.") from None
 
     document = _expand(document)
+    _refuse_bare_references(document.get("references"))
     _refuse_unknown(document, inspect.type_info(Config), ())
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
+            _check_fields(table, f"tables.{name}")
             _convert(table, Table, f"[tables.{name}]")
     config: Config = _convert(document, Config, str(file))
     config.source = _locate("source", config.source, file)
@@ -60,6 +62,14 @@ def _from_environment(match: re.Match[str]) -> str:
     return os.environ[match[1]]
 
 
+def _refuse_bare_references(references: Any) -> None:
+    """Without quotes, TOML takes lines.account_id for a section."""
+    for table, given in references.items() if isinstance(references, dict) else ():
+        if isinstance(given, dict):
+            column = next(iter(given), "COLUMN")
+            raise ConfigError("A name in [references] has no quotes.", hint=f'Write it like "{table}.{column}" = "…".')
+
+
 def _refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...]) -> None:
     if not isinstance(value, dict):
         return
@@ -81,7 +91,15 @@ def _refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...]) -
             _refuse_unknown(item, known[name], (*section, name))
 
 
-def _convert(value: Any, model: type, where: str) -> Any:
+def _check_fields(holder: Any, section: str) -> None:
+    """The innermost first, so that an error can name its field."""
+    fields = holder.get("fields") if isinstance(holder, dict) else None
+    for name, given in fields.items() if isinstance(fields, dict) else ():
+        _check_fields(given, f"{section}.fields.{name}")
+        _convert(given, str | Field, f"[{section}.fields.{name}]")
+
+
+def _convert(value: Any, model: Any, where: str) -> Any:
     try:
         return msgspec.convert(value, model, dec_hook=lambda _, text: Duration.parse(text))
     except msgspec.ValidationError as error:

@@ -1,18 +1,66 @@
 """The part of the configuration that decides what is stored for a table, and how it fits the table's columns."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
-from gapless.config.model import Config
+from gapless.config.model import ColumnType as ColumnType
+from gapless.config.model import Config, Field
 from gapless.errors import ConfigError, nearest
 
-ColumnType = Literal[
-    "integer", "float", "decimal", "boolean", "text", "bytes", "date", "time", "timestamp", "timestamptz", "json", "any"
-]
+MAX_CHILDREN = 100_000  # in one list
+
+
+class MisfitError(ConfigError):
+    """A part of a table's settings does not fit the database. Whoever catches it says which part."""
+
+
+class FieldSpec(Struct, kw_only=True, omit_defaults=True):
+    """A `Field`. They are kept in lists, since their order shows in the rows."""
+
+    name: str
+    parent: str | None = None
+    children: str | None = None
+    columns: list[str] | None = None
+    value: str | None = None
+    sql: str | None = None
+    type: ColumnType | None = None
+    order: list[str] = []
+    deleted_when: str | None = None
+    rename: dict[str, str] = {}
+    prefixes: dict[str, str] = {}
+    strings: list[str] = []
+    fields: "list[FieldSpec]" = []
+
+    @classmethod
+    def of_all(cls, fields: Mapping[str, str | Field]) -> "list[FieldSpec]":
+        given = {name: Field.of(field) for name, field in fields.items()}
+        return [cls(name=name, **{**asdict(f), "fields": cls.of_all(f.fields)}) for name, f in given.items()]
+
+    @property
+    def origin(self) -> str:
+        """A field whose origin has changed is another field, and its old values may be ones to hide."""
+        return msgspec.json.encode([self.parent, self.children, self.value, self.sql]).decode()
+
+    def publishes(self, column: str) -> bool:
+        return column in (self.columns or ())
+
+
+class Deletion(Struct, omit_defaults=True):
+    """When a table's rows count as deleted."""
+
+    when: str | None = None
+    with_parent: str | None = None
+
+    @classmethod
+    def of_all(cls, config: Config) -> "dict[str, Deletion]":
+        tables = config.tables.items()
+        return {name: cls(t.deleted_when, t.deleted_with) for name, t in tables if t.deleted_when or t.deleted_with}
 
 
 class Spec(Struct, kw_only=True, omit_defaults=True):
@@ -25,6 +73,12 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     rename: dict[str, str] = {}
     owner_path: list[str] = []  # foreign keys to follow, then the owner's column
     deleted_when: str | None = None
+    deleted_with: str | None = None
+    deletions: dict[str, Deletion] = {}  # of the tables that `deleted_with` may lead to; only the source knows which
+    references: dict[str, str] = {}
+    prefixes: dict[str, str] = {}
+    strings: list[str] = []
+    fields: list[FieldSpec] = []
     filters: list[str] = []
     date_column: str | None = None
     polled: bool = False
@@ -38,6 +92,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     def of(cls, config: Config, name: str) -> "Spec":
         table = config.tables[name]
         feed = table.watermark
+        joins = table.fields or table.deleted_with or "." in (table.owner_column or "")
         return cls(
             table=name,
             pk=table.pk,
@@ -46,6 +101,12 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             rename=table.rename,
             owner_path=table.owner_column.split(".") if table.owner_column else [],
             deleted_when=table.deleted_when,
+            deleted_with=table.deleted_with,
+            deletions=Deletion.of_all(config) if table.deleted_with else {},
+            references=config.references if joins else {},
+            prefixes=table.prefixes,
+            strings=sorted(set(table.strings)),
+            fields=FieldSpec.of_all(table.fields),
             filters=list(dict.fromkeys(table.filters)),
             date_column=feed.date_column if feed else None,
             polled=table.poll is not None,
@@ -64,14 +125,31 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
         return column not in self.hidden and (self.columns is None or column in self.columns)
 
 
-class Column(Struct, frozen=True, array_like=True):
-    name: str  # in the source
+class Spelling(Struct, frozen=True, array_like=True):
+    """How a value is published as text."""
+
+    prefix: str
+    type: ColumnType  # what it would be otherwise
+
+
+class Column(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A column of the source, or one of the configured `fields`."""
+
+    name: str  # in the source, or in `fields`
     field: str  # in JSON
-    type: ColumnType
+    type: ColumnType  # as published
+    spelling: Spelling | None = None
+    origin: str = ""  # for one of `fields`, where it comes from
+    shape: Literal["value", "values", "object", "objects"] = "value"
+    members: "tuple[Column, ...]" = ()  # those of each object; for a list of values, the one value
+
+    @property
+    def source_type(self) -> ColumnType:
+        return self.spelling.type if self.spelling else self.type
 
 
 class Layout(Struct):
-    """The published columns, in the table's order, and those of them that tell rows apart."""
+    """The published columns in the table's order, then the fields; and the columns that tell rows apart."""
 
     columns: list[Column]
     key: list[Column]  # empty for a keyless table
@@ -80,18 +158,27 @@ class Layout(Struct):
         return next((column for column in self.columns if column.name == name), None)
 
 
-def lay_out(spec: Spec, found: Mapping[str, ColumnType], primary_key: Sequence[str]) -> Layout:
+def lay_out(
+    spec: Spec, found: Mapping[str, ColumnType], primary_key: Sequence[str], fields: Sequence[Column]
+) -> Layout:
     """Fit a spec to the columns that its table has now.
 
     A missing `hidden` column stops the table like any other: it may have been renamed, and must stay unpublished.
     """
     dated = [spec.date_column] if spec.date_column else []
-    named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename, *spec.filters, *dated)
+    named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)
     require_columns(spec.table, (*named, *spec.owner_path[:1]), found)
+    require_columns(
+        spec.table, (*spec.filters, *dated, *spec.prefixes, *spec.strings), [*found, *(f.name for f in fields)]
+    )
 
-    columns = {name: Column(name, spec.rename.get(name, name), found[name]) for name in found if spec.publishes(name)}
+    try:
+        published = _published(spec, found, fields)
+    except MisfitError as error:
+        raise ConfigError(f"In table {spec.table!r}, {error.message}.", error.hint) from None
+    columns = {column.name: column for column in published if not column.origin}
     key = list(dict.fromkeys(spec.pk or primary_key))
-    if not columns:
+    if not published:
         raise ConfigError(f"Table {spec.table!r} publishes no column.", hint="Hide fewer, or remove the table.")
     if spec.needs_key and not key:
         raise ConfigError(
@@ -104,8 +191,50 @@ def lay_out(spec: Spec, found: Mapping[str, ColumnType], primary_key: Sequence[s
                 f"Table {spec.table!r} does not publish its key column {name!r}.",
                 hint='Publish it, or name other unique columns with pk = ["…"].',
             )
-    _refuse_clashes(spec, columns.values())
-    return Layout(list(columns.values()), [columns[name] for name in key])
+    _refuse_clashes(spec, published)
+    return Layout(published, [columns[name] for name in key])
+
+
+def lay_out_object(spec: FieldSpec, found: Mapping[str, ColumnType], fields: Sequence[Column]) -> list[Column]:
+    """The same for a parent or a child."""
+    known = [*(spec.columns or ()), *(field.name for field in fields)]
+    for name in (*spec.rename, *spec.prefixes, *spec.strings):
+        if name not in known:
+            raise MisfitError(f"it renames or spells {name!r}, which it does not publish", nearest(name, known))
+    published = _published(spec, found, fields)
+    for name, times in Counter(column.field for column in published).items():
+        if times > 1:
+            raise MisfitError(f"it would publish {name!r} twice", "Rename one, or take it out of `columns`.")
+    return published
+
+
+def _published(spec: Spec | FieldSpec, found: Mapping[str, ColumnType], fields: Sequence[Column]) -> list[Column]:
+    columns = [Column(name, spec.rename.get(name, name), found[name]) for name in found if spec.publishes(name)]
+    # Where a renamed column and a field share a name, settings mean the column.
+    taken = {column.name for column in columns}
+    return [*(spelled(c, spec) for c in columns), *(f if f.name in taken else spelled(f, spec) for f in fields)]
+
+
+def spelled(column: Column, spec: Spec | FieldSpec, name: str | None = None) -> Column:
+    """The column as `prefixes` and `strings` would have it. They apply to each of a list of values."""
+    name = name or column.name
+    if name not in spec.prefixes and name not in spec.strings:
+        return column
+    if column.shape == "values":
+        return replace(column, members=(spelled(column.members[0], spec, name),))
+    if column.type == "json":
+        raise MisfitError(f"{name!r} is in `prefixes` or `strings`, but is not one number or text")
+    if column.spelling:
+        raise MisfitError(f"{name!r} is in `prefixes` or `strings`, and has its own too", "Keep one of them.")
+    return replace(column, type="text", spelling=Spelling(spec.prefixes.get(name, ""), column.type))
+
+
+def allows(spec: Spec | FieldSpec, column: Column) -> bool:
+    """Whether these settings publish all that a column holds, which may have been laid out under others."""
+    if not column.origin:
+        return spec.publishes(column.name)
+    field = next((field for field in spec.fields if field.origin == column.origin and field.name == column.name), None)
+    return field is not None and (column.shape == "values" or all(allows(field, member) for member in column.members))
 
 
 def require_columns(table: str, names: Iterable[str], found: Iterable[str]) -> None:
@@ -120,6 +249,11 @@ def _refuse_clashes(spec: Spec, columns: Iterable[Column]) -> None:
         raise ConfigError(f"The changed_field of table {spec.table!r} is a field that its feeds already add.")
     taken = dict.fromkeys(spec.reserved, "a field that its feed adds")
     for column in columns:
+        if column.field in taken and column.origin:
+            raise ConfigError(
+                f"Field {column.name!r} of table {spec.table!r} has a name that is {taken[column.field]}.",
+                hint="Give it another, or hide or rename the column.",
+            )
         if column.field in taken:
             hint = f'Hide it, or publish it under another name: rename = {{ "{column.name}" = "…" }}.'
             if column.field in spec.reserved and column.field not in ("deleted", "object"):

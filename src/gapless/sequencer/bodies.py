@@ -1,6 +1,6 @@
 """Reads keys and facets out of rendered rows, and cuts rows down to what may still be published."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gapless.config.spec import Layout, Spec
+from gapless.config.spec import MAX_CHILDREN, Column, Layout, Spec
 from gapless.errors import GaplessError
-from gapless.sequencer.row_json import UNDECODABLE, split_fields, value_or_null
+from gapless.sequencer.reshaping import Reshaping
+from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
 from gapless.store.facets import date_facet, facet
-from gapless.store.row_keys import encode_part
+from gapless.store.row_keys import encode_part, key_json
 
 
 class Bodies:
@@ -20,14 +21,14 @@ class Bodies:
 
     def __init__(self, spec: Spec, layout: Layout, before: Layout) -> None:
         self._spec = spec
-        fields = {column.name: column.field for column in layout.columns}
+        self._columns = layout.columns
+        fields = {column.name: column.field for column in reversed(layout.columns)}  # a column wins over a field
         self._key = [column.field for column in layout.key]
         self._facets = [(fields[name], facet) for name in spec.filters]
         self._facets += [(fields[spec.date_column], date_facet)] if spec.date_column else []
         self._pick = _picker(tuple(dict.fromkeys([*self._key, *(field for field, _ in self._facets)])))
-        self._kept = {column.field: fields[column.name] for column in before.columns if column.name in fields}
-        self._kept |= {field: field for field in self._key}
-        self.narrowed = any(self._kept.get(column.field) != column.field for column in before.columns)
+        self._reshaping = Reshaping(before.columns, layout.columns, self._key)
+        self.narrowed = self._reshaping.changes_something
         self.facet_count = len(self._facets)
 
     def read(self, bodies: list[bytes]) -> tuple[list[bytes], list[list[bytes | None]]]:
@@ -49,11 +50,35 @@ class Bodies:
 
     def carry_over(self, body: bytes, *, deleted: bool) -> bytes:
         """A stored body as it may be kept now. Only a watermark feed has a use for a tombstone's content."""
-        key_only = deleted and not self._spec.whole_tombstones
-        if not (key_only or self.narrowed):
-            return body
-        kept = {field: field for field in self._key} if key_only else self._kept
-        return msgspec.json.encode({kept[name]: value for name, value in split_fields(body).items() if name in kept})
+        if deleted and not self._spec.whole_tombstones:
+            return msgspec.json.encode({name: v for name, v in split_fields(body).items() if name in self._key})
+        return self._reshaping.apply(body) if self.narrowed else body
+
+    def refuse_long_lists(self, bodies: list[bytes]) -> None:
+        """A source gives one child more than the limit, and leaves out the rest."""
+        for body in bodies:
+            if len(body) > 2 * MAX_CHILDREN and (field := _long_list(body, self._columns)):
+                keys, _ = self.read([body])
+                row = f"The row {key_json(keys[0]).decode()[:200]}" if keys else "A row"
+                raise GaplessError(
+                    f"{row} of table {self._spec.table!r} has more than {MAX_CHILDREN:,} children in {field!r}.",
+                    hint="Serve them as a table of their own, and take the field out.",
+                )
+
+
+def _long_list(body: bytes, columns: Sequence[Column]) -> str | None:
+    """The path of a list in this object that has too many children."""
+    values = split_fields(body)
+    for column in columns:
+        if column.shape == "value" or len(value := bytes(values[column.field])) <= 2 * MAX_CHILDREN:
+            continue
+        items = [Raw(value)] if column.shape == "object" else split_items(value)
+        if len(items) > MAX_CHILDREN:
+            return column.field
+        for item in items if column.shape != "values" else ():
+            if len(item) > 2 * MAX_CHILDREN and (inner := _long_list(bytes(item), column.members)):
+                return f"{column.field}.{inner}"
+    return None
 
 
 @lru_cache(maxsize=1024)

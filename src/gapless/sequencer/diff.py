@@ -35,6 +35,7 @@ class Diff:
         if len(set(keys)) < len(keys):
             raise self._repeated(Counter(keys).most_common(1)[0][0])
         self.widest = max(self.widest, *map(len, batch.bodies))
+        self._bodies.refuse_long_lists(batch.bodies)
         held = self._writer.current(keys)
         if held:
             self._compare(held, zip(keys, batch.owners, batch.bodies, *facets, strict=True), batch.may_repeat)

@@ -5,6 +5,7 @@ a number of thousands of digits. Anyone who can write such a value must not be a
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from gapless.store.row_keys import decode_json
 UNDECODABLE = (msgspec.MsgspecError, RecursionError)
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[][{}:,]')
 
 
@@ -22,21 +24,27 @@ def split_fields(body: bytes) -> dict[str, Raw]:
     try:
         return _decode_fields(body)
     except UNDECODABLE:
-        return _scan(body)
+        return {decode_json(name): Raw(value) for name, value in _scan(body)}
 
 
-def _scan(body: bytes) -> dict[str, Raw]:
-    fields: dict[str, Raw] = {}
-    depth, start, colon = 0, 1, 0
-    for token in _TOKEN.finditer(body):
-        text = token[0]
-        if depth == 1 and text == b":":
-            colon = token.start()
-        elif depth == 1 and text in (b",", b"}"):
-            fields[decode_json(body[start:colon])] = Raw(body[colon + 1 : token.start()])
+def split_items(array: bytes) -> list[Raw]:
+    try:
+        return _decode_items(array)
+    except UNDECODABLE:
+        return [Raw(item) for _, item in _scan(array)]
+
+
+def _scan(text: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The name and the value of each member of an object. The items of an array have empty names."""
+    depth, start, name = 0, 1, b""
+    for token in _TOKEN.finditer(text):
+        mark = token[0]
+        if depth == 1 and mark == b":":
+            name, start = text[start : token.start()], token.end()
+        elif depth == 1 and mark in (b",", b"}", b"]"):
+            yield name, text[start : token.start()]
             start = token.end()
-        depth += (text in (b"{", b"[")) - (text in (b"}", b"]"))
-    return fields
+        depth += (mark in (b"{", b"[")) - (mark in (b"}", b"]"))
 
 
 def value_or_null(value: Raw | None) -> Any:

@@ -1,20 +1,29 @@
-"""How one configured table is read and watched, in terms that hold for every engine."""
+"""How one configured table is read and watched: a tree of joins, as data, in terms that hold for every engine.
+
+The table is the root, and is always `t0` in SQL. Its owner, its `deleted_with` and its fields lead to other tables,
+through foreign keys in either direction. `planner` builds the tree. An engine adds two things: triggers for the
+`taps`, and the JSON of the `values`.
+"""
 
 import hashlib
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from gapless.config.spec import ColumnType, Layout, Spec, lay_out, require_columns
+from gapless.config.spec import ColumnType, Layout, Spec
 from gapless.db import quote
-from gapless.errors import ConfigError, GaplessError
+from gapless.errors import GaplessError
 
 
 class MissingTableError(GaplessError):
     def __init__(self, table: str) -> None:
         super().__init__(f"The source has no table {table!r}.", hint="It will be served once it exists.")
+
+
+class BadSqlError(Exception):
+    """The database refused a query that holds a user's expression. The message is its reason."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +40,102 @@ class Relation:
         """Whether a foreign key and its target agree on which values are equal."""
         return True
 
+    def searchable(self, column: str) -> str:
+        """A key's column, in a form that we can compare and sort."""
+        return quote(column)
 
-class Tap(NamedTuple):
-    """A relation whose writes are queued: the table itself, then each parent on the way to its owner."""
+
+class Scalar(NamedTuple):
+    """One value, before it is rendered."""
+
+    sql: str
+    type: ColumnType
+    native: Any = None  # whatever more the engine needs to know of its type
+
+
+class Nested(NamedTuple):
+    """A parent, or a list of children. Its `Column` says which, and lists the members."""
+
+    rows: str  # for FROM
+    condition: str  # for WHERE: it ties those rows to the row above
+    members: "dict[str, Value]"  # by field
+    order: Sequence[tuple[str, str]] = ()  # each an expression, and ASC or DESC
+    has_ties: bool = False  # if so, the rendered children must settle their order
+
+
+Value = Scalar | Nested
+
+
+class Catalog(Protocol):
+    """What the planner asks of an engine."""
+
+    def names(self) -> list[str]: ...
+
+    def describe(self, name: str) -> Relation | None: ...
+
+    def indexed(self, relation: Relation) -> set[str]:
+        """The columns by which an index can find rows."""
+
+    def index_statement(self, relation: Relation, column: str) -> str: ...
+
+    def native_type(self, relation: Relation, column: str) -> Any: ...
+
+    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
+        """A user's expression over this relation, with its type. Raises BadSqlError."""
+
+    def evaluate(self, query: str) -> Any:
+        """The first value of a query, or None. Raises BadSqlError, after which the catalog can still be used."""
+
+
+class Join(NamedTuple):
+    """A step away from the root: the rows of `relation` whose `column` equals `from_column` of the row before."""
+
+    from_column: str
+    relation: Relation
+    column: str
+    to_children: bool  # else to a parent
+    exact: bool  # if not, the two columns compare differently, and no index on the foreign key can be used
+
+    def on(self, before: str, after: str) -> str:
+        """The condition between two aliases."""
+        ends = f"{before}.{quote(self.from_column)}", f"{after}.{quote(self.column)}"
+        target, foreign_key = ends if self.to_children else reversed(ends)
+        return f"{target} = {self._plus}{foreign_key}"
+
+    @property
+    def _plus(self) -> str:
+        """Unary + removes a column's type affinity, so that in SQLite the parent's type decides."""
+        return "" if self.exact else "+"
+
+    def leads_to(self, before: str, after: str, condition: str) -> str:
+        """Holds for the rows before this step that join a row which meets the condition."""
+        selected = f"{self._plus}{after}.{quote(self.column)}"
+        if self.exact or self.to_children:
+            rows = f"SELECT {selected} FROM {self.relation.sql} AS {after} WHERE {condition}"
+            return f"{before}.{quote(self.from_column)} IN ({rows})"
+        # No index can find these children: ask each row's parent, and take every orphan too.
+        return (
+            f"{before}.{quote(self.from_column)} IS NOT NULL AND NOT EXISTS (SELECT 1 FROM {self.relation.sql}"
+            f" AS {after} WHERE {self.on(before, after)} AND ({condition}) IS NOT TRUE)"
+        )
+
+
+Route = tuple[Join, ...]  # from the root
+
+
+@dataclass
+class Tap:
+    """A relation whose writes are queued, each with the old and new values of `columns`.
+
+    The first tap is the table itself. It queues the key, and a null there stands for the whole table. Every other
+    queues one joining column, where a null joins nothing, and passes over an update that changes no `used` column.
+    """
 
     relation: Relation
-    columns: list[str]  # what its triggers queue; with none, they queue the whole table
-    finds: list[str]  # the expressions, in `Plan.joined`, that those values select rows by
-    exact: bool = True  # if not, `finds` may miss rows that the parent's own comparison would match
+    columns: list[str]
+    used: list[str] = field(default_factory=list)  # all the columns that are read
+    routes: list[Route] = field(default_factory=list)  # the ways in which the root reaches it
+    hiding: list[Route] = field(default_factory=list)  # those of them by which a write can delete the root's rows
 
 
 @dataclass(frozen=True)
@@ -46,70 +143,46 @@ class Plan:
     spec: Spec
     layout: Layout
     taps: list[Tap]
+    values: dict[str, Value]  # by field; they can be selected from each of the three below
+    stored: str  # for FROM: the table, as t0
+    live: str  # the same, without the rows that count as deleted
+    joined: str  # and that with the parents on the way to the owner
+    owner: str  # selects from `joined`
 
     @property
     def table(self) -> Relation:
         return self.taps[0].relation
 
     @property
-    def owner(self) -> str:
-        return f"t{len(self.taps) - 1}.{quote(self.spec.owner_path[-1])}" if self.spec.owner_path else "NULL"
+    def key(self) -> list[str]:
+        return [f"t0.{self.table.searchable(column)}" for column in self.taps[0].columns]
 
-    @property
-    def live(self) -> str:
-        """The table without its soft-deleted rows, as t0. The condition sees no other table's columns."""
-        if self.spec.deleted_when is None:
-            return f"{self.table.sql} AS t0"
-        return f"(SELECT * FROM {self.table.sql} WHERE ({self.spec.deleted_when}\n) IS NOT TRUE) AS t0"
+    def changed(self, tap: int, entries: str) -> list[str]:
+        """Conditions on t0, one for each query, that find the rows on which a tap's queued values may bear.
 
-    @property
-    def joined(self) -> str:
-        """The same, with its parents as t1, t2 and so on. A plus makes the parent's type decide, and its index work."""
-        return self.live + "".join(
-            f" LEFT JOIN {tap.relation.sql} AS t{n}"
-            f" ON t{n}.{quote(tap.columns[0])} = {'' if tap.exact else '+'}{tap.finds[0]}"
-            for n, tap in enumerate(self.taps[1:], 1)
-        )
+        `entries` is a subquery of those values. They are followed back through the rows as they are now. If a link on
+        the way has changed too, then the change nearest to the root was queued, and that one leads back to the row.
+        """
+        queued = f"(SELECT * FROM {entries} AS entries)"
+        if tap == 0:
+            return [f"({', '.join(self.key)}) IN {queued}"]
+        return [_back_to_root(route, queued) for route in self.taps[tap].routes]
 
-
-def make_plan(spec: Spec, describe: Callable[[str], Relation | None]) -> Plan:
-    table = describe(spec.table)
-    if table is None:
-        raise MissingTableError(spec.table)
-    layout = lay_out(spec, table.columns, table.primary_key)
-    key = [column.name for column in layout.key]
-    taps = [Tap(table, key, [f"t0.{quote(name)}" for name in key])]
-
-    name = spec.table
-    for n, (column, following) in enumerate(zip(spec.owner_path, spec.owner_path[1:], strict=False)):
-        if column not in taps[-1].relation.references:
-            raise ConfigError(
-                f"The owner_column of {spec.table!r} goes through {column!r} of {name!r}, which is no foreign key.",
-                hint="Declare one on that column alone, or serve a view that has the owner, with `poll`.",
-            )
-        name, target = taps[-1].relation.references[column]
-        parent = describe(name)
-        if parent is None or not (target or parent.primary_key):
-            raise MissingTableError(name)
-        require_columns(name, [following], parent.columns)
-        target = target or parent.primary_key[0]
-        exact = taps[-1].relation.compares_like(column, parent, target)
-        taps.append(Tap(parent, [target], [f"t{n}.{quote(column)}"], exact))
-
-    for tap in taps:
-        if not (spec.polled or tap.relation.watchable):
-            raise ConfigError(
-                f"Gapless cannot put triggers on {tap.relation.sql}: it is not a table that this user owns.",
-                hint=f'Rescan {spec.table!r} on a schedule instead, with poll = "5m".',
-            )
-    return Plan(spec, layout, taps)
+    def hidden(self, tap: int, entries: str) -> list[str]:
+        """Likewise, the rows of `stored` that may have been deleted with a parent."""
+        return [_back_to_root(route, f"(SELECT * FROM {entries} AS entries)") for route in self.taps[tap].hiding]
 
 
-def bad_condition(spec: Spec, reason: str) -> ConfigError:
-    return ConfigError(
-        f"The deleted_when of table {spec.table!r} cannot be evaluated: {reason}.",
-        hint="Write a condition on the row's own columns.",
-    )
+def _back_to_root(route: Route, queued: str) -> str:
+    aliases = ["t0", *(f"step{n}" for n in range(len(route)))]
+    *steps, last = route
+    if last.exact or last.to_children:  # the row that was written may be gone, so it is not looked up
+        condition = f"{aliases[-2]}.{quote(last.from_column)} IN {queued}"
+    else:
+        condition = last.leads_to(aliases[-2], aliases[-1], f"{aliases[-1]}.{quote(last.column)} IN {queued}")
+    for n, join in reversed(list(enumerate(steps))):
+        condition = join.leads_to(aliases[n], aliases[n + 1], condition)
+    return condition
 
 
 @cache

@@ -14,6 +14,7 @@ from gapless.api.request.errors import ApiError, bad_parameter
 from gapless.clock import in_utc
 from gapless.config import Table
 from gapless.config.spec import ColumnType, Layout
+from gapless.config.spelling import to_source
 
 MAX_BODY = 2**20
 MAX_DEPTH = 64
@@ -51,12 +52,17 @@ async def read_body(request: Request) -> dict[str, Any]:
 def values_for(document: dict[str, Any], table: Table, layout: Layout) -> dict[str, Any]:
     """The new values, under the source's names for their columns."""
     allowed = table.watermark.writable if table.watermark else []
-    writable = {c.field: c for c in layout.columns if c.name in allowed and c not in layout.key}
+    writable = {c.field: c for c in layout.columns if c.name in allowed and not c.origin and c not in layout.key}
     values = {}
     for field, value in document.items():
         if field not in writable:
             raise bad_parameter(field, f"Not a writable field. These are: {', '.join(writable) or 'none'}.")
-        values[writable[field].name] = _value(field, value, writable[field].type)
+        column = writable[field]
+        try:
+            value = to_source(column, value)
+        except ValueError as error:
+            raise bad_parameter(field, str(error)) from None
+        values[column.name] = _value(field, value, column.source_type)
     return values
 
 

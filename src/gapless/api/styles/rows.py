@@ -17,6 +17,7 @@ from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
 from gapless.config.spec import Layout
+from gapless.config.spelling import to_source
 from gapless.sequencer.row_json import split_fields
 from gapless.source.interface import RejectedChangeError
 from gapless.store.interface import View
@@ -93,9 +94,11 @@ async def patch_row(served: Served, call: Call) -> Response:
     version, state = await _live(served, call, owner)
     layout, service = served.layout(state), call.service
     values = patches.values_for(document, served.table, layout)
-    key: list[Any] = [patches.decode(part) for part in key_parts(version.key)]
+    key: list[Any] = list(map(to_source, layout.key, map(patches.decode, key_parts(version.key))))
     with suppress(ValueError, TypeError):  # in SQLite, a column of blobs may hold anything
-        key = [b64decode(v, validate=True) if c.type == "bytes" else v for v, c in zip(key, layout.key, strict=True)]
+        key = [
+            b64decode(v, validate=True) if c.source_type == "bytes" else v for v, c in zip(key, layout.key, strict=True)
+        ]
     try:
         if not call.key.raw:
             before = split_fields(version.body)

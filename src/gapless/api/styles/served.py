@@ -7,7 +7,7 @@ from gapless.api.request.long_poll import Interest
 from gapless.api.request.query import Query
 from gapless.clock import SECOND
 from gapless.config import Config
-from gapless.config.spec import Layout, Spec
+from gapless.config.spec import Layout, Spec, allows
 from gapless.sequencer.syncs import EVERYONE, audience
 from gapless.store.facets import wanted_facet
 from gapless.store.model import Selection, State
@@ -28,7 +28,7 @@ class Served:
         safe = (
             spec.owner_path == self.spec.owner_path
             and (layout.key or not self.spec.needs_key)
-            and all(self.spec.publishes(c.name) and c.field not in self.spec.reserved for c in layout.columns)
+            and all(allows(self.spec, c) and c.field not in self.spec.reserved for c in layout.columns)
         )
         return layout if safe else None
 

@@ -13,8 +13,8 @@ from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, is_idle, translating
 from gapless.errors import GaplessError
 from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
-from gapless.source.plan import Plan, Relation, bad_condition, make_plan
-from gapless.source.postgres import capture, catalog, rendering, updating
+from gapless.source.plan import Plan, Relation
+from gapless.source.postgres import capture, catalog, planning, rendering, updating
 from gapless.source.postgres.snapshot import Bookmark, Pools, PostgresTableSnapshot
 
 _BEGIN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '100ms';" + rendering.SETTINGS
@@ -66,7 +66,7 @@ class PostgresSource:
 
     def describe(self, spec: Spec) -> Layout:
         with self._reading() as db:
-            return _plan(db, spec).layout
+            return planning.plan(db, spec).layout
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         with self._connection() as db, capture.changing(db):
@@ -75,7 +75,7 @@ class PostgresSource:
     def install(self, spec: Spec, store_id: str) -> None:
         with self._connection() as db, capture.changing(db):
             capture.claim(db, store_id, take_over=False)
-            if not capture.is_sound(db, plan := _plan(db, spec)):
+            if not capture.is_sound(db, plan := planning.plan(db, spec)):
                 capture.install(db, plan)
 
     def uninstall(self, keep: Collection[str] = ()) -> int:
@@ -103,30 +103,20 @@ class PostgresSource:
 
     def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
         with self._reading() as db, updating.refusing():
-            return updating.owners(db, _plan(db, spec), key)
+            return updating.owners(db, planning.plan(db, spec), key)
 
     def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
         with self._reading() as db:
-            updating.check_writable(db, _plan(db, spec), columns)
+            updating.check_writable(db, planning.plan(db, spec), columns)
 
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
         with self._connection() as db, updating.refusing(), db.transaction():
             db.execute(rendering.SETTINGS + "SET LOCAL lock_timeout = '2s'")
-            return updating.update_row(db, _plan(db, spec), key, owner, values)
+            return updating.update_row(db, planning.plan(db, spec), key, owner, values)
 
     def close(self) -> None:
         for pool in self._pools:
             pool.close()
-
-
-def _plan(db: Connection, spec: Spec) -> Plan:
-    plan = make_plan(spec, partial(catalog.describe, db))
-    if spec.deleted_when is not None:
-        try:
-            db.execute(f"SELECT FROM {plan.live} LIMIT 0")
-        except (psycopg.ProgrammingError, psycopg.DataError) as error:
-            raise bad_condition(spec, str(error.diag.message_primary)) from None
-    return plan
 
 
 class PostgresSnapshot:
@@ -179,7 +169,7 @@ class PostgresSnapshot:
     def _plan(self, spec: Spec) -> _Known:
         known = self._memory.known.get(spec.table)
         if not (known and known.plan.spec == spec and _fingerprint(self._db, known.plan) == known.fingerprint):
-            plan = _plan(self._db, spec)
+            plan = planning.plan(self._db, spec)
             if not (spec.polled or capture.is_sound(self._db, plan)):
                 raise CaptureBrokenError(spec.table)
             known = self._memory.known[spec.table] = _Known(plan, _fingerprint(self._db, plan))

@@ -11,7 +11,7 @@ from gapless.source.plan import Relation
 
 _FINGERPRINT = files(__package__).joinpath("fingerprint.sql").read_text("utf-8")
 
-_TYPES: dict[str, ColumnType] = {
+TYPES: dict[str, ColumnType] = {
     "int2": "integer",
     "int4": "integer",
     "int8": "integer",
@@ -101,7 +101,7 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
     native = {column: NativeType(*type_) for column, *type_ in db.execute(_COLUMNS, (oid,))}
     return PostgresRelation(
         sql=quote(schema, table),
-        columns={column: "json" if t.is_array else _TYPES.get(t.base, "text") for column, t in native.items()},
+        columns={column: "json" if t.is_array else TYPES.get(t.base, "text") for column, t in native.items()},
         primary_key=[column for (column,) in db.execute(_PRIMARY_KEY, (oid,))],
         references={column: (parent, target) for column, parent, target in db.execute(_REFERENCES, (oid,))},
         watchable=owned and kind in "rp",

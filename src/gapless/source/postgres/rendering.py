@@ -1,12 +1,11 @@
 """The SQL that turns PostgreSQL rows into JSON. The server renders, so no value passes through a driver's types."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from gapless.config.spec import Column
-from gapless.db import quote
-from gapless.errors import ConfigError
-from gapless.source.plan import Plan
-from gapless.source.postgres.catalog import NativeType, native
+from gapless.config.spec import MAX_CHILDREN, Column
+from gapless.db import literal, quote
+from gapless.source.plan import Nested, Plan, Scalar, Value
+from gapless.source.postgres.catalog import NativeType
 
 # Neither the role's nor the database's defaults may change how a value prints, or silently hide rows.
 SETTINGS = """
@@ -42,12 +41,38 @@ def _value(value: str, type_: NativeType) -> str:
 
 def select(plan: Plan, columns: Sequence[Column], owner: str, relation: str) -> str:
     """A query for the body and the owner of each row in `relation`, which has these columns under t0."""
-    types = native(plan.table).native
-    for column in columns:
-        if len(column.field.encode()) > 63:
-            raise ConfigError(f"The name {column.field!r} is longer than PostgreSQL's 63 bytes.", "Pick a shorter one.")
-    fields = ", ".join(f"{_value(f't0.{quote(c.name)}', types[c.name])} AS {quote(c.field)}" for c in columns)
     return (
         f"SELECT convert_to(row_to_json(rendered.*)::text, 'UTF8'), convert_to({owner}::text, 'UTF8')"
-        f" FROM {relation} CROSS JOIN LATERAL (SELECT {fields}) AS rendered"
+        f" FROM {relation} {_rendered(columns, plan.values)}"
     )
+
+
+def _rendered(columns: Sequence[Column], values: Mapping[str, Value]) -> str:
+    """Joins a row named `rendered`, whose columns are the published fields."""
+    fields = []
+    for column in columns:
+        value = values[column.field]
+        sql = _spelled(column, value) if isinstance(value, Scalar) else _nested(column, value)
+        fields.append(f"{sql} AS {quote(column.field)}")
+    return f"CROSS JOIN LATERAL (SELECT {', '.join(fields)}) AS rendered"
+
+
+def _spelled(column: Column, scalar: Scalar) -> str:
+    value = _value(scalar.sql, scalar.native)
+    if not column.spelling:
+        return value
+    text = f"{value}::text" if column.spelling.type == "integer" else f"(to_json({value}) #>> '{{}}')"
+    return f"{literal(column.spelling.prefix)}::text || {text}"
+
+
+def _nested(column: Column, nested: Nested) -> str:
+    """A subquery for the JSON of a parent, or of a list of children."""
+    item = "to_json(rendered.value)" if column.shape == "values" else "row_to_json(rendered.*)"
+    query = f"SELECT {item} FROM {nested.rows} {_rendered(column.members, nested.members)} WHERE {nested.condition}"
+    if column.shape == "object":
+        return f"({query})"
+    order = [f"{by} {direction}" for by, direction in nested.order]
+    if nested.has_ties:
+        order.append(f'{item}::text COLLATE "C"')
+    # Not json_agg(), which puts spaces between the items.
+    return f"array_to_json(ARRAY({query} ORDER BY {', '.join(order)} LIMIT {MAX_CHILDREN + 1}))"

@@ -147,14 +147,18 @@ class PostgresTableSnapshot:
         return self._read(self._rows())
 
     def queued_rows(self) -> Iterator[Batch]:
-        for n, tap in enumerate(self._plan.taps):
-            found = f"({', '.join(tap.finds)}) IN (SELECT * FROM {self._entries(n)} AS entries)"
-            for batch in self._read(f"{self._rows()} WHERE {found}"):
-                yield batch._replace(may_repeat=n > 0)
+        for n in range(len(self._plan.taps)):
+            for condition in self._plan.changed(n, self._entries(n)):
+                for batch in self._read(f"{self._rows()} WHERE {condition}"):
+                    yield batch._replace(may_repeat=n > 0)
 
     def queued_keys(self) -> Iterator[list[bytes]]:
-        query = rendering.select(self._plan, self.layout.key, "NULL", f"{self._entries(0)} AS t0")
-        return (batch.bodies for batch in self._read(query))
+        plan = self._plan
+        queries = [rendering.select(plan, self.layout.key, "NULL", f"{self._entries(0)} AS t0")]
+        for n in range(len(plan.taps)):
+            stored = rendering.select(plan, self.layout.key, "NULL", plan.stored)
+            queries += [f"{stored} WHERE {condition}" for condition in plan.hidden(n, self._entries(n))]
+        return (batch.bodies for query in queries for batch in self._read(query))
 
     def surviving_keys(self, expected: int) -> None:
         """No row goes without either a trigger or a change of fingerprint."""

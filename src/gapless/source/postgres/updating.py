@@ -74,7 +74,9 @@ def update_row(
         _check_values(db, plan, values)
         assignment = f"({', '.join(map(quote, values))}) = ({_typed(plan, values, '$2')})"
         db.execute(f"UPDATE {table} SET {assignment} {where}", [*parameters, _json(values)])
-    written = db.execute(f"{rendering.select(plan, plan.layout.columns, 'NULL', table)} {where}", parameters).fetchone()
+    written = db.execute(
+        f"{rendering.select(plan, plan.layout.columns, 'NULL', plan.stored)} {where}", parameters
+    ).fetchone()
     return written[0] if written else None
 
 

@@ -14,7 +14,7 @@ from gapless.config.spec import Layout, Spec
 from gapless.db.sqlite import File, connect, transaction
 from gapless.errors import ConfigError
 from gapless.source.plan import Relation
-from gapless.source.sqlite import capture, catalog, collations, rendering, updating
+from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
 from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
 
 _CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
@@ -54,7 +54,7 @@ class SqliteSource:
 
     def describe(self, spec: Spec) -> Layout:
         with self._file.connection() as db, transaction(db):
-            return catalog.plan(db, spec).layout
+            return planning.plan(db, spec).layout
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Any number of stores can read a ring."""
@@ -62,12 +62,12 @@ class SqliteSource:
     def install(self, spec: Spec, store_id: str) -> None:
         with self._file.connection() as db:
             with transaction(db):
-                if capture.is_sound(db, catalog.plan(db, spec)):
+                if capture.is_sound(db, planning.plan(db, spec)):
                     return
             if db.pragma("journal_mode", "wal") != "wal":  # in any other mode, our reads would block the application
                 raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
             with transaction(db, write=True):
-                if not capture.is_sound(db, plan := catalog.plan(db, spec)):
+                if not capture.is_sound(db, plan := planning.plan(db, spec)):
                     capture.install(db, plan)
                 self._left_at = db.pragma("schema_version")
 
@@ -110,15 +110,15 @@ class SqliteSource:
 
     def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
         with self._file.connection() as db, transaction(db), updating.refusing():
-            return updating.owners(db, catalog.plan(db, spec), key)
+            return updating.owners(db, planning.plan(db, spec), key)
 
     def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
         with self._file.connection() as db, transaction(db):
-            updating.check_writable(db, catalog.plan(db, spec), columns)
+            updating.check_writable(db, planning.plan(db, spec), columns)
 
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
         with self._file.connection() as db, updating.refusing(), transaction(db, write=True):
-            return updating.update_row(db, catalog.plan(db, spec), key, owner, values)
+            return updating.update_row(db, planning.plan(db, spec), key, owner, values)
 
     def close(self) -> None:
         self._file.close()

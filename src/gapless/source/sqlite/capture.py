@@ -11,7 +11,7 @@ import apsw
 from gapless.db import quote
 from gapless.db.sqlite import transaction
 from gapless.source.plan import Plan, capture_name
-from gapless.source.sqlite import catalog, evictions
+from gapless.source.sqlite import catalog, evictions, join_triggers
 
 RING = 65536
 _TRIM_EVERY = 1024  # trimming on each write would dirty one more page in each of the application's commits
@@ -25,7 +25,7 @@ def width(plan: Plan) -> int:
     return max(1, len(plan.layout.key))
 
 
-def _objects(plan: Plan) -> dict[str, str]:
+def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
     """The statement that creates each object. Any difference from it, an older format too, is repaired."""
     queue = queue_name(plan.spec.table)
     columns = ", ".join(f"{side}{n}" for side in ("old", "new") for n in range(width(plan)))
@@ -34,17 +34,17 @@ def _objects(plan: Plan) -> dict[str, str]:
         f"{queue}_trim": f"CREATE TRIGGER {queue}_trim AFTER INSERT ON {queue} WHEN NEW.seq % {_TRIM_EVERY} = 0"
         f" BEGIN DELETE FROM {queue} WHERE seq <= NEW.seq - {RING}; END",
     }
-    for n, tap in enumerate(plan.taps):
-        for event, rows in {"insert": ("NEW", "NEW"), "update": ("OLD", "NEW"), "delete": ("OLD", "OLD")}.items():
-            # A parent's one column fills every place. A null, as from a keyless table, queues the whole table.
-            queued = (tap.columns * width(plan))[: width(plan)] if plan.layout.key else []
-            values = ", ".join(f"{row}.{quote(column)}" for row in rows for column in queued) or "NULL, NULL"
-            name = f"{queue}_{n}_{event}"
-            # A plain append, since the outer statement's OR IGNORE would override any conflict clause here.
-            objects[name] = (
-                f"CREATE TRIGGER {name} AFTER {event.upper()} ON {tap.relation.sql}"
-                f" BEGIN INSERT INTO {queue} VALUES (NULL, random(), {n}, {values}); END"
-            )
+    for event, rows in {"insert": ("NEW", "NEW"), "update": ("OLD", "NEW"), "delete": ("OLD", "OLD")}.items():
+        # A null, as from a keyless table, queues the whole table.
+        values = ", ".join(f"{row}.{quote(column)}" for row in rows for column in plan.taps[0].columns) or "NULL, NULL"
+        name = f"{queue}_0_{event}"
+        # A plain append, since the outer statement's OR IGNORE would override any conflict clause here.
+        objects[name] = (
+            f"CREATE TRIGGER {name} AFTER {event.upper()} ON {plan.table.sql}"
+            f" BEGIN INSERT INTO {queue} VALUES (NULL, random(), 0, {values}); END"
+        )
+    for n, tap in enumerate(plan.taps[1:], 1):
+        objects |= join_triggers.triggers(db, queue, n, tap)
     return objects | evictions.triggers(plan, queue)
 
 
@@ -53,7 +53,7 @@ def is_sound(db: apsw.Connection, plan: Plan) -> bool:
     queue = queue_name(plan.spec.table)
     found = dict(db.execute("SELECT name, sql FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",)))
     return (
-        found == _objects(plan)
+        found == _objects(db, plan)
         and db.pragma("journal_mode") == "wal"
         and db.execute(f"SELECT max(seq) FROM {queue}").get is not None
     )
@@ -76,7 +76,7 @@ def install(db: apsw.Connection, plan: Plan) -> None:
     """Call it in a write transaction."""
     queue = queue_name(plan.spec.table)
     _drop(db, [name for (name,) in db.execute("SELECT name FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",))])
-    for statement in _objects(plan).values():
+    for statement in _objects(db, plan).values():
         db.execute(statement)
     db.execute(f"INSERT INTO {queue} (tag) VALUES (random())")  # so that there always is a last entry read
 

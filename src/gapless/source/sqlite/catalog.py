@@ -1,15 +1,13 @@
 """What a SQLite database says about its tables."""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 
-from gapless.config.spec import ColumnType, Spec
+from gapless.config.spec import ColumnType
 from gapless.db import quote
-from gapless.errors import ConfigError
-from gapless.source.plan import Plan, Relation, bad_condition, make_plan
+from gapless.source.plan import Relation
 from gapless.source.sqlite import collations
 
 # In the order of SQLite's own rules of affinity. A type is only what the column tends to hold.
@@ -27,17 +25,30 @@ _TYPES: list[tuple[str, ColumnType]] = [
 ]
 
 
+class Comparison(NamedTuple):
+    """What decides whether two values of a column are equal."""
+
+    affinity: str  # numeric, text or none
+    collation: str
+
+
 @dataclass(frozen=True)
 class SqliteRelation(Relation):
-    comparisons: dict[str, tuple[ColumnType, str]]  # type and collation, by the column's name in lower case
+    name: str
+    comparisons: dict[str, Comparison]
     rowid_names: list[str]  # what a statement can call its rowid, if it has one that is not its key
 
-    def lacks_collation(self, column: str) -> bool:
-        return self.comparisons.get(column.lower(), ("any", "BINARY"))[1] not in collations.BUILT_IN
-
     def compares_like(self, column: str, parent: Relation, target: str) -> bool:
-        assert isinstance(parent, SqliteRelation)
-        return self.comparisons.get(column.lower()) == parent.comparisons.get(target.lower())
+        return self.comparisons[column] == native(parent).comparisons[target]
+
+    def searchable(self, column: str) -> str:
+        """Where a key has the application's own collation, we cannot search its index, and scan the table instead."""
+        return quote(column) + ("" if self.comparisons[column].collation in collations.BUILT_IN else " COLLATE BINARY")
+
+
+def _affinity(declared: str) -> str:
+    type_ = _type(declared)
+    return "text" if type_ == "text" else "none" if type_ == "bytes" or declared in ("", "ANY") else "numeric"
 
 
 def _type(declared: str) -> ColumnType:
@@ -108,40 +119,17 @@ def describe(db: apsw.Connection, name: str) -> Relation | None:
         primary_key=[column for column, _, place in sorted(columns, key=lambda column: column[2]) if place],
         references={column: (parent, target) for column, parent, target in references},
         watchable=bool(stored),
+        name=name,
         comparisons={
-            column.lower(): (_type(declared), db.column_metadata("main", name, column)[1].upper())
+            column: Comparison(
+                _affinity(declared), db.column_metadata("main", name, column)[1].upper() if stored else "BINARY"
+            )
             for column, declared, _ in columns
-            if stored
         },
         rowid_names=[alias for alias in ("_rowid_", "rowid", "oid") if own_rowid and alias not in taken],
     )
 
 
-def plan(db: apsw.Connection, spec: Spec) -> Plan:
-    made = make_plan(spec, partial(describe if spec.polled else _describe_watched, db))
-    _find_keys_by_their_bytes(made)
-    if spec.deleted_when is not None:
-        try:
-            db.execute(f"SELECT 1 FROM {made.live} LIMIT 0")
-        except (apsw.SQLError, apsw.BindingsError) as error:
-            raise bad_condition(spec, str(error)) from None
-    return made
-
-
-def _describe_watched(db: apsw.Connection, name: str) -> Relation | None:
-    if virtual := shadow_tables(db, like=name).get(name.lower()):
-        raise ConfigError(
-            f"Table {name!r} seems to hold the data of the virtual table {virtual!r}. "
-            "A trigger on it could keep the application from opening its database.",
-            hint='Remove it from the configuration, or rescan it on a schedule with poll = "5m".',
-        )
-    return describe(db, name)
-
-
-def _find_keys_by_their_bytes(plan: Plan) -> None:
-    """Where the key has the application's own collation, we cannot search its index, and scan the table instead."""
-    assert isinstance(plan.table, SqliteRelation)
-    own = plan.taps[0]
-    for place, column in enumerate(own.columns):
-        if plan.table.lacks_collation(column):
-            own.finds[place] += " COLLATE BINARY"
+def native(relation: Relation) -> SqliteRelation:
+    assert isinstance(relation, SqliteRelation)
+    return relation

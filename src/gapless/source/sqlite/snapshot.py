@@ -1,17 +1,16 @@
 """A SQLite file, its tables and their queues, read in one transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 
 import apsw
 import msgspec
 
 from gapless.config.spec import Column, Spec
-from gapless.db import quote
 from gapless.db.sqlite import File, transaction, translating
 from gapless.source.interface import Batch, CaptureBrokenError, Watched
-from gapless.source.plan import Plan
-from gapless.source.sqlite import capture, catalog, evictions, rendering
+from gapless.source.plan import Plan, Scalar, Value
+from gapless.source.sqlite import capture, evictions, planning, rendering
 
 
 class Bookmark(msgspec.Struct):
@@ -45,7 +44,7 @@ class SqliteSnapshot:
 
     def table(self, spec: Spec, bookmark: str) -> "SqliteTableSnapshot":
         with self._file.translating():
-            plan = catalog.plan(self._db, spec)
+            plan = planning.plan(self._db, spec)
             if not (spec.polled or capture.is_sound(self._db, plan)):
                 raise CaptureBrokenError(spec.table)
             return SqliteTableSnapshot(self._db, plan, self._fingerprint, bookmark)
@@ -65,6 +64,7 @@ class SqliteTableSnapshot:
         self.layout = plan.layout
         self._before = Bookmark.parse(bookmark)
         self._now = Bookmark(fingerprint)
+        self._taps: list[int] = []  # those with new entries
         self.queued, self.whole = False, True
         if not plan.spec.polled:
             self._read_queue()
@@ -74,7 +74,13 @@ class SqliteTableSnapshot:
         self._now.seq, self._now.tag = db.execute(f"SELECT seq, tag FROM {queue} ORDER BY seq DESC LIMIT 1").get
         self.queued = self._now.seq != before.seq
         null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
-        keyless = f"tap >= 0 AND ({null})"
+        keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
+        self._taps = [
+            n
+            for (n,) in db.execute(
+                f"SELECT DISTINCT tap FROM {queue} WHERE seq > ? AND tap >= 0 ORDER BY 1", (before.seq,)
+            )
+        ]
         self.whole = (
             self._now.fingerprint != before.fingerprint
             or db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag
@@ -82,52 +88,49 @@ class SqliteTableSnapshot:
         )
 
     def _entries(self, tap: int) -> str:
-        """Both keys of each new entry. Not UNION, to which 1 and 1.0 are one."""
+        """The old and the new values of a tap's entries. Not UNION, to which 1 and 1.0 are one."""
         places = range(len(self._plan.taps[tap].columns))
         sides = (
             f"SELECT {', '.join(f'+{side}{n} AS k{n}' for n in places)} FROM {self._queue}"
-            f" WHERE seq > {self._before.seq} AND tap = {tap}"
+            f" WHERE seq > {self._before.seq} AND tap = {tap} AND {side}0 IS NOT NULL"
             for side in ("old", "new")
         )
         return f"({' UNION ALL '.join(sides)})"
 
-    def _read(self, columns: Sequence[Column], values: list[str], owner: str, rest: str) -> Iterator[Batch]:
+    def _read(self, columns: Sequence[Column], values: Mapping[str, Value], owner: str, rest: str) -> Iterator[Batch]:
         with translating("the source"):
             yield from self._release.enter_context(closing(rendering.read(self._db, columns, values, owner, rest)))
 
     def _rows(self, where: str) -> Iterator[Batch]:
-        columns = self.layout.columns
-        return self._read(columns, rendering.values_of(columns), self._plan.owner, f"FROM {self._plan.joined} {where}")
+        return self._read(self.layout.columns, self._plan.values, self._plan.owner, f"FROM {self._plan.joined} {where}")
 
-    def _keys(self, values: list[str], rest: str) -> Iterator[list[bytes]]:
+    def _keys(self, values: Mapping[str, Value], rest: str) -> Iterator[list[bytes]]:
         return (batch.bodies for batch in self._read(self.layout.key, values, "NULL", rest))
 
     def all_rows(self) -> Iterator[Batch]:
         return self._rows("")
 
     def queued_rows(self) -> Iterator[Batch]:
-        for n, tap in enumerate(self._plan.taps):
-            with translating("the source"):
-                entries = self._entries(n)
-                if not self._db.execute(f"SELECT 1 FROM {entries} LIMIT 1").get:
-                    continue
-            found = f"({', '.join(tap.finds)}) IN (SELECT * FROM {entries})"
-            if not tap.exact:  # no index can find these children: ask each row's parent, and take every orphan too
-                parent = f"t{n}.{quote(tap.columns[0])}"
-                found = f"{tap.finds[0]} IS NOT NULL AND ({parent} IS NULL OR {parent} IN (SELECT * FROM {entries}))"
-            for batch in self._rows(f"WHERE {found}"):
-                yield batch._replace(may_repeat=n > 0)
+        for tap in self._taps:
+            for condition in self._plan.changed(tap, self._entries(tap)):
+                for batch in self._rows(f"WHERE {condition}"):
+                    yield batch._replace(may_repeat=tap > 0)
 
     def queued_keys(self) -> Iterator[list[bytes]]:
-        return self._keys([f"k{n}" for n in range(len(self.layout.key))], f"FROM {self._entries(0)}")
+        queued = {column.field: Scalar(f"k{n}", column.type) for n, column in enumerate(self.layout.key)}
+        for tap in self._taps:
+            if tap == 0:
+                yield from self._keys(queued, f"FROM {self._entries(0)}")
+            for condition in self._plan.hidden(tap, self._entries(tap)):
+                yield from self._keys(self._plan.values, f"FROM {self._plan.stored} WHERE {condition}")
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
         with translating("the source"):
-            if not evictions.are_possible(self._db, self._plan, self._queue, self._before.seq):
+            if 0 not in self._taps or not evictions.are_possible(self._db, self._plan, self._queue, self._before.seq):
                 return None
             if self._db.execute(f"SELECT count(*) FROM {self._plan.live}").get >= expected:
                 return None
-        return self._keys(rendering.values_of(self.layout.key), f"FROM {self._plan.live}")
+        return self._keys(self._plan.values, f"FROM {self._plan.live}")
 
     def close(self) -> None:
         self._release.close()

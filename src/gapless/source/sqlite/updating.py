@@ -47,7 +47,7 @@ def update_row(
         except apsw.SQLError:
             check_writable(db, plan, values)  # if the statement is sound, a function failed on a value, as json() may
             raise RejectedChangeError from None
-    written = [batch.bodies[0] for batch in _select(db, plan, "NULL", f"{plan.table.sql} AS t0", key)]
+    written = [batch.bodies[0] for batch in _select(db, plan, "NULL", plan.stored, key)]
     return written[0] if written else None
 
 
@@ -64,7 +64,7 @@ def _where(plan: Plan, prefix: str = "") -> str:
 
 def _select(db: apsw.Connection, plan: Plan, owner: str, rows: str, key: Sequence[Any]) -> Iterator[Batch]:
     columns, rest = plan.layout.columns, f"FROM {rows} {_where(plan, 't0.')}"
-    return rendering.read(db, columns, rendering.values_of(columns), owner, rest, [*map(_bindable, key)])
+    return rendering.read(db, columns, plan.values, owner, rest, [*map(_bindable, key)])
 
 
 def _bindable(value: Any) -> Any:

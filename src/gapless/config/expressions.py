@@ -1,0 +1,112 @@
+"""What can be seen in a user's SQL expression without running it: the names that it uses, and what it must not do."""
+
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+_TOKEN = re.compile(
+    r"""
+      (?P<comment> --[^\n]* | /\*.*?\*/ )
+    | (?P<text> [eE]'(?:[^'\\]|\\.|'')*+' | '(?:[^']|'')*+' | \$(?P<tag>\w*)\$.*?\$(?P=tag)\$ )
+    | (?P<quoted> "(?:[^"]|"")*+" | `(?:[^`]|``)*+` )
+    | (?P<word> [\w\x80-\U0010ffff][\w$\x80-\U0010ffff]* )
+    | (?P<symbol> :: | [<>!=]= | <> | \S )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+_CLOCK_WORDS = {"current_timestamp", "current_date", "current_time", "localtime", "localtimestamp"}
+_CLOCK_TEXTS = {"now", "today", "tomorrow", "yesterday"}
+_CLOCK_CALLS = {"now", "clock_timestamp", "statement_timestamp", "transaction_timestamp", "timeofday"}
+# Each of these reads the clock when it has fewer arguments than this.
+_CLOCK_BY_DEFAULT = {"date": 1, "time": 1, "datetime": 1, "julianday": 1, "unixepoch": 1, "strftime": 2, "age": 2}
+_RANDOM_CALLS = {"random", "randomblob", "gen_random_uuid", "nextval"}
+
+
+class Token(NamedTuple):
+    kind: str  # text, quoted, word or symbol
+    value: str  # in lower case, and without its quotes
+    start: int
+    end: int
+
+    def is_symbol(self, symbol: str) -> bool:
+        return self.kind == "symbol" and self.value == symbol
+
+
+_NOTHING = Token("symbol", "", 0, 0)
+
+
+def tokens(sql: str) -> list[Token]:
+    found = []
+    for match in _TOKEN.finditer(sql):
+        kind, value = match.lastgroup or "", match[0].lower()
+        if kind in ("text", "quoted"):
+            value = value[1:-1].replace(value[0] * 2, value[0])
+        if kind != "comment":
+            found.append(Token(kind, value, *match.span()))
+    return found
+
+
+def arguments(found: list[Token], opening: int) -> list[list[Token]]:
+    """What stands between the commas of the bracket that opens at this place."""
+    parts: list[list[Token]] = [[]]
+    depth = 0
+    for token in found[opening + 1 :]:
+        depth += token.is_symbol("(") - token.is_symbol(")")
+        if depth < 0:
+            break
+        if depth == 0 and token.is_symbol(","):
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts if parts[0] else []
+
+
+def functions_in(sql: str) -> list[str]:
+    """Each name that a bracket follows."""
+    found = tokens(sql)
+    return [name.value for name, after in pairwise(found) if after.is_symbol("(")]
+
+
+def columns_in(sql: str, table: str, columns: Iterable[str]) -> list[str]:
+    """The columns that an expression may read. One too many costs a little work; one too few would lose changes."""
+    found = tokens(sql)
+    names = {token.value for token in found if token.kind in ("word", "quoted")}
+    names |= {name.lower() for name in re.findall(r"\[([^\]]*)\]", sql)}  # SQLite's other way to quote
+    known = {column: column.lower() for column in columns}
+    table = table.lower()
+    for token, dot, after in zip(found, [*found[1:], _NOTHING], [*found[2:], _NOTHING, _NOTHING], strict=False):
+        qualifies = dot.is_symbol(".") and after.value in known.values()
+        if token.kind != "text" and token.value == table and not (qualifies or table in known.values()):
+            return list(known)  # the whole row, as in to_jsonb(orders)
+    return [column for column, name in known.items() if name in names]
+
+
+def objection(sql: str) -> str | None:
+    """Why an expression could change with no write to its row, or could break out of the query around it."""
+    found = tokens(sql)
+    depth = 0
+    for place, token in enumerate(found):
+        before = found[place - 1] if place else _NOTHING
+        after = found[place + 1] if place + 1 < len(found) else _NOTHING
+        depth += token.is_symbol("(") - token.is_symbol(")")
+        if depth < 0 or token.is_symbol(";") or (depth == 0 and token.is_symbol(",") and "[" not in sql):
+            return "is not one expression"
+        if token.kind == "word" and token.value in ("select", "table"):
+            return "reads another table"
+        if token.kind == "word" and token.value == "in" and not after.is_symbol("(") and "position" not in sql.lower():
+            return "reads another table"  # SQLite's `x IN some_table`
+        if token.kind == "word" and token.value in _CLOCK_WORDS:
+            return "reads the clock"
+        if token.kind == "text" and token.value in _CLOCK_TEXTS:
+            is_a_label = before.value in ("=", "==", "<>", "!=", "then", "else") and not after.is_symbol("::")
+            if not is_a_label:
+                return "reads the clock"
+        if token.kind == "word" and after.is_symbol("("):
+            if token.value in _RANDOM_CALLS:
+                return "gives another value each time"
+            needed = _CLOCK_BY_DEFAULT.get(token.value, 0)
+            if token.value in _CLOCK_CALLS or (needed and len(arguments(found, place + 1)) < needed):
+                return "reads the clock"
+    return None if found and depth == 0 else "is not one expression"

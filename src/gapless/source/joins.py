@@ -1,0 +1,202 @@
+"""Grows the tree of a plan: follows foreign keys, and notes which columns are read in each table on the way."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import count
+
+from gapless.config.expressions import columns_in, tokens
+from gapless.config.spec import ColumnType, MisfitError, Spec
+from gapless.db import quote
+from gapless.errors import nearest
+from gapless.source.plan import BadSqlError, Catalog, Join, Relation, Route, Scalar, Tap
+
+MAX_STEPS = 12
+
+
+class NoSuchTableError(MisfitError):
+    def __init__(self, table: str, known: Iterable[str]) -> None:
+        super().__init__(f"the source has no table {table!r}", nearest(table, known))
+        self.table = table
+
+
+class Node:
+    """One use of a table. A table that is reached by two routes is two nodes."""
+
+    def __init__(self, tree: "Tree", name: str, relation: Relation, alias: str, route: Route, tap: Tap) -> None:
+        self.name = name
+        self.relation = relation
+        self.alias = alias
+        self.route = route
+        self.tap = tap
+        self.condition = ""  # ties it to the node before
+        self._tree = tree
+        self._selected: dict[str, str] = {}  # the SQL of each name that its alias must offer
+        self._computes = False
+
+    def column(self, name: str) -> Scalar:
+        if name not in self.relation.columns:
+            raise MisfitError(f"table {self.name!r} has no column {name!r}", nearest(name, self.relation.columns))
+        self._use([name])
+        self._selected[name] = quote(name)
+        native = self._tree.catalog.native_type(self.relation, name)
+        return Scalar(f"{self.alias}.{quote(name)}", self.relation.columns[name], native)
+
+    def expression(self, sql: str, declared: ColumnType | None) -> Scalar:
+        """An expression on one row. It is computed inside `rows`, where no other table's columns are in sight."""
+        self._try(sql, f"SELECT 1 FROM {self.relation.sql} WHERE ({sql}\n) IS NULL LIMIT 0")  # so it is no aggregate
+        typed = self._typed(sql, declared)
+        name = f"gapless_{len(self._selected)}"
+        self._selected[name] = f"{typed.sql} AS {name}"
+        self._computes = True
+        return typed._replace(sql=f"{self.alias}.{name}")
+
+    def aggregate(self, sql: str, declared: ColumnType | None) -> Scalar:
+        """An expression on all the rows, to select from `rows`."""
+        over_no_rows = f"SELECT ({sql}\n) AS total FROM {self.relation.sql} AS {self.alias} WHERE 1 = 0"
+        if self._try(sql, f"SELECT count(*) FROM ({over_no_rows}) AS totals") != 1:
+            raise MisfitError(f"{sql!r} is not one value for all the children", "Use an aggregate, such as sum or max.")
+        for name in self._columns_in(sql):
+            self.column(name)
+        return self._typed(sql, declared)
+
+    def rows(self, deleted_when: str | None = None) -> str:
+        """For FROM. Call it last, when all that is wanted of this node is known."""
+        if deleted_when is None and not self._computes:
+            return f"{self.relation.sql} AS {self.alias}"
+        where = ""
+        if deleted_when is not None:
+            where = f" WHERE ({deleted_when}\n) IS NOT TRUE"
+            self._try(deleted_when, f"SELECT 1 FROM {self.relation.sql}{where} LIMIT 0")
+            self._use(self._columns_in(deleted_when))
+        return f"(SELECT {', '.join(self._selected.values())} FROM {self.relation.sql}{where}) AS {self.alias}"
+
+    def parent(self, column: str) -> "Node":
+        name, relation, target = self._tree.target_of(self.name, self.relation, column)
+        return self._step(
+            name, Join(column, relation, target, False, self.relation.compares_like(column, relation, target))
+        )
+
+    def children(self, foreign_key: str) -> "Node":
+        name, _, column = foreign_key.rpartition(".")
+        relation = self._tree.relation(name)
+        parent_name, parent, target = self._tree.target_of(name, relation, column)
+        if parent.sql != self.relation.sql:
+            raise MisfitError(
+                f"{foreign_key!r} leads to {parent_name!r}, not to {self.name!r}",
+                f"Name a foreign key to {self.name!r}.",
+            )
+        return self._step(name, Join(target, relation, column, True, relation.compares_like(column, parent, target)))
+
+    def follow(self, path: str) -> Scalar:
+        """A column, or foreign keys to follow and then a column. It is null if any step is."""
+        if path in self.relation.columns or "." not in path:
+            return self.column(path)
+        foreign_key, _, rest = path.partition(".")
+        parent = self.parent(foreign_key)
+        return parent.look_up(parent.follow(rest))
+
+    def look_up(self, value: Scalar, deleted_when: str | None = None) -> Scalar:
+        """A value of this node, as the node before it can select it."""
+        return value._replace(sql=f"(SELECT {value.sql} FROM {self.rows(deleted_when)} WHERE {self.condition})")
+
+    def _step(self, name: str, join: Join) -> "Node":
+        if len(self.route) >= MAX_STEPS:
+            raise MisfitError(f"it goes through more than {MAX_STEPS} foreign keys")
+        node = self._tree.add(name, (*self.route, join))
+        node.condition = join.on(self.alias, node.alias)
+        self.column(join.from_column)
+        node.column(join.column)
+        if self.relation.columns[join.from_column] != join.relation.columns[join.column]:
+            both = f"{self.relation.sql} AS {self.alias}, {join.relation.sql} AS {node.alias}"
+            try:
+                self._tree.catalog.evaluate(f"SELECT 1 FROM {both} WHERE {node.condition} LIMIT 0")
+            except BadSqlError as error:
+                raise MisfitError(f"{join.from_column!r} cannot be joined to table {name!r}: {error}") from None
+        return node
+
+    def _use(self, columns: Iterable[str]) -> None:
+        self.tap.used += [column for column in columns if column not in self.tap.used]
+
+    def _columns_in(self, sql: str) -> list[str]:
+        return columns_in(sql, _bare_name(self.relation.sql), self.relation.columns)
+
+    def _typed(self, sql: str, declared: ColumnType | None) -> Scalar:
+        self._use(self._columns_in(sql))
+        try:
+            return self._tree.catalog.expression(self.relation, sql, declared)
+        except BadSqlError as error:
+            raise MisfitError(f"{sql!r} cannot be used: {error}") from None
+
+    def _try(self, sql: str, query: str) -> object:
+        try:
+            return self._tree.catalog.evaluate(query)
+        except BadSqlError as error:
+            # The name at fault is one that the database's message repeats.
+            names = [token.value for token in tokens(sql) if token.kind in ("word", "quoted")]
+            blamed = [token.value for token in tokens(str(error)) if token.value in names]
+            hint = "Write it on the columns of its own table."
+            if blamed and "column" in str(error):
+                hint = nearest(blamed[-1], self.relation.columns)
+            raise MisfitError(f"{sql!r} cannot be evaluated on table {self.name!r}: {error}", hint) from None
+
+
+class Tree:
+    def __init__(self, spec: Spec, catalog: Catalog, table: Relation) -> None:
+        self.catalog = catalog
+        self.taps = [Tap(table, [])]
+        self.root = Node(self, spec.table, table, "t0", (), self.taps[0])
+        self._references = spec.references
+        self._describe = cache(catalog.describe)
+        self._numbers = count(1)
+
+    def add(self, name: str, route: Route) -> Node:
+        """Routes that end at the same column share a tap, so that the application's write is queued once."""
+        relation, columns = route[-1].relation, [route[-1].column]
+        tap = next((tap for tap in self.taps[1:] if (tap.relation.sql, tap.columns) == (relation.sql, columns)), None)
+        if tap is None:
+            self.taps.append(tap := Tap(relation, columns))
+        if route not in tap.routes:
+            tap.routes.append(route)
+        return Node(self, name, relation, f"t{next(self._numbers)}", route, tap)
+
+    def relation(self, name: str) -> Relation:
+        if relation := self._describe(name):
+            return relation
+        raise NoSuchTableError(name, self.catalog.names())
+
+    def names_for(self, relation: Relation, names: Iterable[str]) -> Iterator[str]:
+        """Those of a configuration's table names that mean this relation: `orders` may be `public.orders`."""
+        for name in names:
+            if name.lower().endswith(_bare_name(relation.sql)):
+                found = self._describe(name)
+                if found and found.sql == relation.sql:
+                    yield name
+
+    def target_of(self, table: str, relation: Relation, column: str) -> tuple[str, Relation, str]:
+        """The table that a foreign key leads to, by name and described, and the column there."""
+        if column not in relation.columns:
+            raise MisfitError(f"table {table!r} has no column {column!r}", nearest(column, relation.columns))
+        foreign_keys = dict(relation.references)
+        for source, given in self._references.items():
+            if source.endswith(f".{column}") and any(self.names_for(relation, [source.removesuffix(f".{column}")])):
+                parent_name, _, parent_column = given.rpartition(".")
+                foreign_keys[column] = parent_name, parent_column
+        if column not in foreign_keys:
+            declare = f'Name its target under [references], like "{table}.{column}" = "TABLE.id".'
+            raise MisfitError(
+                f"it goes through {column!r} of {table!r}, which is no foreign key",
+                f"{nearest(column, foreign_keys)} {declare}" if foreign_keys else declare,
+            )
+        name, target = foreign_keys[column]
+        parent = self.relation(name)
+        target = target or next(iter(parent.primary_key), "")
+        if target not in parent.columns:  # SQLite keeps a foreign key's target as it was typed
+            target = next((known for known in parent.columns if known.lower() == target.lower()), target)
+        if target not in parent.columns:
+            raise MisfitError(f"table {name!r} has no column {target!r}", nearest(target, parent.columns))
+        return name, parent, target
+
+
+def _bare_name(quoted: str) -> str:
+    """A table's name without its schema, in lower case."""
+    return tokens(quoted)[-1].value

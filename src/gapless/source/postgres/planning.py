@@ -1,0 +1,107 @@
+"""PostgreSQL's answers to the planner."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import psycopg
+
+from gapless.config.expressions import functions_in
+from gapless.config.spec import Column, ColumnType, Spec
+from gapless.db import quote
+from gapless.db.postgres import Connection
+from gapless.errors import ConfigError
+from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
+from gapless.source.planner import make_plan
+from gapless.source.postgres import catalog
+from gapless.source.postgres.catalog import NativeType
+
+_CASTS: dict[ColumnType, str] = {"integer": "bigint", "float": "float8", "decimal": "numeric", "bytes": "bytea"}
+
+# Follows a type down through domains and arrays.
+_TYPE = """
+    WITH RECURSIVE resolved (type, is_array) AS (
+        SELECT $1::oid, false
+        UNION ALL
+        SELECT CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, is_array OR typtype <> 'd'
+        FROM resolved JOIN pg_type ON oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc
+    )
+    SELECT format_type($1, NULL), CASE typnamespace WHEN 'pg_catalog'::regnamespace THEN typname ELSE '' END, is_array
+    FROM resolved JOIN pg_type ON oid = type WHERE typtype <> 'd' AND typinput <> 'array_in'::regproc
+"""
+
+
+def plan(db: Connection, spec: Spec) -> Plan:
+    made = make_plan(spec, PostgresCatalog(db))
+    _refuse_long_names(made.layout.columns)
+    return made
+
+
+def _refuse_long_names(columns: Iterable[Column]) -> None:
+    for column in columns:
+        if len(column.field.encode()) > 63:
+            raise ConfigError(f"The name {column.field!r} is longer than PostgreSQL's 63 bytes.", "Pick a shorter one.")
+        _refuse_long_names(column.members)
+
+
+class PostgresCatalog:
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+
+    def names(self) -> list[str]:
+        return catalog.names(self._db)
+
+    def describe(self, name: str) -> Relation | None:
+        return catalog.describe(self._db, name)
+
+    def indexed(self, relation: Relation) -> set[str]:
+        found = self._db.execute(
+            "SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]"
+            " WHERE indrelid = $1 AND indisvalid AND (indpred IS NULL"
+            " OR pg_get_expr(indpred, indrelid) = format('(%I IS NOT NULL)', attname))",
+            (catalog.native(relation).oid,),
+        )
+        return {name for (name,) in found}
+
+    def index_statement(self, relation: Relation, column: str) -> str:
+        [(partitioned,)] = self._db.execute(
+            "SELECT relkind = 'p' FROM pg_class WHERE oid = $1", (catalog.native(relation).oid,)
+        )
+        return f"CREATE INDEX {'' if partitioned else 'CONCURRENTLY '}ON {relation.sql} ({quote(column)})"
+
+    def native_type(self, relation: Relation, column: str) -> NativeType:
+        return catalog.native(relation).native[column]
+
+    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
+        self._refuse_unsteady_functions(sql)
+        found = self._typed(relation, f"({sql}\n)")
+        if declared in (None, "any", found.type):
+            return found
+        if declared == "json" and found.type != "text":
+            return self._typed(relation, f"to_json{found.sql}")
+        return self._typed(relation, f"{found.sql}::{_CASTS.get(declared, declared)}")
+
+    def _typed(self, relation: Relation, sql: str) -> Scalar:
+        oid = self.evaluate(f"SELECT pg_typeof((SELECT {sql} FROM {relation.sql} LIMIT 0))::oid")
+        [(declared, base, is_array)] = self._db.execute(_TYPE, (oid,))
+        type_ = "json" if is_array else catalog.TYPES.get(base, "text")
+        return Scalar(sql, type_, NativeType(declared, base, is_array))
+
+    def _refuse_unsteady_functions(self, sql: str) -> None:
+        """PostgreSQL's own STABLE functions depend only on settings, which we pin. Anyone else's may read a table."""
+        unsteady = self._db.execute(
+            "SELECT proname FROM pg_proc WHERE lower(proname) = ANY ($1) GROUP BY proname HAVING bool_and("
+            "provolatile = 'v' OR (provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace))",
+            (functions_in(sql),),
+        ).fetchone()
+        if unsteady:
+            raise BadSqlError(f"{unsteady[0]}() is not IMMUTABLE, so it may read another table or the clock")
+
+    def evaluate(self, query: str) -> Any:
+        try:
+            with self._db.transaction():  # a savepoint
+                row = self._db.execute(query).fetchone()
+        except psycopg.errors.InsufficientPrivilege:  # that is not the expression's fault
+            raise
+        except (psycopg.ProgrammingError, psycopg.DataError, psycopg.NotSupportedError) as error:
+            raise BadSqlError(str(error.diag.message_primary or error)) from None
+        return row[0] if row else None

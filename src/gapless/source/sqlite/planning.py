@@ -1,0 +1,64 @@
+"""SQLite's answers to the planner."""
+
+from typing import Any
+
+import apsw
+
+from gapless.config.expressions import tokens
+from gapless.config.spec import ColumnType, Spec
+from gapless.db import quote
+from gapless.errors import ConfigError
+from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
+from gapless.source.planner import make_plan
+from gapless.source.sqlite import catalog
+
+
+def plan(db: apsw.Connection, spec: Spec) -> Plan:
+    return make_plan(spec, SqliteCatalog(db, watching=not spec.polled))
+
+
+class SqliteCatalog:
+    def __init__(self, db: apsw.Connection, *, watching: bool) -> None:
+        self._db = db
+        self._watching = watching
+
+    def names(self) -> list[str]:
+        return catalog.names(self._db)
+
+    def describe(self, name: str) -> Relation | None:
+        if self._watching and (virtual := catalog.shadow_tables(self._db, like=name).get(name.lower())):
+            raise ConfigError(
+                f"Table {name!r} seems to hold the data of the virtual table {virtual!r}. "
+                "A trigger on it could keep the application from opening its database.",
+                hint='Remove it from the configuration, or rescan it on a schedule with poll = "5m".',
+            )
+        return catalog.describe(self._db, name)
+
+    def indexed(self, relation: Relation) -> set[str]:
+        found = self._db.execute(
+            "SELECT info.name FROM pragma_index_list(?) AS list, pragma_index_info(list.name) AS info"
+            " WHERE seqno = 0 AND NOT partial",
+            (catalog.native(relation).name,),
+        )
+        return {*relation.primary_key[:1], *(name for (name,) in found)}
+
+    def index_statement(self, relation: Relation, column: str) -> str:
+        name = quote(f"{catalog.native(relation).name}_{column}_index")
+        return f"CREATE INDEX {name} ON {relation.sql} ({quote(column)})"
+
+    def native_type(self, relation: Relation, column: str) -> None:
+        """Each value says what it is."""
+
+    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
+        # SQLite would take a mistyped "column" for text, and we would publish that.
+        known = {name.lower() for name in (*relation.columns, catalog.native(relation).name)}
+        for token in tokens(sql):
+            if token.kind == "quoted" and token.value not in known:
+                raise BadSqlError(f"no such column: {sql[token.start : token.end]}")
+        return Scalar(f"({sql}\n)", declared or "any")
+
+    def evaluate(self, query: str) -> Any:
+        try:
+            return self._db.execute(query).get
+        except (apsw.SQLError, apsw.BindingsError) as error:
+            raise BadSqlError(str(error)) from None
