@@ -11,6 +11,8 @@ import gapless
 from support.site import eventually
 
 SETTINGS = """
+[webhooks]
+allow_private = true
 [tables.bills]
 owner_column = "org"
 [tables.bills.watermark]
@@ -141,7 +143,7 @@ def test_an_admin_key_reads_no_rows_and_can_neither_make_nor_see_a_raw_or_admin_
             ("PATCH", "", {"rate_limit": 1}),
             ("DELETE", "", None),
             ("POST", "/rotate", None),
-            ("PUT", "/webhook", {"url": "https://example.com"}),
+            ("PUT", "/webhook", {"url": api.url}),
             ("DELETE", "/webhook", None),
         ):
             dashboard.send(method, f"/{name}{part}", body, status=404)
@@ -202,7 +204,7 @@ def test_each_change_is_logged_with_who_made_it_and_no_secret(sqlite_api, caplog
     dashboard = Dashboard(sqlite_api)
     caplog.set_level(logging.INFO, "gapless")
     secrets = [dashboard.secret, dashboard.create(), dashboard.send("POST", "/acme/rotate")["secret"], "t0ken"]
-    secrets.append(dashboard.send("PUT", "/acme/webhook", {"url": "https://acme.invalid/t0ken"})["secret"])
+    secrets.append(dashboard.send("PUT", "/acme/webhook", {"url": f"{sqlite_api.url}/t0ken"})["secret"])
     dashboard.send("DELETE", "/acme/webhook", status=204)
     dashboard.send("PATCH", "/acme", {"disabled": True})
     dashboard.send("DELETE", "/acme", status=204)

@@ -63,16 +63,16 @@ def test_a_grant_that_opens_nothing_and_an_expiry_in_the_past_are_warned_of(sqli
 
 
 def test_rotate_and_webhook_print_only_their_secret_and_the_list_has_neither(sqlite_site):
-    site = sqlite_site.configure("[tables.orders]")
+    site = sqlite_site.configure("[webhooks]\nallow_private = true")
     site.key("--owner", "org=7", "--owner", "org=8", name="acme")
     site.key("--type", "admin", name="dashboard")
 
     secret = site.run("key", "rotate", "acme", "--grace", "1h").stdout
-    signing = site.run("key", "webhook", "acme", "https://acme.invalid/hook").stdout
+    signing = site.run("key", "webhook", "acme", site.url).stdout
     listed = site.run("key", "list", "--json", "--owner", "org=8").stdout
 
     assert re.fullmatch(r"gl_\S+\n", secret) and re.fullmatch(r"whsec_\S+\n", signing)
     assert secret.strip() not in listed and signing.strip() not in listed
     [acme] = json.loads(listed)
-    assert (acme["owners"], acme["webhook"]) == ({"org": ["7", "8"]}, "https://acme.invalid/hook")
+    assert (acme["owners"], acme["webhook"]) == ({"org": ["7", "8"]}, site.url)
     assert site.run("key", "webhook", "acme", "--remove").stdout == ""

@@ -158,6 +158,11 @@ class Config(Struct, kw_only=True):
                 raise ConfigError(f"The configuration has no table {name!r}.", hint=nearest(name, self.tables))
         return list(dict.fromkeys(names or self.tables))
 
+    def listed_name(self, name: str) -> str:
+        """What clients call a table. One that only raw routes serve goes by the source's name."""
+        table = self.tables[name]
+        return table.api_name if table.category or table.watermark or table.position else name
+
     def table_path(self, name: str) -> str:
         """Where the tables style serves a table."""
         table = self.tables[name]

@@ -14,6 +14,7 @@ from gapless.api.styles.prefetch import Prefetcher
 from gapless.sequencer import Sequencer
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
+from gapless.webhooks.sender import Sender
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class Service:
             log.warning("%s", message)
         self.cursors = Cursors(self.store.id, self.store.secret)
         self.recorder = Recorder(self.store, self.config)
+        self._webhooks = Sender(self.store, self.config)
         self.prefetcher = Prefetcher(self.store)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.
@@ -102,5 +104,6 @@ class Service:
         self.prefetcher.close()
         for threads in (self._threads, self._lookup_threads, self._write_threads):
             threads.shutdown(wait=False, cancel_futures=True)
+        self._webhooks.close()
         self.recorder.close()
         self.sequencer.close()

@@ -119,8 +119,8 @@ class PostgresKeys:
     def named(self, name: str) -> ApiKey | None:
         return next(iter(self._keys("name = %(name)s", name=name)), None)
 
-    def with_webhooks(self) -> list[ApiKey]:
-        return self._keys("has_webhook")
+    def with_webhooks(self, limit: int | None = None) -> list[ApiKey]:
+        return self._keys("has_webhook ORDER BY name LIMIT %(limit)s", limit=limit)
 
     def _keys(self, condition: str, **values: Any) -> list[ApiKey]:
         found = self._run(f"SELECT key FROM gapless_store.keys WHERE {condition}", **values)

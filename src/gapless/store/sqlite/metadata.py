@@ -86,9 +86,10 @@ class SqliteKeys:
         with self._catalog.connection() as db:
             return _named(db, name)
 
-    def with_webhooks(self) -> list[ApiKey]:
+    def with_webhooks(self, limit: int | None = None) -> list[ApiKey]:
         with self._catalog.connection() as db:
-            return [_decode_key(key) for (key,) in db.execute("SELECT key FROM keys WHERE has_webhook")]
+            found = db.execute("SELECT key FROM keys WHERE has_webhook ORDER BY name LIMIT ?", (limit or -1,))
+            return [_decode_key(key) for (key,) in found]
 
     def find(self, digest: bytes) -> ApiKey | None:
         with self._catalog.connection() as db:

@@ -1,0 +1,148 @@
+"""Signs a call and makes it.
+
+It speaks HTTP through h11 and not through a client library, for two reasons. It must connect to the very address that
+it has checked. And it must stop reading at a fixed size, or a receiver that never stops would take the server's time.
+"""
+
+import asyncio
+import os
+import socket
+import ssl
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import h11
+import httpx2
+import standardwebhooks
+
+from gapless.access.addresses import checked_url, is_public, literal_addresses
+from gapless.errors import ConfigError
+from gapless.store.model import Webhook
+
+TIMEOUT = 10.0  # seconds for a whole call
+_CONNECT_TIMEOUT = 3.0  # for each address of a name but its last
+_LARGEST_HEAD = 2**15
+
+
+class _FailedError(Exception):
+    """With a reason for the operator."""
+
+
+class Courier:
+    """All calls share one event loop, on a thread of its own. So a receiver that hangs costs only a socket."""
+
+    def __init__(self, *, allow_private: bool) -> None:
+        self._allow_private = allow_private
+        self._tls = ssl.create_default_context()
+        self._lookups: dict[str, Future[list[str]]] = {}
+        self._loop = asyncio.new_event_loop()
+        self._closed = asyncio.Event()
+        threading.Thread(target=self._run, name="gapless webhook calls", daemon=True).start()
+
+    def send(self, webhook: Webhook, message_id: str, body: bytes) -> Future[str | None]:
+        """The result is why the call failed, or None."""
+        return asyncio.run_coroutine_threadsafe(self._call(webhook, message_id, body), self._loop)
+
+    def close(self) -> None:
+        """Ends the calls that are under way."""
+        self._loop.call_soon_threadsafe(self._closed.set)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closed.wait())
+
+    async def _call(self, webhook: Webhook, message_id: str, body: bytes) -> str | None:
+        try:
+            url = checked_url(webhook.url, allow_private=self._allow_private)  # the setting may have changed
+            async with asyncio.timeout(TIMEOUT):
+                reader, writer = await self._connect(url)
+                try:
+                    status = await _exchange(reader, writer, url, _signed(webhook, message_id, body), body)
+                finally:
+                    writer.transport.abort()
+        except TimeoutError:
+            return f"It gave no answer in {TIMEOUT:.0f} seconds."
+        except ssl.SSLError as error:
+            return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}."
+        except OSError as error:
+            return f"The connection failed: {os.strerror(error.errno) if error.errno else type(error).__name__}."
+        except h11.ProtocolError:
+            return "Its answer is not HTTP."
+        except (_FailedError, ConfigError) as error:
+            return str(error)
+        if 300 <= status < 400:
+            return f"It answered {status}, and redirects are not followed."
+        return None if 200 <= status < 300 else f"It answered {status}."
+
+    async def _connect(self, url: httpx2.URL) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        host, secure = url.raw_host.decode(), url.scheme == "https"
+        addresses = literal_addresses(host) or await self._resolve(host)
+        if not (self._allow_private or all(map(is_public, addresses))):
+            raise _FailedError("Its name leads to an address that is not public.")
+
+        async def connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+            if secure:
+                return await asyncio.open_connection(address, url.port or 443, ssl=self._tls, server_hostname=host)
+            return await asyncio.open_connection(address, url.port or 80)
+
+        for address in addresses[:-1]:
+            with suppress(OSError):
+                return await asyncio.wait_for(connect(address), _CONNECT_TIMEOUT)
+        return await connect(addresses[-1])
+
+    async def _resolve(self, host: str) -> list[str]:
+        # A thread for each name, since names whose servers hang would fill any pool. A call that times out leaves its
+        # look-up running, and the next one joins that.
+        lookup = self._lookups.get(host)
+        if lookup is None:
+            lookup = self._lookups[host] = Future()
+            lookup.set_running_or_notify_cancel()  # it is shared, so no one call may cancel it
+            threading.Thread(target=self._look_up, args=(host, lookup), name="gapless look-up", daemon=True).start()
+        if addresses := await asyncio.wrap_future(lookup):
+            return addresses
+        raise _FailedError("Its name cannot be resolved.")
+
+    def _look_up(self, host: str, lookup: Future[list[str]]) -> None:
+        addresses = []
+        with suppress(OSError):
+            addresses = [str(address[0]) for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+        del self._lookups[host]
+        lookup.set_result(addresses)
+
+
+def _signed(webhook: Webhook, message_id: str, body: bytes) -> dict[str, str]:
+    now = datetime.now(UTC)
+    return {
+        "webhook-id": message_id,
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": standardwebhooks.Webhook(webhook.secret).sign(message_id, now, body.decode()),
+    }
+
+
+async def _exchange(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, url: httpx2.URL, headers: dict[str, str], body: bytes
+) -> int:
+    """Send the request, and return the status of its answer. The answer's body is not read."""
+    headers = {
+        "Host": url.netloc.decode(),
+        "User-Agent": "gapless",
+        "Content-Type": "application/json",
+        "Content-Length": str(len(body)),
+        "Connection": "close",
+        **headers,
+    }
+    http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_LARGEST_HEAD)
+    writer.write(http.send(h11.Request(method="POST", target=url.raw_path, headers=[*headers.items()])) + body)
+    received = 0
+    while not isinstance(event := http.next_event(), h11.Response):
+        if event is h11.NEED_DATA:
+            if not (data := await reader.read(4096)):
+                raise _FailedError("It closed the connection with no answer.")
+            if (received := received + len(data)) > _LARGEST_HEAD:
+                raise _FailedError(f"The headers of its answer are longer than {_LARGEST_HEAD} bytes.")
+            http.receive_data(data)
+        elif not isinstance(event, h11.InformationalResponse):
+            raise _FailedError("Its answer is not HTTP.")
+    return event.status_code

@@ -1,0 +1,145 @@
+"""From a commit in the source to a call at the receiver."""
+
+from contextlib import closing, nullcontext
+from itertools import pairwise
+
+import pytest
+from standardwebhooks import Webhook
+
+import gapless
+from gapless.access.keys import KeyManager
+from gapless.clock import HOUR, SECOND
+from gapless.webhooks.outbox import Delivery
+from gapless.webhooks.sender import Sender
+from support.hosted import Api
+from support.site import eventually
+
+SETTINGS = """
+[webhooks]
+allow_private = true
+[tables.bills]
+api_name = "invoices"
+owner_column = "org"
+[tables.bills.watermark]
+[tables.rates]
+shared = true
+[tables.rates.position]
+"""
+on_sqlite = pytest.mark.parametrize("api", ["sqlite"], indirect=True)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def api(request, make_database, tmp_path):
+    store = "store" if request.param == "sqlite" else make_database("postgres").url
+    with closing(Api(tmp_path, make_database(request.param), store)) as made:
+        made.source.execute(
+            "CREATE TABLE bills (id integer PRIMARY KEY, org integer)", "CREATE TABLE rates (id integer PRIMARY KEY)"
+        )
+        made.serve(SETTINGS)
+        made.keys, made.raw = gapless.Keys(made.file), made.key("operator", raw=True)
+        yield made
+
+
+def subscribe(api, receiver, name, org, scopes=("*:read",)):
+    """Returns the key's secret, and its signing secret."""
+    secret = api.keys.create(name, owners={"org": org}, scopes=scopes, rate_limit=None)
+    return secret, api.keys.set_webhook(name, f"{receiver.url}/{name}")
+
+
+def bill(api, id_, org):
+    api.source.execute(f"INSERT INTO bills VALUES ({id_}, {org})")
+    api.read(f"/invoices/{id_}", api.raw)  # which waits for a pass
+
+
+def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, receiver):
+    secret, signing = subscribe(api, receiver, "acme", 7, ["invoices:read"])
+    subscribe(api, receiver, "globex", 8)
+    with closing(Sender(api.sequencer.site.store, api.config)):  # as of a second server
+        bill(api, 1, 7)
+        [call] = receiver.wait_for("/acme")
+        message = Webhook(signing).verify(call.body, call.headers)
+        assert (message["type"], message["data"]) == ("tables.changed", {"key": "acme", "tables": ["invoices"]})
+        assert [row["id"] for row in api.read("/invoices", secret, updated_after=0)["data"]] == [1]
+
+        api.source.execute("INSERT INTO rates VALUES (1)")
+        receiver.wait_for("/globex")
+        bill(api, 2, 8)
+        assert [call.tables for call in receiver.wait_for("/globex", 2)] == [["rates"], ["invoices"]]
+    assert len(receiver.calls("/acme")) == 1
+
+
+@on_sqlite
+def test_a_stream_of_changes_is_joined_into_calls_a_second_apart(api, receiver):
+    subscribe(api, receiver, "acme", 7)
+    ids = iter(range(10_000))
+
+    def called_thrice():
+        bill(api, next(ids), 7)
+        assert len(receiver.calls("/acme")) >= 3
+
+    eventually(called_thrice)
+    assert all(later.time - earlier.time >= 1 for earlier, later in pairwise(receiver.calls("/acme")))
+
+
+def test_a_failed_call_is_tried_again_after_a_restart_with_what_changed_meanwhile(api, receiver):
+    subscribe(api, receiver, "acme", 7)
+    receiver.answers["/acme"] = 500
+    bill(api, 1, 7)
+    first, retry = receiver.wait_for("/acme", 2)
+    assert (retry.headers["webhook-id"], retry.body) == (first.headers["webhook-id"], first.body)
+
+    api.close()
+    api.source.execute("INSERT INTO rates VALUES (1)")
+    receiver.answers.clear()
+    api.travel(seconds=3600)
+    api.serve(SETTINGS)
+
+    last = receiver.wait_for("/acme", 3)[-1]
+    assert last.tables == ["invoices", "rates"] and last.headers["webhook-id"] != first.headers["webhook-id"]
+
+
+def test_pauses_grow_to_an_hour_and_no_further():
+    pauses = [Delivery("", failures=failures).pause for failures in (0, 1, 2, 3, 12, 10_000)]
+    assert pauses == [SECOND, 2 * SECOND, 4 * SECOND, 8 * SECOND, HOUR, HOUR]
+
+
+@on_sqlite
+def test_calls_follow_the_key_as_it_is_disabled_granted_more_moved_and_removed(api, receiver):
+    subscribe(api, receiver, "acme", 7, ["invoices:read"])
+    subscribe(api, receiver, "witness", 7)
+    api.keys.disable("acme")
+    bill(api, 1, 7)
+    receiver.wait_for("/witness")
+    assert receiver.calls("/acme") == []
+
+    api.keys.enable("acme")
+    receiver.wait_for("/acme")
+    receiver.answers["/acme"] = 500
+    api.keys.update("acme", scopes=["*:read"])
+    assert receiver.wait_for("/acme", 2)[1].tables == ["rates"]
+
+    api.keys.set_webhook("acme", f"{receiver.url}/new")
+    assert receiver.wait_for("/new")[0].tables == ["rates"]
+
+    api.keys.set_webhook("acme", None)
+    for id_ in (2, 3):
+        bill(api, id_, 7)
+        receiver.wait_for("/witness", id_)
+    assert len(receiver.calls("/new")) == 1
+
+
+@on_sqlite
+def test_a_thousand_receivers_that_hang_or_flood_delay_no_feed_and_no_other_receiver(api, receiver):
+    keys = KeyManager(api.config, lambda: nullcontext(api.sequencer.site.store), "a test")
+    for n in range(1000):
+        keys.create(f"key {n}", owners={"org": n}, scopes=["rates:read"])
+        keys.set_webhook(f"key {n}", f"{receiver.url}/{'hang' if n % 10 else 'flood'}")
+    receiver.answers |= {"/hang": "hang", "/flood": b"HTTP/1.1 200 OK\r\nX: " + b"x" * 1000}
+    subscribe(api, receiver, "acme", 7, ["invoices:read"])
+
+    api.source.execute("INSERT INTO rates VALUES (1)")
+    receiver.wait_for("/hang", 900)
+    bill(api, 1, 7)
+    receiver.wait_for("/acme")
+
+    assert len(receiver.calls("/hang")) == 900  # so none of them had timed out and been tried again
