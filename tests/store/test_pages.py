@@ -194,3 +194,23 @@ def test_large_pages_hold_what_small_ones_do(store, frame, tombstones):
 
     for at in (SECOND + 5000, END):
         assert run(at, 2000) == run(at, 2500) == run(at, 500)
+
+
+@pytest.mark.parametrize(
+    ("selection", "stamps"),
+    [
+        (Selection(), [2, 6]),
+        (Selection(owner=b"ann"), [2]),
+        (Selection(equal={0: b"red"}), [2, 3, 4, 6]),
+        (Selection(owner=b"bob", equal={0: b"red"}), [4, 6]),
+    ],
+)
+def test_departures_are_the_tombstones_and_the_rows_that_fail_the_filters(store, selection, stamps):
+    facts = [(b"red", b"ann"), (b"red", b"ann"), (b"blue", b"ann"), (None, b"bob"), (b"red", b"bob"), (None, b"bob")]
+    fill(store, [version(n, None, f, owner=o, deleted=n in (2, 6)) for n, (f, o) in enumerate(facts, start=1)])
+
+    with store.read("birds") as view:
+        assert view.departed(selection, after=0, at=END, limit=9) == [(n, b"k%09d" % n) for n in stamps]
+        assert [gone.stamp for gone in view.departed(selection, after=2, at=5, limit=1)] == [
+            n for n in stamps if 2 < n <= 5
+        ][:1]

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from gapless.config import Config, Table
 from gapless.store.model import ApiKey
 
-Way = Literal["tables", "watermark", "position", "patch"]
+Way = Literal["tables", "watermark", "position", "patch", "sync"]
 Denial = Literal["grant", "owner", "ambiguous"]
 
 READ_ALL = "*:read"  # the scope that reads every row feed
@@ -28,7 +28,7 @@ def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
 
 
 def may_read(key: ApiKey, name: str, table: Table) -> bool:
-    return any(not denial(key, name, table, way) for way in get_args(Way) if way != "patch")
+    return not denial(key, name, table, "sync")
 
 
 def scope_for(table: Table, way: Way) -> str | None:
@@ -41,6 +41,8 @@ def has_scope(held: list[str], scope: str) -> bool:
 
 
 def _granted(key: ApiKey, name: str, table: Table, way: Way) -> bool:
+    if way == "sync":  # it serves whatever the key may read in any style
+        return any(_granted(key, name, table, style) for style in ("watermark", "position", "tables"))
     if way == "tables":
         return key.raw or (table.category is not None and (table.category in key.categories or name in key.tables))
     scope = scope_for(table, way)

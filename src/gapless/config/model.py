@@ -30,6 +30,9 @@ class Duration(float):
         return cls(seconds)
 
 
+DEFAULT_RETENTION = Duration.parse("45d")
+
+
 class WatermarkFeed(Struct, kw_only=True):
     path: str = ""
     name: str = ""

@@ -10,11 +10,9 @@ import msgspec
 from msgspec import inspect
 
 from gapless.config.checks import check
-from gapless.config.model import Config, Duration, Field, Table
+from gapless.config.model import DEFAULT_RETENTION, Config, Duration, Field, Table
 from gapless.db import is_postgres
 from gapless.errors import ConfigError, nearest
-
-_POSITION_RETENTION = Duration(45 * 86400)
 
 
 def read_config(path: str | os.PathLike[str]) -> Config:
@@ -127,4 +125,4 @@ def _fill_defaults(name: str, table: Table) -> None:
         position.path = position.path or f"/v1/me/{table.api_name}"
         position.name = position.name or table.api_name
         position.object = position.object or table.api_name
-        table.retention = table.retention or _POSITION_RETENTION
+        table.retention = table.retention or DEFAULT_RETENTION

@@ -82,7 +82,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     filters: list[str] = []
     date_column: str | None = None
     polled: bool = False
-    retention: float | None = None  # seconds; None for ever
+    retention: float | None = None  # seconds; None for ever; 0 if nothing sets it (see State.retention)
     needs_key: bool = False
     whole_tombstones: bool = False
     reserved: list[str] = []  # fields that the feeds add to each row
@@ -110,7 +110,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             filters=list(dict.fromkeys(table.filters)),
             date_column=feed.date_column if feed else None,
             polled=table.poll is not None,
-            retention=(table.retention and float(table.retention)) if feed or table.position else 0.0,
+            retention=float(table.retention) if table.retention else None if feed else 0.0,
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed),
             reserved=[*(["deleted", feed.changed_field] if feed else []), *(["object"] if table.position else [])],

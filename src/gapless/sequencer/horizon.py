@@ -28,8 +28,7 @@ def idle(state: State, now: int, period: int) -> State:
 
 def forgettable(state: State, horizon: int) -> int:
     """The stamp up to which deletions are older than the table's retention."""
-    retention = state.spec.retention if state.spec else None
-    return 0 if retention is None else horizon - micros(retention)
+    return 0 if state.retention is None else horizon - micros(state.retention)
 
 
 def expire(state: State, now: int, beyond: int = 0) -> State:

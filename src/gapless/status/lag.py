@@ -69,7 +69,7 @@ def _status(checkpoint: Checkpoint, state: State, now: int, lag: int) -> Checkpo
     if checkpoint.style == "tables":  # its client replaces the table, and needs to hear of no deletion
         return status
     _, stamp = checkpoint.held()
-    retention = micros(state.spec.retention or 0) if state.spec else 0
+    retention = micros(state.retention or 0)
     left = stamp + retention - now
     if stamp < state.floor or (retention and left <= 0):
         status.state, status.expires_in_seconds = "expired", 0

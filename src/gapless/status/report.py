@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Style = Literal["watermark", "position", "tables"]
+Style = Literal["watermark", "position", "tables", "sync"]
 
 
 class TableStatus(Struct, kw_only=True):

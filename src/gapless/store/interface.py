@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from gapless.errors import TryAgainError
-from gapless.store.model import ApiKey, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
+from gapless.store.model import ApiKey, Departure, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
 
 
 class PassRunningError(TryAgainError):
@@ -25,6 +25,9 @@ class View(Protocol):
         self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
     ) -> Page:
         """The versions that were current at the horizon `at` and are stamped after `after`, oldest first."""
+
+    def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
+        """Of the owner's versions that `by_stamp` ranges over, the tombstones and those that fail `selection.equal`."""
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         """The live rows with a key after `after`, in the order of their keys."""

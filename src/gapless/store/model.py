@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gapless.config.model import DEFAULT_RETENTION
 from gapless.config.spec import Layout, Spec
 
 PAGE_BYTES = 64 * 2**20
@@ -36,6 +37,13 @@ class State(Struct, kw_only=True):
     lineage: str = ""  # see Writer.lineage
     fault: str | None = None  # why the last pass failed, with the remedy
     missing: bool = False  # whether that was because the source has no such table
+
+    @property
+    def retention(self) -> float | None:
+        """The seconds for which deletions are remembered. None for ever."""
+        if self.spec and self.spec.retention == 0 and self.layout and self.layout.key:
+            return DEFAULT_RETENTION  # it has no row feed, but sync serves it
+        return self.spec.retention if self.spec else None
 
     def may_overfill(self, limit: int) -> bool:
         """Whether a page of so many rows could pass PAGE_BYTES."""
@@ -82,6 +90,13 @@ class Page(Struct, kw_only=True):
     more: bool = False
     last_stamp: int = 0  # by_stamp only
     last_key: bytes = b""  # by_key only
+
+
+class Departure(NamedTuple):
+    """A key whose row has left a selection, and the stamp of the version that took it out."""
+
+    stamp: int
+    key: bytes
 
 
 class Tally(NamedTuple):

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import msgspec
 
 from gapless.clock import SECOND
-from gapless.store.model import Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.ranges import WHOLE, Index, Term, Values, narrowest, terms_of
 from gapless.store.stretches import Stretch, completed, may_stretch
@@ -109,6 +109,21 @@ class PostgresView:
             conditions.append("NOT deleted")
         rows, count, more, last = self._page(indexes, conditions, "stamp", values, frame, limit)
         return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+
+    def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
+        values = Values([after])
+        owner = terms_of(Selection(owner=selection.owner), values)
+        indexes = [Index(term, "stamp") for term in owner]
+        if selection.equal:
+            index = indexes[0] if indexes else Index(None, "stamp")
+            filters = terms_of(Selection(equal=selection.equal), values)
+            gone = f"(deleted OR ({' AND '.join(map(str, filters))}) IS NOT TRUE)"
+        else:
+            index, gone = self._choose([TOMBSTONES, *indexes], "stamp", "$1", values), "deleted"
+        end, horizon = "replaced" if owner else "outdated", values(at)
+        conditions: list[Term | str] = [*owner, gone, f"stamp <= {horizon}", f"({end} IS NULL OR {end} > {horizon})"]
+        rows = index.rows(self._versions, conditions, "stamp", "$1")
+        return list(starmap(Departure, self._query(f"SELECT stamp, key {rows} LIMIT {limit:d}", *values)))
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         values = Values([after])

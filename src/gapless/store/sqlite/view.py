@@ -1,13 +1,14 @@
 """Reads pages from a table's file. SQLite joins the bytes, so Python handles no single row."""
 
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import apsw
 import msgspec
 
 from gapless.clock import SECOND
-from gapless.store.model import Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
 from gapless.store.stretches import Stretch, completed, may_stretch
 
 VERSION = "stamp, key, owner, deleted, outdated, body"
@@ -70,6 +71,25 @@ class SqliteView:
             "stamp", index, [*terms.values(), *conditions], {**values, "at": at, "after": after}, frame, limit
         )
         return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+
+    def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
+        terms, values = _terms(selection)
+        values |= {"after": after, "at": at, "limit": limit}
+        owner = terms.pop("by_owner", None)
+        indexes = {"by_owner": f"{owner} AND stamp > :after"} if owner else {}
+        if not terms:
+            indexes["tombstones"] = "deleted AND stamp > :after"
+        index = self._narrowest(indexes, values) if len(indexes) > 1 else None
+        index = index or next(reversed(indexes), None)
+        gone = f"(deleted OR ({' AND '.join(terms.values())}) IS NOT TRUE)" if terms else "deleted"
+        end = "replaced" if owner else "outdated"
+        found = self._db.execute(
+            f"SELECT stamp, key FROM versions {f'INDEXED BY {index}' if index else 'NOT INDEXED'}"
+            f" WHERE {owner or 'true'} AND {gone} AND stamp > :after AND stamp <= :at"
+            f" AND ({end} IS NULL OR {end} > :at) ORDER BY stamp LIMIT :limit",
+            values,
+        )
+        return list(starmap(Departure, found))
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         terms, values = _terms(selection)
