@@ -41,7 +41,7 @@ def test_upgrade_keeps_what_is_stored_and_stops_the_older_servers(store, locatio
 
 @on_postgres
 def test_upgrade_that_fails_changes_nothing(store, location, opened, monkeypatch):
-    broken = [*migrations.scripts(), "DROP TABLE gapless_store.keys", "SELECT 1 / 0"]
+    broken = [*migrations.scripts(), "DROP TABLE gapless_store.keys CASCADE", "SELECT 1 / 0"]
 
     with monkeypatch.context() as release, pytest.raises(GaplessError, match="division by zero"):
         release.setattr(migrations, "scripts", lambda: broken)

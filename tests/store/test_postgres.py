@@ -145,6 +145,17 @@ def test_defaults_of_the_database_change_nothing(location, opened):
         assert writer._query("SELECT current_setting('synchronous_commit')") == [("on",)]
 
 
+def test_time_limits_of_the_database_end_nothing(location, opened):
+    limits = Database(location).query("SELECT name FROM pg_settings WHERE name ~ '(statement|transaction.*)_timeout'")
+    Database(location).execute(*(f"ALTER DATABASE {location.rpartition('/')[2]} SET {n} = 300" for (n,) in limits))
+    store, slow = opened(location), "SELECT true FROM pg_sleep(0.4)"
+
+    with store.write("birds", 0) as writer:
+        assert writer._query(slow) == store._catalog.run(slow) == [(True,)]  # the writer is idle during the second
+    with store.read("birds") as view:
+        assert view._query(slow) == [(True,)]
+
+
 def test_database_with_old_style_escapes_is_refused(location, opened):
     Database(location).execute(f"ALTER DATABASE {location.rpartition('/')[2]} SET standard_conforming_strings = off")
 

@@ -44,6 +44,7 @@ class Site:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx2.Client(base_url=self.url, timeout=70, verify=False, trust_env=False)
+        self.command = GAPLESS
         self.env = {}
         self.server = None
         self._names = (f"key{n}" for n in itertools.count(1))
@@ -54,7 +55,7 @@ class Site:
 
     def spawn(self, *args, key="", **popen):
         env = {**os.environ, "GAPLESS_API_KEY": key, "NO_COLOR": "1", "COLUMNS": "200", **self.env}
-        command = [*GAPLESS, *map(str, args)]
+        command = [*self.command, *map(str, args)]
         return subprocess.Popen(command, cwd=self.folder, env=env, text=True, start_new_session=True, **popen)
 
     def run(self, *args, key="", code=0, timeout=120):

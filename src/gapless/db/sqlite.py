@@ -2,8 +2,9 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import iadd
 from pathlib import Path
@@ -78,7 +79,9 @@ def translate(error: apsw.Error | OSError, what: str) -> GaplessError:
     """Our error for the driver's. `what` names the database, as in "the source app.db"."""
     if isinstance(error, apsw.BusyError | apsw.LockedError):
         return TryAgainError(f"Another process has locked {what}.", hint="Try again when it has finished.")
-    if isinstance(error, apsw.FullError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
+    if isinstance(error, apsw.FullError) or (
+        isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    ):
         return TryAgainError(f"The disk that holds {what} is full.", hint="Free some space; nothing was lost.")
     if isinstance(error, apsw.CorruptError | apsw.NotADBError):
         return DamagedFileError(what, error)
@@ -105,8 +108,11 @@ class File:
     def __init__(self, path: Path, what: str, open_: Callable[[Path], apsw.Connection], size: int = 8) -> None:
         self.path = path
         self.what = what
-        self._pool = Pool(lambda: open_(path), is_idle, size)
+        self._pool = Pool(lambda: open_(path), self._reusable, size)
         self._inode = 0
+
+    def _reusable(self, db: apsw.Connection) -> bool:
+        return is_idle(db)
 
     @property
     def idle(self) -> int:
@@ -133,7 +139,15 @@ class File:
         except apsw.Error as error:
             if not isinstance(error, apsw.BusyError):
                 self.close()
+            # SQLite calls it a full disk only when the file or its log cannot grow.
+            if isinstance(error, apsw.IOError | apsw.CantOpenError | apsw.ReadOnlyError) and self._has_no_room():
+                raise translate(apsw.FullError(), self.what) from error
             raise translate(error, self.what) from error
+
+    def _has_no_room(self) -> bool:
+        with suppress(OSError):
+            return shutil.disk_usage(self.path.parent).free < 2**16
+        return False
 
     def close(self) -> None:
         self._pool.close()

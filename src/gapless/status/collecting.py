@@ -42,6 +42,10 @@ def collect(site: Site) -> Report:
     now, usage = store.now(), store.keys.usage([key.id for key in lags.keys])
     keys = [_key(key, usage.get(key.id), lags.by_key[key.id], now) for key in lags.keys]
     problems = [outage] if outage else []
+    try:
+        store.check_writable()
+    except GaplessError as error:
+        problems.append(f"{error} Until then, each table is served as it last was.")
     problems += [_about(table) for table in tables if table.state in ("fault", "stalled") and table.fault != outage]
     problems += find_lookalikes(site.config, site.source) if not outage else []
     return Report(

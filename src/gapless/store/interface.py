@@ -115,8 +115,11 @@ class Keys(Protocol):
     def find(self, digest: bytes) -> ApiKey | None:
         """For a former secret, the key's `expires` is no later than the end of that secret's grace."""
 
-    def count(self, subject: str, requests: int = 1) -> Usage:
-        """A new hour starts unless the clock is within the subject's present one."""
+    def count(self, subject: str, requests: int = 1, *, wait: bool = True) -> Usage:
+        """A new hour starts unless the clock is within the subject's present one.
+
+        If another process has locked the count for too long, or at all without `wait`, it raises TryAgainError.
+        """
 
     def usage(self, subjects: Sequence[str]) -> dict[str, Usage]: ...
 
@@ -187,6 +190,9 @@ class Store(Protocol):
 
         The lock blocks no reader and no other table. A writer that loses it cannot commit.
         """
+
+    def check_writable(self) -> None:
+        """Raise if no pass could commit, as on a full disk. A pass that fails so cannot even record its fault."""
 
     def size(self) -> int:
         """Bytes on disk."""

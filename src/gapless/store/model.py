@@ -10,6 +10,7 @@ from gapless.config.model import DEFAULT_RETENTION
 from gapless.config.spec import Layout, Spec
 
 PAGE_BYTES = 64 * 2**20
+COUNT_WAIT = 2.0  # seconds for which a rate count waits for a lock
 
 
 class State(Struct, kw_only=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 from base64 import b64encode
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 
@@ -10,6 +11,7 @@ from starlette.responses import HTMLResponse, Response
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, json_response
 from gapless.api.request.service import Service
+from gapless.errors import GaplessError
 from gapless.status import counters, history
 from gapless.status.collecting import collect
 from gapless.status.report import Report
@@ -35,7 +37,8 @@ async def _report(call: Call) -> Report:
     if not call.key.raw:
         raise ApiError(403, "not_permitted", "This needs a raw key, since it shows every table and key.")
     call.query()
-    await call.service.in_thread(call.service.recorder.flush)
+    with suppress(GaplessError):  # the report will say that the store takes no writes
+        await call.service.in_thread(call.service.recorder.flush)
     return await call.service.in_thread(collect, call.service.site)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from gapless.access import api_keys
+from gapless.api.auth.rates import RateCounter
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
@@ -37,6 +38,7 @@ class Authenticator:
         self._token_threads = ThreadPoolExecutor(8, "gapless tokens")
         self._recent: dict[str, ApiKey] = {}
         self._recent_until = 0.0
+        self._rates = RateCounter(service)
         self._counts = Batcher(self._count_together)
 
     async def identify(self, secret: str, *, cached: bool = True) -> ApiKey:
@@ -77,5 +79,5 @@ class Authenticator:
         return headers
 
     async def _count_together(self, subject: str, requests: list[None]) -> list[Usage]:
-        used, *times = await self._service.lookup(self._service.store.keys.count, subject, len(requests))
+        used, *times = await self._rates.count(subject, len(requests))
         return [Usage(used - later, *times) for later in reversed(range(len(requests)))]

@@ -64,6 +64,10 @@ class Service:
         """For a look-up in the store. On this machine that takes less time than a change of threads."""
         if self.store.local:
             return work(*args)
+        return await self.slow_lookup(work, *args)
+
+    async def slow_lookup(self, work: Callable[..., T], *args: Any) -> T:
+        """For one that may have to wait."""
         return await asyncio.get_running_loop().run_in_executor(self._lookup_threads, work, *args)
 
     async def read(self, table: str, reader: Callable[[View], T]) -> T:

@@ -19,6 +19,7 @@ from gapless.store.postgres.writer import LINEAGE, PostgresWriter
 _BEGIN_READ = f"""
     BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
     SET LOCAL idle_in_transaction_session_timeout = '30s';
+    SET LOCAL lock_timeout = 0;
     SET LOCAL work_mem = '80MB';
     {PLAIN_PLANS}
 """
@@ -57,6 +58,9 @@ class PostgresStore:
     def write(self, table: str, wait: float) -> Iterator[PostgresWriter]:
         with self._locks.hold(table, wait, then=[FIND_TABLE, LINEAGE]) as (transaction, (found, [(lineage,)])):
             yield PostgresWriter(transaction, table, found, lineage)
+
+    def check_writable(self) -> None:
+        self._catalog.check_writable()
 
     def size(self) -> int:
         return int(self._reads.run(_SIZE)[0][0])

@@ -24,7 +24,10 @@ _OLDEST_SERVER = 14
 
 
 def _read_only() -> TryAgainError:
-    return TryAgainError("The store's database is read-only, as a standby is.", hint="Point `store` at the primary.")
+    return TryAgainError(
+        "The store's database is read-only, as a standby is, and as some hosts make one whose disk is full.",
+        hint="Point `store` at the primary, or free some space.",
+    )
 
 
 @contextmanager
@@ -83,6 +86,10 @@ class Transaction:
 
         Such a message takes no parameters, so the driver writes each %(name)s into it.
         """
+        # The database's time limits are meant for its application, and would end a large page or a long pass.
+        preamble += "; SET LOCAL statement_timeout = 0"
+        if self._db.info.server_version >= 170000:
+            preamble += "; SET LOCAL transaction_timeout = 0"
         cursor = psycopg.ClientCursor(self._db)
         asked = ticks()
         with _translating(self._db):
@@ -157,15 +164,21 @@ class ConnectionPool:
                 with suppress(psycopg.Error):  # the pool then drops the connection
                     db.rollback()
 
-    def run(self, *statements: str, durable: bool = True, **values: Any) -> Rows:
+    def run(self, *statements: str, durable: bool = True, lock_wait: float = 0, **values: Any) -> Rows:
         """Run statements as a transaction of their own, and return the rows of the last.
 
         It is one message, which PostgreSQL commits without waiting for us. So a process that freezes at any
         point holds none of its locks.
         """
         preamble = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {DURABLE if durable else _NOT_DURABLE}"
+        preamble += f"; SET LOCAL lock_timeout = {round(1000 * lock_wait)}"  # 0 waits for as long as it takes
         with self.transaction() as transaction:
             return transaction.begin(preamble, statements, values)[-1]
+
+    def check_writable(self) -> None:
+        if self.run("SHOW transaction_read_only") == [("on",)]:
+            self.close()  # a session keeps the setting that it began with
+            raise _read_only()
 
     def close(self) -> None:
         self._pool.close()

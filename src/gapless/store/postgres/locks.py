@@ -23,13 +23,11 @@ BEAT = 1.0  # seconds between heartbeats
 PATIENCE = 5.0  # seconds of silence after which a holder loses its lock
 
 # Read committed, so that the statements after the lock see what its last holder wrote.
-# The role's own time limits are lifted: a pass may wait minutes for the source.
+# It may stay idle, since a pass may wait minutes for the source.
 _BEGIN = f"""
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = 0;
-    SET LOCAL statement_timeout = 0;
     SET LOCAL lock_timeout = 0;
-    SELECT set_config('transaction_timeout', '0', true) WHERE current_setting('transaction_timeout', true) <> '0';
     {DURABLE};
     {PLAIN_PLANS}
 """

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from gapless.clock import HOUR, Clock
-from gapless.store.model import ApiKey, Usage
+from gapless.store.model import COUNT_WAIT, ApiKey, Usage
 from gapless.store.postgres.database import ConnectionPool
 
 _decode_key = msgspec.json.Decoder(ApiKey).decode
@@ -107,7 +107,7 @@ class PostgresKeys:
         return bool(replaced)
 
     def rotate(self, key: ApiKey, digest: bytes, until: int) -> bool:
-        values = {"name": key.name, "subject": _hashed(key.id), "digest": digest, "until": until}
+        values: dict[str, Any] = {"name": key.name, "subject": _hashed(key.id), "digest": digest, "until": until}
         return bool(self._run(*_ROTATE, durable=True, now=self._clock(), **values))
 
     def remove(self, key: ApiKey) -> None:
@@ -129,9 +129,16 @@ class PostgresKeys:
     def find(self, digest: bytes) -> ApiKey | None:
         return next((_decode_key(key).expiring_by(until) for key, until in self._run(_FIND, digest=digest)), None)
 
-    def count(self, subject: str, requests: int = 1) -> Usage:
+    def count(self, subject: str, requests: int = 1, *, wait: bool = True) -> Usage:
         # Waiting for the disk with the row locked would cap a key at one request for each flush.
-        [usage] = self._run(_COUNT, durable=False, subject=_hashed(subject), requests=requests, now=self._clock())
+        [usage] = self._run(
+            _COUNT,
+            durable=False,
+            lock_wait=COUNT_WAIT if wait else 0.001,
+            subject=_hashed(subject),
+            requests=requests,
+            now=self._clock(),
+        )
         return Usage(*usage)
 
     def usage(self, subjects: Sequence[str]) -> dict[str, Usage]:

@@ -4,7 +4,7 @@ import secrets
 from functools import cache
 from importlib.resources import files
 
-from gapless.db.postgres import Connection
+from gapless.db.postgres import NO_TIME_LIMITS, Connection
 from gapless.errors import ConfigError
 
 _LOCK = int.from_bytes(b"gapless!")
@@ -12,9 +12,9 @@ _LOCK = int.from_bytes(b"gapless!")
 # Read committed, so that a server that has waited for the lock sees what the one before it made.
 _BEGIN = f"""
     BEGIN ISOLATION LEVEL READ COMMITTED;
+    {NO_TIME_LIMITS}
     SET LOCAL idle_in_transaction_session_timeout = '5s';
     SET LOCAL lock_timeout = 0;
-    SET LOCAL statement_timeout = 0;
     SELECT pg_advisory_xact_lock({_LOCK})
 """
 

@@ -4,17 +4,23 @@ SQLite has one writer per file. So each table has a file of its own, whose write
 rate counts have another, which nothing slow ever locks.
 """
 
+import os
 import secrets
+import tempfile
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from gapless.clock import Clock, system_clock
 from gapless.db.sqlite import translate
-from gapless.store.sqlite.files import store_file
+from gapless.errors import GaplessError
+from gapless.store.sqlite.counts_file import CountsFile
+from gapless.store.sqlite.files import StoreFile
 from gapless.store.sqlite.metadata import SqliteKeys, SqliteNotes, SqliteSyncs
 from gapless.store.sqlite.table_files import TableFiles
 from gapless.store.sqlite.view import SqliteView
 from gapless.store.sqlite.writer import SqliteWriter
+
+_LEAST_ROOM = 2**18  # bytes. A small pass needs about this much for its log.
 
 
 class SqliteStore:
@@ -27,13 +33,15 @@ class SqliteStore:
             raise translate(error, f"the store's folder {folder}") from error
         self._folder = folder
         self._clock = clock or system_clock
-        self._catalog = store_file(folder / "catalog.db", "catalog")
-        self._counts = store_file(folder / "counts.db", "counts", durable=False)
+        self._catalog = StoreFile(folder / "catalog.db", "catalog")
+        self._counts = CountsFile(folder / "counts.db", self._catalog)
         self._tables = TableFiles(folder, self._catalog, self._clock)
         self.keys = SqliteKeys(self._catalog, self._counts, self._clock)
         self.syncs = SqliteSyncs(self._catalog, self._clock)
         self.notes = SqliteNotes(self._counts)
         self.id, self.secret = self._identity()
+        with suppress(GaplessError), self._counts.connection():  # make it now, while the disk has room
+            pass
 
     def _identity(self) -> tuple[str, bytes]:
         with self._catalog.connection() as db:
@@ -52,6 +60,14 @@ class SqliteStore:
 
     def write(self, table: str, wait: float) -> AbstractContextManager[SqliteWriter]:
         return self._tables.write(table, wait)
+
+    def check_writable(self) -> None:
+        # Only a write tells: a quota, or a disk that was remounted read-only, leaves the free space as it was.
+        try:
+            with tempfile.TemporaryFile(dir=self._folder) as probe:
+                probe.write(os.urandom(_LEAST_ROOM))
+        except OSError as error:
+            raise translate(error, f"the store's folder {self._folder}") from error
 
     def size(self) -> int:
         total = 0

@@ -35,3 +35,9 @@ def is_damaged(path: Path) -> bool:
             return bool(db.execute("PRAGMA integrity_check(1)").get != "ok")
     except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, msgspec.DecodeError, UnicodeDecodeError):
         return True
+
+
+def remove(path: Path) -> None:
+    """The file goes first, so that nobody opens it and starts a log that its successor would take for its own."""
+    for suffix in ("", "-wal", "-shm"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)

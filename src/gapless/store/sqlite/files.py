@@ -1,6 +1,8 @@
 """Opens the store's files, and brings each up to this release's format."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -16,22 +18,63 @@ PAGE_SIZE = 8192
 SMALL_CACHE, LARGE_CACHE = 256, 4096
 
 
-def store_file(path: Path, kind: str, *, durable: bool = True, create: bool = True) -> File:
-    def open_(path: Path) -> apsw.Connection:
-        db = connect(path, create=create, wait=WAIT)
+class StoreFile(File):
+    def __init__(self, path: Path, kind: str, *, durable: bool = True, create: bool = True) -> None:
+        super().__init__(path, f"the store's file {path}", self._open, size=64)
+        self._kind = kind
+        self._durable = durable
+        self._create = create
+
+    def _open(self, path: Path) -> apsw.Connection:
+        db = connect(path, create=self._create, wait=WAIT)
         try:
-            _use_wal(db)
-            db.pragma("synchronous", "FULL" if durable else "NORMAL")
-            db.pragma("cache_size", -SMALL_CACHE)
-            db.pragma("journal_size_limit", 2**23)
-            db.pragma("secure_delete", "ON")  # what is pruned or hidden leaves the file too
-            migrate(db, kind)
-        except BaseException:
-            db.close()  # or it would keep its locks for as long as the error is remembered
+            with _closed_on_error(db):
+                _use_wal(db)
+                db.pragma("synchronous", "FULL" if self._durable else "NORMAL")
+                db.pragma("cache_size", -SMALL_CACHE)
+                db.pragma("journal_size_limit", 2**23)
+                db.pragma("secure_delete", "ON")  # what is pruned or hidden leaves the file too
+                migrate(db, self._kind)
+        except (apsw.IOError, apsw.FullError, apsw.CantOpenError):
+            with suppress(apsw.Error):
+                return self._open_for_reading()
             raise
         return db
 
-    return File(path, f"the store's file {path}", open_, size=64)
+    def _reusable(self, db: apsw.Connection) -> bool:
+        return super()._reusable(db) and not db.readonly("main")  # the next user may find room
+
+    def _open_for_reading(self) -> apsw.Connection:
+        """The first connection to a file writes an index of its log, and a full disk has no room for that.
+
+        With `readonly_shm`, SQLite keeps the index in memory. Such a connection cannot write.
+        """
+        uri = f"{self.path.absolute().as_uri()}?readonly_shm=1"
+        db = apsw.Connection(uri, flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
+        with _closed_on_error(db):
+            db.set_busy_timeout(int(WAIT * 1000))
+            db.pragma("cache_size", -SMALL_CACHE)
+            migrate(db, self._kind)
+        return db
+
+
+@contextmanager
+def _closed_on_error(db: apsw.Connection) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        db.close()  # or it would keep its locks for as long as the error is remembered
+        raise
+
+
+@contextmanager
+def waiting(db: apsw.Connection, seconds: float) -> Iterator[None]:
+    """Wait for locks this long, in place of the usual time."""
+    db.set_busy_timeout(int(seconds * 1000))
+    try:
+        yield
+    finally:
+        db.set_busy_timeout(int(WAIT * 1000))
 
 
 def _use_wal(db: apsw.Connection) -> None:

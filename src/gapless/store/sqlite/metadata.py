@@ -7,7 +7,8 @@ import msgspec
 
 from gapless.clock import HOUR, Clock
 from gapless.db.sqlite import File, transaction
-from gapless.store.model import ApiKey, Usage
+from gapless.store.model import COUNT_WAIT, ApiKey, Usage
+from gapless.store.sqlite.files import waiting
 
 _decode_key = msgspec.json.Decoder(ApiKey).decode
 
@@ -96,8 +97,8 @@ class SqliteKeys:
             found = list(db.execute(_FIND, (digest,)))
         return next((_decode_key(key).expiring_by(until) for key, until in found), None)
 
-    def count(self, subject: str, requests: int = 1) -> Usage:
-        with self._counts.connection() as db:
+    def count(self, subject: str, requests: int = 1, *, wait: bool = True) -> Usage:
+        with self._counts.connection() as db, waiting(db, COUNT_WAIT if wait else 0):
             return Usage(*db.execute(_COUNT, (subject, self._clock(), requests)).get)
 
     def usage(self, subjects: Sequence[str]) -> dict[str, Usage]:

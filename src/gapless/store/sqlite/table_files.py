@@ -18,8 +18,8 @@ from gapless.db.sqlite import DamagedFileError, File, transaction, translate
 from gapless.errors import TryAgainError
 from gapless.store.interface import PassRunningError
 from gapless.store.model import State
-from gapless.store.sqlite.damage import check_length, is_damaged, size_of
-from gapless.store.sqlite.files import LARGE_CACHE, PAGE_SIZE, SMALL_CACHE, WAIT, checked_format, migrate, store_file
+from gapless.store.sqlite.damage import check_length, is_damaged, remove, size_of
+from gapless.store.sqlite.files import LARGE_CACHE, PAGE_SIZE, SMALL_CACHE, StoreFile, checked_format, migrate, waiting
 from gapless.store.sqlite.view import SqliteView
 from gapless.store.sqlite.writer import SqliteWriter
 
@@ -55,7 +55,7 @@ class TableFiles:
         if table not in self._files:
             readable = re.sub(r"[^a-z0-9]+", "_", table.lower())[:40]
             path = self._folder / f"table-{readable}-{hashlib.sha256(table.encode()).hexdigest()[:12]}.db"
-            self._files.setdefault(table, store_file(path, "table", create=False))
+            self._files.setdefault(table, StoreFile(path, "table", create=False))
         return self._files[table]
 
     @contextmanager
@@ -131,8 +131,7 @@ class TableFiles:
                     out.write(image[:18] + b"\2\2" + image[20:])  # these two bytes of the header mean WAL mode
                     out.flush()
                     os.fsync(out.fileno())
-                for suffix in ("", "-wal", "-shm"):
-                    Path(f"{file.path}{suffix}").unlink(missing_ok=True)
+                remove(file.path)
                 draft.rename(file.path)
             except OSError as error:
                 raise translate(error, file.what) from error
@@ -162,13 +161,11 @@ def _begin_write(file: File, table: str, wait: float) -> Iterator[SqliteWriter]:
     with file.connection() as db, ExitStack() as stack:
         db.pragma("cache_size", -LARGE_CACHE)
         stack.callback(db.pragma, "cache_size", -SMALL_CACHE)
-        db.set_busy_timeout(int(wait * 1000))
         try:
-            stack.enter_context(transaction(db, write=True))
+            with waiting(db, wait):
+                stack.enter_context(transaction(db, write=True))
         except apsw.BusyError:
             raise PassRunningError(table) from None
-        finally:
-            db.set_busy_timeout(int(WAIT * 1000))
         _check(db, file)
         yield SqliteWriter(db)
         if file.inode() != inode:
