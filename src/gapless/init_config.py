@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 
 from gapless.db import is_postgres
 from gapless.errors import ConfigError
+from gapless.init_fields import Example, field_examples
 from gapless.init_secrets import is_secret_table, secret_columns
 from gapless.source import open_source
 from gapless.source.plan import Relation
@@ -27,6 +28,7 @@ _HEAD = """\
 # Each table publishes only its `columns`, so one that is added later stays private. A table can also have:
 #   owner_column = "company_id"   each key sees only its own owner's rows
 #   filters = ["status"]          columns that lists can be narrowed by
+#   prefixes = {{ id = "inv_" }}    publishes 42 as "inv_42"
 #   category = "sales"            serves it in the tables style, to keys with that category
 #   [tables.NAME.position]        serves it in the position style
 """
@@ -53,16 +55,18 @@ def write_config(source: str, file: Path, *, everything: bool = False) -> Writte
     else:
         location, had_password = source if os.path.isabs(source) else os.path.relpath(source, file.parent), False
     sections, left_out, served = [], [], 0
+    offered = {name: r for name, r in relations.items() if everything or not is_secret_table(name, r)}
+    hidden = {name: [] if everything else secret_columns(relation) for name, relation in offered.items()}
+    examples = field_examples(offered, hidden)
     for name, relation in relations.items():
         if not relation.columns:
             continue
-        if not everything and is_secret_table(name, relation):
+        if name not in offered:
             lines = [_SECRET_TABLE, *(f"# {line}" for line in _section(name, relation, secrets=[]))]
             left_out.append(name)
         else:
-            secrets = [] if everything else secret_columns(relation)
-            lines = list(_section(name, relation, secrets))
-            left_out += [f"{name}.{column}" for column in secrets]
+            lines = [*_section(name, relation, hidden[name]), *_examples(name, examples[name])]
+            left_out += [f"{name}.{column}" for column in hidden[name]]
             served += 1
         sections.append("\n".join(lines) + "\n")
     head = _HEAD.format(source=_text(location), password=_PASSWORD if had_password else "")
@@ -104,6 +108,13 @@ def _section(name: str, relation: Relation, secrets: list[str]) -> Iterator[str]
         yield f"path = {_text('/table-' + quote(name, safe='').replace('%', '-'))}"
     if "updated_at" in columns:
         yield f'changed_field = "{_unused("changed_at", columns)}"   # the table has an updated_at of its own'
+
+
+def _examples(name: str, examples: list[Example]) -> Iterator[str]:
+    if examples:
+        yield f"# [tables.{_key(name)}.fields]   # from its foreign keys"
+    for field, step, foreign_key, columns in examples:
+        yield f"# {_key(field)} = {{ {step} = {_text(foreign_key)}, columns = [{', '.join(map(_text, columns))}] }}"
 
 
 def _unused(name: str, taken: list[str]) -> str:

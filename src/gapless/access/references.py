@@ -27,9 +27,9 @@ def check_references(
     """
     table, relation = config.tables[name], source.relation(name)
     for column, value in changes.items():
-        if value is None or not relation or column not in relation.references:
+        if value is None or not relation or not (reference := _reference(config, source, relation, column)):
             continue
-        parent_name, target = relation.references[column]
+        parent_name, target = reference
         parent = source.relation(parent_name)
         if not parent or not (key := [target] if target else parent.primary_key):
             continue
@@ -44,10 +44,20 @@ def check_references(
             allowed = [owner, None]  # a row with no owner may be one that all use, such as a built-in category
         else:
             continue
-        spec = Spec(table=parent_name, pk=key, columns=key, owner_path=path, polled=True)
+        spec = Spec(table=parent_name, pk=key, columns=key, owner_path=path, references=config.references, polled=True)
         found = source.owners(spec, [value])
         if not found or any(whose not in allowed for whose in found):
             raise RejectedChangeError
+
+
+def _reference(config: Config, source: Source, relation: Relation, column: str) -> tuple[str, str | None] | None:
+    """The table and column that a foreign key leads to, by `[references]` or else by the database."""
+    for name, target in config.references.items():
+        if name.endswith(f".{column}") and (found := source.relation(name.removesuffix(f".{column}"))):
+            parent, _, key = target.rpartition(".")
+            if found.sql == relation.sql:
+                return parent, key
+    return relation.references.get(column)
 
 
 def _served_as(config: Config, source: Source, name: str, relation: Relation) -> str:

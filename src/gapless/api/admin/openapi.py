@@ -18,7 +18,9 @@ from gapless.api.admin.schemas import (
     Json,
     array,
     limit,
+    name_schemas,
     parameter,
+    patch,
     record,
     row,
 )
@@ -60,6 +62,7 @@ async def describe(tables: list[Served], call: Call) -> Response:
     paths: dict[str, Json] = {}
     for path, method, operation in operations:
         paths.setdefault(path, {})[method] = operation
+    paths, schemas = name_schemas(paths)
     return json_response(
         {
             "openapi": "3.1.0",
@@ -68,7 +71,7 @@ async def describe(tables: list[Served], call: Call) -> Response:
             "security": [{"key": []}, {"bearer": []}],
             "paths": paths,
             "components": {
-                "schemas": {name: schema for name, (_, schema) in ERRORS.items()},
+                "schemas": schemas,
                 "securitySchemes": {
                     "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
                     "bearer": {"type": "http", "scheme": "bearer"},
@@ -153,8 +156,8 @@ def _as_text(operation: Json, media_type: str) -> Json:
     return operation
 
 
-def _row(offer: Offer, added: Json | None = None) -> Json:
-    return row(offer.layout.columns if offer.layout else (), added)
+def _row(offer: Offer, added: Json | None = None, form: str = "") -> Json:
+    return row(offer.served.table.api_name, offer.layout.columns if offer.layout else (), added, form=form)
 
 
 def _filters(served: Served) -> list[Json]:
@@ -178,7 +181,7 @@ def _table_pages(call: Call, offer: Offer) -> Iterator[Operation]:
 
 def _watermark(offer: Offer, feed: WatermarkFeed) -> Iterator[Operation]:
     served, path = offer.served, quote(feed.path)
-    item = _row(offer, {"deleted": BOOLEAN, feed.changed_field: INTEGER})
+    item = _row(offer, {"deleted": BOOLEAN, feed.changed_field: INTEGER}, "record")
     by_id = [
         {"name": "id", "in": "path", "required": True, "schema": STRING, "description": "A composite key is JSON."}
     ]
@@ -202,14 +205,16 @@ def _watermark(offer: Offer, feed: WatermarkFeed) -> Iterator[Operation]:
         yield f"{path}/{{id}}", "get", _operation(f"One row of {feed.name}", item, one, by_id, "WatermarkError")
     if "patch" in offer.ways:
         errors = {**one, 400: "invalid_request: a bad field or value.", 413: "invalid_request: the body is too large."}
-        patch = _operation(f"Change one row of {feed.name}", item, errors, by_id, "WatermarkError")
-        writable = row(c for c in (offer.layout.columns if offer.layout else ()) if c.name in feed.writable)
-        content = {"application/json": {"schema": {**writable, "additionalProperties": False}}}
-        yield f"{path}/{{id}}", "patch", {**patch, "requestBody": {"required": True, "content": content}}
+        change = _operation(f"Change one row of {feed.name}", item, errors, by_id, "WatermarkError")
+        writable = [
+            c for c in (offer.layout.columns if offer.layout else ()) if c.name in feed.writable and not c.origin
+        ]
+        content = {"application/json": {"schema": patch(served.table.api_name, writable)}}
+        yield f"{path}/{{id}}", "patch", {**change, "requestBody": {"required": True, "content": content}}
 
 
 def _position(offer: Offer, feed: PositionFeed) -> Iterator[Operation]:
-    rows = array(_row(offer, {"object": {"const": feed.object}}))
+    rows = array(_row(offer, {"object": {"const": feed.object}}, "item"))
     page_size = limit(position.DEFAULT_LIMIT, None)
     page_size["description"] += f" More than {feed.max_limit} is lowered to that."
     data = record(
