@@ -82,7 +82,7 @@ def test_a_token_fails_closed(sqlite_api):
     for claims in ({"exp": None}, {"exp": 1}, {"exp": "x"}, {"sub": None}, {"aud": None}, {"iss": "x"}, {"nbf": 2e10}):
         assert api.get("/mail", None, bearer(**claims)).status_code == 401, claims
     assert api.get("/mail", "a.b.c").status_code == 401
-    for claim in (None, [7], True):
+    for claim in (None, [], [7, None], True, "\ud800"):
         assert [api.get(path, None, bearer(uid=claim)).status_code for path in ("/mail", "/plans")] == [403, 403]
 
 

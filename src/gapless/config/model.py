@@ -76,6 +76,32 @@ class Field(Struct, kw_only=True):
         return self.sql is not None or (self.value is not None and self.children is None)
 
 
+class Members(Struct, kw_only=True):
+    """One `[[members]]` section: a table of the source that says who belongs to which owner."""
+
+    table: _Text
+    owner_column: _Text
+    member_column: _Text
+    owner: _Text | None = None
+    member: _Text | None = None
+    pk: Annotated[list[str], Meta(min_length=1)] | None = None
+    deleted_when: str | None = None
+    poll: Duration | None = None
+
+    @property
+    def owner_name(self) -> str:
+        return self.owner or self.owner_column
+
+    @property
+    def member_name(self) -> str:
+        return self.member or self.member_column.rpartition(".")[2]
+
+    @property
+    def name(self) -> str:
+        """Of its hidden table, in the store, the log and `status`."""
+        return f"[[members]] {self.table}({self.owner_column}, {self.member_column})"
+
+
 class Table(Struct, kw_only=True, dict=True):
     """One `[tables.NAME]` section. Every setting names columns as the source does."""
 
@@ -96,6 +122,7 @@ class Table(Struct, kw_only=True, dict=True):
     deleted_with: _Text | None = None
     poll: Duration | None = None
     retention: Duration | None = None
+    tombstones: Literal["row", "key"] = "row"
     watermark: WatermarkFeed | None = None
     position: PositionFeed | None = None
 
@@ -103,6 +130,11 @@ class Table(Struct, kw_only=True, dict=True):
     def owner_name(self) -> str | None:
         """What keys call this table's owner. Unless `owner` says, that is the last step of `owner_column`."""
         return self.owner or (self.owner_column.rpartition(".")[2] if self.owner_column else None)
+
+    @cached_property
+    def members(self) -> list[Members]:
+        """Those of this table's owner. `read_config` fills them in."""
+        return []
 
     @cached_property
     def lookalikes(self) -> dict[str, "Table"]:
@@ -153,6 +185,7 @@ class Config(Struct, kw_only=True):
     webhooks: Webhooks = field(default_factory=Webhooks)
     references: dict[str, str] = {}
     tables: dict[str, Table] = {}
+    members: list[Members] = []
 
     def select(self, names: Sequence[str]) -> list[str]:
         """The tables that a command was given, or all of them."""

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from gapless.config.checks import check
+from gapless.config.members import link_members
 from gapless.config.model import DEFAULT_RETENTION, Config, Duration, Field, Table
 from gapless.db import is_postgres
 from gapless.errors import ConfigError, nearest
@@ -41,6 +42,7 @@ def read_config(path: str | os.PathLike[str]) -> Config:
     for name, table in config.tables.items():
         _fill_defaults(name, table)
     check(config)
+    link_members(config)
     return config
 
 
@@ -69,6 +71,11 @@ def _refuse_bare_references(references: Any) -> None:
 
 
 def _refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...]) -> None:
+    if isinstance(shape, inspect.ListType) and isinstance(shape.item_type, inspect.StructType):
+        if isinstance(value, dict):
+            raise ConfigError(f"There may be several [{section[-1]}].", hint=f"Head each one [[{section[-1]}]].")
+        for item in value if isinstance(value, list) else ():
+            _refuse_unknown(item, shape.item_type, (*section[:-1], f"[{section[-1]}]"))
     if not isinstance(value, dict):
         return
     if isinstance(shape, inspect.UnionType):

@@ -67,6 +67,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     """The store keeps this beside the rows, so every server can tell which settings they were rendered under."""
 
     table: str
+    source_table: str = ""  # for a hidden table of memberships, whose own name the source does not know
     pk: list[str] | None = None
     columns: list[str] | None = None
     hidden: list[str] = []
@@ -86,6 +87,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     needs_key: bool = False
     whole_tombstones: bool = False
     reserved: list[str] = []  # fields that the feeds add to each row
+    has_members: bool = False
     address: str = ""  # where, and to whom, the tables style serves it
 
     @classmethod
@@ -112,10 +114,16 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             polled=table.poll is not None,
             retention=float(table.retention) if table.retention else None if feed else 0.0,
             needs_key=bool(feed or table.position),
-            whole_tombstones=bool(feed),
+            whole_tombstones=bool(feed) and table.tombstones == "row",
+            has_members=bool(table.members),
             reserved=[*(["deleted", feed.changed_field] if feed else []), *(["object"] if table.position else [])],
             address=config.table_path(name) + (" shared" if table.shared else ""),
         )
+
+    @property
+    def relation(self) -> str:
+        """The table's name in the source."""
+        return self.source_table or self.table
 
     @property
     def digest(self) -> str:
@@ -165,6 +173,8 @@ def lay_out(
 
     A missing `hidden` column stops the table like any other: it may have been renamed, and must stay unpublished.
     """
+    if spec.source_table:
+        spec = _fit_memberships(spec, found, primary_key)
     dated = [spec.date_column] if spec.date_column else []
     named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)
     require_columns(spec.table, (*named, *spec.owner_path[:1]), found)
@@ -193,6 +203,17 @@ def lay_out(
             )
     _refuse_clashes(spec, published)
     return Layout(published, [columns[name] for name in key])
+
+
+def _fit_memberships(spec: Spec, found: Mapping[str, ColumnType], primary_key: Sequence[str]) -> Spec:
+    """A hidden table holds the owner's column, and whatever the key is."""
+    for name in spec.columns or ():
+        if found.get(name, "text") not in ("integer", "text", "decimal", "any"):
+            raise ConfigError(
+                f"The owner_column {name!r} of the [[members]] in table {spec.relation!r} is of type {found[name]}.",
+                hint="Members need owners that are numbers, text or UUIDs.",
+            )
+    return replace(spec, table=spec.relation, columns=[*(spec.columns or ()), *(spec.pk or primary_key)])
 
 
 def lay_out_object(spec: FieldSpec, found: Mapping[str, ColumnType], fields: Sequence[Column]) -> list[Column]:

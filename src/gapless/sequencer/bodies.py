@@ -12,7 +12,7 @@ from gapless.config.spec import MAX_CHILDREN, Column, Layout, Spec
 from gapless.errors import GaplessError
 from gapless.sequencer.reshaping import Reshaping
 from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
-from gapless.store.facets import date_facet, facet
+from gapless.store.facets import ANY_VALUE, date_facet, facet
 from gapless.store.row_keys import encode_part, key_json
 
 
@@ -48,10 +48,22 @@ class Bodies:
         """Each row's facets."""
         return list(zip(*self.read(bodies)[1], strict=True)) if self._facets else [()] * len(bodies)
 
+    def tombstone_facets(self, bodies: list[bytes]) -> list[tuple[bytes | None, ...]]:
+        """Nothing says what a key-only tombstone would have matched, so it matches every filter."""
+        facets = self.facets(bodies)
+        if not self._facets or len(self._key) == len(self._columns):
+            return facets
+        matches_all = (ANY_VALUE, *[None] * (len(self._facets) - 1))
+        key = set(self._key)
+        return [matches_all if split_fields(b).keys() <= key else f for b, f in zip(bodies, facets, strict=True)]
+
+    def key_only(self, body: bytes) -> bytes:
+        return msgspec.json.encode({name: value for name, value in split_fields(body).items() if name in self._key})
+
     def carry_over(self, body: bytes, *, deleted: bool) -> bytes:
         """A stored body as it may be kept now. Only a watermark feed has a use for a tombstone's content."""
         if deleted and not self._spec.whole_tombstones:
-            return msgspec.json.encode({name: v for name, v in split_fields(body).items() if name in self._key})
+            return self.key_only(body)
         return self._reshaping.apply(body) if self.narrowed else body
 
     def refuse_long_lists(self, bodies: list[bytes]) -> None:

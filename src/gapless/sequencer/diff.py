@@ -107,7 +107,8 @@ class Diff:
                 self._bodies.carry_over(v.body, deleted=v.deleted) if v.deleted or v.outdated else v.body
                 for v in versions
             ]
-            rewritten = zip(versions, bodies, self._bodies.facets(bodies), strict=True)
+            facets_of = self._bodies.tombstone_facets  # a live row has more than its key, or nothing else to have
+            rewritten = zip(versions, bodies, facets_of(bodies), strict=True)
             self._writer.rewrite([(version.stamp, body, *facets) for version, body, facets in rewritten])
             yield
 
@@ -146,9 +147,10 @@ class Diff:
 
     def _tombstones(self, gone: list[Version], stamp: int, outdated: int | None) -> list[NewVersion]:
         bodies = [self._bodies.carry_over(version.body, deleted=True) for version in gone]
+        rows = zip(gone, bodies, self._bodies.tombstone_facets(bodies), strict=True)
         return [
             (stamp + n, version.key, version.owner, True, outdated, body, *facets)
-            for n, (version, body, facets) in enumerate(zip(gone, bodies, self._bodies.facets(bodies), strict=True))
+            for n, (version, body, facets) in enumerate(rows)
         ]
 
     def _append(self, versions: list[NewVersion], tallies: Counter[bytes | None]) -> None:

@@ -144,7 +144,7 @@ class Tree:
     def __init__(self, spec: Spec, catalog: Catalog, table: Relation) -> None:
         self.catalog = catalog
         self.taps = [Tap(table, [])]
-        self.root = Node(self, spec.table, table, "t0", (), self.taps[0])
+        self.root = Node(self, spec.relation, table, "t0", (), self.taps[0])
         self._references = spec.references
         self._describe = cache(catalog.describe)
         self._numbers = count(1)

@@ -14,9 +14,9 @@ from gapless.source.plan import BadSqlError, Catalog, MissingTableError, Nested,
 
 
 def make_plan(spec: Spec, catalog: Catalog) -> Plan:
-    table = catalog.describe(spec.table)
+    table = catalog.describe(spec.relation)
     if table is None:
-        raise MissingTableError(spec.table)
+        raise MissingTableError(spec.relation)
     tree = Tree(spec, catalog, table)
     root = tree.root
     with _blaming(spec, "owner_column"):

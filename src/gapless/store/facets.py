@@ -14,6 +14,9 @@ from gapless.config.spec import ColumnType
 
 _LONGEST = 80
 
+# The first facet of a key-only tombstone, which matches every filter. No text has this byte.
+ANY_VALUE = b"\xfe"
+
 
 def facet(value: Any) -> bytes | None:
     """A value's text. Null matches no filter."""

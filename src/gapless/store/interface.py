@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from gapless.errors import TryAgainError
 from gapless.store.model import ApiKey, Departure, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
+from gapless.store.owners import OwnersView, StaysWriter
 
 
 class PassRunningError(TryAgainError):
@@ -18,6 +19,9 @@ class View(Protocol):
 
     state: State
 
+    @property
+    def owners(self) -> OwnersView: ...
+
     def tally(self, owner: bytes | None) -> Tally:
         """How many live rows an owner has, and when they last changed."""
 
@@ -28,6 +32,9 @@ class View(Protocol):
 
     def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
         """Of the owner's versions that `by_stamp` ranges over, the tombstones and those that fail `selection.equal`."""
+
+    def stamps(self, selection: Selection, after: int, at: int, limit: int) -> list[int]:
+        """Those of the versions that `by_stamp` would give, tombstones included."""
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         """The live rows with a key after `after`, in the order of their keys."""
@@ -51,11 +58,17 @@ class Writer(Protocol):
     # Changes when the engine may have lost commits, as in a failover. The next pass then expires all checkpoints.
     lineage: str
 
+    @property
+    def stays(self) -> StaysWriter: ...
+
     def current(self, keys: Sequence[bytes]) -> list[Version]:
         """The versions of these keys that are not replaced, for every owner."""
 
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         """The first stamps in a range whose versions are neither tombstones nor replaced."""
+
+    def past_stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        """The first stamps in a range whose versions are tombstones or replaced."""
 
     def stamps(self, after: int, upto: int, limit: int) -> list[int]:
         """The first stamps in a range."""
@@ -72,6 +85,9 @@ class Writer(Protocol):
     def rewrite(self, versions: Sequence[tuple[Any, ...]]) -> None:
         """Overwrite versions in place. Each is given as its stamp, its body and its facets."""
 
+    def forget(self, stamps: Sequence[int]) -> None:
+        """Remove versions that have been replaced."""
+
     def set_facets(self, count: int) -> None:
         """Have this many indexed facets. New ones are null; what the dropped ones held is gone."""
 
@@ -85,7 +101,7 @@ class Writer(Protocol):
         """
 
     def clear(self) -> None:
-        """Forget every version and tally."""
+        """Forget every version, tally and stay."""
 
     def save(self, state: State) -> None: ...
 
@@ -138,6 +154,9 @@ class Syncs(Protocol):
 
         With a span of horizons, it is done only if the span starts at `recorded(table)`, which becomes its end.
         """
+
+    def forget(self, table: str) -> None:
+        """Remove all of a table's times, and with them its audiences."""
 
     def recorded(self, table: str) -> int: ...
 
@@ -193,6 +212,9 @@ class Store(Protocol):
 
     def check_writable(self) -> None:
         """Raise if no pass could commit, as on a full disk. A pass that fails so cannot even record its fault."""
+
+    def scrub(self, table: str, wait: float) -> None:
+        """Make sure that the store's files keep no byte of what has been removed from a table, if the engine can."""
 
     def size(self) -> int:
         """Bytes on disk."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gapless.clock import SECOND
 from gapless.config.model import DEFAULT_RETENTION
 from gapless.config.spec import Layout, Spec
 
@@ -32,6 +33,7 @@ class State(Struct, kw_only=True):
 
     rows: int = 0
     changes: int = 0  # how many have been published in all
+    erasures: int = 0  # how many there have been, so that no page that was read before one is sent after it
     widest: int = 0  # bytes in the largest body so far
 
     bookmark: str = ""  # the source's own note of how far its queue has been read
@@ -77,6 +79,17 @@ class Selection(Struct, kw_only=True):
     equal: dict[int, bytes] = {}
     between: tuple[int, bytes, bytes] | None = None  # a facet, and its least and greatest value
 
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self.equal or self.between)
+
+
+class Place(NamedTuple):
+    """How far a feed has been read. Many rows share the stamp at which a member joined or left their owner."""
+
+    stamp: int
+    within: bytes = b""  # how far among those; empty if they have all been read
+
 
 class Frame(Struct, frozen=True):
     """What a style adds to each stored body as a page is joined."""
@@ -84,12 +97,21 @@ class Frame(Struct, frozen=True):
     opening: bytes | None = None  # replaces the "{"
     closing: tuple[bytes, bytes] | None = None  # for a live and a deleted row: then the stamp's second and "}" follow
 
+    def around(self, rows: Iterable[tuple[int, bool, bytes]]) -> list[bytes]:
+        """The same in Python, for rows given as their stamp, whether they are deleted, and their body."""
+        if closing := self.closing:
+            bodies = [b"%s%s%d}" % (body[:-1], closing[deleted], stamp // SECOND) for stamp, deleted, body in rows]
+        else:
+            bodies = [body for _, _, body in rows]
+        return [self.opening + body[1:] for body in bodies] if self.opening else bodies
+
 
 class Page(Struct, kw_only=True):
     rows: bytes = b""  # JSON objects, joined by commas
     count: int = 0
     more: bool = False
     last_stamp: int = 0  # by_stamp only
+    within: bytes = b""  # likewise; see Place
     last_key: bytes = b""  # by_key only
 
 
@@ -98,6 +120,7 @@ class Departure(NamedTuple):
 
     stamp: int
     key: bytes
+    within: bytes = b""  # see Place
 
 
 class Tally(NamedTuple):
@@ -132,6 +155,10 @@ class ApiKey(Struct, kw_only=True):
         if time is None or (self.expires is not None and self.expires <= time):
             return self
         return replace(self, expires=time)
+
+    @property
+    def is_token(self) -> bool:
+        return self.id.startswith("jwt:")
 
     def values_of(self, owner: str) -> list[str]:
         values = self.owners.get(owner, [])

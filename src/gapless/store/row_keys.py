@@ -4,12 +4,16 @@ Two keys are one only if they render alike, so 1.0 is not 1.00. Each part is a t
 Values are as `decode_json` gives them: a number with a fraction or an exponent stays the text that it was.
 """
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import ROUND_FLOOR, Decimal
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+
+from gapless.config.spec import Layout
 
 _FALSE, _TRUE, _TEXT, _NESTED = b"\x02", b"\x03", b"\x50", b"\x60"
 _ZERO = 0x20  # an integer's tag is this, plus or minus its length in bytes
@@ -96,3 +100,19 @@ def _take_terminated(data: bytes) -> tuple[bytes, bytes]:
     while data[end + 1 : end + 2] == b"\xff":
         end = data.index(0, end + 2)
     return data[:end].replace(b"\x00\xff", b"\x00"), data[end + 1 :]
+
+
+def keys_meant(layout: Layout, text: str) -> list[bytes]:
+    """The keys that an id may stand for, the likelier first: 7 may be a number or a text."""
+    as_json = []
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        if not re.search(r"(^|[\[,\s])-?[\d.]+[eE][+-]?0*[1-9]\d{3}", text):  # no key has an exponent to fill memory
+            value = decode_json(text)
+            if len(layout.key) == 1:
+                as_json.append(encode_key([value]))
+            elif isinstance(value, list) and len(value) == len(layout.key):
+                as_json.append(encode_key(value))
+    if len(layout.key) > 1:
+        return as_json
+    as_text = [encode_key([text])]
+    return as_text + as_json if layout.key[0].type == "text" else as_json + as_text

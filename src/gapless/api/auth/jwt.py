@@ -1,6 +1,7 @@
 """The application's own tokens, which stand in for a transformed key."""
 
 import hashlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -88,9 +89,14 @@ class Tokens:
 
 def _owner_values(claim: Any) -> str | list[str] | None:
     """A list stays a list even with one item, since its next token may have others."""
-    if type(claim) is list and claim and all(type(item) in (str, int) for item in claim):
+    if type(claim) is list and claim and all(map(_is_owner, claim)):
         return sorted(set(map(str, claim)))
-    return str(claim) if type(claim) in (str, int) else None
+    return str(claim) if _is_owner(claim) else None
+
+
+def _is_owner(value: Any) -> bool:
+    """JSON can hold half a surrogate pair, which no database can."""
+    return type(value) is int or (type(value) is str and not re.search("[\\ud800-\\udfff]", value))
 
 
 def _claim(claims: Claims, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Single rows of the watermark style: ids as text, reading by id, and PATCH."""
 
-import re
 from base64 import b64decode
 from contextlib import suppress
 from typing import Any
@@ -16,13 +15,12 @@ from gapless.api.request.errors import ApiError, encode, json_response
 from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
-from gapless.config.spec import Layout
 from gapless.config.spelling import to_source
 from gapless.sequencer.row_json import split_fields
 from gapless.source.interface import RejectedChangeError
 from gapless.store.interface import View
 from gapless.store.model import Frame, State, Version
-from gapless.store.row_keys import decode_json, encode_key, key_json, key_parts
+from gapless.store.row_keys import key_json, key_parts, keys_meant
 
 
 def frame(served: Served) -> Frame:
@@ -35,25 +33,9 @@ def _missing() -> ApiError:
     return ApiError(404, "resource_missing", "There is no row with that id.")
 
 
-def _readings(layout: Layout, text: str) -> list[bytes]:
-    """The keys that an id may stand for, the likelier first: 7 may be a number or a text."""
-    as_json = []
-    with suppress(ValueError, ArithmeticError, RecursionError):
-        if not re.search(r"(^|[\[,\s])-?[\d.]+[eE][+-]?0*[1-9]\d{3}", text):  # no key has an exponent to fill memory
-            value = decode_json(text)
-            if len(layout.key) == 1:
-                as_json.append(encode_key([value]))
-            elif isinstance(value, list) and len(value) == len(layout.key):
-                as_json.append(encode_key(value))
-    if len(layout.key) > 1:
-        return as_json
-    as_text = [encode_key([text])]
-    return as_text + as_json if layout.key[0].type == "text" else as_json + as_text
-
-
 def find(served: Served, view: View, owner: bytes | None, text: str) -> Version:
     """The current version of the row with this id, which may be its tombstone."""
-    found = [version for key in _readings(served.layout(view.state), text) if (version := view.find(key, owner))]
+    found = [version for key in keys_meant(served.layout(view.state), text) if (version := view.find(key, owner))]
     if not found:
         raise _missing()
     return min(found, key=lambda version: version.deleted)

@@ -39,7 +39,7 @@ def are_possible(db: apsw.Connection, plan: Plan, queue: str, after: int) -> boo
     other_unique_index = db.execute(
         "SELECT 1 FROM pragma_index_list(?) AS list, pragma_index_xinfo(list.name)"
         " WHERE \"unique\" AND key AND (origin <> 'pk' OR upper(coll) <> 'BINARY') LIMIT 1",
-        (plan.spec.table,),
+        (plan.spec.relation,),
     ).get
     rowid_given = db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND tap = {_ROWID_GIVEN} LIMIT 1", (after,)).get
     return bool(other_unique_index or rowid_given)

@@ -62,6 +62,9 @@ class PostgresStore:
     def check_writable(self) -> None:
         self._catalog.check_writable()
 
+    def scrub(self, table: str, wait: float) -> None:
+        """Only VACUUM FULL would, and that locks out every reader. The manual leaves it to the operator."""
+
     def size(self) -> int:
         return int(self._reads.run(_SIZE)[0][0])
 

@@ -174,6 +174,10 @@ class PostgresSyncs:
             self._see(time)
         return bool(issued)
 
+    def forget(self, table: str) -> None:
+        for times in ("syncs", "recorded"):
+            self._run(f"DELETE FROM gapless_store.{times} WHERE table_name = %(table)s", table=table)
+
     def recorded(self, table: str) -> int:
         found = self._run("SELECT upto FROM gapless_store.recorded WHERE table_name = %(table)s", table=table)
         return int(found[0][0]) if found else 0

@@ -9,6 +9,7 @@ equality would let the planner drop its column from the order and take another i
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from gapless.store.model import Selection
@@ -93,3 +94,8 @@ def narrowest(table: str, indexes: Sequence[Index], order: str, after: str) -> s
         walk = index.walk(table, [], *((order, after) if index.gives(order) else WHOLE))
         cases.append(f"WHEN (SELECT true {walk} OFFSET {_FEW} LIMIT 1) IS NULL THEN {position}")
     return f"SELECT CASE {' '.join(cases)} ELSE 0 END"
+
+
+def array_text(numbers: Sequence[int]) -> str:
+    """An array's text form. The driver would convert a list one item at a time."""
+    return "{" + msgspec.json.encode(numbers)[1:-1].decode() + "}"

@@ -10,6 +10,7 @@ import msgspec
 from gapless.clock import SECOND
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
 from gapless.store.postgres.database import Rows, Transaction
+from gapless.store.postgres.owners import PostgresOwners
 from gapless.store.postgres.ranges import WHOLE, Index, Term, Values, narrowest, terms_of
 from gapless.store.stretches import Stretch, completed, may_stretch
 
@@ -70,6 +71,7 @@ class PostgresView:
         self._versions = f"gapless_store.versions_{number}"
         self._owners = f"gapless_store.owners_{number}"
         self.state = decode_state(state)
+        self.owners = PostgresOwners(transaction, number)
 
     def tally(self, owner: bytes | None) -> Tally:
         if owner is None:
@@ -98,13 +100,7 @@ class PostgresView:
         return Stretch([*chain.from_iterable(zip(rows, separators, strict=True))], sum(counts), ends[0])
 
     def _by_stamp(self, selection: Selection, frame: Frame, at: int, tombstones: bool, after: int, limit: int) -> Page:
-        values = Values([after])
-        terms, horizon = terms_of(selection, values), values(at)
-        indexes = [Index(term, "stamp") for term in terms]
-        if not (indexes and indexes[0].gives("stamp")):
-            indexes.insert(0, Index(None, "stamp"))
-        end = "outdated" if selection.owner is None else "replaced"
-        conditions: list[Term | str] = [*terms, f"stamp <= {horizon}", f"({end} IS NULL OR {end} > {horizon})"]
+        indexes, conditions = _current_at(selection, at, values := Values([after]))
         if not tombstones:
             conditions.append("NOT deleted")
         rows, count, more, last = self._page(indexes, conditions, "stamp", values, frame, limit)
@@ -125,6 +121,11 @@ class PostgresView:
         rows = index.rows(self._versions, conditions, "stamp", "$1")
         return list(starmap(Departure, self._query(f"SELECT stamp, key {rows} LIMIT {limit:d}", *values)))
 
+    def stamps(self, selection: Selection, after: int, at: int, limit: int) -> list[int]:
+        indexes, conditions = _current_at(selection, at, values := Values([after]))
+        rows = self._choose(indexes, "stamp", "$1", values).rows(self._versions, conditions, "stamp", "$1")
+        return [stamp for (stamp,) in self._query(f"SELECT stamp {rows} LIMIT {limit:d}", *values)]
+
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         values = Values([after])
         terms = terms_of(selection, values)
@@ -134,7 +135,7 @@ class PostgresView:
         return Page(rows=rows, count=count, more=more, last_key=last or b"")
 
     def count(self, selection: Selection) -> int:
-        if not (selection.equal or selection.between):
+        if not selection.is_filtered:
             return self.tally(selection.owner).rows
         values = Values()
         terms = terms_of(selection, values)
@@ -195,6 +196,16 @@ class PostgresView:
             return b"", 0, False, None
         _, count, more, last = slices[-1]
         return b"},".join([rows for rows, *_ in slices[:-1]] + [slices[-1][0] + b"}"]), count, bool(more), last
+
+
+def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Index], list[Term | str]]:
+    """The indexes that could be read in the order of stamps, and the conditions."""
+    terms, horizon = terms_of(selection, values), values(at)
+    indexes = [Index(term, "stamp") for term in terms]
+    if not (indexes and indexes[0].gives("stamp")):
+        indexes.insert(0, Index(None, "stamp"))
+    end = "outdated" if selection.owner is None else "replaced"
+    return indexes, [*terms, f"stamp <= {horizon}", f"({end} IS NULL OR {end} > {horizon})"]
 
 
 def _closing(start: str) -> str:

@@ -12,7 +12,8 @@ import msgspec
 from gapless.errors import GaplessError
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.postgres.database import Rows, Transaction
-from gapless.store.postgres.ranges import facet_column
+from gapless.store.postgres.owners import PostgresStays
+from gapless.store.postgres.ranges import array_text, facet_column
 from gapless.store.postgres.view import LIVE, VERSION, decode_state
 
 # Promoting a standby and recovering to a point in time both start a new timeline. Restoring a dump makes the tables
@@ -41,6 +42,7 @@ class PostgresWriter:
         self._owners = f"gapless_store.owners_{self._number}"
         self.state = decode_state(state)
         self.lineage = lineage
+        self.stays = PostgresStays(transaction, self._number)
 
     def _create(self) -> tuple[Any, ...]:
         [(number, facets, state)] = self._query(
@@ -65,6 +67,9 @@ class PostgresWriter:
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps(LIVE, after, upto, limit)
 
+    def past_stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        return self._stamps(f"NOT ({LIVE})", after, upto, limit)
+
     def stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps("true", after, upto, limit)
 
@@ -73,7 +78,7 @@ class PostgresWriter:
         return list(self._query(f"SELECT ARRAY(SELECT stamp {first})", after, upto, limit)[0][0])
 
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
-        found = self._query(f"SELECT {VERSION} FROM {self._versions} WHERE stamp = ANY ($1)", _array(stamps))
+        found = self._query(f"SELECT {VERSION} FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
         return list(starmap(Version, found))
 
     def append(self, versions: Sequence[NewVersion]) -> None:
@@ -98,7 +103,7 @@ class PostgresWriter:
 
     def _mark(self, assignments: str, stamps: Sequence[int], at: int) -> None:
         if stamps:
-            self._execute(f"UPDATE {self._versions} SET {assignments} WHERE stamp = ANY ($2)", at, _array(stamps))
+            self._execute(f"UPDATE {self._versions} SET {assignments} WHERE stamp = ANY ($2)", at, array_text(stamps))
 
     def rewrite(self, versions: Sequence[tuple[Any, ...]]) -> None:
         if not versions:
@@ -116,9 +121,12 @@ class PostgresWriter:
                 LATERAL (SELECT key, deleted FROM {self._versions} WHERE stamp = new.stamp LIMIT 1) AS old
             ON CONFLICT (stamp) DO UPDATE SET unclosed = excluded.unclosed, facets = excluded.facets
             """,
-            _array(stamps),
+            array_text(stamps),
             *map(list, columns),
         )
+
+    def forget(self, stamps: Sequence[int]) -> None:
+        self._execute(f"DELETE FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
 
     def set_facets(self, count: int) -> None:
         if count == self._facets:
@@ -143,7 +151,7 @@ class PostgresWriter:
                 f"INSERT INTO {self._owners} AS old SELECT *, $3 FROM unnest($1::bytea[], $2::bigint[])"
                 " ON CONFLICT (owner) DO UPDATE SET rows = old.rows + excluded.rows, changed = excluded.changed",
                 [*rows],
-                _array([*rows.values()]),
+                array_text([*rows.values()]),
                 changed,
             )
 
@@ -163,6 +171,7 @@ class PostgresWriter:
 
     def clear(self) -> None:
         self._execute(f"DELETE FROM {self._versions}; DELETE FROM {self._owners}")
+        self.stays.clear()
 
     def save(self, state: State) -> None:
         self._execute(
@@ -170,8 +179,3 @@ class PostgresWriter:
             self._table,
             msgspec.json.encode(state),
         )
-
-
-def _array(numbers: Sequence[int]) -> str:
-    """An array's text form. The driver would convert a list one item at a time."""
-    return "{" + msgspec.json.encode(numbers)[1:-1].decode() + "}"

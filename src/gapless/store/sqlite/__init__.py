@@ -69,6 +69,9 @@ class SqliteStore:
         except OSError as error:
             raise translate(error, f"the store's folder {self._folder}") from error
 
+    def scrub(self, table: str, wait: float) -> None:
+        self._tables.scrub(table, wait)
+
     def size(self) -> int:
         total = 0
         for path in self._folder.glob("*.db*"):

@@ -135,6 +135,11 @@ class SqliteSyncs:
             db.executemany("REPLACE INTO syncs VALUES (?, ?, ?)", ((table, audience, time) for audience in audiences))
         return True
 
+    def forget(self, table: str) -> None:
+        with self._catalog.connection() as db, transaction(db, write=True):
+            for times in ("syncs", "recorded"):
+                db.execute(f"DELETE FROM {times} WHERE table_name = ?", (table,))
+
     def recorded(self, table: str) -> int:
         with self._catalog.connection() as db:
             return db.execute("SELECT upto FROM recorded WHERE table_name = ?", (table,)).get or 0

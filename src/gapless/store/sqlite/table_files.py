@@ -19,7 +19,16 @@ from gapless.errors import TryAgainError
 from gapless.store.interface import PassRunningError
 from gapless.store.model import State
 from gapless.store.sqlite.damage import check_length, is_damaged, remove, size_of
-from gapless.store.sqlite.files import LARGE_CACHE, PAGE_SIZE, SMALL_CACHE, StoreFile, checked_format, migrate, waiting
+from gapless.store.sqlite.files import (
+    LARGE_CACHE,
+    PAGE_SIZE,
+    SMALL_CACHE,
+    StoreFile,
+    checked_format,
+    migrate,
+    waiting,
+)
+from gapless.store.sqlite.scrubbing import scrub
 from gapless.store.sqlite.view import SqliteView
 from gapless.store.sqlite.writer import SqliteWriter
 
@@ -50,6 +59,10 @@ class TableFiles:
 
     def write(self, table: str, wait: float) -> AbstractContextManager[SqliteWriter]:
         return self._transaction(table, partial(_begin_write, table=table, wait=wait))
+
+    def scrub(self, table: str, wait: float) -> None:
+        if (file := self._file(table)).inode():
+            scrub(file, wait)
 
     def _file(self, table: str) -> File:
         if table not in self._files:

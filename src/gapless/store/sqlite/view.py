@@ -9,6 +9,7 @@ import msgspec
 
 from gapless.clock import SECOND
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.sqlite.owners import SqliteOwners
 from gapless.store.stretches import Stretch, completed, may_stretch
 
 VERSION = "stamp, key, owner, deleted, outdated, body"
@@ -29,6 +30,7 @@ class SqliteView:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
         self.state = read_state(db)
+        self.owners = SqliteOwners(db)
 
     def tally(self, owner: bytes | None) -> Tally:
         if owner is None:
@@ -61,16 +63,27 @@ class SqliteView:
         return Stretch([joined, separator], rows, end - 1) if rows else None
 
     def _by_stamp(self, selection: Selection, frame: Frame, at: int, tombstones: bool, after: int, limit: int) -> Page:
+        index, conditions, values = self._current_at(selection, at)
+        conditions += [] if tombstones else ["NOT deleted"]
+        rows, count, more, last = self._page("stamp", index, conditions, {**values, "after": after}, frame, limit)
+        return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+
+    def stamps(self, selection: Selection, after: int, at: int, limit: int) -> list[int]:
+        index, conditions, values = self._current_at(selection, at)
+        found = self._db.execute(
+            f"SELECT stamp {_following('stamp', index, conditions)} ORDER BY stamp LIMIT :limit",
+            {**values, "after": after, "limit": limit},
+        )
+        return [stamp for (stamp,) in found]
+
+    def _current_at(self, selection: Selection, at: int) -> tuple[str | None, list[str], dict[str, Any]]:
+        """The index to read in the order of stamps, the conditions, and their values."""
         terms, values = _terms(selection)
         # Every index ends in the stamp, so that of any equality gives its matches in order.
         ordered = next((index for index, term in terms.items() if "BETWEEN" not in term), None)
         index = ordered if len(terms) == bool(ordered) else self._narrowest(terms, values) or ordered
         end = "outdated" if selection.owner is None else "replaced"
-        conditions = ["stamp <= :at", f"({end} IS NULL OR {end} > :at)", *([] if tombstones else ["NOT deleted"])]
-        rows, count, more, last = self._page(
-            "stamp", index, [*terms.values(), *conditions], {**values, "at": at, "after": after}, frame, limit
-        )
-        return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+        return index, [*terms.values(), "stamp <= :at", f"({end} IS NULL OR {end} > :at)"], {**values, "at": at}
 
     def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
         terms, values = _terms(selection)
@@ -101,7 +114,7 @@ class SqliteView:
         return Page(rows=rows, count=count, more=more, last_key=last or b"")
 
     def count(self, selection: Selection) -> int:
-        if not (selection.equal or selection.between):
+        if not selection.is_filtered:
             return self.tally(selection.owner).rows
         terms, values = _terms(selection)
         index = self._narrowest(terms, values) or next(iter(terms))
@@ -140,8 +153,7 @@ class SqliteView:
     def _page(
         self, order: str, index: str | None, conditions: list[str], values: dict[str, Any], frame: Frame, limit: int
     ) -> tuple[bytes, int, bool, Any]:
-        using = f"INDEXED BY {index}" if index else "NOT INDEXED"
-        matching = f"FROM versions {using} WHERE {' AND '.join(conditions)} AND {order} > :after"
+        matching = _following(order, index, conditions)
         first = f"{matching} ORDER BY {order} LIMIT :limit"
         values["limit"] = limit
         if self.state.may_overfill(limit):
@@ -155,6 +167,11 @@ class SqliteView:
         full = count == values["limit"]
         more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
         return rows or b"", count, more, last
+
+
+def _following(order: str, index: str | None, conditions: list[str]) -> str:
+    using = f"INDEXED BY {index}" if index else "NOT INDEXED"
+    return f"FROM versions {using} WHERE {' AND '.join(conditions)} AND {order} > :after"
 
 
 def _terms(selection: Selection) -> tuple[dict[str, str], dict[str, Any]]:

@@ -9,6 +9,7 @@ import msgspec
 
 from gapless.db.sqlite import insert_rows
 from gapless.store.model import NewVersion, State, Version
+from gapless.store.sqlite.owners import SqliteStays
 from gapless.store.sqlite.view import VERSION, read_state
 
 _STAMPS = "(SELECT value FROM json_each(?))"
@@ -20,6 +21,7 @@ class SqliteWriter:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
         self.state = read_state(db)
+        self.stays = SqliteStays(db)
 
     def current(self, keys: Sequence[bytes]) -> list[Version]:
         current = "versions INDEXED BY by_key WHERE replaced IS NULL"
@@ -33,6 +35,9 @@ class SqliteWriter:
 
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps("replaced IS NULL AND NOT deleted", after, upto, limit)
+
+    def past_stamps(self, after: int, upto: int, limit: int) -> list[int]:
+        return self._stamps("(replaced IS NOT NULL OR deleted)", after, upto, limit)
 
     def stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps("true", after, upto, limit)
@@ -69,6 +74,9 @@ class SqliteWriter:
             facets = "".join(f", f{facet} = ?{facet + 3}" for facet in range(len(versions[0]) - 2))
             self._db.executemany(f"UPDATE versions SET body = ?2{facets} WHERE stamp = ?1", versions)
 
+    def forget(self, stamps: Sequence[int]) -> None:
+        self._db.execute(f"DELETE FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
+
     def set_facets(self, count: int) -> None:
         present = self._db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get
         for facet in range(count, present):
@@ -100,6 +108,7 @@ class SqliteWriter:
 
     def clear(self) -> None:
         self._db.execute("DELETE FROM versions; DELETE FROM owners")
+        self.stays.clear()
 
     def save(self, state: State) -> None:
         self._db.execute("UPDATE state SET json = ?", (msgspec.json.encode(state),))

@@ -8,3 +8,14 @@ CREATE INDEX ON gapless_store.former_secrets (name);
 
 ALTER TABLE gapless_store.keys ADD COLUMN has_webhook boolean NOT NULL DEFAULT false;
 CREATE INDEX ON gapless_store.keys (name) WHERE has_webhook;
+
+-- When each row came to an owner and went again. It is kept only for tables that have members.
+CREATE TABLE gapless_store.stays (
+    number integer,  -- the table's
+    came   bigint,
+    went   bigint,
+    owner  bytea,
+    key    bytea,
+    PRIMARY KEY (number, owner, key, came)
+);
+CREATE INDEX ON gapless_store.stays (number, went) WHERE went IS NOT NULL;

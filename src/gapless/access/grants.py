@@ -1,0 +1,135 @@
+"""Whose rows a key sees in a table that it may use: what the key says, and what the ledger adds to that."""
+
+import hashlib
+import re
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+from uuid import UUID
+
+from gapless.access import members
+from gapless.access.members import ALWAYS, Memberships
+from gapless.access.owners import MAX_OWNERS
+from gapless.config import Table
+from gapless.config.spec import Spec
+from gapless.sequencer.memberships import ledger_spec
+from gapless.store.interface import Store
+from gapless.store.ledger import entries_of, member_id
+from gapless.store.model import ApiKey, State
+
+_UUID = re.compile(r"[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}", re.IGNORECASE)
+_LONGEST_LABEL = 200
+_REMEMBERED = 200_000  # memberships in one worker, over all the callers that it has seen lately
+
+
+class Grant(NamedTuple):
+    """What a key says about one table. With no `identity`, it sees the rows of all owners."""
+
+    identity: bytes | None = None  # cursors and checkpoints are good only for the same
+    label: str | None = None  # the same for people, and for a mirror, which starts again when it changes
+    owners: tuple[bytes, ...] = ()  # that the key names itself, in each of their spellings
+    several: bool = False  # if not, `owners` are the spellings of one
+    members: tuple[bytes, ...] = ()  # whose memberships count, as the ledger calls them
+    ledger: Spec | None = None
+    follows: tuple[str, ...] = ()  # the hidden tables that the ledger is made from
+    listed: bool = False  # whether a token lists its owners, so that its next one may list others
+
+
+ALL = Grant()
+
+
+def grant_of(key: ApiKey, table: Table) -> Grant:
+    """For a key that `permissions.denial` lets in."""
+    if key.raw or not table.owner_name:
+        return ALL
+    own = tuple(key.values_of(table.owner_name))
+    member_names = sorted({one.member_name for one in table.members} & key.owners.keys())
+    grant = _named(own, tuple((name, value) for name in member_names for value in key.values_of(name)))
+    if key.is_token and any(isinstance(key.owners.get(name), list) for name in (table.owner_name, *member_names)):
+        grant = grant._replace(listed=True)
+    if grant.members:
+        return grant._replace(ledger=ledger_spec(table.members), follows=tuple(one.name for one in table.members))
+    return grant
+
+
+@lru_cache(maxsize=1024)
+def _named(own: tuple[str, ...], memberships: tuple[tuple[str, str], ...]) -> Grant:
+    owners = tuple(dict.fromkeys(spelling for value in own for spelling in spellings(value)))
+    if len(own) == 1 and not memberships:
+        return Grant(owners[0], own[0], owners)
+    digest = hashlib.sha256(ascii((sorted(own), sorted(memberships))).encode()).hexdigest()
+    label = ",".join([*sorted(own), *(f"{name}={value}" for name, value in memberships)])
+    label = label if len(label) <= _LONGEST_LABEL else f"{len(own) + len(memberships)} owners, {digest[:16]}"
+    ids = tuple(member_id(name, spelling) for name, value in memberships for spelling in spellings(value))
+    return Grant(b"\xff" + digest.encode(), label, owners, several=True, members=ids)  # no text starts with that byte
+
+
+def spellings(value: str) -> list[bytes]:
+    """The value itself and, for a UUID, the other ways in which databases and logins write it."""
+    found = [value]
+    if _UUID.fullmatch(value):
+        dashed = str(UUID(value))
+        found += [spelling for plain in (dashed, dashed.replace("-", "")) for spelling in (plain, plain.upper())]
+    return [spelling.encode() for spelling in dict.fromkeys(found)]
+
+
+class Access(NamedTuple):
+    """A grant, with the owners that it has come to by the time of a request."""
+
+    grant: Grant
+    memberships: Memberships | None = None  # None for one owner, or all
+    ledger: State | None = None  # in which they were read
+
+    @property
+    def owners(self) -> Sequence[bytes]:
+        return list(self.memberships.present) if self.memberships else self.grant.owners
+
+
+class TooManyOwnersError(Exception):
+    pass
+
+
+class AccessReader:
+    """Reads the ledger for grants. While a caller's memberships stay the same, that is one look-up. Thread-safe."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._remembered: dict[object, tuple[object, Memberships]] = {}  # the oldest first
+        self._size = 0
+        self._guard = threading.Lock()
+
+    def read(self, grant: Grant) -> Access:
+        if not grant.ledger:
+            return Access(grant, members.fixed(grant.owners) if grant.several else None)
+        caller = grant.ledger.table, grant.identity
+        with self._store.read(grant.ledger.table) as view:
+            if view.state.spec != grant.ledger:  # it is not made yet, or not from these settings
+                return Access(grant, members.fixed(grant.owners), State())
+            tallies = view.owners.tallies(grant.members)
+            if sum(tally.rows for tally in tallies.values()) > MAX_OWNERS:
+                raise TooManyOwnersError
+            version = view.state.floor, tallies
+            known, memberships = self._remembered.get(caller, (None, None))
+            if memberships is None or known != version:
+                entries = (entry for member in tallies for entry in entries_of(view, member))
+                spans = [(entry.owner.encode(), span) for entry in entries for span in entry.spans]
+                memberships = Memberships([*spans, *((owner, ALWAYS) for owner in grant.owners)])
+                self._remember(caller, version, memberships)
+            return Access(grant, memberships, view.state)
+
+    def _remember(self, caller: object, version: object, memberships: Memberships) -> None:
+        with self._guard:
+            self._forget(caller)
+            self._remembered[caller] = version, memberships
+            self._size += _weight(memberships)
+            while self._size > _REMEMBERED:
+                self._forget(next(iter(self._remembered)))
+
+    def _forget(self, caller: object) -> None:
+        if caller in self._remembered:
+            self._size -= _weight(self._remembered.pop(caller)[1])
+
+
+def _weight(memberships: Memberships) -> int:
+    return len(memberships.spans) + 10

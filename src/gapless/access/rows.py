@@ -1,0 +1,110 @@
+"""A table's rows as one caller may see them. Every style reads through this, so each gets members in the same way."""
+
+from functools import cached_property
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from gapless.access.grants import Access
+from gapless.access.merged_rows import MergedRows, page_of
+from gapless.store.facets import ANY_VALUE
+from gapless.store.interface import View
+from gapless.store.model import PAGE_BYTES, Departure, Frame, Page, Place, Selection, State, Version
+
+
+class Rows(Protocol):
+    """One table in one snapshot of the store. A selection gives only the filters: the owners are the caller's.
+
+    The methods that `View` has too mean what they do there.
+    """
+
+    state: State  # with the horizon and the floor that hold for this caller
+    members_known: int  # the stamp up to which its memberships are known; 0 if it has none to know
+    newest_shown: int  # among what `count`, `find` and `by_key` have given, since those do not stop at the horizon
+
+    def pin(self, members_known: int) -> None:
+        """Read on as if the caller had always had the owners that it had then, and no others."""
+
+    def left_after(self, stamp: int) -> bool:
+        """Whether the caller has left an owner since. No read shows that owner's rows, whatever its `at`."""
+
+    def last_change(self) -> int:
+        """The last pass or change of membership that the caller can tell from its rows."""
+
+    def count(self, selection: Selection) -> int: ...
+
+    def find(self, key: bytes) -> Version | None: ...
+
+    def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page: ...
+
+    def by_stamp(
+        self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
+    ) -> Page:
+        """Joining brings an owner's live rows at that stamp, and leaving brings key-only tombstones."""
+
+    def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]: ...
+
+
+def rows_for(view: View, access: Access) -> Rows:
+    if access.memberships:
+        return MergedRows(view, access.memberships, access.ledger)
+    return OwnerRows(view, access.grant.owners)
+
+
+class OwnerRows:
+    """For a caller with one owner, or with all. The store can read each page as one range."""
+
+    members_known = newest_shown = 0
+
+    def __init__(self, view: View, spellings: tuple[bytes, ...]) -> None:
+        self.view = view
+        self.state = view.state
+        self._spellings = spellings
+
+    @cached_property
+    def owner(self) -> bytes | None:
+        """In the spelling that the table has."""
+        known = self.view.owners.tallies(self._spellings) if len(self._spellings) > 1 else {}
+        return min(self._spellings, key=lambda spelling: spelling not in known, default=None)
+
+    def pin(self, members_known: int) -> None:
+        """Its owner never changes."""
+
+    def left_after(self, stamp: int) -> bool:
+        return False
+
+    def last_change(self) -> int:
+        return self.view.tally(self.owner).changed
+
+    def count(self, selection: Selection) -> int:
+        return self.view.count(self.own(selection))
+
+    def find(self, key: bytes) -> Version | None:
+        return self.view.find(key, self.owner)
+
+    def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
+        return self.view.by_key(self.own(selection), frame, after=after, limit=limit)
+
+    def by_stamp(
+        self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
+    ) -> Page:
+        view, selection = self.view, self.own(selection)
+        # A key-only tombstone matches every filter, so it is in another range of the index than the rows that do.
+        key_only = Selection(owner=self.owner, equal={0: ANY_VALUE})
+        if tombstones and selection.is_filtered and (stamps := view.stamps(key_only, after.stamp, at, limit + 1)):
+            stamps = sorted({*stamps, *view.stamps(selection, after.stamp, at, limit + 1)})[: limit + 1]
+            size = max(1, PAGE_BYTES // (self.state.widest or 1))
+            rows = (
+                (stamp, stamp, deleted, body)
+                for start in range(0, len(stamps), size)
+                for stamp, _, _, deleted, _, body in view.owners.fetch(stamps[start : start + size], Selection(), at)
+            )
+            shown, page = page_of(rows, frame, limit)
+            return replace(page, last_stamp=shown[-1][0])
+        return view.by_stamp(selection, frame, after=after.stamp, at=at, limit=limit, tombstones=tombstones)
+
+    def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]:
+        return self.view.departed(self.own(selection), after=after.stamp, at=at, limit=limit)
+
+    def own(self, selection: Selection) -> Selection:
+        return replace(selection, owner=self.owner)

@@ -1,0 +1,79 @@
+"""What a store offers for callers who have several owners, or whose owners change.
+
+These are small reads of indexes. `access.merged_rows` puts pages together from them, in one way for every engine.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from gapless.store.model import Selection, Tally
+
+FOR_EVER = 2**62  # a stamp that is never reached
+
+# A version's stamp, key and owner, whether it is deleted, whether it matches the filters, and its body.
+# It is a plain tuple because a page holds many thousands.
+Fetched = tuple[int, bytes, bytes | None, bool, bool, bytes]
+
+
+class StampRange(NamedTuple):
+    owner: bytes
+    after: int
+    upto: int
+    limit: int
+
+
+class KeyRange(NamedTuple):
+    owner: bytes
+    after: bytes
+    limit: int
+
+
+class Stay(NamedTuple):
+    """A time for which a row was live and one owner's. Stays outlast versions, and hold no content.
+
+    They say which rows a former member could have held, so that it hears of no row that came after it had left.
+    """
+
+    key: bytes
+    came: int
+    went: int  # FOR_EVER while it is there
+
+
+class OwnersView(Protocol):
+    """Part of a `View`. A method that takes ranges returns a list for each, in their order."""
+
+    def tallies(self, owners: Collection[bytes]) -> dict[bytes, Tally]:
+        """Of those among them who have ever had a row."""
+
+    def recent(self, after: int, most: int) -> set[bytes] | None:
+        """The owners of the versions stamped after `after`, if there are fewer than `most` of those."""
+
+    def stamps(self, ranges: Sequence[StampRange], *, only_deleted: bool = False) -> list[list[int]]:
+        """The first stamps in each range, whether or not their versions have been replaced."""
+
+    def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
+        """The first live rows in each range, each as its key and its stamp."""
+
+    def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:
+        """Every owner's versions of these keys that are current, or were until after `replaced_after`."""
+
+    def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
+        """Those of these versions that had not been replaced at the horizon `at`, in the order given."""
+
+    def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
+        """An owner's stays in the order of their key and start, beginning after this key and start."""
+
+
+class StaysWriter(Protocol):
+    """Part of a `Writer`. Only a table that has members keeps stays."""
+
+    def begin(self) -> None:
+        """Give each current version a stay from the beginning of time, since nothing says when its row came."""
+
+    def note(self, after: int) -> None:
+        """Open and close stays, as the versions stamped after `after` require."""
+
+    def prune(self, upto: int, limit: int) -> None:
+        """Forget some of the stays that had ended by then."""
+
+    def clear(self) -> None: ...

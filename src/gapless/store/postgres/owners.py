@@ -1,0 +1,147 @@
+"""Reads across owners, and the stays. As in `ranges.py`, each query is written to have one possible plan."""
+
+from collections.abc import Collection, Sequence
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from gapless.store.facets import ANY_VALUE
+from gapless.store.model import Selection, Tally
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, StampRange, Stay
+from gapless.store.postgres.database import Transaction
+from gapless.store.postgres.ranges import Index, Term, Values, array_text, facet_column, terms_of
+
+_STAYS = "gapless_store.stays"
+_WANTED_OWNER = Term("owner", "wanted.whose", "wanted.whose")
+
+_decode_stamps = msgspec.json.Decoder(list[int]).decode
+
+
+class PostgresOwners:
+    def __init__(self, transaction: Transaction, number: int) -> None:
+        self._query = transaction.query
+        self._number = number
+        self._versions = f"gapless_store.versions_{number}"
+
+    def tallies(self, owners: Collection[bytes]) -> dict[bytes, Tally]:
+        found = self._query(
+            "SELECT whose, rows, changed FROM unnest($1::bytea[]) AS whose,"
+            f" LATERAL (SELECT * FROM gapless_store.owners_{self._number} WHERE owner = whose LIMIT 1) AS tally",
+            [*owners],
+        )
+        return {owner: Tally(rows, changed) for owner, rows, changed in found}
+
+    def recent(self, after: int, most: int) -> set[bytes] | None:
+        found = self._query(
+            "SELECT owner, count(*)"
+            f" FROM (SELECT owner FROM {self._versions} WHERE stamp > $1 ORDER BY stamp LIMIT $2) AS tail GROUP BY 1",
+            after,
+            most,
+        )
+        return {owner for owner, _ in found} if sum(count for _, count in found) < most else None
+
+    def stamps(self, ranges: Sequence[StampRange], *, only_deleted: bool = False) -> list[list[int]]:
+        if not ranges:
+            return []
+        # The bound is applied outside, where it cannot tempt the planner to walk the index of stamps.
+        conditions = ["stamp + 0 <= wanted.upto", "deleted"] if only_deleted else []
+        walk = Index(_WANTED_OWNER, "stamp").walk(self._versions, conditions, "stamp", "wanted.after")
+        owners, *numbers = zip(*ranges, strict=True)
+        found = self._query(
+            "SELECT to_json(ARRAY("
+            f"  SELECT stamp FROM (SELECT stamp {walk} LIMIT wanted.most) AS first WHERE stamp <= wanted.upto))::text"
+            " FROM unnest($1::bytea[], $2::bigint[], $3::bigint[], $4::bigint[]) AS wanted (whose, after, upto, most)",
+            [*owners],
+            *map(array_text, numbers),
+        )
+        return [_decode_stamps(stamps) for (stamps,) in found]
+
+    def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
+        if not ranges:
+            return []
+        index = Index(_WANTED_OWNER, "key", "replaced IS NULL")
+        walk = index.walk(self._versions, ["NOT deleted"], "key", "wanted.after")
+        owners, starts, limits = zip(*ranges, strict=True)
+        found = self._query(
+            "SELECT keys, stamps FROM unnest($1::bytea[], $2::bytea[], $3::bigint[]) AS wanted (whose, after, most),"
+            " LATERAL (SELECT array_agg(key) AS keys, array_agg(stamp) AS stamps"
+            f"  FROM (SELECT key, stamp {walk} LIMIT wanted.most) AS first) AS found",
+            [*owners],
+            [*starts],
+            array_text(limits),
+        )
+        return [list(zip(keys or (), stamps or (), strict=True)) for keys, stamps in found]
+
+    def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:
+        found = self._query(
+            f"(SELECT stamp FROM {self._versions} WHERE key = ANY ($1::bytea[]) AND replaced IS NULL) UNION ALL"
+            f" (SELECT stamp FROM {self._versions} WHERE replaced > $2 AND key = ANY ($1) ORDER BY replaced)",
+            [*keys],
+            replaced_after,
+        )
+        return [stamp for (stamp,) in found]
+
+    def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
+        values = Values([array_text(stamps), at])
+        matches = "true"
+        if terms := terms_of(Selection(equal=filters.equal, between=filters.between), values):
+            matches = f"({' AND '.join(map(str, terms))} OR {facet_column(0)} = {values(ANY_VALUE)}) IS TRUE"
+        body = "unclosed || '}'::bytea" if bodies else "''::bytea"
+        found: list[Any] = self._query(
+            f"SELECT stamp, key, owner, deleted, {matches}, {body} FROM unnest($1::bigint[]) AS wanted,"
+            f" LATERAL (SELECT * FROM {self._versions} WHERE stamp = wanted LIMIT 1) AS version"
+            " WHERE replaced IS NULL OR replaced > $2",
+            *values,
+        )
+        return found
+
+    def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
+        found = self._query(
+            f"SELECT key, came, coalesce(went, {FOR_EVER}) FROM {_STAYS}"
+            " WHERE number = $1 AND owner = $2 AND (key, came) > ($3, $4) ORDER BY key, came LIMIT $5",
+            self._number,
+            owner,
+            *after,
+            limit,
+        )
+        return list(starmap(Stay, found))
+
+
+class PostgresStays:
+    def __init__(self, transaction: Transaction, number: int) -> None:
+        self._execute = transaction.execute
+        self._number = number
+        self._versions = f"gapless_store.versions_{number}"
+
+    def begin(self) -> None:
+        self._execute(
+            f"INSERT INTO {_STAYS} SELECT {self._number}, owner, key, 0, CASE WHEN deleted THEN stamp END"
+            f" FROM {self._versions} WHERE owner IS NOT NULL AND replaced IS NULL"
+        )
+
+    def note(self, after: int) -> None:
+        # A row's open stay, if it has one, is its last. One statement both opens stays and closes them.
+        self._execute(
+            f"""
+            INSERT INTO {_STAYS}
+            SELECT {self._number}, owner, key, coalesce(last.came, stamp), CASE WHEN deleted THEN stamp END
+            FROM (
+                SELECT stamp, owner, key, deleted, replaced FROM {self._versions}
+                WHERE stamp > $1 ORDER BY stamp OFFSET 0
+            ) AS new LEFT JOIN LATERAL (
+                SELECT came, went FROM {_STAYS} AS stay
+                WHERE (number, stay.owner, stay.key) = ({self._number}, new.owner, new.key) ORDER BY came DESC LIMIT 1
+            ) AS last ON last.went IS NULL
+            WHERE owner IS NOT NULL AND replaced IS NULL AND deleted = (last.came IS NOT NULL)
+            ON CONFLICT (number, owner, key, came) DO UPDATE SET went = excluded.went
+            """,
+            after,
+        )
+
+    def prune(self, upto: int, limit: int) -> None:
+        ended = f"SELECT ctid FROM {_STAYS} WHERE number = $1 AND went <= $2 ORDER BY went LIMIT $3"
+        self._execute(f"DELETE FROM {_STAYS} WHERE ctid = ANY (ARRAY({ended}))", self._number, upto, limit)
+
+    def clear(self) -> None:
+        self._execute(f"DELETE FROM {_STAYS} WHERE number = $1", self._number)

@@ -1,0 +1,118 @@
+"""Reads across owners, and the stays, in a table's file."""
+
+from array import array
+from collections.abc import Collection, Sequence
+from itertools import starmap
+from typing import Any
+
+import apsw
+import msgspec
+
+from gapless.store.facets import ANY_VALUE
+from gapless.store.model import Selection, Tally
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, StampRange, Stay
+
+_decode_stamps = msgspec.json.Decoder(list[int]).decode
+
+
+class SqliteOwners:
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db = db
+
+    def tallies(self, owners: Collection[bytes]) -> dict[bytes, Tally]:
+        if not owners:
+            return {}
+        found = self._db.execute(
+            "SELECT owner, rows, changed FROM carray(?) CROSS JOIN owners ON owner = value",
+            (apsw.carray(tuple(owners)),),
+        )
+        return {owner: Tally(rows, changed) for owner, rows, changed in found}
+
+    def recent(self, after: int, most: int) -> set[bytes] | None:
+        found: list[Any] = self._db.execute(
+            "SELECT owner, count(*) FROM (SELECT owner FROM versions NOT INDEXED WHERE stamp > ? LIMIT ?) GROUP BY 1",
+            (after, most),
+        ).fetchall()
+        return {owner for owner, _ in found} if sum(count for _, count in found) < most else None
+
+    def stamps(self, ranges: Sequence[StampRange], *, only_deleted: bool = False) -> list[list[int]]:
+        # A bare parameter after LIMIT would have SQLite plan the statement again for each range.
+        found = self._db.executemany(
+            "SELECT json_group_array(stamp) FROM (SELECT stamp FROM versions INDEXED BY by_owner WHERE owner = ?"
+            f" AND stamp > ? AND stamp <= ? {'AND deleted' if only_deleted else ''} ORDER BY stamp LIMIT +?)",
+            ranges,
+        )
+        return [_decode_stamps(stamps) for (stamps,) in found]
+
+    def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
+        query = (
+            "SELECT key, stamp FROM versions INDEXED BY by_owner_key"
+            " WHERE owner = ? AND key > ? AND replaced IS NULL AND NOT deleted ORDER BY key LIMIT +?"
+        )
+        found: list[Any] = [self._db.execute(query, one).fetchall() for one in ranges]
+        return found
+
+    def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:
+        if not keys:
+            return []
+        found = self._db.execute(
+            "SELECT stamp FROM carray(?1) CROSS JOIN versions INDEXED BY by_key WHERE key = value AND replaced IS NULL"
+            " UNION ALL SELECT stamp FROM versions INDEXED BY by_replaced WHERE replaced > ?2 AND key IN carray(?1)",
+            (apsw.carray(tuple(keys)), replaced_after),
+        )
+        return [stamp for (stamp,) in found]
+
+    def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
+        if not stamps:
+            return []
+        terms, values = [f"f{facet} = ?" for facet in filters.equal], [*filters.equal.values()]
+        if filters.between:
+            facet, least, greatest = filters.between
+            terms, values = [*terms, f"f{facet} BETWEEN ? AND ?"], [*values, least, greatest]
+        matches = f"({' AND '.join(terms)} OR f0 = x'{ANY_VALUE.hex()}') IS TRUE" if terms else "true"
+        found: list[Any] = self._db.execute(
+            f"SELECT stamp, key, owner, deleted, {matches}, {'body' if bodies else 'zeroblob(0)'}"
+            " FROM carray(?) CROSS JOIN versions WHERE stamp = value AND (replaced IS NULL OR replaced > ?)",
+            (*values, apsw.carray(array("q", stamps)), at),
+        ).fetchall()
+        return found
+
+    def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
+        found = self._db.execute(
+            f"SELECT key, came, coalesce(went, {FOR_EVER}) FROM stays"
+            " WHERE owner = ? AND (key, came) > (?, ?) ORDER BY key, came LIMIT +?",
+            (owner, *after, limit),
+        )
+        return list(starmap(Stay, found))
+
+
+class SqliteStays:
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db = db
+
+    def begin(self) -> None:
+        self._db.execute(
+            "INSERT INTO stays SELECT owner, key, 0, iif(deleted, stamp, NULL) FROM versions INDEXED BY by_owner_key"
+            " WHERE owner IS NOT NULL AND replaced IS NULL"
+        )
+
+    def note(self, after: int) -> None:
+        new = "versions AS new NOT INDEXED"
+        its_stay = "stays AS stay WHERE (stay.owner, stay.key) = (new.owner, new.key) AND went IS NULL"
+        self._db.execute(
+            f"REPLACE INTO stays SELECT stay.owner, stay.key, came, stamp FROM {new} CROSS JOIN {its_stay}"
+            " AND stamp > ? AND deleted",
+            (after,),
+        )
+        self._db.execute(
+            f"INSERT INTO stays SELECT owner, key, stamp, NULL FROM {new} WHERE stamp > ? AND owner IS NOT NULL"
+            f" AND replaced IS NULL AND NOT deleted AND NOT EXISTS (SELECT 1 FROM {its_stay})",
+            (after,),
+        )
+
+    def prune(self, upto: int, limit: int) -> None:
+        ended = "SELECT owner, key, came FROM stays WHERE went <= ? LIMIT ?"
+        self._db.execute(f"DELETE FROM stays WHERE (owner, key, came) IN ({ended})", (upto, limit))
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM stays")
