@@ -1,6 +1,6 @@
 """The errors that Gapless raises. Each names the thing and the reason, and hints at the way out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -31,6 +31,11 @@ class TryAgainError(GaplessError):
     """Something is busy or out of reach. The same call may succeed later."""
 
     exit_code = 75
+
+
+def all_of(errors: Sequence[ConfigError]) -> ConfigError:
+    """One error with a line for each, so that nobody has to mend them one start at a time."""
+    return ConfigError("\n".join([*map(str, errors[:-1]), errors[-1].message]), errors[-1].hint)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -38,11 +38,12 @@ class _Server(MPServer):
         super().signal_handler_interrupt(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool) -> None:
+def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool, install: bool = True) -> None:
     """Returns after SIGTERM or Ctrl-C."""
     address = _free_address(host, port)
     _allow_many_files()
-    with closing(Sequencer(Site(config), take_over=take_over)) as sequencer:  # closed before the workers are forked
+    # This one is closed before the workers are forked.
+    with closing(Sequencer(Site(config, install=install), take_over=take_over)) as sequencer:
         sequencer.prepare()
     stopped, stopping = multiprocessing.Pipe(duplex=False)
     # Only the first workers take over. One that is started again may find settings newer than ours, and must follow.
@@ -66,7 +67,7 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     server.stopping = stopping
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     try:
-        server.serve(target_loader=partial(_Worker, config, permits, stopped), wrap_loader=False)
+        server.serve(target_loader=partial(_Worker, config, install, permits, stopped), wrap_loader=False)
     except SystemExit:
         raise GaplessError("The server's workers keep failing.", hint="The lines above say why.") from None
 
@@ -94,10 +95,10 @@ def _allow_many_files() -> None:
 class _Worker(Application):
     """Granian's worker hangs if it is told to stop several times, so it takes that order from its parent alone."""
 
-    def __init__(self, config: Config, permits: Connection, stopped: Connection) -> None:
+    def __init__(self, config: Config, install: bool, permits: Connection, stopped: Connection) -> None:
         if take_over := permits.poll():
             permits.recv_bytes()
-        super().__init__(config, lambda: Sequencer(Site(config), take_over=take_over))
+        super().__init__(config, lambda: Sequencer(Site(config, install=install), take_over=take_over))
         self._stopped = stopped
 
     async def __aenter__(self) -> None:

@@ -3,6 +3,7 @@
 from gapless.clock import Clock
 from gapless.config import Config
 from gapless.source import open_source
+from gapless.source.without_ddl import SourceWithoutDdl
 from gapless.store import open_store
 from gapless.store.model import State
 
@@ -10,12 +11,17 @@ from gapless.store.model import State
 class Site:
     """What the commands, the sequencer and the API are given.
 
-    `guest` says that this process is another program's. `clock` replaces the store's own.
+    `guest` says that this process is another program's. `clock` replaces the store's own. Without `install`, no
+    DDL is run on the source.
     """
 
-    def __init__(self, config: Config, *, guest: bool = False, clock: Clock | None = None) -> None:
+    def __init__(
+        self, config: Config, *, guest: bool = False, install: bool = True, clock: Clock | None = None
+    ) -> None:
         self.config = config
         self.source = open_source(config.source, guest=guest)
+        if not install:
+            self.source = SourceWithoutDdl(self.source)
         self.store = open_store(config.store, clock)
 
     def state(self, table: str) -> State:

@@ -167,7 +167,7 @@ def test_a_worker_that_loses_its_lock_in_a_shared_store_publishes_nothing(source
 def test_a_crash_between_the_stores_commit_and_the_queues_deletion_repeats_nothing(source, birds):
     source.execute("DELETE FROM birds WHERE id = 1")
     with closing(source.connect()) as db:
-        db.execute("BEGIN; SELECT FROM gapless.queue_tokens FOR UPDATE")  # so the pass gets just that far
+        db.execute("BEGIN; LOCK gapless.queue_receipts IN SHARE MODE")  # so the pass gets just that far
         with pytest.raises(TryAgainError):
             birds.sync()
     assert ids(birds.fetch().deleted) == [1]

@@ -65,7 +65,7 @@ def test_writes_made_while_the_triggers_were_gone_arrive(source, birds):
     "statements",
     [
         "ALTER TABLE birds DISABLE TRIGGER USER; DELETE FROM birds WHERE id = 1; ALTER TABLE birds ENABLE TRIGGER USER",
-        "ALTER TABLE birds DISABLE TRIGGER {0}; DELETE FROM birds; ALTER TABLE birds ENABLE ALWAYS TRIGGER {0}",
+        "ALTER TABLE birds DISABLE TRIGGER {0}; DELETE FROM birds; ALTER TABLE birds ENABLE TRIGGER {0}",
         "TRUNCATE birds; INSERT INTO birds VALUES (2, 'rook')",
         "ALTER TABLE birds ALTER name TYPE text USING upper(name)",
         "ALTER TABLE birds ALTER id TYPE bigint USING id + 5000000000",
@@ -73,7 +73,7 @@ def test_writes_made_while_the_triggers_were_gone_arrive(source, birds):
     ],
 )
 def test_postgres_changes_that_fire_no_trigger_arrive(source, birds, statements):
-    [(trigger,)] = source.query("SELECT tgname FROM pg_trigger WHERE tgrelid = 'birds'::regclass")
+    [(trigger,)] = source.query("SELECT tgname FROM pg_trigger WHERE tgname LIKE '%delete'")
     source.execute(statements.format(trigger))
 
     assert_healed(source, birds)

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.errors import GaplessError, TryAgainError
 from support.database import Database
 from support.rig import ids, only
 from support.site import eventually
@@ -157,16 +157,17 @@ def test_a_role_that_may_only_read_is_told_to_poll_and_can(source, rig, role):
     source.execute("CREATE TABLE birds AS SELECT 1 AS id")
     rig.site.source = role("SELECT ON birds")
 
-    with pytest.raises(ConfigError, match="poll"):
-        rig.start("[tables.birds]")
+    rig.start("[tables.birds]")
+    with pytest.raises(GaplessError, match=r"gapless install.*poll"):
+        rig.sync()
     assert rig.follow('[tables.birds]\npoll = "1m"').rows() == [(1,)]
 
 
 def test_a_role_that_cannot_create_our_schema_is_told_so_and_can_be_given_one(source, rig, as_superuser):
     source.execute("CREATE TABLE birds (id int PRIMARY KEY)")
     as_superuser(f"REVOKE CREATE ON DATABASE {source.url.rpartition('/')[2]} FROM app")
-    with pytest.raises(ConfigError, match="CREATE on the database"):
-        rig.start()
+    with pytest.raises(GaplessError, match="CREATE on the database"):
+        rig.start().sync()
 
     as_superuser("CREATE SCHEMA gapless AUTHORIZATION app")
     rig.follow().sequencer.site.source.uninstall()

@@ -5,7 +5,8 @@ a field.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from gapless.config import Config, Table
 from gapless.config.spec import Spec
@@ -25,29 +26,51 @@ def check_references(
 
     `owner` is the changed row's. `owners_in` gives the caller's owners in another table.
     """
-    table, relation = config.tables[name], source.relation(name)
     for column, value in changes.items():
-        if value is None or not relation or not (reference := _reference(config, source, relation, column)):
+        lookup = None if value is None else _lookup(config, source, name, column)
+        if not lookup:
             continue
-        parent_name, target = reference
-        parent = source.relation(parent_name)
-        if not parent or not (key := [target] if target else parent.primary_key):
-            continue
-        allowed: Collection[bytes | None]
-        served_as = _served_as(config, source, parent_name, parent)
-        served = config.tables[served_as] if served_as else Table()
-        if served.owner_column:
-            path = served.owner_column.split(".")
-            same_kind = served.owner_name == table.owner_name and served_as not in table.lookalikes
-            allowed = [owner] if same_kind else owners_in(served_as)
-        elif not served.shared and (path := _evident_owner(table, parent)):
-            allowed = [owner, None]  # a row with no owner may be one that all use, such as a built-in category
-        else:
-            continue
-        spec = Spec(table=parent_name, pk=key, columns=key, owner_path=path, references=config.references, polled=True)
-        found = source.owners(spec, [value])
+        allowed: Collection[bytes | None] = [owner]
+        if lookup.owned_apart:
+            allowed = owners_in(lookup.owned_apart)
+        elif lookup.may_be_common:
+            allowed = [owner, None]
+        found = source.owners(lookup.spec, [value])
         if not found or any(whose not in allowed for whose in found):
             raise RejectedChangeError
+
+
+def lookups(config: Config, source: Source, writable: Mapping[str, Collection[str]]) -> list[Spec]:
+    """What `check_references` may read, given each table's writable columns."""
+    found = (_lookup(config, source, name, column) for name, columns in writable.items() for column in columns)
+    return [lookup.spec for lookup in found if lookup]
+
+
+class _Lookup(NamedTuple):
+    """How to find the owner of the row that a foreign key points to."""
+
+    spec: Spec
+    owned_apart: str = ""  # the parent's name, if its owners are of another kind than the row's
+    may_be_common: bool = False  # a row with no owner may be one that all use, such as a built-in category
+
+
+def _lookup(config: Config, source: Source, name: str, column: str) -> _Lookup | None:
+    table, relation = config.tables[name], source.relation(name)
+    if not relation or not (reference := _reference(config, source, relation, column)):
+        return None
+    parent_name, target = reference
+    parent = source.relation(parent_name)
+    if not parent or not (key := [target] if target else parent.primary_key):
+        return None
+    spec = partial(Spec, table=parent_name, pk=key, columns=key, references=config.references, polled=True)
+    served_as = _served_as(config, source, parent_name, parent)
+    served = config.tables[served_as] if served_as else Table()
+    if served.owner_column:
+        same_kind = served.owner_name == table.owner_name and served_as not in table.lookalikes
+        return _Lookup(spec(owner_path=served.owner_column.split(".")), owned_apart="" if same_kind else served_as)
+    if not served.shared and (path := _evident_owner(table, parent)):
+        return _Lookup(spec(owner_path=path), may_be_common=True)
+    return None
 
 
 def _reference(config: Config, source: Source, relation: Relation, column: str) -> tuple[str, str | None] | None:

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from gapless.cli import demo, init, key, load, mirror, serve, status
+from gapless.cli import demo, init, install, key, load, mirror, serve, status
 from gapless.cli.common import say
 from gapless.errors import ConfigError, GaplessError
 
@@ -36,7 +36,9 @@ class _Commands(click.Group):
         status.status,
         serve.rescan,
         serve.expire,
-        serve.uninstall,
+        install.check,
+        install.install,
+        install.uninstall,
         load.load,
         mirror.mirror,
         mirror.verify,

@@ -24,10 +24,11 @@ _tables_argument = click.argument(
 @click.option(
     "--take-over",
     is_flag=True,
-    help="Take the source's queues from another store, and make this configuration the one in force.",
+    help="Take the source's queue from another store, and make this configuration the one in force.",
 )
+@click.option("--no-install", is_flag=True, help="Never run DDL on the source. `gapless install` does that instead.")
 @config_option
-def serve(host: str, port: int, workers: int, take_over: bool, config: Path) -> None:
+def serve(host: str, port: int, workers: int, take_over: bool, no_install: bool, config: Path) -> None:
     """Install or repair capture, then serve the API."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):  # a stop during start-up
@@ -36,7 +37,7 @@ def serve(host: str, port: int, workers: int, take_over: bool, config: Path) -> 
         from gapless.logs import log_to_stderr
 
         log_to_stderr()
-        server.serve(read_config(config), host, port, workers, take_over=take_over)
+        server.serve(read_config(config), host, port, workers, take_over=take_over, install=not no_install)
 
 
 @click.command(epilog="Example: gapless rescan orders")
@@ -78,16 +79,3 @@ def expire(tables: Sequence[str], config: Path) -> None:
         for name in names:
             sequencer.passes[name].expire(wait=COMMAND_WAIT)
             print(printable(f"{name}: expired"))
-
-
-@click.command(epilog="Example: gapless uninstall")
-@config_option
-def uninstall(config: Path) -> None:
-    """Remove all that Gapless put in the source. Stop the server first, or it will put it back."""
-    from gapless.config import read_config
-    from gapless.source import open_source
-    from gapless.source.interface import persistently
-
-    with closing(open_source(read_config(config).source)) as source:
-        persistently(source.uninstall)
-    print("The source holds no trigger or queue of Gapless.")

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from gapless.config.model import ColumnType as ColumnType
 from gapless.config.model import Config, Field
-from gapless.errors import ConfigError, nearest
+from gapless.errors import ConfigError, all_of, nearest
 
 MAX_CHILDREN = 100_000  # in one list
 
@@ -177,10 +177,9 @@ def lay_out(
         spec = _fit_memberships(spec, found, primary_key)
     dated = [spec.date_column] if spec.date_column else []
     named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)
-    require_columns(spec.table, (*named, *spec.owner_path[:1]), found)
-    require_columns(
-        spec.table, (*spec.filters, *dated, *spec.prefixes, *spec.strings), [*found, *(f.name for f in fields)]
-    )
+    field_names = {field.name for field in fields}
+    or_fields = [name for name in (*spec.filters, *dated, *spec.prefixes, *spec.strings) if name not in field_names]
+    require_columns(spec.table, (*named, *spec.owner_path[:1], *or_fields), found, field_names)
 
     try:
         published = _published(spec, found, fields)
@@ -258,11 +257,15 @@ def allows(spec: Spec | FieldSpec, column: Column) -> bool:
     return field is not None and (column.shape == "values" or all(allows(field, member) for member in column.members))
 
 
-def require_columns(table: str, names: Iterable[str], found: Iterable[str]) -> None:
+def require_columns(table: str, names: Iterable[str], found: Iterable[str], also_suggest: Iterable[str] = ()) -> None:
     known = list(found)
-    for name in names:
-        if name not in known:
-            raise ConfigError(f"Table {table!r} has no column {name!r}.", hint=nearest(name, known))
+    errors = [
+        ConfigError(f"Table {table!r} has no column {name!r}.", hint=nearest(name, [*known, *sorted(also_suggest)]))
+        for name in dict.fromkeys(names)
+        if name not in known
+    ]
+    if errors:
+        raise all_of(errors)
 
 
 def _refuse_clashes(spec: Spec, columns: Iterable[Column]) -> None:

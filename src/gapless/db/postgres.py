@@ -27,13 +27,21 @@ _DEFAULTS = {
 # libpq gives no SQLSTATE for a failed connection, so only its words tell a refusal from an outage.
 _REFUSED = re.compile(r"authentication failed|no password supplied|does not exist|no pg_hba|no such (user|database)")
 
-# For the start of a transaction. A database's time limits are meant for its application's requests, and would end
-# every long read or write of ours. Only PostgreSQL 17 and later know transaction_timeout.
-NO_TIME_LIMITS = (
-    "SELECT set_config(name, '0', true)"
-    " FROM unnest('{statement_timeout,idle_in_transaction_session_timeout,transaction_timeout}'::text[]) AS name"
-    " WHERE current_setting(name, true) IS NOT NULL;"
-)
+
+def unhurried(**settings: str) -> str:
+    """One statement that sets these for the rest of a transaction, and lifts the time limits that they do not name.
+
+    A database's limits are meant for its application's requests, and would end every long read or write of ours.
+    """
+    limits = {"statement_timeout": "0", "idle_in_transaction_session_timeout": "0", "transaction_timeout": "0"}
+    rows = ", ".join(f"({literal(name)}, {literal(value)})" for name, value in (limits | settings).items())
+    return (
+        f"SELECT set_config(name, value, true) FROM (VALUES {rows}) AS wanted (name, value)"
+        " WHERE current_setting(name, true) IS NOT NULL;"  # only PostgreSQL 17 and later know transaction_timeout
+    )
+
+
+NO_TIME_LIMITS = unhurried()
 
 
 def connect(url: str) -> Connection:

@@ -92,7 +92,7 @@ class Passes:
             rescan |= not -SECOND <= began - state.rescanned < self._period
             if rescan or not spec.polled:
                 snapshot = self._snapshot(spec, state, stack)
-                rescan |= snapshot.whole or snapshot.layout != state.layout
+                rescan |= bool(snapshot.whole) or snapshot.layout != state.layout
             small = state.layout and state.rows < _SMALL and not spec.polled  # a view may be slow at any size
             if rescan and not (has_slot or small):
                 if not self._rescans.acquire(blocking=False):

@@ -5,11 +5,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gapless.config.spec import Layout, Spec
+from gapless.config.spec import Layout, Spec, require_columns
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.plan import Relation
 
 T = TypeVar("T")
+
+# A batch of rows ends at about this many bytes, or this many rows.
+BATCH_BYTES = 2**21
+BATCH_ROWS = 4000
 
 
 class RejectedChangeError(GaplessError):
@@ -48,6 +52,14 @@ class Watched(NamedTuple):
     bookmark: str
 
 
+class Grant(NamedTuple):
+    """What a role needs in order to serve."""
+
+    role: str
+    reads: Sequence[Spec]
+    writes: Mapping[str, Sequence[str]]  # the writable columns, by table
+
+
 class Batch(NamedTuple):
     bodies: list[bytes]  # JSON objects
     owners: Sequence[bytes | None]
@@ -59,8 +71,11 @@ class TableSnapshot(Protocol):
 
     layout: Layout
     queued: bool  # whether anything is in the queue
-    whole: bool  # whether only a rescan can tell what has changed
     ahead: int  # a horizon that the source has heard of and the store has not: it was restored. Else 0.
+
+    @property
+    def whole(self) -> bool | str | None:
+        """Whether only a rescan can tell what has changed. Text says why, and follows "because"."""
 
     def all_rows(self) -> Iterator[Batch]: ...
 
@@ -111,8 +126,16 @@ class Source(Protocol):
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Become the reader of the queues, where they can have only one."""
 
-    def install(self, spec: Spec, store_id: str) -> None:
-        """Install or repair a table's capture, unless it is sound."""
+    def is_installed(self, spec: Spec) -> bool:
+        """Whether a table's capture is all there, and up to date."""
+
+    def install(self, spec: Spec, store_id: str | None) -> None:
+        """Install or repair a table's capture, unless it is sound. With no store, an operator has asked for it."""
+
+    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+        """SQL that does as `install` and `grant` would on any database with these tables, and is safe to run twice."""
+
+    def grant(self, grant: Grant) -> None: ...
 
     def repair(self, spec: Spec, store_id: str) -> None:
         """Install capture again while serving. It does nothing if a migration seems to be under way."""
@@ -140,6 +163,17 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
+def require_writable(source: Source, spec: Spec, layout: Layout, columns: Sequence[str]) -> None:
+    """Raise ConfigError unless PATCH could write these columns."""
+    require_columns(spec.table, columns, (column.name for column in layout.columns))
+    for column in layout.key:
+        if column.name in columns:
+            raise ConfigError(f"Column {column.name!r} of table {spec.table!r} is its key, so it cannot be writable.")
+    if columns:
+        with suppress(TryAgainError):
+            source.check_writable(spec, columns)
+
+
 def persistently(work: Callable[[], T]) -> T:
     """For commands. A source gives up quickly on a lock, so as not to hold up the application."""
     for _ in range(10):
@@ -147,11 +181,3 @@ def persistently(work: Callable[[], T]) -> T:
             return work()
         time.sleep(0.3)
     return work()
-
-
-FIRST_BATCH = 16
-
-
-def next_batch_size(bodies: list[bytes]) -> int:
-    """As many rows as make about 2 MB, going by the last batch."""
-    return max(1, min(4000, 4 * len(bodies), 2**21 * len(bodies) // (sum(map(len, bodies)) or 1)))

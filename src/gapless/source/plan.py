@@ -34,7 +34,8 @@ class Relation:
     columns: dict[str, ColumnType]
     primary_key: list[str]
     references: dict[str, tuple[str, str | None]]  # a column's parent table, and the column there if not its key
-    watchable: bool  # whether we can put triggers on it
+    watchable: bool  # whether triggers on it would tell every change
+    obstacle: str | None = field(default=None, kw_only=True)  # if not, why not
 
     def compares_like(self, column: str, parent: "Relation", target: str) -> bool:
         """Whether a foreign key and its target agree on which values are equal."""

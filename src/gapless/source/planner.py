@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gapless.config.expressions import objection
 from gapless.config.field_checks import bad_field
 from gapless.config.spec import Column, FieldSpec, MisfitError, Spec, lay_out, lay_out_object, spelled
-from gapless.errors import ConfigError
+from gapless.errors import ConfigError, all_of
 from gapless.source.joins import Node, NoSuchTableError, Tree
 from gapless.source.plan import BadSqlError, Catalog, MissingTableError, Nested, Plan, Scalar, Value
 
@@ -36,7 +36,8 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
     for tap in tree.taps:
         if not (spec.polled or tap.relation.watchable):
             raise ConfigError(
-                f"Gapless cannot put triggers on {tap.relation.sql}: it is not a table that this user owns.",
+                f"Gapless cannot watch {tap.relation.sql} with triggers: "
+                f"{tap.relation.obstacle or 'it is a view or a virtual table'}.",
                 hint=f'Rescan {spec.table!r} on a schedule instead, with poll = "5m".',
             )
     return Plan(spec, layout, tree.taps, values, root.rows(), live, live + owner_joins, owner)
@@ -101,8 +102,8 @@ def _fields(node: Node, specs: list[FieldSpec], table: str, catalog: Catalog, ab
             errors.append(bad_field(table, above + spec.name, f"does not fit: {error.message}", error.hint))
         except ConfigError as error:  # of a field within it
             errors.append(error)
-    if errors:  # all at once, so that nobody has to mend them one start at a time
-        raise ConfigError("\n".join([*map(str, errors[:-1]), errors[-1].message]), errors[-1].hint)
+    if errors:
+        raise all_of(errors)
     return fields
 
 

@@ -1,85 +1,88 @@
-"""The triggers and the queue of a PostgreSQL table, all in the schema `gapless`.
+"""Installs, checks and removes what Gapless keeps in a PostgreSQL source: all in the schema `gapless`, but triggers."""
 
-TRUNCATE needs no trigger: it gives the table new storage, which changes its fingerprint.
-"""
-
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.resources import files
+from typing import NamedTuple
 
 import psycopg
 
-from gapless.db import literal, quote
-from gapless.db.postgres import Connection
-from gapless.errors import ConfigError
+from gapless.db.postgres import Connection, unhurried
+from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.plan import Plan, capture_name
+from gapless.source.postgres import triggers
 from gapless.source.postgres.catalog import native
 
-FORMAT = 1
+FORMAT = 2
+SCHEMA = files(__package__).joinpath("schema.sql").read_text("utf-8")
+TABLES = ("queue_reader", "queue_entries", "queue_receipts")
 _SETUP_LOCK = 0x6761706C65737301
 _OUR_SCHEMA = "Made by Gapless. Remove it with `gapless uninstall`."
+_OUR_FUNCTION = re.compile(r"gapless_([a-z0-9_]*_[0-9a-f]{8})_[0-9]+")
+_FORMAT_1_QUEUE = re.compile(r"queue_([a-z0-9_]*_[0-9a-f]{8})")
 
-_FAMILY = """
-    WITH RECURSIVE family (oid, inherits_triggers) AS (
-        SELECT $1::oid, false
-        UNION
-        SELECT inhrelid, relispartition FROM family JOIN pg_inherits ON inhparent = family.oid
-        JOIN pg_class ON pg_class.oid = inhrelid
-    )
+# Whether a table, and each of its partitions, has a trigger that calls this very function.
+_HAS_TRIGGER = """
+    SELECT bool_and(EXISTS (
+        SELECT FROM pg_trigger JOIN pg_proc AS p ON p.oid = tgfoid
+        WHERE tgrelid = member AND tgname = name AND tgenabled::text = enabled AND prosrc = $4 AND prosecdef
+          AND (relkind <> 'p' OR has_function_privilege(relowner, tgfoid, 'EXECUTE'))
+    ))
+    FROM unnest($1::text[], $2::text[], $3::text[]) AS wanted (on_table, name, enabled)
+    JOIN pg_class AS c ON c.oid = to_regclass(on_table),
+    LATERAL (
+        WITH RECURSIVE family (member) AS (
+            SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member
+        ) SELECT member FROM family
+    ) AS members
 """
 
 
-def queue_name(table: str) -> str:
-    return f"gapless.queue_{capture_name(table)}"
+class MayNotInstallError(GaplessError):
+    def __init__(self, table: str, reason: str) -> None:
+        super().__init__(
+            f"The triggers on table {table!r} are missing or out of date, and this role may not make them: {reason}.",
+            hint="Run `gapless install --role ROLE` as the tables' owner, with CREATE on the database or a schema "
+            '`gapless` of its own. Or do without triggers, with poll = "5m".',
+        )
 
 
-def trigger_names(plan: Plan) -> list[str]:
-    """One for each tap. Its function has the same name."""
-    return [f"gapless_{capture_name(plan.spec.table)}_{n}" for n in range(len(plan.taps))]
+class Found(NamedTuple):
+    """What the schema `gapless` holds, by the catalog, which any role may read."""
 
+    tables: set[str]
+    usable: bool  # whether this role may read and acknowledge the queue
+    marked: bool  # whether it has the policy that a restore makes last
 
-def _function_body(plan: Plan, n: int) -> str:
-    tap, insert = plan.taps[n], f"INSERT INTO {queue_name(plan.spec.table)} (tap, old_key, new_key)"
-    if not plan.layout.key:
-        return f"BEGIN {insert} VALUES ({n}, NULL, NULL); RETURN NULL; END"
-    old, new = (", ".join(f"{row}.{quote(column)}::text" for column in tap.columns) for row in ("OLD", "NEW"))
-    # Sessions cache the key's types with the compiled function, so a change of type must change its text.
-    types = capture_name(" ".join(native(tap.relation).native[column].declared for column in tap.columns))
-    return f"""
-DECLARE  -- {types}
-    was text[];
-    becomes text[];
-BEGIN
-    BEGIN
-        IF TG_OP <> 'INSERT' THEN was := ARRAY[{old}]; END IF;
-        IF TG_OP <> 'DELETE' THEN becomes := ARRAY[{new}]; END IF;
-    EXCEPTION WHEN OTHERS THEN  -- the key was renamed or retyped: queue the whole table, and let the write succeed
-        was := NULL;
-        becomes := NULL;
-    END;
-    {insert} VALUES ({n}, was, becomes);
-    RETURN NULL;
-END"""
+    @classmethod
+    def read(cls, db: Connection) -> "Found":
+        rows = db.execute(
+            """
+            SELECT relname, has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT')
+                AND has_table_privilege(oid, 'DELETE'), EXISTS (SELECT FROM pg_policy WHERE polrelid = c.oid)
+            FROM pg_class AS c WHERE relnamespace = to_regnamespace('gapless') AND relname = ANY ($1::name[])
+            """,
+            ([*TABLES, "queue_tokens"],),
+        ).fetchall()
+        return cls({row[0] for row in rows}, all(row[1] for row in rows), any(row[2] for row in rows))
 
-
-def exists(db: Connection, relation: str) -> bool:
-    [(found,)] = db.execute("SELECT to_regclass($1) IS NOT NULL", (relation,))
-    return bool(found)
+    @property
+    def complete(self) -> bool:
+        return self.tables == set(TABLES) and self.usable
 
 
 def is_sound(db: Connection, plan: Plan) -> bool:
-    """Whether the table, each of its partitions and each parent has its trigger, enabled and up to date."""
-    for n, (tap, name) in enumerate(zip(plan.taps, trigger_names(plan), strict=True)):
+    """Whether the queue is there, and each tapped table has its triggers, enabled and up to date."""
+    for function in triggers.functions(plan):
+        wanted = function.triggers
         [(watched,)] = db.execute(
-            _FAMILY + "SELECT bool_and(EXISTS (SELECT FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid"
-            " WHERE tgrelid = family.oid AND tgname = $2 AND tgenabled = 'A' AND prosrc = $3"
-            " AND has_function_privilege((SELECT relowner FROM pg_class WHERE oid = $1), tgfoid, 'EXECUTE')"
-            ")) FROM family",
-            (native(tap.relation).oid, name, _function_body(plan, n)),
+            _HAS_TRIGGER,
+            ([t.table for t in wanted], [t.name for t in wanted], [t.enabled for t in wanted], function.body),
         )
         if not watched:
             return False
-    return exists(db, queue_name(plan.spec.table)) and exists(db, "gapless.queue_tokens")
+    return Found.read(db).complete
 
 
 @contextmanager
@@ -88,104 +91,105 @@ def changing(db: Connection) -> Iterator[None]:
     with db.transaction():
         db.execute(
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-            "SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL standard_conforming_strings = on;"
-            f"SET LOCAL lock_timeout = '5s'; SELECT pg_advisory_xact_lock({_SETUP_LOCK});"
-            "SET LOCAL lock_timeout = '100ms'"
+            + unhurried(idle_in_transaction_session_timeout="5s", jit="off", lock_timeout="5s")
+            + f"SELECT pg_advisory_xact_lock({_SETUP_LOCK}); SET LOCAL lock_timeout = '100ms'"
         )
         yield
 
 
+def refuse_during_restore(db: Connection) -> None:
+    """A restore drops our objects and makes them again, and fails if we have made any in between."""
+    found = Found.read(db)
+    half_made = not found.marked and "queue_tokens" not in found.tables and bool(found.tables or _installed(db))
+    restorer = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pg_restore'"
+    if half_made or db.execute(restorer).rowcount:
+        raise TryAgainError(
+            "The source seems to be in the middle of a restore, so Gapless leaves it alone.",
+            hint="If none is running, run `gapless install`.",
+        )
+
+
 def another_store() -> ConfigError:
     return ConfigError(
-        "Another Gapless store reads this source's queues, and two would take changes from each other.",
-        hint="Point `store` at that one or, if it is gone for good, run `gapless serve --take-over`.",
+        "Another Gapless store reads this source's queue, and two would take changes from each other.",
+        hint="Point `store` at that one or, if it is gone for good or this source is a copy, "
+        "run `gapless serve --take-over`.",
     )
 
 
-def _make_schema(db: Connection) -> None:
-    """Unless an administrator has made it for us. Then it is theirs, and outlasts `uninstall`."""
-    if db.execute("SELECT FROM pg_namespace WHERE nspname = 'gapless'").rowcount:
-        return
-    try:
-        db.execute(f"CREATE SCHEMA gapless; COMMENT ON SCHEMA gapless IS {literal(_OUR_SCHEMA)}")
-    except psycopg.errors.InsufficientPrivilege:
-        raise ConfigError(
-            "This user may not create the schema `gapless`, which holds the queues.",
-            hint="Grant it CREATE on the database, or run CREATE SCHEMA gapless AUTHORIZATION for it.",
-        ) from None
+def readers(db: Connection) -> set[str]:
+    """The stores that have claimed the queue. A copy that was filled from another database can name two."""
+    found = Found.read(db)
+    if "queue_reader" not in found.tables or not found.usable:
+        return set()
+    rows = db.execute("SELECT id, format FROM gapless.queue_reader").fetchall()
+    require_known_format(max((format_ for _, format_ in rows), default=FORMAT))
+    return {reader for reader, _ in rows if reader}
+
+
+def require_known_format(format_: int) -> None:
+    if format_ > FORMAT:
+        raise ConfigError(f"The source's queue has format {format_}, which is newer than ours.", "Upgrade Gapless.")
 
 
 def claim(db: Connection, store_id: str, *, take_over: bool) -> None:
-    if not exists(db, "gapless.queue_reader"):
-        _make_schema(db)
-        db.execute(files(__package__).joinpath("schema.sql").read_text("utf-8"))
-        db.execute("INSERT INTO gapless.queue_reader VALUES ($1, $2)", (store_id, FORMAT))
-    [(reader, format_)] = db.execute("SELECT id, format FROM gapless.queue_reader")
-    if format_ > FORMAT:
-        raise ConfigError(f"The source's queues have format {format_}, which is newer than ours.", "Upgrade Gapless.")
-    if reader != store_id:
-        if not take_over:
-            raise another_store()
-        db.execute("UPDATE gapless.queue_reader SET id = $1", (store_id,))
-        db.execute("UPDATE gapless.queue_tokens SET token = 0")
+    """Runs no DDL. If there is no queue yet, installing it will claim it."""
+    claimed = readers(db)
+    if claimed - {store_id} and not take_over:
+        raise another_store()
+    found = Found.read(db)
+    if claimed == {store_id} or "queue_reader" not in found.tables or not found.usable:
+        return
+    refuse_during_restore(db)
+    # The new row changes every table's fingerprint. The receipts were another store's.
+    db.execute("DELETE FROM gapless.queue_reader")
+    db.execute("INSERT INTO gapless.queue_reader VALUES ($1, $2)", (store_id, FORMAT if found.complete else 1))
+    for receipts in found.tables & {"queue_receipts", "queue_tokens"}:
+        db.execute(f"DELETE FROM gapless.{receipts}")
 
 
 def install(db: Connection, plan: Plan) -> None:
-    queue = queue_name(plan.spec.table)
-    _drop(db, plan.spec.table)
-    db.execute("INSERT INTO gapless.queue_tokens (name) VALUES ($1) ON CONFLICT DO NOTHING", (plan.spec.table,))
-    # Under a publication FOR ALL TABLES, a table with no primary key cannot be deleted from.
-    # To shorten the file, vacuum would take a lock that blocks writers.
-    db.execute(
-        f"CREATE TABLE {queue} (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, tap smallint NOT NULL,"
-        " old_key text[], new_key text[]) WITH (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0)"
-    )
-    for n, (tap, name) in enumerate(zip(plan.taps, trigger_names(plan), strict=True)):
-        # The table's owner needs EXECUTE to add a partition, which gets a copy of the trigger.
-        [(owner,)] = db.execute(
-            "SELECT relowner::regrole::text FROM pg_class WHERE oid = $1", (native(tap.relation).oid,)
-        )
-        db.execute(
-            f"CREATE FUNCTION gapless.{name}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER"
-            " SET search_path = pg_catalog, pg_temp SET DateStyle = 'ISO, YMD' SET IntervalStyle = 'postgres'"
-            f" SET extra_float_digits = 1 AS {literal(_function_body(plan, n))};"
-            f"REVOKE ALL ON FUNCTION gapless.{name}() FROM PUBLIC;"
-            f"GRANT EXECUTE ON FUNCTION gapless.{name}() TO {owner}"
-        )
-        family = db.execute(
-            _FAMILY + "SELECT oid::regclass::text FROM family WHERE NOT inherits_triggers", (native(tap.relation).oid,)
-        )
-        for (relation,) in family.fetchall():
-            db.execute(
-                f"CREATE TRIGGER {name} AFTER INSERT OR UPDATE OR DELETE ON {relation}"
-                f" FOR EACH ROW EXECUTE FUNCTION gapless.{name}();"
-                f"ALTER TABLE {relation} ENABLE ALWAYS TRIGGER {name}"  # also for session_replication_role = replica
-            )
+    """Call it while `changing`."""
+    table = plan.spec.table
+    if not all(native(tap.relation).owned for tap in plan.taps):
+        raise MayNotInstallError(table, "it does not own every table that needs them")
+    try:
+        db.execute(";".join([SCHEMA, *statements(plan)]))
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise MayNotInstallError(table, str(error.diag.message_primary)) from None
+
+
+def statements(plan: Plan) -> list[str]:
+    """Those that replace a table's capture. They follow SCHEMA."""
+    made = [statement for function in triggers.functions(plan) for statement in triggers.creating(function)]
+    return [triggers.dropping(capture_name(plan.spec.table)), *made]
 
 
 def uninstall(db: Connection, keep: Collection[str]) -> int:
-    if not exists(db, "gapless.queue_tokens"):
-        return 0
-    doomed = [name for (name,) in db.execute("SELECT name FROM gapless.queue_tokens") if name not in keep]
-    for name in doomed:  # each in its own transaction, so that we never hold two tables' locks
+    doomed = _installed(db) - set(map(capture_name, keep))
+    for name in sorted(doomed):  # each in its own transaction, so that we never hold two tables' locks
         with changing(db):
-            _drop(db, name)
-            db.execute("DELETE FROM gapless.queue_tokens WHERE name = $1", (name,))
+            db.execute(triggers.dropping(name))
+    found = Found.read(db)
+    if keep and doomed and found.complete:
+        with changing(db):
+            for table in ("queue_entries", "queue_receipts"):
+                db.execute(f"DELETE FROM gapless.{table} WHERE name <> ALL ($1::text[])", (list(keep),))
     if not keep:
         with changing(db):
-            db.execute("DROP TABLE gapless.queue_tokens, gapless.queue_reader")
-            [(comment,)] = db.execute("SELECT obj_description('gapless'::regnamespace, 'pg_namespace')")
+            for table in sorted(found.tables):
+                db.execute(f"DROP TABLE gapless.{table}")
+            [(comment,)] = db.execute("SELECT obj_description(to_regnamespace('gapless'), 'pg_namespace')")
             if comment == _OUR_SCHEMA:
                 with suppress(psycopg.errors.DependentObjectsStillExist), db.transaction():
                     db.execute("DROP SCHEMA gapless")  # unless someone has put objects of their own in it
     return len(doomed)
 
 
-def _drop(db: Connection, table: str) -> None:
-    functions = db.execute(
-        "SELECT proname FROM pg_proc WHERE pronamespace = 'gapless'::regnamespace AND starts_with(proname, $1)",
-        (f"gapless_{capture_name(table)}_",),
-    )
-    for (name,) in functions.fetchall():
-        db.execute(f"DROP FUNCTION gapless.{quote(name)}() CASCADE")  # with its triggers, wherever they have gone
-    db.execute(f"DROP TABLE IF EXISTS {queue_name(table)}")
+def _installed(db: Connection) -> set[str]:
+    """The `capture_name` of each table that has anything of ours. A schema-only copy has no rows to say so."""
+    functions = db.execute("SELECT proname FROM pg_proc WHERE pronamespace = to_regnamespace('gapless')").fetchall()
+    tables = db.execute("SELECT relname FROM pg_class WHERE relnamespace = to_regnamespace('gapless')").fetchall()
+    matches = [_OUR_FUNCTION.fullmatch(name) for (name,) in functions]
+    matches += [_FORMAT_1_QUEUE.fullmatch(name) for (name,) in tables]
+    return {match[1] for match in matches if match}

@@ -1,17 +1,16 @@
 """What a PostgreSQL database says about its tables."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import NamedTuple
 
 from gapless.config.spec import ColumnType
 from gapless.db import quote
 from gapless.db.postgres import Connection
+from gapless.source.interface import SnapshotOutdatedError
 from gapless.source.plan import Relation
 
-_FINGERPRINT = files(__package__).joinpath("fingerprint.sql").read_text("utf-8")
-
-TYPES: dict[str, ColumnType] = {
+_TYPES: dict[str, ColumnType] = {
     "int2": "integer",
     "int4": "integer",
     "int8": "integer",
@@ -28,19 +27,45 @@ TYPES: dict[str, ColumnType] = {
     "jsonb": "json",
 }
 
-# Follows each column's type down through domains and arrays.
-_COLUMNS = """
-    WITH RECURSIVE resolved (attnum, attname, declared, type, is_array) AS (
-        SELECT attnum, attname, format_type(atttypid, atttypmod), atttypid, false
-        FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+# Follows the type of each of some columns down through domains and arrays.
+_RESOLVED = """
+    WITH RECURSIVE resolved (attnum, attname, declared, type, arrays, path) AS (
+        SELECT attnum, attname, format_type(atttypid, atttypmod), atttypid, 0, ARRAY[atttypid] FROM {}
         UNION ALL
-        SELECT attnum, attname, declared, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
-               is_array OR typtype <> 'd'
-        FROM resolved JOIN pg_type ON oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc
+        SELECT attnum, attname, declared, inside, arrays + (typtype <> 'd')::int, path || inside
+        FROM resolved JOIN pg_type ON oid = type, LATERAL (
+            SELECT CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END
+        ) AS next (inside) WHERE typtype = 'd' OR typinput = 'array_in'::regproc
     )
-    SELECT attname, declared, CASE typnamespace WHEN 'pg_catalog'::regnamespace THEN typname ELSE '' END, is_array
+    SELECT attname, declared, CASE typnamespace WHEN 'pg_catalog'::regnamespace THEN typname ELSE '' END, arrays,
+        (SELECT typname FROM pg_type WHERE oid = path[1]),
+        ARRAY(
+            SELECT DISTINCT nspname::text FROM pg_type AS t JOIN pg_namespace AS n ON n.oid = typnamespace
+            WHERE t.oid = ANY (path) AND nspname <> 'pg_catalog'
+        )
     FROM resolved JOIN pg_type ON oid = type WHERE typtype <> 'd' AND typinput <> 'array_in'::regproc ORDER BY attnum
 """
+_COLUMNS = _RESOLVED.format("pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped")
+_TYPE = _RESOLVED.format("(VALUES (1, '', $1::oid, -1)) AS one (attnum, attname, atttypid, atttypmod)")
+
+_RELATION = """
+    WITH RECURSIVE named (oid) AS (SELECT coalesce(to_regclass($1), to_regclass($2))::oid),
+    below (oid) AS (
+        SELECT inhrelid FROM pg_inherits JOIN named ON inhparent = named.oid
+        UNION SELECT inhrelid FROM pg_inherits JOIN below ON inhparent = below.oid
+    ), members AS (
+        SELECT relkind, relispartition, nspname::text, relname::text
+        FROM pg_class JOIN pg_namespace AS n ON n.oid = relnamespace
+        WHERE pg_class.oid = ANY (ARRAY(SELECT oid FROM below))
+    )
+    SELECT c.oid, nspname, relname, relkind, pg_has_role(relowner, 'USAGE'), pg_is_in_recovery(),
+        EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid), EXISTS (SELECT FROM members WHERE relkind = 'f'),
+        ARRAY(SELECT ARRAY[nspname, relname] FROM members WHERE NOT relispartition ORDER BY 1)
+    FROM named LEFT JOIN pg_class AS c USING (oid) LEFT JOIN pg_namespace AS n ON n.oid = relnamespace
+    WHERE named.oid IS NOT NULL
+"""
+
+_KINDS = {"r": "table", "p": "table", "v": "view", "m": "materialized view", "f": "foreign table"}
 
 _PRIMARY_KEY = """
     SELECT attname FROM pg_constraint, unnest(conkey) WITH ORDINALITY AS key (number, place), pg_attribute
@@ -61,14 +86,32 @@ _REFERENCES = """
 class NativeType(NamedTuple):
     declared: str  # as a cast would name it
     base: str  # of the column or its elements; empty unless it is built in
-    is_array: bool
+    arrays: int  # how many arrays are around its elements: a domain lets one hold another
+    name: str  # with no schema, so the same for every role
+    schemas: Sequence[str]  # that hold it, and so its operators, if it is not built in
+
+    @property
+    def is_array(self) -> bool:
+        return self.arrays > 0
+
+    @property
+    def published(self) -> ColumnType:
+        return "json" if self.is_array else _TYPES.get(self.base, "text")
 
 
 @dataclass(frozen=True)
 class PostgresRelation(Relation):
     oid: int
+    schema: str
     native: dict[str, NativeType]
-    lockable: bool
+    owned: bool  # by this role, or one that it is a member of
+    is_partitioned: bool
+    has_parent: bool  # as a partition, or by inheritance
+    children: list[str]  # the quoted names of the tables that inherit from it, which partitions are not among
+
+    @property
+    def has_relatives(self) -> bool:
+        return self.is_partitioned or self.has_parent or bool(self.children)
 
 
 def names(db: Connection) -> list[str]:
@@ -78,7 +121,7 @@ def names(db: Connection) -> list[str]:
         FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
         WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition
           AND nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'gapless', 'gapless_store')
-          AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+          AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')
           AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
         ORDER BY 1
         """
@@ -87,35 +130,44 @@ def names(db: Connection) -> list[str]:
 
 
 def describe(db: Connection, name: str) -> PostgresRelation | None:
-    found = db.execute(
-        """
-        SELECT c.oid, nspname, relname, relkind, pg_has_role(relowner, 'USAGE')
-        FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
-        WHERE c.oid = coalesce(to_regclass($1), to_regclass($2)) AND relkind IN ('r', 'p', 'v', 'm', 'f')
-        """,
-        (quote(name), quote(*name.split(".", 1))),
-    ).fetchone()
+    found = db.execute(_RELATION, (quote(name), quote(*name.split(".", 1)))).fetchone()
     if not found:
         return None
-    oid, schema, table, kind, owned = found
+    oid, schema, table, kind, owned, standby, has_parent, has_foreign_member, children = found
+    if oid is None:  # names are looked up in the present, and this one was made after our snapshot
+        raise SnapshotOutdatedError(name)
+    if kind not in _KINDS:
+        return None
+    obstacle = None
+    if _KINDS[kind] != "table":
+        obstacle = f"it is a {_KINDS[kind]}"
+    elif has_foreign_member:
+        obstacle = "one of its partitions or children is a foreign table, whose rows change elsewhere"
+    elif standby:
+        obstacle = "the source is a read-only standby"
     native = {column: NativeType(*type_) for column, *type_ in db.execute(_COLUMNS, (oid,))}
     return PostgresRelation(
         sql=quote(schema, table),
-        columns={column: "json" if t.is_array else TYPES.get(t.base, "text") for column, t in native.items()},
+        columns={column: type_.published for column, type_ in native.items()},
         primary_key=[column for (column,) in db.execute(_PRIMARY_KEY, (oid,))],
         references={column: (parent, target) for column, parent, target in db.execute(_REFERENCES, (oid,))},
-        watchable=owned and kind in "rp",
+        watchable=not obstacle,
+        obstacle=obstacle,
         oid=oid,
+        schema=schema,
         native=native,
-        lockable=kind in "rpv",
+        owned=owned,
+        is_partitioned=kind == "p",
+        has_parent=has_parent,
+        children=[quote(*child) for child in children],
     )
+
+
+def type_of(db: Connection, oid: int) -> NativeType:
+    [(_, *described)] = db.execute(_TYPE, (oid,))
+    return NativeType(*described)
 
 
 def native(relation: Relation) -> PostgresRelation:
     assert isinstance(relation, PostgresRelation)
     return relation
-
-
-def fingerprint(db: Connection, relations: list[str], triggers: list[str]) -> str:
-    [(digest,)] = db.execute(_FINGERPRINT, (relations, triggers))
-    return str(digest)

@@ -8,7 +8,7 @@ import psycopg
 from gapless.config.expressions import functions_in
 from gapless.config.spec import Column, ColumnType, Spec
 from gapless.db import quote
-from gapless.db.postgres import Connection
+from gapless.db.postgres import Connection, constant
 from gapless.errors import ConfigError
 from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
@@ -17,23 +17,25 @@ from gapless.source.postgres.catalog import NativeType
 
 _CASTS: dict[ColumnType, str] = {"integer": "bigint", "float": "float8", "decimal": "numeric", "bytes": "bytea"}
 
-# Follows a type down through domains and arrays.
-_TYPE = """
-    WITH RECURSIVE resolved (type, is_array) AS (
-        SELECT $1::oid, false
-        UNION ALL
-        SELECT CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, is_array OR typtype <> 'd'
-        FROM resolved JOIN pg_type ON oid = type WHERE typtype = 'd' OR typinput = 'array_in'::regproc
-    )
-    SELECT format_type($1, NULL), CASE typnamespace WHEN 'pg_catalog'::regnamespace THEN typname ELSE '' END, is_array
-    FROM resolved JOIN pg_type ON oid = type WHERE typtype <> 'd' AND typinput <> 'array_in'::regproc
-"""
-
 
 def plan(db: Connection, spec: Spec) -> Plan:
     made = make_plan(spec, PostgresCatalog(db))
     _refuse_long_names(made.layout.columns)
+    db.execute(finding_operators(made))
     return made
+
+
+def finding_operators(plan: Plan) -> str:
+    """A statement that lets the rest of a transaction compare keys by their own equality.
+
+    With its extension off the search path, a citext would be compared as text, and an ltree not at all.
+    """
+    types = (catalog.native(tap.relation).native[column] for tap in plan.taps for column in tap.columns)
+    schemas = sorted({schema for type_ in types for schema in type_.schemas})
+    if not schemas:
+        return "SELECT"
+    path = f"concat_ws(', ', nullif(current_setting('search_path'), ''), {constant(', '.join(map(quote, schemas)))})"
+    return f"SELECT set_config('search_path', {path}, true)"
 
 
 def _refuse_long_names(columns: Iterable[Column]) -> None:
@@ -82,9 +84,8 @@ class PostgresCatalog:
 
     def _typed(self, relation: Relation, sql: str) -> Scalar:
         oid = self.evaluate(f"SELECT pg_typeof((SELECT {sql} FROM {relation.sql} LIMIT 0))::oid")
-        [(declared, base, is_array)] = self._db.execute(_TYPE, (oid,))
-        type_ = "json" if is_array else catalog.TYPES.get(base, "text")
-        return Scalar(sql, type_, NativeType(declared, base, is_array))
+        native = catalog.type_of(self._db, oid)
+        return Scalar(sql, native.published, native)
 
     def _refuse_unsteady_functions(self, sql: str) -> None:
         """PostgreSQL's own STABLE functions depend only on settings, which we pin. Anyone else's may read a table."""

@@ -8,12 +8,18 @@ from gapless.source.plan import Nested, Plan, Scalar, Value
 from gapless.source.postgres.catalog import NativeType
 
 # Neither the role's nor the database's defaults may change how a value prints, or silently hide rows.
-SETTINGS = """
-    SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'postgres';
-    SET LOCAL extra_float_digits = 1; SET LOCAL standard_conforming_strings = on; SET LOCAL row_security = off;
-    SET LOCAL bytea_output = hex; SET LOCAL jit = off; SET LOCAL cursor_tuple_fraction = 1;
-    SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '30s';
-"""
+SETTINGS = {
+    "TimeZone": "UTC",
+    "DateStyle": "ISO, YMD",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "1",
+    "standard_conforming_strings": "on",
+    "row_security": "off",
+    "bytea_output": "hex",
+    "jit": "off",
+    "cursor_tuple_fraction": "1",
+    "idle_in_transaction_session_timeout": "30s",
+}
 
 _AS_THEY_ARE = {"int2", "int4", "int8", "float4", "float8", "numeric", "bool", "json", "jsonb", "text", "varchar"}
 _AS_THEY_ARE |= {"date", "time", "timestamp", "bpchar"}
@@ -27,7 +33,9 @@ _REWRITTEN = {
 def _value(value: str, type_: NativeType) -> str:
     if type_.base in _AS_THEY_ARE:
         return value
-    if type_.base not in _REWRITTEN:
+    if type_.base == "timestamptz" and type_.is_array:  # of any shape, and arrays of a domain over arrays too
+        return f"replace(to_json({value})::text, '+00:00', 'Z')::json"
+    if type_.base not in _REWRITTEN or type_.arrays > 1:
         # format() prints as psql does, where a cast to text may not (an inet gains its mask).
         text = f"CASE WHEN num_nonnulls({value}) = 1 THEN format('%s', {value}) END"
         return f"({text})::text[]" if type_.is_array and type_.base != "box" else text

@@ -13,11 +13,18 @@ import apsw
 from gapless.config.spec import Layout, Spec
 from gapless.db.sqlite import File, connect, transaction
 from gapless.errors import ConfigError
+from gapless.source.interface import Grant
 from gapless.source.plan import Relation
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
 from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
 
 _CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
+_SCRIPT = """\
+-- Written by `gapless install --sql`. It is safe to run twice.
+-- The file must be in WAL mode, and SQLite cannot switch to that inside a transaction.
+PRAGMA journal_mode = WAL;
+
+"""
 
 
 class SqliteSource:
@@ -59,17 +66,28 @@ class SqliteSource:
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Any number of stores can read a ring."""
 
-    def install(self, spec: Spec, store_id: str) -> None:
+    def is_installed(self, spec: Spec) -> bool:
+        with self._file.connection() as db, transaction(db):
+            return capture.is_sound(db, planning.plan(db, spec))
+
+    def install(self, spec: Spec, store_id: str | None) -> None:
+        if self.is_installed(spec):
+            return
         with self._file.connection() as db:
-            with transaction(db):
-                if capture.is_sound(db, planning.plan(db, spec)):
-                    return
             if db.pragma("journal_mode", "wal") != "wal":  # in any other mode, our reads would block the application
                 raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
             with transaction(db, write=True):
                 if not capture.is_sound(db, plan := planning.plan(db, spec)):
-                    capture.install(db, plan)
+                    db.execute(";".join(capture.statements(db, plan)))
                 self._left_at = db.pragma("schema_version")
+
+    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+        with self._file.connection() as db, transaction(db):
+            statements = [line for spec in specs for line in capture.statements(db, planning.plan(db, spec))]
+        return _SCRIPT + "".join(f"{statement};\n" for statement in statements) if specs else ""
+
+    def grant(self, grant: Grant) -> None:
+        """A file has no roles."""
 
     def uninstall(self, keep: Collection[str] = ()) -> int:
         with self._file.connection() as db:

@@ -72,13 +72,16 @@ def last_entries(db: apsw.Connection, tables: Sequence[str]) -> dict[str, tuple[
         return {}
 
 
-def install(db: apsw.Connection, plan: Plan) -> None:
-    """Call it in a write transaction."""
-    queue = queue_name(plan.spec.table)
-    _drop(db, [name for (name,) in db.execute("SELECT name FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",))])
-    for statement in _objects(db, plan).values():
-        db.execute(statement)
-    db.execute(f"INSERT INTO {queue} (tag) VALUES (random())")  # so that there always is a last entry read
+def statements(db: apsw.Connection, plan: Plan) -> list[str]:
+    """Those that replace a table's capture. Run them in one transaction."""
+    queue, objects = queue_name(plan.spec.table), _objects(db, plan)
+    present = [name for (name,) in db.execute("SELECT name FROM sqlite_schema WHERE name GLOB ?", (f"{queue}_*",))]
+    return [
+        *(f"DROP TRIGGER IF EXISTS {quote(name)}" for name in sorted({*present, *objects} - {queue})),
+        f"DROP TABLE IF EXISTS {queue}",
+        *objects.values(),
+        f"INSERT INTO {queue} (tag) VALUES (random())",  # so that there always is a last entry read
+    ]
 
 
 def uninstall(db: apsw.Connection, keep: Collection[str]) -> int:

@@ -6,7 +6,7 @@ version of SQLite to the next. A subquery for a parent or for children calls bac
 
 import logging
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import islice, starmap
@@ -18,7 +18,7 @@ from msgspec import Raw
 
 from gapless.config.spec import MAX_CHILDREN, Column
 from gapless.config.spelling import spell
-from gapless.source.interface import FIRST_BATCH, Batch, next_batch_size
+from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch
 from gapless.source.plan import Nested, Scalar, Value
 
 log = logging.getLogger("gapless")
@@ -41,7 +41,7 @@ def read(
 ) -> Generator[Batch, None, None]:
     """Render `SELECT values rest`, within a transaction."""
     render = _renderer(tuple(columns))
-    done, size = 0, FIRST_BATCH
+    done = 0
     owner = f"CAST(CAST({owner} AS TEXT) AS BLOB)"  # in the database's own encoding
     if db.pragma("encoding") != "UTF-8":
         owner = f"gapless_utf8({owner})"
@@ -50,16 +50,26 @@ def read(
         cursor = None
         try:
             cursor = db.execute(query, parameters)
-            while rows := list(islice(cursor, size)):
-                bodies = render([row[:-1] for row in rows])
-                done, size = done + len(rows), next_batch_size(bodies)
-                yield Batch(bodies, [row[-1] for row in rows])
+            while (batch := _next_batch(cursor, render)).bodies:
+                done += len(batch.bodies)
+                yield batch
             return
         except UnicodeDecodeError:
             log.warning("Some text in the source is not UTF-8. Its bad bytes are published as U+FFFD.")
         finally:
             if cursor:
                 cursor.close(force=True)
+
+
+def _next_batch(cursor: Iterator[Any], render: Callable[[list[Any]], list[bytes]]) -> Batch:
+    """It takes a few rows at a time, so that a sudden run of huge rows ends the batch."""
+    bodies, owners, size = list[bytes](), list[bytes | None](), 0
+    while size < BATCH_BYTES and len(bodies) < BATCH_ROWS and (rows := list(islice(cursor, 32))):
+        rendered = render([row[:-1] for row in rows])
+        size += sum(map(len, rendered))
+        bodies += rendered
+        owners += [row[-1] for row in rows]
+    return Batch(bodies, owners)
 
 
 def prepare(db: apsw.Connection) -> None:

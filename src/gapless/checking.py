@@ -1,0 +1,56 @@
+"""`gapless check`: whether a configuration fits its source's schema. It only reads, and needs no store."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gapless.access.owners import find_lookalikes
+from gapless.config import Config
+from gapless.config.checks import warnings
+from gapless.config.spec import Spec
+from gapless.errors import GaplessError, TryAgainError
+from gapless.source.interface import Source, require_writable
+
+
+@dataclass
+class Findings:
+    misfits: list[str] = field(default_factory=list)  # each would stop a table, or the server
+    warnings: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting_misfit(self) -> Iterator[None]:
+        """Note a failure, and go on to the next check."""
+        try:
+            yield
+        except TryAgainError:  # the source is locked or out of reach, which says nothing of the fit
+            raise
+        except GaplessError as error:
+            self.misfits.append(str(error))
+
+
+def followed_specs(config: Config) -> list[Spec]:
+    """Everything that a server with this configuration keeps in its store."""
+    return [Spec.of(config, name) for name in config.tables]
+
+
+def writable_columns(config: Config) -> dict[str, list[str]]:
+    feeds = {name: table.watermark for name, table in config.tables.items()}
+    return {name: feed.writable for name, feed in feeds.items() if feed and feed.writable}
+
+
+def check(config: Config, source: Source) -> Findings:
+    source.pulse()  # a source that cannot be opened is one error, and not a misfit of each table
+    found, writable, uncaptured = Findings(warnings=list(warnings(config))), writable_columns(config), []
+    for spec in followed_specs(config):
+        with found.noting_misfit():
+            layout = source.describe(spec)
+            require_writable(source, spec, layout, writable.get(spec.table, []))
+            if not (spec.polled or source.is_installed(spec)):
+                uncaptured.append(spec.table)
+    found.misfits += find_lookalikes(config, source)
+    if uncaptured:
+        found.warnings.append(
+            f"The triggers on {', '.join(map(repr, uncaptured))} are missing or out of date. "
+            "`gapless install` makes them, and so does `gapless serve` unless it has --no-install."
+        )
+    return found

@@ -1,0 +1,152 @@
+"""One PostgreSQL table and its entries in the queue, read inside a snapshot of the source."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+import psycopg
+from msgspec.structs import replace
+
+from gapless.db.pool import Pool
+from gapless.db.postgres import Connection, results, translate, translating
+from gapless.errors import GaplessError, TryAgainError
+from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch
+from gapless.source.plan import Plan
+from gapless.source.postgres import queue, rendering
+from gapless.source.postgres.changes import Changes
+from gapless.source.postgres.lock_watchdog import LockWatchdog
+
+# Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
+_PIECE = 8192
+
+
+class Session(NamedTuple):
+    """The connection that holds a snapshot, and whom it reads for."""
+
+    db: Connection
+    backend: int
+    others: Pool[Connection]  # for what cannot be done inside the snapshot
+    store_id: str
+
+
+class PostgresTableSnapshot:
+    def __init__(self, session: Session, plan: Plan, changes: Changes, release: ExitStack) -> None:
+        self._session = session
+        self._plan = plan
+        self._changes = changes
+        self._release = release
+        self._watchdog: LockWatchdog | None = None
+        self._cursors = count()
+        self._bookmark = changes.bookmark
+        self.layout = plan.layout
+        self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
+
+    @contextmanager
+    def _giving_way(self) -> Iterator[None]:
+        """Wrap each statement that may take long, or that comes after slow work in the store."""
+        if not self._watchdog:
+            db, backend, others, _ = self._session
+            self._watchdog = self._release.enter_context(closing(LockWatchdog(db, backend, others)))
+        try:
+            if not self._watchdog.gave_way:
+                yield
+                return
+        except psycopg.Error as error:
+            if not self._watchdog.gave_way:
+                raise read_error(error) from error
+        raise TryAgainError(f"A pass over {self._plan.spec.table!r} gave way to a statement that needed its table.")
+
+    def _read(self, query: str, first: str = "") -> Iterator[Batch]:
+        """`first` is a statement to run beforehand, in the same round trip."""
+        cursor, size = f"gapless_{next(self._cursors)}", BATCH_BYTES // _PIECE
+        # A full piece means that more of its row follows, if only an empty piece.
+        opening = (
+            f"{first}; DECLARE {cursor} BINARY NO SCROLL CURSOR FOR"
+            f" SELECT substr(body, generate_series(1, length(body) + 1, {_PIECE}), {_PIECE}), owner"
+            f" FROM ({query} OFFSET 0) AS whole_rows (body, owner);"
+        )
+        unfinished: list[bytes] = []
+        while True:
+            with self._giving_way():
+                [rows] = results(self._session.db, f"{opening} FETCH {size} FROM {cursor}")
+            pieces = [row[0] for row in rows]
+            if unfinished or _PIECE in map(len, pieces):
+                batch = _join_pieces(rows, unfinished)
+            else:
+                batch = Batch(pieces, [row[1] for row in rows])
+            if batch.bodies:
+                yield batch
+            if len(rows) < size:
+                return
+            opening, size = "", min(BATCH_ROWS, BATCH_BYTES * len(pieces) // sum(map(len, pieces)))
+
+    def _rows(self) -> str:
+        return rendering.select(self._plan, self.layout.columns, self._plan.owner, self._plan.joined)
+
+    def all_rows(self) -> Iterator[Batch]:
+        self._bookmark = replace(self._bookmark, emptied=queue.START)  # also sweep out what a restore has left
+        return self._read(self._rows(), first="SET LOCAL enable_seqscan = on")
+
+    def queued_rows(self) -> Iterator[Batch]:
+        for n, entries in self._changes.entries.items():
+            for condition in self._plan.changed(n, entries):
+                for batch in self._read(f"{self._rows()} WHERE {condition}"):
+                    yield batch._replace(may_repeat=n > 0)
+
+    def queued_keys(self) -> Iterator[list[bytes]]:
+        plan, queries = self._plan, []
+        for n, entries in self._changes.entries.items():
+            if n == 0:
+                queries.append(rendering.select(plan, plan.layout.key, "NULL", f"{entries} AS t0"))
+            stored_keys = rendering.select(plan, plan.layout.key, "NULL", plan.stored)
+            queries += [f"{stored_keys} WHERE {condition}" for condition in plan.hidden(n, entries)]
+        return (batch.bodies for query in queries for batch in self._read(query))
+
+    def surviving_keys(self, expected: int) -> None:
+        """No row goes without either a trigger or a change of fingerprint."""
+
+    def close(self) -> None:
+        self._release.close()
+
+    def bookmark(self, horizon: int) -> str:
+        token = self._bookmark.token if self._plan.spec.polled else horizon
+        return msgspec.json.encode(replace(self._bookmark, token=token)).decode()
+
+    def acknowledge(self, horizon: int) -> None:
+        """If this is late or lost, the bookmark skips these entries, and the next acknowledgement deletes them."""
+        if self._plan.spec.polled:
+            return
+        bookmark = replace(self._bookmark, token=horizon)
+        with translating("the source"), self._session.others.connection() as db:
+            try:
+                db.execute(queue.acknowledgement(self._plan.spec.table, self._session.store_id, bookmark))
+            except psycopg.Error:
+                with suppress(psycopg.Error):
+                    db.execute("ROLLBACK")
+                raise
+
+
+def _join_pieces(rows: list[tuple[bytes, bytes | None]], unfinished: list[bytes]) -> Batch:
+    """The rows that end among these pieces. The start of one that does not is left in `unfinished`."""
+    bodies, owners = [], []
+    for piece, owner in rows:
+        unfinished.append(piece)
+        if len(piece) < _PIECE:
+            bodies.append(b"".join(unfinished))
+            owners.append(owner)
+            unfinished.clear()
+    return Batch(bodies, owners)
+
+
+def read_error(error: psycopg.Error) -> GaplessError:
+    """Our error for one in reading the application's tables."""
+    ours = translate(error, "the source")
+    if not isinstance(error, psycopg.errors.InsufficientPrivilege):
+        return ours
+    return GaplessError(
+        ours.message,
+        hint="Gapless must see every row: it needs SELECT, which `gapless install --role` grants, "
+        "and BYPASSRLS where row security applies to it.",
+    )
