@@ -6,7 +6,7 @@ import random
 import pytest
 
 from gapless.clock import SECOND
-from gapless.store.model import PAGE_BYTES, Frame, Page, Selection, State, Tally, Version
+from gapless.store.model import PAGE_BYTES, Departure, Frame, Page, Selection, State, Tally, Version
 from support.versions import END, by_key, by_stamp, fill, numbers, stored, version
 
 unpooled = pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)  # for the heavy tests
@@ -210,7 +210,7 @@ def test_departures_are_the_tombstones_and_the_rows_that_fail_the_filters(store,
     fill(store, [version(n, None, f, owner=o, deleted=n in (2, 6)) for n, (f, o) in enumerate(facts, start=1)])
 
     with store.read("birds") as view:
-        assert view.departed(selection, after=0, at=END, limit=9) == [(n, b"k%09d" % n) for n in stamps]
+        assert view.departed(selection, after=0, at=END, limit=9) == [Departure(n, b"k%09d" % n) for n in stamps]
         assert [gone.stamp for gone in view.departed(selection, after=2, at=5, limit=1)] == [
             n for n in stamps if 2 < n <= 5
         ][:1]
