@@ -8,7 +8,7 @@ import msgspec
 import gapless
 from gapless import config
 from gapless.cli.main import app
-from gapless.config.model import Api, Webhooks
+from gapless.config.model import Api, Members, Webhooks
 from support.site import GAPLESS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -60,8 +60,8 @@ def test_version_and_completion_work():
 
 def test_every_setting_and_public_name_is_documented():
     models = (config.Config, config.Table, config.WatermarkFeed, config.PositionFeed, config.Jwt, Api, Webhooks)
-    settings = {field.name for model in models for field in msgspec.structs.fields(model)}
-    sections = {"auth", "tables", "watermark", "position", "api", "webhooks"}
+    settings = {field.name for model in (*models, Members) for field in msgspec.structs.fields(model)}
+    sections = {"auth", "tables", "watermark", "position", "api", "webhooks", "members"}
     assert {name for name in settings if f"`{name}`" not in (DOCS / "configuration.md").read_text()} == sections
     assert all(getattr(gapless, name) and f"`{name}" in (DOCS / "python.md").read_text() for name in gapless.__all__)
 
