@@ -16,6 +16,10 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
+OTHER_TABLE = "reads another table"
+_CLOCK = "reads the clock"
+_NOT_ONE = "is not one expression"
+
 _CLOCK_WORDS = {"current_timestamp", "current_date", "current_time", "localtime", "localtimestamp"}
 _CLOCK_TEXTS = {"now", "today", "tomorrow", "yesterday"}
 _CLOCK_CALLS = {"now", "clock_timestamp", "statement_timestamp", "transaction_timestamp", "timeofday"}
@@ -86,27 +90,39 @@ def columns_in(sql: str, table: str, columns: Iterable[str]) -> list[str]:
 def objection(sql: str) -> str | None:
     """Why an expression could change with no write to its row, or could break out of the query around it."""
     found = tokens(sql)
-    depth = 0
+    openers: list[Token] = []  # what stands before each bracket that is open: a function's name, say
     for place, token in enumerate(found):
         before = found[place - 1] if place else _NOTHING
         after = found[place + 1] if place + 1 < len(found) else _NOTHING
-        depth += token.is_symbol("(") - token.is_symbol(")")
-        if depth < 0 or token.is_symbol(";") or (depth == 0 and token.is_symbol(",") and "[" not in sql):
-            return "is not one expression"
-        if token.kind == "word" and token.value in ("select", "table"):
-            return "reads another table"
-        if token.kind == "word" and token.value == "in" and not after.is_symbol("(") and "position" not in sql.lower():
-            return "reads another table"  # SQLite's `x IN some_table`
-        if token.kind == "word" and token.value in _CLOCK_WORDS:
-            return "reads the clock"
-        if token.kind == "text" and token.value in _CLOCK_TEXTS:
-            is_a_label = before.value in ("=", "==", "<>", "!=", "then", "else") and not after.is_symbol("::")
-            if not is_a_label:
-                return "reads the clock"
-        if token.kind == "word" and after.is_symbol("("):
-            if token.value in _RANDOM_CALLS:
-                return "gives another value each time"
-            needed = _CLOCK_BY_DEFAULT.get(token.value, 0)
-            if token.value in _CLOCK_CALLS or (needed and len(arguments(found, place + 1)) < needed):
-                return "reads the clock"
-    return None if found and depth == 0 else "is not one expression"
+        within = openers[-1].value if openers else ""
+        if token.is_symbol(";") or (token.is_symbol(")") and not openers):
+            return _NOT_ONE
+        if token.is_symbol("("):
+            openers.append(before)
+        elif token.is_symbol(")"):
+            openers.pop()
+        elif token.kind == "text" and token.value in _CLOCK_TEXTS:
+            is_a_label = before.value in ("=", "==", "<>", "!=", "then", "else") or within == "in"
+            if after.is_symbol("::") or not is_a_label:
+                return _CLOCK
+        elif token.kind == "word":
+            # In SQLite, `id IN others` reads the table of that name.
+            names_a_table = token.value == "in" and not after.is_symbol("(") and within != "position"
+            if names_a_table or token.value in ("select", "table"):
+                return OTHER_TABLE
+            if token.value in _CLOCK_WORDS:
+                return _CLOCK
+            if after.is_symbol("(") and (reason := _objection_to_call(found, place)):
+                return reason
+    return None if found and not openers else _NOT_ONE
+
+
+def _objection_to_call(found: list[Token], place: int) -> str | None:
+    name = found[place].value
+    if name in _RANDOM_CALLS:
+        return "gives another value each time"
+    if name in _CLOCK_CALLS or (
+        name in _CLOCK_BY_DEFAULT and len(arguments(found, place + 1)) < _CLOCK_BY_DEFAULT[name]
+    ):
+        return _CLOCK
+    return None

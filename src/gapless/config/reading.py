@@ -4,14 +4,14 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import inspect
 
 from gapless.config.checks import check
 from gapless.config.members import link_members
-from gapless.config.model import DEFAULT_RETENTION, Config, Duration, Field, Table
+from gapless.config.model import DEFAULT_RETENTION, ColumnType, Config, Duration, Field, Table
 from gapless.db import is_postgres
 from gapless.errors import ConfigError, nearest
 
@@ -93,6 +93,8 @@ def _refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...]) -
                 if shape.cls is Table and isinstance(item, dict):
                     hint += f' A table in another schema is written [tables."{section[-1]}.{name}"].'
                 raise ConfigError(f"Unknown setting {name!r}{where}.", hint=hint)
+            if shape.cls is Field and name == "type" and item not in (types := get_args(ColumnType)):
+                raise ConfigError(f"Unknown type {item!r} in [{'.'.join(section)}].", hint=nearest(str(item), types))
             _refuse_unknown(item, known[name], (*section, name))
 
 

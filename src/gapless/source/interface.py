@@ -123,6 +123,9 @@ class Source(Protocol):
     def describe(self, spec: Spec) -> Layout:
         """Check a spec against the database, which is left as it is."""
 
+    def slow_joins(self, spec: Spec) -> list[str]:
+        """A warning for each of a spec's joins that no index serves."""
+
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Become the reader of the queues, where they can have only one."""
 

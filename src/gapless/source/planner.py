@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from gapless.config.expressions import objection
+from gapless.config.expressions import OTHER_TABLE, objection
 from gapless.config.field_checks import bad_field
 from gapless.config.spec import Column, FieldSpec, MisfitError, Spec, lay_out, lay_out_object, spelled
 from gapless.errors import ConfigError, all_of
@@ -79,8 +79,8 @@ def _parent_lives(tree: Tree, node: Node, spec: Spec, foreign_key: str | None) -
             "Configure that table with one, or remove `deleted_with`.",
         )
     deletion = spec.deletions[name]
-    if deletion.when is not None and (reason := objection(deletion.when)) == "reads another table":
-        raise MisfitError(f"the deleted_when of {name!r} {reason}")
+    if deletion.when is not None and objection(deletion.when) == OTHER_TABLE:
+        raise MisfitError(f"the deleted_when of {name!r} {OTHER_TABLE}")
     conditions = filter(None, [parent.condition, _parent_lives(tree, parent, spec, deletion.with_parent)])
     exists = f"EXISTS (SELECT 1 FROM {parent.rows(deletion.when)} WHERE {' AND '.join(conditions)})"
     return f"({node.column(foreign_key).sql} IS NULL OR {exists})"
@@ -150,24 +150,3 @@ def _nested(
     except BadSqlError as error:
         raise MisfitError(f"its children cannot be put in order: {error}", "Name other columns in `order`.") from None
     return Nested(rows, node.condition, members, order, has_ties=not node.relation.primary_key)
-
-
-def slow_joins(plan: Plan, catalog: Catalog) -> list[str]:
-    """A warning for each join that makes the database read a whole table for one change."""
-    warnings = []
-    for route in (route for tap in plan.taps for route in tap.routes):
-        join, before = route[-1], route[-2].relation if len(route) > 1 else plan.table
-        ends = [(join.relation, join.column)]
-        if not plan.spec.polled:  # queued values are followed back the other way
-            ends.append((before, join.from_column))
-        start = f"Table {plan.spec.table!r} joins"
-        for relation, column in ends:
-            if relation.watchable and column not in catalog.indexed(relation):
-                statement = catalog.index_statement(relation, column)
-                warnings.append(f"{start} on {column!r} of {relation.sql}, which has no index. Add one: {statement};")
-        if not join.exact and (join.to_children or not plan.spec.polled):
-            warnings.append(
-                f"{start} {join.from_column!r} of {before.sql} to {join.column!r} of {join.relation.sql}. They differ"
-                " in type or collation, so no index on the foreign key can be used. Declare them alike."
-            )
-    return list(dict.fromkeys(warnings))

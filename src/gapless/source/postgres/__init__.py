@@ -10,6 +10,7 @@ import psycopg
 from gapless.config.spec import Layout, Spec
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, is_idle, translating, unhurried
+from gapless.source.indexes import slow_joins
 from gapless.source.interface import Grant
 from gapless.source.plan import Plan, Relation
 from gapless.source.postgres import capture, catalog, planning, queue, rendering, updating
@@ -65,6 +66,10 @@ class PostgresSource:
 
     def describe(self, spec: Spec) -> Layout:
         return self._plan(spec).layout
+
+    def slow_joins(self, spec: Spec) -> list[str]:
+        with self._reading() as db:
+            return slow_joins(planning.plan(db, spec), planning.PostgresCatalog(db))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         with self._connection() as db, capture.changing(db):
