@@ -52,14 +52,18 @@ def readable_tables(key: ApiKey, config: Config) -> set[str]:
     return {name for name, table in config.tables.items() if may_read(key, name, table)}
 
 
-def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
-    """What is probably a mistake, though the key or the configuration may be about to change."""
+def unknown_grants(key: ApiKey, config: Config) -> Iterator[str]:
     tables = config.tables.values()
     scopes = {READ_ALL} | {scope for table in tables for way in get_args(Way) if (scope := scope_for(table, way))}
     categories = {table.category for table in tables if table.category}
     for kind, given, known in (("scope", key.scopes, scopes), ("category", key.categories, categories)):
         for name in sorted(set(given) - known):
             yield f"No table has the {kind} {name!r}. {nearest(name, sorted(known))}"
+
+
+def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
+    """What is probably a mistake, though the key or the configuration may be about to change."""
+    yield from unknown_grants(key, config)
     if key.expires is not None and key.expires <= now:
         yield f"Key {key.name!r} has expired, so it can read nothing."
     elif not (key.admin or readable_tables(key, config)):

@@ -21,6 +21,19 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def say_what_is_logged() -> None:
+    """For a short command, whose log lines are messages to whoever typed it."""
+    import logging
+
+    class Said(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(f"Warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
+
+    log = logging.getLogger("gapless")
+    log.addHandler(Said())
+    log.setLevel(logging.INFO)
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Aligned columns, never cut or wrapped, so that they can be searched."""
     lines = [[printable(cell) or "-" for cell in row] for row in (header, *rows)]

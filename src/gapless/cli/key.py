@@ -1,6 +1,5 @@
 """`gapless key`."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gapless.cli.common import config_option, print_table, say
+from gapless.cli.common import config_option, print_table, say_what_is_logged
 from gapless.errors import ConfigError, nearest
 
 if TYPE_CHECKING:
@@ -34,11 +33,6 @@ def _changeable_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-class _Said(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(f"Warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
-
-
 @contextmanager
 def _keys(config: Path) -> Iterator["Keys"]:
     """The keys, with their log lines and errors worded for a terminal."""
@@ -46,9 +40,7 @@ def _keys(config: Path) -> Iterator["Keys"]:
     from gapless.access.key_settings import BadSettingError
     from gapless.access.keys import Keys
 
-    log = logging.getLogger("gapless")
-    log.addHandler(_Said())
-    log.setLevel(logging.INFO)
+    say_what_is_logged()
     keys = Keys(config)
     try:
         yield keys

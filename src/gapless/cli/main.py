@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from gapless.cli import demo, init, install, key, load, mirror, serve, status
+from gapless.cli import demo, init, install, key, load, mirror, openapi, serve, status
 from gapless.cli.common import say
 from gapless.errors import ConfigError, GaplessError
 
@@ -33,6 +33,7 @@ class _Commands(click.Group):
         init.init,
         serve.serve,
         key.group,
+        openapi.openapi,
         status.status,
         serve.rescan,
         serve.expire,

@@ -11,6 +11,7 @@ from gapless.api.request.service import Service
 from gapless.api.styles import table_pages, watermark
 from gapless.api.styles.served import Served
 from gapless.config.spec import Layout
+from gapless.store.model import ApiKey
 
 _WAYS: tuple[permissions.Way, ...] = ("tables", "watermark", "position", "patch")
 
@@ -23,8 +24,12 @@ class Offer(NamedTuple):
     layout: Layout | None
 
 
+def ways_for(key: ApiKey, served: Served) -> list[permissions.Way]:
+    return [way for way in _WAYS if not permissions.denial(key, served.name, served.table, way)]
+
+
 async def offers(tables: list[Served], call: Call) -> list[Offer]:
-    ways = {t: [way for way in _WAYS if not permissions.denial(call.key, t.name, t.table, way)] for t in tables}
+    ways = {served: ways_for(call.key, served) for served in tables}
     usable = [served for served in tables if ways[served]]
     await call.service.freshen(served.name for served in usable)
     state = call.service.site.state

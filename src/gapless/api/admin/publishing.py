@@ -1,0 +1,47 @@
+"""The description that `gapless openapi` prints. It needs the source's schema, and neither a store nor a server."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from gapless.access import api_keys, permissions
+from gapless.api.admin.discovery import Offer, ways_for
+from gapless.api.admin.openapi import document
+from gapless.api.admin.schemas import Json
+from gapless.api.styles.served import Served
+from gapless.config import Config
+from gapless.config.checks import check_scopes
+from gapless.errors import ConfigError
+from gapless.source import open_source
+from gapless.store.model import ApiKey
+
+log = logging.getLogger("gapless")
+
+
+def for_customers(config: Config, scopes: Sequence[str], categories: Sequence[str]) -> Json:
+    """With no grants given, it is for a key that is granted all that can be read."""
+    if not (scopes or categories):
+        scopes, categories = [permissions.READ_ALL], [t.category for t in config.tables.values() if t.category]
+    key = ApiKey(id="", name="", scopes=[*scopes], categories=[*categories])
+    check_scopes(key.scopes)
+    for mistake in api_keys.unknown_grants(key, config):
+        raise ConfigError(mistake)
+
+    tables = [Served(config, name) for name in config.tables]
+    granted = [served for served in tables if _ways_of_any_owner(key, served)]
+    key = replace(key, owners={served.table.owner_name: "" for served in granted if served.table.owner_name})
+    offered = []
+    with closing(open_source(config.source)) as source:
+        for served in granted:
+            if ways := ways_for(key, served):
+                offered.append(Offer(served, ways, source.describe(served.spec)))
+            else:
+                log.warning("Table %r is left out: it is not `shared` with keys that have an owner.", served.name)
+    return document(config, key, offered)
+
+
+def _ways_of_any_owner(key: ApiKey, served: Served) -> list[permissions.Way]:
+    owner = served.table.owner_name
+    return ways_for(replace(key, owners={owner: ""} if owner else {}), served)
