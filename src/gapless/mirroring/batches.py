@@ -1,12 +1,12 @@
 """From a page's JSON to columns of values that a destination can take in bulk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import chain
 from operator import iadd
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -24,65 +24,66 @@ Fields = dict[str, list[Any]]  # some rows' values, field by field
 
 @dataclass(frozen=True)
 class Batch:
-    """Some of a page's news, with each key in it at most once."""
+    """One table's part of a page, with each key in it at most once."""
 
     shape: Shape  # wide enough for these values
     values: list[list[Any]]  # of the live rows: a list for each column
     gone: list[list[Any]]  # of the rows to remove: a list for each key column
-    received: int  # rows and deleted keys
 
 
-def read_batches(page: Part, shape: Shape, feed: Feed, naming: Naming, size: int | None) -> Iterator[Batch]:
-    """Batches of `size` rows, until one would change a column: its new kind is judged from all the rest of the page."""
-
-    def read(start: int, stop: int | None = None) -> Batch:
-        return _read_batch(encode(page.rows[start:stop]), () if start else page.deleted, shape, feed, naming)
-
-    start = 0
-    # Other keys have several spellings, such as 1.0 and 1.00, whose news must stay together.
-    if size and all(column.kind in PLAIN for column in shape.key_columns):
-        while start + size < len(page.rows) and (batch := read(start, start + size)).shape == shape:
-            yield batch
-            start += size
-    yield read(start)
+class _Decoded(NamedTuple):
+    size: int  # in rows
+    fields: Fields
+    typed: Collection[str]  # the fields whose values are Python's already. The others' are raw JSON.
 
 
-def _read_batch(rows: bytes, deleted_ids: Sequence[Raw], shape: Shape, feed: Feed, naming: Naming) -> Batch:
-    filters, protocol = dict(feed.recipe.filters), feed.protocol_fields
-    plain = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in filters}
-    if deleted_ids:  # those keys are raw JSON, and will join their column
-        plain = {field: kind for field, kind in plain.items() if field not in shape.key}
-    expected = dict.fromkeys((*shape.by_field, *protocol))
-    try:
-        size, fields = _read_expected(rows, tuple((field, plain.get(field)) for field in expected))
-    except (ValueError, msgspec.DecodeError):
-        plain = {}
-        size, fields = _read_anything(rows, expected)
-        shape = with_fields(shape, (field for field in fields if field not in protocol), naming)
+class _Verdicts(NamedTuple):
+    """Positions in a page."""
 
-    live, gone = _sort_out(fields, size, shape.key, feed.tombstone_field, filters, plain)
+    live: list[int] | None  # None for all
+    gone: list[int]
+
+
+def read_batch(part: Part, shape: Shape, feed: Feed, naming: Naming) -> Batch:
+    page = _decode(part, shape, feed)
+    shape = with_fields(shape, (field for field in page.fields if field not in feed.protocol_fields), naming)
+    live, gone = _sort_out(page, shape.key, feed)
+
     columns, values = {}, []
     for column in shape.columns:
-        kept = fields[column.field] if live is None else [fields[column.field][row] for row in live]
-        if column.field not in plain:
-            column, kept = _fit(column, kept, fields, shape.key)
+        sent = page.fields[column.field]
+        kept = sent if live is None else [sent[row] for row in live]
+        if column.field not in page.typed:
+            column, kept = _fit(column, kept, page.fields, shape.key)
         if column.field in shape.key:
             _require_key(column.field, kept)
         columns[column.field] = column
         values.append(kept)
 
-    deleted = _deleted_keys(deleted_ids, shape.key)
-    removals = {field: [fields[field][row] for row in gone] + deleted[field] for field in shape.key}
-    unread = [field for field in shape.key if field not in plain]
-    if never_held := {row for field in unread for row in _misfits(columns[field], removals[field])}:
+    deleted = _deleted_keys(part.deleted, shape.key)
+    removals = {field: [page.fields[field][row] for row in gone] + deleted[field] for field in shape.key}
+    untyped = [field for field in shape.key if field not in page.typed]
+    if never_held := {row for field in untyped for row in _misfits(columns[field], removals[field])}:
         removals = {
-            field: [v for row, v in enumerate(keys) if row not in never_held] for field, keys in removals.items()
+            field: [value for row, value in enumerate(keys) if row not in never_held]
+            for field, keys in removals.items()
         }
-    for field in unread:
-        columns[field], removals[field] = _fit(columns[field], removals[field], fields, shape.key)
+    for field in untyped:
+        columns[field], removals[field] = _fit(columns[field], removals[field], page.fields, shape.key)
     for field, keys in removals.items():
         _require_key(field, keys)
-    return Batch(Shape(tuple(columns.values()), shape.key), values, list(removals.values()), size + len(deleted_ids))
+    return Batch(Shape(tuple(columns.values()), shape.key), values, list(removals.values()))
+
+
+def _decode(part: Part, shape: Shape, feed: Feed) -> _Decoded:
+    # Filters compare a value's JSON, and deleted keys come as JSON, so those fields stay raw.
+    stay_raw = {field for field, _ in feed.recipe.filters} | set(shape.key if part.deleted else ())
+    kinds = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in stay_raw}
+    rows, expected = encode(part.rows), [*shape.by_field, *feed.protocol_fields]
+    try:
+        return _decode_expected(rows, {field: kinds.get(field) for field in expected})
+    except (ValueError, msgspec.DecodeError):
+        return _decode_anything(rows, expected)
 
 
 def _require_key(field: str, values: list[Any]) -> None:
@@ -113,42 +114,39 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
     return Decoder(list[row])
 
 
-def _read_expected(rows: bytes, kinds: tuple[tuple[str, str | None], ...]) -> tuple[int, Fields]:
-    """The fast way, for rows with no new field and no surprise in a plain column."""
-    structs = _decoder(kinds).decode(rows)
-    flat: list[Any] = reduce(iadd, map(astuple, structs), [])
-    return len(structs), {field: flat[n :: len(kinds)] for n, (field, _) in enumerate(kinds)}
+def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Decoded:
+    """The fast way, for rows with no new field and no surprise in a column of known kind."""
+    structs = _decoder(tuple(kinds.items())).decode(rows)
+    flat: list[Any] = reduce(iadd, map(astuple, structs), [])  # every value, row after row
+    fields = {field: flat[place :: len(kinds)] for place, field in enumerate(kinds)}
+    return _Decoded(len(structs), fields, {field for field, kind in kinds.items() if kind})
 
 
-def _read_anything(rows: bytes, expected: dict[str, None]) -> tuple[int, Fields]:
+def _decode_anything(rows: bytes, expected: list[str]) -> _Decoded:
     try:
         objects = decode(rows, type=list[dict[str, Raw]])
     except (ValueError, msgspec.DecodeError) as error:
         raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
-    names = expected | dict.fromkeys(chain.from_iterable(objects))
-    return len(objects), {field: [row.get(field, NULL) for row in objects] for field in names}
+    names = dict.fromkeys(chain(expected, *objects))
+    return _Decoded(len(objects), {field: [row.get(field, NULL) for row in objects] for field in names}, ())
 
 
-def _sort_out(
-    fields: Fields,
-    size: int,
-    key: tuple[str, ...],
-    tombstone: str | None,
-    filters: dict[str, str],
-    plain: dict[str, str],
-) -> tuple[list[int] | None, list[int]]:
-    """The positions of the rows to keep (None for all) and of those to remove. A key's last row is the one to count."""
-    unwanted: set[int] = set()
-    if tombstone and b"true" in encode(fields[tombstone]):
+def _sort_out(page: _Decoded, key: tuple[str, ...], feed: Feed) -> _Verdicts:
+    """Tombstones and rows that fail a filter are to be removed. If a key comes twice, its last row counts."""
+    size, fields, unwanted = page.size, page.fields, set[int]()
+    if (tombstone := feed.tombstone_field) and b"true" in encode(fields[tombstone]):
         unwanted.update(row for row, flag in enumerate(fields[tombstone]) if bytes(flag) == b"true")
-    for field, wanted in filters.items():
+    for field, wanted in feed.recipe.filters:
         unwanted.update(row for row, value in enumerate(fields.get(field, [NULL] * size)) if _as_text(value) != wanted)
-    parts = [fields[field] if field in plain else list(map(bytes, fields[field])) for field in key]
-    keys = list(zip(*parts, strict=True)) if len(parts) > 1 else parts[0] if parts else range(size)
+
+    parts = [fields[field] if field in page.typed else list(map(bytes, fields[field])) for field in key]
+    keys: Sequence[object] = range(size)  # with no key, each row is its own
+    if parts:
+        keys = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
     if not unwanted and len(set(keys)) == size:
-        return None, []
+        return _Verdicts(None, [])
     last = sorted(dict(zip(keys, range(size), strict=True)).values())
-    return [row for row in last if row not in unwanted], [row for row in last if row in unwanted]
+    return _Verdicts([row for row in last if row not in unwanted], [row for row in last if row in unwanted])
 
 
 def _as_text(value: Raw) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from gapless.errors import TryAgainError
-from gapless.mirroring.batches import read_batches
+from gapless.mirroring.batches import read_batch
 from gapless.mirroring.channels import Channel, Checkpoints, Delivery, Part
 from gapless.mirroring.client import Params
 from gapless.mirroring.columns import Shape
@@ -52,11 +52,10 @@ class Incoming:
         if part.rows or part.deleted:
             self.saw_rows = True
             # Rows that are dropped still shape the columns, so that the next run does not have to widen them again.
-            destination = self.copy.destination
-            for batch in read_batches(part, self.shape, self.copy.feed, destination.naming, destination.batch_rows):
-                self._widen(batch.shape)
-                if self.receiving:
-                    self.stage.add(batch, in_flux=in_flux)
+            batch = read_batch(part, self.shape, self.copy.feed, self.copy.destination.naming)
+            self._widen(batch.shape)
+            if self.receiving:
+                self.stage.add(batch, in_flux=in_flux)
         if self.receiving and part.checkpoint:
             self.checkpoint = part.checkpoint
 

@@ -43,7 +43,6 @@ class Destination(ABC):
     label: str  # for messages
     naming: ClassVar[Naming] = Naming()
     stored_as: ClassVar[Mapping[str, str]] = {}  # kinds that the engine has no type for
-    batch_rows: ClassVar[int | None] = None  # how many rows `insert` takes best, if not a whole page
     replaces_by_key: ClassVar[bool] = False  # `insert` overwrites a row that has the same primary key
     row_ids: ClassVar[Sequence[str]] = ()  # the names of a system column that tells equal rows apart
     updates_in_place: ClassVar[bool] = True  # if not, a changed row is deleted and inserted

@@ -9,9 +9,6 @@ from gapless.mirroring.destinations.base import Destination
 
 
 class FileDestination(Destination):
-    # With no round trip to pay for, so few that their Python objects stay in the processor's cache until written.
-    batch_rows = 500
-
     def __init__(self, path: str) -> None:
         self.label = path
         self._lock: apsw.Connection | None = None
