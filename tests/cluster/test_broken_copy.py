@@ -8,7 +8,7 @@ from gapless.db.postgres import connect, copying
 from gapless.errors import TryAgainError
 from gapless.loading.kinds import Kind, Table
 from gapless.loading.targets import open_target
-from gapless.mirroring.columns import Column, Shape
+from gapless.mirroring.columns import CopyColumn, Shape
 from gapless.mirroring.destinations.postgres import Postgres
 from gapless.store.postgres.database import ConnectionPool, Database
 
@@ -55,7 +55,7 @@ def test_load(url, cut_off):
 
 def test_mirror(url, database, cut_off):
     with closing(Postgres(url)) as copy, pytest.raises(TryAgainError), copy.transaction():
-        copy.insert("birds", Shape((Column("id", "id", "integer"),)), [cut_off(7)])
+        copy.insert("birds", Shape((CopyColumn("id", "id", "integer"),)), [cut_off(7)])
 
     assert database.query("SELECT * FROM birds") == []
 

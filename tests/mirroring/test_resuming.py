@@ -2,7 +2,7 @@
 
 import pytest
 
-from gapless import TryAgainError
+from gapless import GaplessError, TryAgainError
 from gapless.mirroring import transfer
 from support.vendor import Answer
 
@@ -79,3 +79,12 @@ def test_it_starts_afresh_if_what_was_saved_is_no_good(vendor, copy, sync, inter
         [(5,)] if "filters" in options else [(n,) for n in range(1, 10)]
     )
     assert tables(copy) == ["_gapless_mirror", "items"]
+
+
+def test_a_row_that_cannot_be_stored_leaves_nothing_to_go_on_from(vendor, copy, sync):
+    vendor.script += [*[None] * 8, {"data": [{"id": None}], "has_more": False, "watermark": 1}]
+
+    with pytest.raises(GaplessError, match="no value for its key"):
+        sync(copy)
+
+    assert tables(copy) == []

@@ -78,6 +78,10 @@ def _merge(copy: Copy, stage: Stage, shape: Shape) -> Merge:
 
 
 def _differences(copy: Copy, merge: Merge, shape: Shape, *, whole: bool) -> Differences:
+    live = f"s.{STATE} = {LIVE}"
+    if not copy.destination.query(f"SELECT 1 FROM {merge.table} LIMIT 1"):
+        # A planner that takes the table for empty may scan it for each staged row, while the insert makes it grow.
+        return Differences(extra="1 = 0", missing=live)
     if not shape.key:
         return _keyless_differences(copy, merge, shape)
 
@@ -89,7 +93,6 @@ def _differences(copy: Copy, merge: Merge, shape: Shape, *, whole: bool) -> Diff
     else:
         gone = f"SELECT {names(shape.key_columns)} FROM {merge.stage} WHERE {STATE} = {GONE}"
         extra = f"({names(shape.key_columns, 't.')}) IN ({gone})"
-    live = f"s.{STATE} = {LIVE}"
     changed = found.changed and f"{live} AND {found.changed}"
     return replace(found, extra=extra, missing=f"{live} AND {found.missing}", changed=changed)
 

@@ -4,14 +4,14 @@ from functools import cached_property
 from typing import Literal
 
 from gapless.db import quote
-from gapless.mirroring.columns import Column, Shape
+from gapless.mirroring.columns import CopyColumn, Shape
 from gapless.mirroring.destinations.base import Destination
 
 Operation = Literal["added", "changed", "removed"]
 
 _TABLE = "_gapless_changes"
 _LAST_RUN = "_gapless_last_run"  # the user empties the changelog, so it cannot tell which number comes next
-_KEY = Column("key", "key", "json")
+_KEY = CopyColumn("key", "key", "json")
 
 
 def start_changelog(destination: Destination) -> None:

@@ -11,7 +11,7 @@ _DECLARABLE = {"integer", "float", "decimal", "boolean", "text", "bytes", "json"
 STEP, STATE = "_gapless_step", "_gapless_state"  # the stage's own columns
 
 
-class Column(Struct, frozen=True, omit_defaults=True):
+class CopyColumn(Struct, frozen=True, omit_defaults=True):
     field: str  # in a row's JSON
     name: str  # in the destination
     kind: str = "unknown"  # see `values`
@@ -21,15 +21,17 @@ class Column(Struct, frozen=True, omit_defaults=True):
 
 
 class Shape(Struct, frozen=True):
-    columns: tuple[Column, ...] = ()
+    """A table's columns and key."""
+
+    columns: tuple[CopyColumn, ...] = ()
     key: tuple[str, ...] = ()  # fields
 
     @property
-    def by_field(self) -> dict[str, Column]:
+    def by_field(self) -> dict[str, CopyColumn]:
         return {column.field: column for column in self.columns}
 
     @property
-    def key_columns(self) -> list[Column]:
+    def key_columns(self) -> list[CopyColumn]:
         by_field = self.by_field
         return [by_field[field] for field in self.key]
 
@@ -50,7 +52,7 @@ def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:
             stem = field.replace("\0", "_").encode() or b"_"
             suffixes = (f"_{number}" if number > 1 else "" for number in count(1))
             names = (stem[: naming.max_bytes - len(end)].decode(errors="ignore") + end for end in suffixes)
-            columns[field] = Column(field, next(name for name in names if name.lower() not in taken))
+            columns[field] = CopyColumn(field, next(name for name in names if name.lower() not in taken))
             taken.add(columns[field].name.lower())
     return Shape(tuple(columns.values()), shape.key)
 
@@ -58,11 +60,11 @@ def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:
 def with_declared(shape: Shape, declared: Mapping[str, str], stored_as: Mapping[str, str]) -> Shape:
     """Start a column afresh if the server gives it a new type. `stored_as` replaces the kinds that an engine lacks."""
 
-    def updated(column: Column) -> Column:
+    def updated(column: CopyColumn) -> CopyColumn:
         said = declared.get(column.field, "")
         kind = stored_as.get(said, said)
-        return (
-            Column(column.field, column.name, kind, kind) if said in _DECLARABLE and kind != column.declared else column
-        )
+        if said not in _DECLARABLE or kind == column.declared:
+            return column
+        return CopyColumn(column.field, column.name, kind, declared=kind)
 
     return Shape(tuple(map(updated, shape.columns)), shape.key)

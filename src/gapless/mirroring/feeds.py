@@ -121,25 +121,25 @@ class _Route(Struct):
     list_path: str = ""
 
 
-class _Column(Struct):
+class _ListedColumn(Struct):
     name: str
     type: str
 
 
-class _Table(Struct):
+class _ListedTable(Struct):
     name: str
     table_name: str
     ready: bool
     key: tuple[str, ...]
     styles: dict[str, _Route]
     owner: str | None = None
-    columns: tuple[_Column, ...] = ()
+    columns: tuple[_ListedColumn, ...] = ()
     stale_since: str | None = None
 
 
 class _Discovery(Struct):
     server: str
-    tables: list[_Table]
+    tables: list[_ListedTable]
     sync: _Route | None = None
 
 
@@ -173,7 +173,7 @@ def _discover(client: Client, recipe: Recipe) -> list[Feed]:
     return feeds
 
 
-def _discovered_style(root: str, name: str, table: _Table) -> Style:
+def _discovered_style(root: str, name: str, table: _ListedTable) -> Style:
     route = table.styles[name]
     url, limit = root + quote(route.path), min(route.max_limit, _PAGE_ROWS)
     if name == "watermark":

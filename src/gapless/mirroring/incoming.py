@@ -6,11 +6,11 @@ from contextlib import suppress
 from msgspec import Struct
 
 from gapless.errors import TryAgainError
-from gapless.mirroring.batches import read_batch
 from gapless.mirroring.channels import Channel, Checkpoints, Delivery, Part
 from gapless.mirroring.client import Params
 from gapless.mirroring.columns import Shape
 from gapless.mirroring.copies import Copy
+from gapless.mirroring.decoding import decode_rows
 from gapless.mirroring.paging import Pager, RefusedStep
 from gapless.mirroring.staging import Stage
 from gapless.mirroring.styles import Marks
@@ -52,10 +52,10 @@ class Incoming:
         if part.rows or part.deleted:
             self.saw_rows = True
             # Rows that are dropped still shape the columns, so that the next run does not have to widen them again.
-            batch = read_batch(part, self.shape, self.copy.feed, self.copy.destination.naming)
-            self._widen(batch.shape)
+            rows = decode_rows(part, self.shape, self.copy.feed, self.copy.destination.naming)
+            self._widen(rows.shape)
             if self.receiving:
-                self.stage.add(batch, in_flux=in_flux)
+                self.stage.add(rows, in_flux=in_flux)
         if self.receiving and part.checkpoint:
             self.checkpoint = part.checkpoint
 

@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
 from gapless.mirroring.bookkeeping import Record, read_records
 from gapless.mirroring.changelog import start_changelog
-from gapless.mirroring.client import Client
+from gapless.mirroring.client import Client, Refusal
 from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations import open_destination
 from gapless.mirroring.destinations.base import Described, NeededMoreRoom
@@ -17,6 +18,7 @@ from gapless.mirroring.feeds import Feed, Recipe, find_feeds
 from gapless.mirroring.incoming import StaleTables
 from gapless.mirroring.paging import Pager
 from gapless.mirroring.results import Status, TableResult, stale_error
+from gapless.mirroring.resuming import Unfinished
 from gapless.mirroring.transfer import FailedTables, Progress, Transfer
 
 STALE_PAUSES = (0.5, 1.5)  # seconds before each new try, since a table is often behind only for one large write
@@ -118,9 +120,17 @@ class Job:
         else:
             for copy in copies:
                 self._update([copy], results, pauses)
+        self._forget_lost_causes(copies, results)
         self.records |= {copy.name: copy.record for copy in copies if copy.record}
         self.pager.in_hand.clear()
         return list(results.values())
+
+    def _forget_lost_causes(self, copies: list[Copy], results: Results) -> None:
+        """A first copy that met a row which it cannot store would meet it again if it went on, even once mended."""
+        errors = {copy.name: results[copy.name].error for copy in copies if copy.is_new}
+        if lost := [name for name, error in errors.items() if error and not isinstance(error, TryAgainError | Refusal)]:
+            with suppress(GaplessError), self.destination.transaction():
+                Unfinished(self.destination).forget(lost)
 
     def _open_copies(self, plan: Plan, results: Results) -> list[Copy]:
         try:

@@ -49,6 +49,10 @@ class _Saved(Struct):
     bookmark: Bookmark
 
 
+def _stages(saved: _Saved) -> set[str]:
+    return {table.stage.name for table in saved.tables.values() if table.stage.shape}
+
+
 class Unfinished:
     """What earlier attempts saved of some tables. Each method needs a transaction."""
 
@@ -60,24 +64,30 @@ class Unfinished:
     def restore(self, tables: Mapping[str, Incoming]) -> Bookmark | None:
         """Give the tables their saved stages. Those that are then `receiving` go on from the bookmark."""
         bookmark = None
-        for row, saved in self._read(tables).items():
-            stages = {table.stage.name for table in saved.tables.values() if table.stage.shape}
-            existing = self._destination.describe(list(stages)).keys()
-            self._rows.append(row)
-            self._abandoned |= existing
-            if bookmark is None and existing == stages:
+        for saved in self._find(tables):
+            if bookmark is None and _stages(saved) <= self._abandoned:  # the user may have dropped one
                 bookmark = saved.bookmark
                 for name in saved.tables.keys() & tables.keys():
                     self._restore_table(tables[name], saved.tables[name])
         return bookmark
 
-    def _read(self, names: Collection[str]) -> dict[str, _Saved]:
+    def forget(self, names: Collection[str]) -> None:
+        """Let these tables start afresh."""
+        self._find(names)
+        self.finish()
+
+    def _find(self, names: Collection[str]) -> list[_Saved]:
+        """What is saved of any of these tables. All of it goes with the next commit, unless it is restored."""
         found = {}
         if self._destination.has_table(_TABLE):
             for row, text in self._destination.query(f"SELECT name, record FROM {_TABLE}"):
                 with suppress(msgspec.DecodeError):  # another version's, which costs only a fresh start
-                    found[row] = msgspec.json.decode(text, type=_Saved)
-        return {row: saved for row, saved in found.items() if saved.tables.keys() & names}
+                    if (saved := msgspec.json.decode(text, type=_Saved)).tables.keys() & names:
+                        found[row] = saved
+        self._rows = list(found)
+        stages = [stage for saved in found.values() for stage in _stages(saved)]
+        self._abandoned = set(self._destination.describe(stages) if stages else ())
+        return list(found.values())
 
     def _restore_table(self, table: Incoming, saved: _SavedTable) -> None:
         copy = table.copy

@@ -7,12 +7,12 @@ from typing import Any
 from msgspec import Struct
 
 from gapless.db import quote
-from gapless.mirroring.batches import Batch
-from gapless.mirroring.columns import STATE, STEP, Column, Shape
+from gapless.mirroring.columns import STATE, STEP, CopyColumn, Shape
+from gapless.mirroring.decoding import DecodedRows
 from gapless.mirroring.destinations.base import NEW_TABLE, TEMPORARY_STAGE, Destination, names
 
 LIVE, GONE, IN_FLUX = 0, 1, 2  # a staged row's STATE
-_OWN_COLUMNS = (Column(f"\0{STEP}", STEP, "integer"), Column(f"\0{STATE}", STATE, "integer"))
+_OWN_COLUMNS = (CopyColumn(f"\0{STEP}", STEP, "integer"), CopyColumn(f"\0{STATE}", STATE, "integer"))
 
 
 class StageState(Struct):
@@ -42,15 +42,15 @@ class Stage:
             self.destination.query(f"DROP TABLE {self.name}")
         self.state.shape, self.state.steps = None, 0
 
-    def add(self, batch: Batch, *, in_flux: bool = False) -> None:
+    def add(self, rows: DecodedRows, *, in_flux: bool = False) -> None:
         """Keys that are `in_flux` changed during a comparison, and are left out of it."""
         # Removals go first: where keys such as 1.0 and 1.00 are equal to the engine, the live one stays.
-        if batch.gone and batch.gone[0]:
-            self._write(batch.shape, batch.shape.key_columns, batch.gone, IN_FLUX if in_flux else GONE)
-        if batch.values and batch.values[0]:
-            self._write(batch.shape, batch.shape.columns, batch.values, IN_FLUX if in_flux else LIVE)
+        if rows.gone and rows.gone[0]:
+            self._write(rows.shape, rows.shape.key_columns, rows.gone, IN_FLUX if in_flux else GONE)
+        if rows.values and rows.values[0]:
+            self._write(rows.shape, rows.shape.columns, rows.values, IN_FLUX if in_flux else LIVE)
 
-    def _write(self, shape: Shape, columns: Sequence[Column], values: list[list[Any]], state: int) -> None:
+    def _write(self, shape: Shape, columns: Sequence[CopyColumn], values: list[list[Any]], state: int) -> None:
         self._prepare(shape)
         self.state.steps += 1
         own_values = [[self.state.steps] * len(values[0]), [state] * len(values[0])]
@@ -95,7 +95,7 @@ class Stage:
 class KeyedStage(Stage):
     """For a new table in an engine that replaces rows by key as it inserts them. It is the table but for its name."""
 
-    def _write(self, shape: Shape, columns: Sequence[Column], values: list[list[Any]], state: int) -> None:
+    def _write(self, shape: Shape, columns: Sequence[CopyColumn], values: list[list[Any]], state: int) -> None:
         self._prepare(shape)
         self.state.steps += 1
         if state == LIVE:

@@ -1,6 +1,6 @@
 """Which kind of column holds some JSON values exactly, and what they are in Python.
 
-Each reader takes one batch's worth of a column, both as a JSON array and value by value, and raises ValueError if
+Each reader takes one page's worth of a column, both as a JSON array and value by value, and raises ValueError if
 a value does not fit. Most do their work in a few calls into C.
 
     integer, boolean, text, bytes   int, bool, str, bytes
@@ -25,12 +25,13 @@ from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from gapless.mirroring.client import MAX_NESTING
-from gapless.mirroring.columns import Column
+from gapless.mirroring.columns import CopyColumn
 
-# The kinds that msgspec reads exactly by itself.
+# The kinds that msgspec reads exactly by itself, with no check of ours.
 PLAIN: dict[str, Any] = {"integer": Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], "boolean": bool, "text": str}
 NULL = Raw(b"null")
 
+_DIGITS_OF_AN_INTEGER = 19  # of 64 bits
 _NOT_FINITE = re.compile(rb'"(?:NaN|-?Infinity)"')
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 
@@ -50,6 +51,7 @@ def is_float(digits: str) -> bool:
 
 
 def _floats(array: bytes, values: list[Raw]) -> list[Any]:
+    """To check each number is slow, so that is done only if some are long and do not print again as they came."""
     floats = decode(array, type=list[float | Literal["NaN", "Infinity", "-Infinity"] | None])
     short = max(map(len, values)) <= 15 and b"e" not in array and b"E" not in array  # a float keeps any 15 digits
     if not short and encode(floats) != array:
@@ -72,25 +74,26 @@ def _decimals(array: bytes, values: list[Raw]) -> list[Any]:
     return [None if number == "null" else number for number in numbers]
 
 
-def _digits(column: Column, numbers: list[str | None]) -> tuple[int, int]:
+def _digits(column: CopyColumn, numbers: list[str | None]) -> tuple[int, int]:
+    """The most digits before the point and after it, in these numbers and in those that the column holds."""
     text = ",".join(filter(None, numbers))
     whole = max(map(len, re.findall(r"(?<![.\d])\d+", text)), default=0)
     scale = max(map(len, re.findall(r"\.(\d+)", text)), default=0)
     if "N" in text or "I" in text:
         whole = 1000  # no fixed-point type holds NaN or an infinity
-    held = (19, 0) if column.used and column.kind == "integer" else column.digits
+    held = (_DIGITS_OF_AN_INTEGER, 0) if column.used and column.kind == "integer" else column.digits
     return max(whole, held[0]), max(scale, held[1])
 
 
 def _bytes(array: bytes, values: list[Raw]) -> list[Any]:
     blobs = decode(array, type=list[bytes | None])
-    if encode(blobs) != encode(decode(array)):
+    if encode(blobs) != encode(decode(array)):  # the text is not the usual base64 of these bytes, so it would be lost
         raise ValueError
     return blobs
 
 
-def _temporal(kind: Any, endless: bool, array: bytes, values: list[Raw]) -> list[Any]:
-    finite = re.sub(rb'"-?infinity"', b"null", array) if endless else array
+def _temporal(kind: Any, allows_infinity: bool, array: bytes, values: list[Raw]) -> list[Any]:
+    finite = re.sub(rb'"-?infinity"', b"null", array) if allows_infinity else array
     decode(finite, type=list[kind | None])
     if re.search(rb"\.\d{7}|[tz]|[+-](?:1[6-9]|2\d):\d\d\"", finite):  # fine by RFC 3339, but not by the engines
         raise ValueError
@@ -108,6 +111,7 @@ def _json(array: bytes, values: list[Raw]) -> list[Any]:
 
 
 def _scalars(array: bytes, values: list[Raw]) -> list[Any]:
+    # Outside strings, these characters can only belong to an array, an object, true or false.
     if re.search(rb"[][{tf]", _STRING.sub(b"", array)[1:-1]):
         raise ValueError
     return _json(array, values)
@@ -125,6 +129,7 @@ _READERS: dict[str, Callable[[bytes, list[Raw]], list[Any]]] = {
     "any": _scalars,
     "json": _json,
 }
+# The kinds to try, in order: for a column that has held no value, and for one that has. "json" holds anything.
 _FIRST_GUESSES = ("integer", "boolean", "text", "float", "decimal", "any")
 _WIDER = {
     "integer": ("decimal", "any"),
@@ -136,7 +141,7 @@ _WIDER = {
 }
 
 
-def fit(column: Column, values: list[Raw]) -> tuple[Column, list[Any]]:
+def fit(column: CopyColumn, values: list[Raw]) -> tuple[CopyColumn, list[Any]]:
     """The column, widened as little as these values need, and the values. Raises ValueError if none can hold them."""
     if all(map(NULL.__eq__, values)):
         return column, [None] * len(values)

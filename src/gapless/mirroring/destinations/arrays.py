@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.json import encode
 
-from gapless.mirroring.columns import Column
+from gapless.mirroring.columns import CopyColumn
 
 
 class Arrays:
-    def __init__(self, columns: Sequence[Column], types: Iterable[str]) -> None:
+    def __init__(self, columns: Sequence[CopyColumn], types: Iterable[str]) -> None:
         self._columns = columns
         self._types = list(types)
         self._parts: list[list[bytes]] = [[] for _ in columns]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from gapless.db import literal, quote
 from gapless.errors import GaplessError, TryAgainError
-from gapless.mirroring.columns import TEMPORAL, Column, Naming, Shape
+from gapless.mirroring.columns import TEMPORAL, CopyColumn, Naming, Shape
 
 # How the names of stages begin.
 TEMPORARY_STAGE = "_gapless_stage_"
@@ -33,7 +33,7 @@ class Described(NamedTuple):
     columns: Sequence[str]  # if it is ours
 
 
-def names(columns: Sequence[Column], prefix: str = "") -> str:
+def names(columns: Sequence[CopyColumn], prefix: str = "") -> str:
     return ", ".join(prefix + quote(column.name) for column in columns)
 
 
@@ -63,7 +63,7 @@ class Destination(ABC):
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
         """The bulk path. `values` has a list for each of the shape's columns."""
 
-    def remove(self, table: str, key: Sequence[Column], values: Sequence[list[Any]]) -> None:
+    def remove(self, table: str, key: Sequence[CopyColumn], values: Sequence[list[Any]]) -> None:
         """Delete rows by key. Needed only by an engine that `replaces_by_key`."""
         raise NotImplementedError
 
@@ -72,14 +72,14 @@ class Destination(ABC):
         """What stands under each of these names. A name that is free is left out."""
 
     @abstractmethod
-    def as_json(self, column: Column, value: str) -> str:
+    def as_json(self, column: CopyColumn, value: str) -> str:
         """SQL for the text of a value as the server's JSON spells it."""
 
     @abstractmethod
-    def column_type(self, column: Column) -> str: ...
+    def column_type(self, column: CopyColumn) -> str: ...
 
     @abstractmethod
-    def conversion(self, old: Column, new: Column) -> str | None:
+    def conversion(self, old: CopyColumn, new: CopyColumn) -> str | None:
         """SQL that turns a stored value into just what the wider column would have stored, if there is any."""
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Destination(ABC):
     def count(self, source: str) -> int:
         return int(self.query(f"SELECT count(*) FROM {source}")[0][0])
 
-    def compared_as(self, column: Column) -> str:
+    def compared_as(self, column: CopyColumn) -> str:
         """SQL to put after a value, where the engine takes different values for equal."""
         return ""
 
@@ -108,30 +108,33 @@ class Destination(ABC):
         """Give a new table its own name, once it is full."""
         self.query(f"ALTER TABLE {stage} RENAME TO {quote(table)}")
 
-    def readable(self, column: Column, value: str) -> str:
+    def readable(self, column: CopyColumn, value: str) -> str:
         """A value for a report. Drivers fail on dates that Python lacks, such as infinity."""
         return f"CAST({value} AS text)" if column.kind in TEMPORAL else value
 
     def primary_key(self, shape: Shape) -> list[str]:
         return [f"PRIMARY KEY ({names(shape.key_columns)})"] if shape.key else []
 
-    def index_stage(self, stage: str, key: Sequence[Column]) -> None:  # noqa: B027
+    def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:  # noqa: B027
         """Prepare the stage for joins on the key."""
 
     def replace_key(self, table: str, shape: Shape) -> None:  # noqa: B027
         """Give an empty table another primary key."""
 
-    def keeps_values(self, old: Column | None, new: Column) -> bool:
-        return old is None or old == new or not old.used or (new.used and self.conversion(old, new) is not None)
+    def keeps_values(self, old: CopyColumn | None, new: CopyColumn) -> bool:
+        """Whether a column can change from `old` to `new` in place, with no value lost."""
+        if old is None or old == new or not old.used:
+            return True
+        return new.used and self.conversion(old, new) is not None
 
-    def converted(self, old: Column, new: Column) -> str:
+    def converted(self, old: CopyColumn, new: CopyColumn) -> str:
         return (old.used and new.used and self.conversion(old, new)) or "NULL"
 
     def create(self, table: str, shape: Shape) -> None:
         definitions = [self.definition(column) for column in shape.columns]
         self.query(self.creation(table, definitions, shape, temporary=table.startswith(TEMPORARY_STAGE)))
 
-    def definition(self, column: Column) -> str:
+    def definition(self, column: CopyColumn) -> str:
         return f"{quote(column.name)} {self.column_type(column)}".rstrip()
 
     def creation(self, table: str, definitions: list[str], shape: Shape, *, temporary: bool) -> str:
@@ -151,14 +154,14 @@ class Destination(ABC):
             self.replace_key(table, new)
 
     @abstractmethod
-    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None: ...
+    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None: ...
 
-    def alteration(self, table: str, old: Column, new: Column) -> str:
+    def alteration(self, table: str, old: CopyColumn, new: CopyColumn) -> str:
         kind = self.column_type(new)
         using = f"CAST({self.converted(old, new)} AS {kind})"
         return f"ALTER TABLE {quote(table)} ALTER COLUMN {quote(new.name)} TYPE {kind} USING {using}"
 
-    def cannot_widen(self, column: Column, reason: str) -> GaplessError:
+    def cannot_widen(self, column: CopyColumn, reason: str) -> GaplessError:
         return GaplessError(
             f"Field {column.field!r} now needs the type {self.column_type(column)}, but {reason}.",
             hint="Drop what depends on that column, run the mirror, and create it again.",

@@ -1,6 +1,7 @@
 """A copy in DuckDB."""
 
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,7 +13,7 @@ from msgspec.json import encode
 
 from gapless.db import quote
 from gapless.errors import GaplessError, TryAgainError
-from gapless.mirroring.columns import Column, Shape
+from gapless.mirroring.columns import CopyColumn, Shape
 from gapless.mirroring.destinations.arrays import Arrays
 from gapless.mirroring.destinations.base import MARK, Described, NeededMoreRoom, names
 from gapless.mirroring.destinations.file import FileDestination
@@ -55,7 +56,7 @@ class DuckDB(FileDestination):
         self._db: duckdb.DuckDBPyConnection | None = None
         self._settings: list[tuple[Any, ...]] = []
         self._memory = 0
-        self._frugal = True
+        self._limits_memory = True
         self._gathered: dict[tuple[str, Shape], Arrays] = {}
         self._inserter = ThreadPoolExecutor(1, "gapless insert")
         self._inserting: Future[object] | None = None
@@ -87,7 +88,8 @@ class DuckDB(FileDestination):
             try:
                 return duckdb.connect(os.path.abspath(self.label))
             except duckdb.IOException as error:
-                if "lock" not in str(error).lower().replace(self.label.lower(), "").replace("block", ""):
+                said = str(error).lower().replace(self.label.lower(), "")  # the path may hold any word
+                if not re.search(r"\block", said):
                     raise
                 if time.monotonic() > deadline:
                     hint = "DuckDB lets only one process open a file that is being written. Close it there."
@@ -96,7 +98,7 @@ class DuckDB(FileDestination):
 
     def _allow_memory(self, size: int) -> None:
         """Left alone, DuckDB would keep the whole table in memory. Past this limit it spills to disk."""
-        if self._frugal and size > self._memory:
+        if self._limits_memory and size > self._memory:
             self._memory = size
             self.db.execute(f"SET memory_limit = '{size}B'")
 
@@ -115,8 +117,10 @@ class DuckDB(FileDestination):
                     self.db.rollback()
                 raise
         except duckdb.Error as error:
-            if self._frugal and (isinstance(error, duckdb.OutOfMemoryException) or "MiB used)" in str(error)):
-                self._frugal = False
+            # A commit reports the lack of memory under another class, with the same words.
+            out_of_memory = isinstance(error, duckdb.OutOfMemoryException) or "MiB used)" in str(error)
+            if self._limits_memory and out_of_memory:
+                self._limits_memory = False
                 self.release()
                 raise NeededMoreRoom from None
             raise GaplessError(f"Cannot use {self.label}: {_reason(error)}.") from error
@@ -129,7 +133,7 @@ class DuckDB(FileDestination):
         return int(counted[0][0]) if counted else 0
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        """A statement is dear, so rows are gathered first. Only the stage is filled so, and it needs no order."""
+        """Each statement costs much, so rows are gathered first. That can reorder them, which a stage allows."""
         if (arrays := self._gathered.get((table, shape))) is None:
             arrays = self._gathered[table, shape] = Arrays(shape.columns, map(self.column_type, shape.columns))
         arrays.add(values)
@@ -149,7 +153,7 @@ class DuckDB(FileDestination):
         by_name = {name: Described(is_ours, columns) for name, is_ours, columns in found}
         return {table: by_name[table.lower()] for table in tables if table.lower() in by_name}
 
-    def as_json(self, column: Column, value: str) -> str:
+    def as_json(self, column: CopyColumn, value: str) -> str:
         if column.kind == "decimal":
             return f"CAST({value} AS VARCHAR)"
         if column.kind == "bytes":
@@ -161,12 +165,12 @@ class DuckDB(FileDestination):
             value = f"CASE WHEN isfinite({value}) THEN {in_utc} ELSE CAST({value} AS VARCHAR) END"
         return f"CAST(to_json({value}) AS VARCHAR)"
 
-    def column_type(self, column: Column) -> str:
+    def column_type(self, column: CopyColumn) -> str:
         if column.kind == "decimal" and sum(column.digits) <= _MOST_DIGITS:
             return f"DECIMAL({_MOST_DIGITS}, {column.digits[1]})"
         return _TYPES.get(column.kind, "VARCHAR")
 
-    def conversion(self, old: Column, new: Column) -> str | None:
+    def conversion(self, old: CopyColumn, new: CopyColumn) -> str | None:
         was, now = self.column_type(old), self.column_type(new)
         if was == now and (old.kind == new.kind or now == "JSON"):
             return quote(old.name)
@@ -177,7 +181,7 @@ class DuckDB(FileDestination):
     def primary_key(self, shape: Shape) -> list[str]:
         return []  # its index would have to fit in memory, and would keep the key from widening
 
-    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None:
+    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None:
         for old, new in changes:
             try:
                 self.query(self.alteration(table, old, new))

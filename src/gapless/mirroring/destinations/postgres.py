@@ -9,7 +9,7 @@ import psycopg
 
 from gapless.db import postgres, quote, without_secrets
 from gapless.errors import GaplessError
-from gapless.mirroring.columns import Column, Naming, Shape
+from gapless.mirroring.columns import CopyColumn, Naming, Shape
 from gapless.mirroring.destinations.base import MARK, Described, Destination, TooManyTables, names
 
 _TYPES = {
@@ -103,7 +103,7 @@ class Postgres(Destination):
     def describe(self, tables: Sequence[str]) -> dict[str, Described]:
         return {name: Described(*found) for name, *found in self.query(_DESCRIBE, list(tables), MARK)}
 
-    def as_json(self, column: Column, value: str) -> str:
+    def as_json(self, column: CopyColumn, value: str) -> str:
         if column.kind == "bytes":
             value = f"translate(encode({value}, 'base64'), chr(10), '')"
         elif column.kind == "timestamptz":
@@ -116,20 +116,20 @@ class Postgres(Destination):
         super().put_in_place(stage, table, shape)
         self._add_key(table, shape)
 
-    def column_type(self, column: Column) -> str:
+    def column_type(self, column: CopyColumn) -> str:
         return _TYPES.get(column.kind, "text")
 
-    def conversion(self, old: Column, new: Column) -> str | None:
+    def conversion(self, old: CopyColumn, new: CopyColumn) -> str | None:
         if self.column_type(old) == self.column_type(new) or (old.kind, new.kind) == ("integer", "decimal"):
             return quote(old.name)
         if new.kind in ("any", "json") and old.kind in ("integer", "decimal", "boolean", "text"):
             return f"to_jsonb({quote(old.name)})"
         return None
 
-    def compared_as(self, column: Column) -> str:
+    def compared_as(self, column: CopyColumn) -> str:
         return "::text" if column.kind in ("decimal", "any", "json") else ""  # 1.0 equals 1.00, but is not the same
 
-    def index_stage(self, stage: str, key: Sequence[Column]) -> None:
+    def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:
         self.query(f"ANALYZE {stage} ({names(key)})")  # autovacuum never sees a temporary or uncommitted table
 
     def replace_key(self, table: str, shape: Shape) -> None:
@@ -145,7 +145,7 @@ class Postgres(Destination):
         for key in self.primary_key(shape):
             self.query(f"ALTER TABLE {quote(table)} ADD {key}")
 
-    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None:
+    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None:
         for old, new in changes:
             try:
                 self.query(self.alteration(table, old, new))

@@ -9,7 +9,7 @@ import msgspec
 
 from gapless.db import quote, sqlite
 from gapless.errors import GaplessError
-from gapless.mirroring.columns import STEP, TEMPORAL, Column, Shape
+from gapless.mirroring.columns import STEP, TEMPORAL, CopyColumn, Shape
 from gapless.mirroring.destinations.base import MARK, NEW_TABLE, TEMPORARY_STAGE, Described, names
 from gapless.mirroring.destinations.file import FileDestination
 from gapless.mirroring.values import is_float
@@ -71,7 +71,7 @@ class SQLite(FileDestination):
         insert = f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)})"
         sqlite.insert_columns(self.db, insert, list(map(_adapted, shape.columns, values)))
 
-    def remove(self, table: str, key: Sequence[Column], values: Sequence[list[Any]]) -> None:
+    def remove(self, table: str, key: Sequence[CopyColumn], values: Sequence[list[Any]]) -> None:
         matches = " AND ".join(f"{quote(column.name)} = ?" for column in key)
         rows = zip(*map(_adapted, key, values), strict=True)
         self.db.executemany(f"DELETE FROM {quote(table)} WHERE {matches}", rows)
@@ -85,7 +85,7 @@ class SQLite(FileDestination):
             if (is_ours := marked.get(table.encode().lower())) is not None
         }
 
-    def as_json(self, column: Column, value: str) -> str:
+    def as_json(self, column: CopyColumn, value: str) -> str:
         return f"gapless_json('{column.kind}', {value})"
 
     def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
@@ -100,24 +100,24 @@ class SQLite(FileDestination):
     def _columns(self, table: str) -> list[tuple[Any, ...]]:
         return self.query("SELECT name, type, dflt_value, hidden FROM pragma_table_xinfo($1)", table)
 
-    def column_type(self, column: Column) -> str:
+    def column_type(self, column: CopyColumn) -> str:
         return _TYPES.get(column.kind, "")
 
-    def conversion(self, old: Column, new: Column) -> str | None:
+    def conversion(self, old: CopyColumn, new: CopyColumn) -> str | None:
         value = quote(old.name)
         if old.kind == "float" and new.kind in ("decimal", "any"):
             return f"CASE {value} WHEN 9e999 THEN 'Infinity' WHEN -9e999 THEN '-Infinity' ELSE {value} END"
         as_it_is = old.kind in ("integer", "decimal", "text") and new.kind in ("decimal", "any")
         return value if as_it_is or old.kind == new.kind else None
 
-    def index_stage(self, stage: str, key: Sequence[Column]) -> None:
+    def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:
         self.query(f"CREATE INDEX temp.{stage}_key ON {stage} ({names(key)}, {STEP})")
         self.query(f"ANALYZE temp.{stage}")
 
     def replace_key(self, table: str, shape: Shape) -> None:
         self.retype(table, [], shape)
 
-    def retype(self, table: str, changes: Sequence[tuple[Column, Column]], shape: Shape) -> None:
+    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None:
         """SQLite cannot alter a type or a key. Its manual's way is to copy the table and put the copy in its place."""
         changed = {new.name: (self.definition(new), self.converted(old, new)) for old, new in changes}
         columns = []
@@ -146,7 +146,7 @@ class SQLite(FileDestination):
             self._db = None
 
 
-def _adapted(column: Column, values: list[Any]) -> list[Any]:
+def _adapted(column: CopyColumn, values: list[Any]) -> list[Any]:
     if column.kind == "decimal":
         return [value and _number(value) for value in values]
     if column.kind == "any":

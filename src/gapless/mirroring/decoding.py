@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 
 from gapless.errors import GaplessError
 from gapless.mirroring.channels import Part
-from gapless.mirroring.columns import Column, Naming, Shape, with_fields
+from gapless.mirroring.columns import CopyColumn, Naming, Shape, with_fields
 from gapless.mirroring.feeds import Feed
 from gapless.mirroring.values import NULL, PLAIN, fit
 
@@ -23,7 +23,7 @@ Fields = dict[str, list[Any]]  # some rows' values, field by field
 
 
 @dataclass(frozen=True)
-class Batch:
+class DecodedRows:
     """One table's part of a page, with each key in it at most once."""
 
     shape: Shape  # wide enough for these values
@@ -31,7 +31,7 @@ class Batch:
     gone: list[list[Any]]  # of the rows to remove: a list for each key column
 
 
-class _Decoded(NamedTuple):
+class _ByField(NamedTuple):
     size: int  # in rows
     fields: Fields
     typed: Collection[str]  # the fields whose values are Python's already. The others' are raw JSON.
@@ -44,7 +44,7 @@ class _Verdicts(NamedTuple):
     gone: list[int]
 
 
-def read_batch(part: Part, shape: Shape, feed: Feed, naming: Naming) -> Batch:
+def decode_rows(part: Part, shape: Shape, feed: Feed, naming: Naming) -> DecodedRows:
     page = _decode(part, shape, feed)
     shape = with_fields(shape, (field for field in page.fields if field not in feed.protocol_fields), naming)
     live, gone = _sort_out(page, shape.key, feed)
@@ -72,10 +72,10 @@ def read_batch(part: Part, shape: Shape, feed: Feed, naming: Naming) -> Batch:
         columns[field], removals[field] = _fit(columns[field], removals[field], page.fields, shape.key)
     for field, keys in removals.items():
         _require_key(field, keys)
-    return Batch(Shape(tuple(columns.values()), shape.key), values, list(removals.values()))
+    return DecodedRows(Shape(tuple(columns.values()), shape.key), values, list(removals.values()))
 
 
-def _decode(part: Part, shape: Shape, feed: Feed) -> _Decoded:
+def _decode(part: Part, shape: Shape, feed: Feed) -> _ByField:
     # Filters compare a value's JSON, and deleted keys come as JSON, so those fields stay raw.
     stay_raw = {field for field, _ in feed.recipe.filters} | set(shape.key if part.deleted else ())
     kinds = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in stay_raw}
@@ -92,7 +92,7 @@ def _require_key(field: str, values: list[Any]) -> None:
         raise GaplessError(f"A row has no value for its key field {field!r}.", hint)
 
 
-def _misfits(column: Column, keys: list[Raw]) -> list[int]:
+def _misfits(column: CopyColumn, keys: list[Raw]) -> list[int]:
     """The removed keys that the column cannot be holding. One from before a migration must not widen it."""
 
     def fits(values: list[Raw]) -> bool:
@@ -114,24 +114,24 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
     return Decoder(list[row])
 
 
-def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Decoded:
+def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _ByField:
     """The fast way, for rows with no new field and no surprise in a column of known kind."""
     structs = _decoder(tuple(kinds.items())).decode(rows)
     flat: list[Any] = reduce(iadd, map(astuple, structs), [])  # every value, row after row
     fields = {field: flat[place :: len(kinds)] for place, field in enumerate(kinds)}
-    return _Decoded(len(structs), fields, {field for field, kind in kinds.items() if kind})
+    return _ByField(len(structs), fields, {field for field, kind in kinds.items() if kind})
 
 
-def _decode_anything(rows: bytes, expected: list[str]) -> _Decoded:
+def _decode_anything(rows: bytes, expected: list[str]) -> _ByField:
     try:
         objects = decode(rows, type=list[dict[str, Raw]])
     except (ValueError, msgspec.DecodeError) as error:
         raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
     names = dict.fromkeys(chain(expected, *objects))
-    return _Decoded(len(objects), {field: [row.get(field, NULL) for row in objects] for field in names}, ())
+    return _ByField(len(objects), {field: [row.get(field, NULL) for row in objects] for field in names}, ())
 
 
-def _sort_out(page: _Decoded, key: tuple[str, ...], feed: Feed) -> _Verdicts:
+def _sort_out(page: _ByField, key: tuple[str, ...], feed: Feed) -> _Verdicts:
     """Tombstones and rows that fail a filter are to be removed. If a key comes twice, its last row counts."""
     size, fields, unwanted = page.size, page.fields, set[int]()
     if (tombstone := feed.tombstone_field) and b"true" in encode(fields[tombstone]):
@@ -165,7 +165,7 @@ def _deleted_keys(ids: Sequence[Raw], key: tuple[str, ...]) -> Fields:
     return {field: [row[field] for row in rows] for field in key}
 
 
-def _fit(column: Column, values: list[Raw], fields: Fields, key: tuple[str, ...]) -> tuple[Column, list[Any]]:
+def _fit(column: CopyColumn, values: list[Raw], fields: Fields, key: tuple[str, ...]) -> tuple[CopyColumn, list[Any]]:
     try:
         return fit(column, values)
     except ValueError as error:
