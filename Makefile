@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RELEASE := 86b3a35
 
 .PHONY: docs install demo test torture lint constraints bench bench-publish
 
@@ -27,7 +28,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/installed
+bench: .venv-bench/installed .venv-bench/release/installed
 	PYTHONPATH=tests .venv-bench/gapless/bin/python -m bench $(ARGS)
 
 bench-publish: install
@@ -45,6 +46,14 @@ bench-publish: install
 		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-bench/$$name" --channel conda-forge $$name \
 		|| echo "Could not get $$name from conda-forge with micromamba."; done
 	touch $@
+
+# Release 0.1.0, from this repository's history, on today's libraries. A shallow clone does without it.
+.venv-bench/release/installed: constraints.txt | install
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	git archive --prefix=gapless/ --output=$(@D)/gapless.tar.gz $(RELEASE) \
+		&& $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python \
+			--constraint constraints.txt '$(@D)/gapless.tar.gz[all]' \
+		&& touch $@ || echo "Could not install release 0.1.0 from this repository's history."
 
 constraints:
 	$(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \

@@ -20,7 +20,7 @@ class Client:
         self._headers = headers or {}
 
     def request(self, method, path, body=None):
-        headers = {**self._headers, "Content-Type": "application/json"} if body else self._headers
+        headers = self._headers if method == "GET" else {**self._headers, "Content-Type": "application/json"}
         self._connection.request(method, path, body and msgspec.json.encode(body), headers)
         response = self._connection.getresponse()
         content = response.read()
@@ -41,6 +41,15 @@ class Client:
 def target(path, **params):
     query = urlencode({name: value for name, value in params.items() if value is not None})
     return f"{path}?{query}" if query else path
+
+
+def despite_resets(work, tries):
+    """Call `work` until its server does not break the connection, but at most `tries` times."""
+    for _ in range(tries - 1):
+        with suppress(ConnectionError, http.client.IncompleteRead):
+            return work()
+        time.sleep(1)
+    return work()
 
 
 def wait_until_up(port, path):
@@ -67,6 +76,7 @@ class Feed:
     cursor: Callable  # from a page's body to the next cursor, or None
     rows: Callable  # from a decoded page to its rows as tuples
     headers: dict = field(default_factory=dict)
+    tries: int = 1  # a read that is cut off starts again, and its time does not count
 
     def pages(self):
         with closing(Client(self.port, self.headers)) as client:
@@ -80,8 +90,19 @@ class Feed:
         for _ in self.pages():
             pass
 
+    def seconds(self):
+        """How long it takes to fetch every page."""
+
+        def timed():
+            began = time.perf_counter()
+            self.drain()
+            return time.perf_counter() - began
+
+        return despite_resets(timed, self.tries)
+
     def check(self, system, source):
-        rows = [row for body in self.pages() for row in self.rows(msgspec.json.decode(body))]
+        bodies = despite_resets(lambda: list(self.pages()), self.tries)
+        rows = [row for body in bodies for row in self.rows(msgspec.json.decode(body))]
         flights.check(system, sorted(rows), source)
 
 

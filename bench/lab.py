@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from bench import flights
 from support.postgres import Cluster, find_tools
-from support.site import Site
+from support.site import GAPLESS, Site
 
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".venv-bench"
@@ -30,6 +30,13 @@ def program(name, remedy):
     if found := shutil.which(name, path=TOOLS / name / "bin") or shutil.which(name):
         return found
     raise UnavailableError(f"{name} is not installed; {remedy}")
+
+
+def release():
+    """The command that runs release 0.1.0, to give to `Lab.site` or `Lab.gapless`."""
+    if not (TOOLS / "release/installed").exists():
+        raise UnavailableError("release 0.1.0 is not installed; `make bench` needs the repository's whole history")
+    return [str(TOOLS / "release/bin/python"), "-m", "gapless"]
 
 
 class Lab:
@@ -87,9 +94,10 @@ class Lab:
         return {"SQLite": self.sqlite, "PostgreSQL": self.postgres}
 
     @contextmanager
-    def site(self, source, tables=FEED, store="gapless-store"):
+    def site(self, source, tables=FEED, store="gapless-store", command=GAPLESS):
         """Gapless, not yet started. With no `tables`, `gapless init` configures it."""
         with self.folder() as folder, closing(Server(folder, SimpleNamespace(url=str(source)), store)) as server:
+            server.command = command
             if tables:
                 server.configure(tables)
             else:
@@ -98,8 +106,8 @@ class Lab:
             yield server
 
     @contextmanager
-    def gapless(self, source, tables=FEED, store="gapless-store"):
-        with self.site(source, tables, store) as server:
+    def gapless(self, source, tables=FEED, store="gapless-store", command=GAPLESS):
+        with self.site(source, tables, store, command) as server:
             yield server.start()
 
 

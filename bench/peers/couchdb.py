@@ -6,8 +6,10 @@ import time
 from contextlib import closing, contextmanager
 from itertools import islice
 
+import msgspec
+
 from bench import flights
-from bench.client import PAGE, Client, Feed, last_field, target, wait_until_up
+from bench.client import PAGE, Client, Feed, despite_resets, last_field, target, wait_until_up
 from bench.lab import program
 from bench.measuring import running
 from support.postgres import free_port
@@ -31,6 +33,7 @@ admin = {password}
 """
 # A node with no name starts no port mapper, which would listen on every address and outlive the run.
 _ERLANG = "-kernel error_logger silent\n-sasl sasl_error_logger false\n+SDio 16\n+Bd -noinput\n"
+_TRIES = 4
 
 
 class CouchDB:
@@ -38,8 +41,14 @@ class CouchDB:
         self.port = port
         self._admin = {"Authorization": f"Basic {base64.b64encode(f'admin:{password}'.encode()).decode()}"}
 
-    def admin(self):
-        return closing(Client(self.port, self._admin))
+    def admin(self, method, path, body=None):
+        """One request, which must be safe to repeat."""
+
+        def send():
+            with closing(Client(self.port, self._admin)) as client:
+                return client.request(method, path, body)
+
+        return msgspec.json.decode(despite_resets(send, _TRIES))
 
     @property
     def feed(self):
@@ -50,20 +59,21 @@ class CouchDB:
             page=lambda since: target("/flights/_changes", since=since, **options),
             cursor=lambda body: last_field(body, "last_seq") if last_field(body, "pending") else None,
             rows=lambda page: (flights.as_row(change["doc"]) for change in page["results"]),
+            tries=_TRIES,
         )
 
     def fill(self, rows):
         documents = ({"_id": document_id(row[0]), **dict(zip(flights.COLUMNS, row, strict=True))} for row in rows)
-        with self.admin() as admin:
-            admin.request("PUT", "/flights")
-            admin.request("PUT", "/flights/_security", {"members": {"roles": []}})
-            while batch := list(islice(documents, 2000)):
-                admin.request("POST", "/flights/_bulk_docs", {"docs": batch})
-            admin.request("POST", "/flights/_compact", {"": 0})
-            for _ in range(600):
-                time.sleep(1)
-                if not admin.json("/flights")["compact_running"]:
-                    return
+        self.admin("PUT", "/flights")
+        self.admin("PUT", "/flights/_security", {"members": {"roles": []}})
+        while batch := list(islice(documents, 2000)):
+            self.admin("POST", "/flights/_bulk_docs", {"docs": batch})
+        # With no body: CouchDB would not read one, and to close a socket with unread data resets the connection.
+        self.admin("POST", "/flights/_compact")
+        for _ in range(600):
+            time.sleep(1)
+            if not self.admin("GET", "/flights")["compact_running"]:
+                return
 
 
 def document_id(number):

@@ -28,7 +28,7 @@ def run(lab, report):
                 f"From {engine}, `init`, `serve` and `mirror` copied exactly, and again after updates and deletions."
             )
 
-            report.figure(f"Changes captured from {engine}", [_captured(server, source) for _ in range(3)], "/s")
+            report.figure(f"Changes captured from {engine}", [captured(server, source) for _ in range(3)], "/s")
             with polled_gapless(server) as polled:
                 delays = [wake(polled, waiters=1, settle=random.uniform(0.03, 0.06)) for _ in range(100)]
             what = f"From a commit on {engine} to a waiting client"
@@ -48,7 +48,7 @@ def _copy_exactly(server, source):
         flights.check("The mirror", flights.read(dest), source)
 
 
-def _captured(server, source):
+def captured(server, source):
     """Rows a second, from the commit of a large update until the feed shows it. It shows all at once."""
     with closing(Client(server.port, server.headers)) as client, flights.connect(source) as db:
         [(rows,)] = db.execute(f"SELECT count(*) FROM flights WHERE id <= {_BULK}")

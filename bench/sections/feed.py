@@ -2,10 +2,9 @@
 
 import os
 from contextlib import ExitStack
-from functools import partial
 
 from bench.client import watermark_feed
-from bench.measuring import seconds, take_turns
+from bench.measuring import take_turns
 from bench.peers import couchdb, datasette, memory
 
 _WORK = "Read a whole feed"
@@ -18,7 +17,7 @@ def run(lab, report):
         port = stack.enter_context(datasette.serving(lab))
         others = {  # each with its repeats and our goal
             "Datasette, rows as objects": (datasette.table_feed(port), 3, 10),
-            "Datasette, own SQL, rows as arrays": (datasette.query_feed(port), 3, 10),
+            "Datasette, own SQL, rows as arrays": (datasette.query_feed(port), 3, 14),
         }
         with report.unless_unavailable("CouchDB's feed"):
             couch = stack.enter_context(couchdb.serving(lab, lab.rows, shards=os.cpu_count()))
@@ -33,9 +32,7 @@ def run(lab, report):
         for name, (feed, _, _) in feeds.items():
             feed.check(name, lab.flights)  # which also warms it up
         os.sync()
-        times = take_turns(
-            {name: (repeats, partial(seconds, feed.drain)) for name, (feed, repeats, _) in feeds.items()}
-        )
+        times = take_turns({name: (repeats, feed.seconds) for name, (feed, repeats, _) in feeds.items()})
 
     for name, (_, _, goal) in others.items():
         report.compare(_WORK, name, times["Gapless"], times[name], goal)

@@ -1,6 +1,5 @@
 """Loading a CSV file, and what clients then receive of a reload that changes little."""
 
-import sys
 from contextlib import closing
 from functools import partial
 
@@ -12,10 +11,10 @@ from bench.measuring import command, take_turns
 _CHANGED_EVERY = 1000
 
 
-def _gapless(site, file):
+def load_file(site, file):
     # As text, time_hour is stored as it is written, which is what sqlite-utils does.
     options = ("--pk", "id", "--type", "time_hour=text")
-    return command(sys.executable, "-m", "gapless", "load", file, "flights", *options, cwd=site.folder)
+    return command(*site.command, "load", file, "flights", *options, cwd=site.folder)
 
 
 def _sqlite_utils(site, file, *flags):
@@ -39,10 +38,10 @@ def run(lab, report):
                 flights.check(loader.__name__, flights.read(database), lab.flights)
                 return took
 
-        loaders = {_gapless: 3, _sqlite_utils: 1, _sqlite_utils_told: 2}
+        loaders = {load_file: 3, _sqlite_utils: 1, _sqlite_utils_told: 2}
         times = take_turns({loader: (repeats, partial(first_load, loader)) for loader, repeats in loaders.items()})
         for loader, how in {_sqlite_utils: "detecting types too", _sqlite_utils_told: "told the types"}.items():
-            report.compare("Load a CSV file", f"`sqlite-utils insert`, {how}", times[_gapless], times[loader], 4)
+            report.compare("Load a CSV file", f"`sqlite-utils insert`, {how}", times[load_file], times[loader], 4)
         _reload(lab, report, file)
 
 
@@ -53,7 +52,7 @@ def _reload(lab, report, file):
     with lab.sqlite() as source, lab.gapless(source, FEED) as server:
         with closing(Client(server.port, server.headers)) as client:
             before = present(client)
-        _gapless(server, file)
+        load_file(server, file)
 
         def feed(path, cursor_name, **params):
             return Feed(

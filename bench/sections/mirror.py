@@ -1,6 +1,5 @@
 """Making a copy, and running again with nothing new. Every client reads the same Gapless server."""
 
-import sys
 import time
 from functools import partial
 
@@ -8,8 +7,7 @@ from bench import flights
 from bench.lab import PEERS, ROOT
 from bench.measuring import command, take_turns
 
-_CLIENTS = {
-    "Gapless": (sys.executable, "-m", "gapless", "mirror"),
+_PEERS = {
     "dlt": (PEERS / "python", "-P", ROOT / "bench/peers/mirror_with_dlt.py"),
     "script": (PEERS / "python", "-P", ROOT / "bench/peers/mirror_with_script.py"),
 }
@@ -18,7 +16,8 @@ _REPEATS = {"Gapless": 5, "script": 3, "dlt": 2}
 
 def copy(server, dest, client="Gapless", **options):
     dest.parent.mkdir(exist_ok=True)
-    return command(*_CLIENTS[client], server.url, dest, env={"GAPLESS_API_KEY": server.secret}, **options)
+    program = _PEERS.get(client) or (*server.command, "mirror")  # of the server's own version
+    return command(*program, server.url, dest, env={"GAPLESS_API_KEY": server.secret}, **options)
 
 
 def run(lab, report):
@@ -39,7 +38,7 @@ def run(lab, report):
             return times
 
         times = first_copies("copy.db", ("Gapless", "dlt", "script"))
-        report.compare("First mirror into SQLite", "dlt's REST source", times["Gapless"], times["dlt"], 10)
+        report.compare("First mirror into SQLite", "dlt's REST source", times["Gapless"], times["dlt"], 12)
         report.compare("First mirror into SQLite", "a plain script", times["Gapless"], times["script"], 2)
 
         def again(client):

@@ -67,7 +67,7 @@ def _polled_couchdb(lab):
         )
 
 
-def _polls_a_second(server):
+def polls_a_second(server):
     wrk = program("wrk", "`make bench` takes it from conda-forge if micromamba is on PATH")
     headers = [f"--header={name}: {value}" for name, value in server.headers.items()]
     output = command(wrk, "-t1", "-c16", "-d2s", *headers, f"http://127.0.0.1:{server.port}{server.poll()}").output
@@ -98,9 +98,13 @@ def wake(server, waiters=WAITERS, settle=_SETTLE):
         return time.perf_counter() - began
 
 
-def run(lab, report):
+def allow_many_files():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16 * WAITERS), most_files))
+
+
+def run(lab, report):
+    allow_many_files()
     with (
         _polled_couchdb(lab) as theirs,
         lab.sqlite() as source,
@@ -115,5 +119,5 @@ def run(lab, report):
             report.compare(work, "CouchDB", samples["ours"], samples["theirs"], goal, unit)
 
         with report.unless_unavailable("idle polls"):
-            compare("Idle polls", _polls_a_second, 3, "/s")
+            compare("Idle polls", polls_a_second, 3, "/s")
         compare(f"Waking {WAITERS:,} long polls", wake, 1, "s")
