@@ -144,7 +144,7 @@ def test_a_worker_that_loses_its_lock_in_a_shared_store_publishes_nothing(source
     source.execute("CREATE VIEW birds AS SELECT id FROM names, pg_sleep(pause)")
     rig.follow('[tables.birds]\npk = ["id"]\npoll = "1h"')
     source.execute("UPDATE names SET id = 2, pause = 1")
-    slow = threads.submit(rig.sequencer.passes["birds"].run, wait=1, rescan=True)
+    slow = threads.submit(rig.sequencer.passes["birds"].run, wait=1, forced="a test asked for it")
 
     def reading():
         assert source.query(

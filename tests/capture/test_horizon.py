@@ -4,6 +4,7 @@ import pytest
 
 from gapless.clock import DAY, SECOND
 from gapless.errors import GaplessError
+from gapless.sequencer.pruning import prune
 from support.rig import ids, only
 
 pytestmark = only("sqlite")  # none of this depends on the source
@@ -48,7 +49,7 @@ def test_pruning_takes_deletions_up_to_the_floor_and_none_from_under_a_reader(so
     with store.read("birds") as before:
         birds.frozen += DAY
         passes.run(wait=1)
-        passes.prune()
+        prune(birds.sequencer.site, "birds")
         assert before.state.floor < first
         assert len(before.deleted_keys(None, after=0)) == 2
 

@@ -118,7 +118,7 @@ def test_columns_are_added_renamed_retyped_and_dropped_and_the_tool_finds_nothin
     rig.follow()
     if running:
         rig.sequencer.start()
-        rig.sequencer.followers["birds"].listen(1)  # as for a long poll: it looks at the source all the time
+        rig.sequencer.scheduler.listen(1)  # as for a long poll: it looks at the source all the time
     else:
         rig.stop()
 

@@ -171,4 +171,4 @@ def test_a_repeated_key_is_found_however_far_apart_its_rows_are(source, birds):
     source.execute("INSERT INTO birds VALUES (999, 'wren')")
 
     with pytest.raises(GaplessError, match="more than one row"):
-        birds.sequencer.passes["birds"].run(wait=1, rescan=True)
+        birds.sequencer.passes["birds"].run(wait=1, forced="a test asked for it")

@@ -19,6 +19,7 @@ from gapless.clock import DAY, SECOND, system_clock, to_datetime
 from gapless.config import read_config
 from gapless.errors import TryAgainError
 from gapless.sequencer import Sequencer
+from gapless.sequencer.pruning import prune
 from gapless.site import Site
 from gapless.store import open_store
 from support.database import Database
@@ -118,7 +119,7 @@ class Api:
 
     def _prune(self, table):
         try:
-            assert not self.sequencer.passes[table].prune()
+            assert not prune(self.sequencer.site, table)
         except TryAgainError as error:
             raise AssertionError from error
 

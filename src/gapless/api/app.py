@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gapless.api.request.call import STALE_HEADER
 from gapless.api.request.errors import unavailable
 from gapless.api.request.pipeline import Pipeline, new_request_id, route_path
 from gapless.api.request.routes import Routes
@@ -23,7 +24,7 @@ from gapless.site import Site
 
 log = logging.getLogger("gapless")
 
-_EXPOSED = ("ETag", "Retry-After", "X-Request-Id", "X-Snapshot-At", "Date")
+_EXPOSED = ("ETag", "Retry-After", "X-Request-Id", "X-Snapshot-At", STALE_HEADER, "Date")
 _EXPOSED_RATE = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
 
 

@@ -51,8 +51,11 @@ def rescan(tables: Sequence[str], config: Path) -> None:
 
     settings, failures = read_config(config), []
     names = settings.select(tables)
-    with closing(Sequencer(Site(settings))) as sequencer:
+    with closing(Sequencer(Site(settings), serving=False)) as sequencer:
         for name in names:
+            passes = sequencer.passes[name]
+            if passes.spec_for(sequencer.site.state(name)) != passes.spec:
+                say(f"{name}: the file's settings are not those in force. `gapless serve` adopts them as it starts.")
             try:
                 rows, changes = sequencer.rescan(name)
             except GaplessError as error:
@@ -75,7 +78,7 @@ def expire(tables: Sequence[str], config: Path) -> None:
 
     settings = read_config(config)
     names = settings.select(tables)
-    with closing(Sequencer(Site(settings))) as sequencer:
+    with closing(Sequencer(Site(settings), serving=False)) as sequencer:
         for name in names:
             sequencer.passes[name].expire(wait=COMMAND_WAIT)
             print(printable(f"{name}: expired"))

@@ -5,39 +5,39 @@ store holds, doing anything twice is harmless.
 """
 
 import logging
-import threading
+from collections.abc import Collection
 from contextlib import closing, suppress
 
 from gapless.config import Config
-from gapless.config.spec import Layout, require_columns
+from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-from gapless.sequencer.follower import Follower
-from gapless.sequencer.passes import Passes
+from gapless.sequencer import schedule
+from gapless.sequencer.freshness import Instant
+from gapless.sequencer.passes import Adopt, Passes
+from gapless.sequencer.scheduler import Scheduler
 from gapless.sequencer.syncs import EVERYONE
 from gapless.site import Site
-from gapless.source.interface import persistently
+from gapless.source.interface import persistently, require_writable
 from gapless.store.model import State
 
 log = logging.getLogger("gapless")
 
 COMMAND_WAIT = 600.0  # how long a command waits for a running pass to end
-_RESCANS = 3  # at once in a process, which bounds its memory and leaves connections for quick passes
 
 
 class Sequencer:
-    def __init__(self, site: Site, *, take_over: bool = False) -> None:
-        """Takes over the site, and closes it with itself."""
+    def __init__(self, site: Site, *, take_over: bool = False, serving: bool = True) -> None:
+        """Takes over the site, and closes it with itself. Unless it is `serving`, it keeps the settings in force."""
         self.site = site
         config = site.config
         self._take_over = take_over
         # On one machine, to start with a configuration is to mean it. Among many, it may be an old server's restart.
         self._decides = take_over or self.site.store.local
-        rescans = threading.Semaphore(_RESCANS)
+        adopt = Adopt.NEVER if not serving else Adopt.ALWAYS if self._decides else Adopt.IF_NEWER
         self.passes = {
-            table: Passes(config, table, self.site.source, self.site.store, rescans, adopt=self._decides)
-            for table in config.tables
+            name: Passes(site, Spec.of(config, name), table.poll, adopt) for name, table in config.tables.items()
         }
-        self.followers: dict[str, Follower] = {}
+        self.scheduler = Scheduler(site, self.passes.values())
 
     def prepare(self) -> None:
         """Refuse a configuration that does not fit the source; then install or repair capture."""
@@ -82,42 +82,34 @@ class Sequencer:
             return False  # these settings have worked, so it is the table that changed: that must not stop the others
         except GaplessError:  # not there yet, or locked
             return False
-        if spec == passes.spec:
-            self._check_writable(table, layout)
+        if spec == passes.spec and (feed := self.site.config.tables[table].watermark):
+            require_writable(self.site.source, spec, layout, feed.writable)
         return True
-
-    def _check_writable(self, table: str, layout: Layout) -> None:
-        feed = self.site.config.tables[table].watermark
-        require_columns(table, feed.writable if feed else (), (column.name for column in layout.columns))
-        for column in layout.key:
-            if feed and column.name in feed.writable:
-                raise ConfigError(f"Column {column.name!r} of table {table!r} is its key, so it cannot be writable.")
-        if feed and feed.writable:
-            with suppress(TryAgainError):
-                self.site.source.check_writable(self.passes[table].spec, feed.writable)
 
     def rescan(self, table: str) -> tuple[int, int]:
         """Returns how many rows the table has, and how many changes were published meanwhile."""
         before = self.site.state(table)
-        after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, rescan=True))
+        after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, forced=schedule.REQUESTED))
         return after.rows, after.changes - before.changes
 
     def start(self) -> None:
-        for table, passes in self.passes.items():
-            self.followers[table] = Follower(self.site.config, passes, self.site.source, self.site.store)
-            self.followers[table].start()
+        self.scheduler.start()
+
+    def stale_since(self, table: str) -> int | None:
+        """If a table has been behind for a while, the time up to which it is complete."""
+        return self.scheduler.freshness.stale([table], None).get(table) or None
+
+    def instant(self, tables: Collection[str], asked: float | None = None) -> Instant:
+        return self.scheduler.freshness.instant(tables, asked)
 
     def close(self) -> None:
-        for follower in self.followers.values():
-            follower.stop()
-        for follower in self.followers.values():
-            follower.join(timeout=2)
+        self.scheduler.stop()
         self.site.close()
 
 
 def note_load(config: Config, table: str) -> None:
     """A load has committed. That moves `last_sync_at` even if no row changed."""
-    with closing(Sequencer(Site(config))) as sequencer:
+    with closing(Sequencer(Site(config), serving=False)) as sequencer:
         if config.tables[table].poll:
             sequencer.rescan(table)
         sequencer.site.store.syncs.record(table, [EVERYONE])

@@ -8,6 +8,8 @@ from gapless.store.interface import Store
 from gapless.store.model import State
 
 EVERYONE = b"*"
+# Nobody's audience. A time for it says that a cut shows something which was announced before the cut was made.
+NEW_CUT = b"c"
 
 
 def audience(owner: bytes | None) -> bytes:
@@ -19,7 +21,8 @@ def key_audience(key_id: str) -> bytes:
     return b"k" + key_id.encode()
 
 
-def announce(store: Store, table: str, state: State) -> None:
+def announce(store: Store, table: str, state: State) -> bool:
+    """Returns whether there was anything to announce."""
     # If another worker gets in between, look again: an owner told twice of one change would learn when others wrote.
     while max(state.changed, state.renewed) > (recorded := store.syncs.recorded(table)):
         with store.read(table) as view:
@@ -29,4 +32,5 @@ def announce(store: Store, table: str, state: State) -> None:
             else:
                 audiences = [audience(owner) for owner in (None, *view.owners_changed(recorded))]
         if store.syncs.record(table, audiences, (recorded, max(now.changed, now.renewed))):
-            return
+            return True
+    return False

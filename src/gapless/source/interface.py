@@ -74,8 +74,8 @@ class TableSnapshot(Protocol):
     ahead: int  # a horizon that the source has heard of and the store has not: it was restored. Else 0.
 
     @property
-    def whole(self) -> bool | str | None:
-        """Whether only a rescan can tell what has changed. Text says why, and follows "because"."""
+    def whole(self) -> str | None:
+        """If only a rescan can tell what has changed, the reason. It follows "because"."""
 
     def all_rows(self) -> Iterator[Batch]: ...
 

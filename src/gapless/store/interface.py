@@ -1,17 +1,22 @@
 """What every store engine offers. Methods block, are thread-safe, and raise only `GaplessError`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from gapless.errors import TryAgainError
-from gapless.store.model import ApiKey, Departure, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
+from gapless.store.model import ApiKey, Cut, Departure, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
 from gapless.store.owners import OwnersView, StaysWriter
 
 
 class PassRunningError(TryAgainError):
     def __init__(self, table: str) -> None:
         super().__init__(f"Another process is in a pass over table {table!r}.", hint="Try again when it has finished.")
+
+
+class RoundRunningError(TryAgainError):
+    def __init__(self) -> None:
+        super().__init__("Another process is in a round.")
 
 
 class View(Protocol):
@@ -168,6 +173,29 @@ class Syncs(Protocol):
     def after(self, time: int, limit: int) -> list[tuple[str, bytes]]:
         """Tables and audiences with a later time."""
 
+    def tables_after(self, time: int) -> dict[str, int]:
+        """The tables with a later time for any audience, each with its latest."""
+
+
+class CutWriter(Protocol):
+    """The cuts, in the one transaction that may add to them."""
+
+    newer: list[Cut]  # than the one that the caller knew, oldest first
+    lineage: str  # see Writer.lineage
+
+    def add(self, cut: Cut, keep: Collection[int]) -> None:
+        """Record a cut, and forget the earlier ones but for those with these numbers."""
+
+
+class Cuts(Protocol):
+    """The cuts that rounds leave. A crash may lose the last few, and the next round makes up for them."""
+
+    def after(self, number: int) -> list[Cut]:
+        """Oldest first."""
+
+    def lock(self, wait: float, *, after: int) -> AbstractContextManager[CutWriter]:
+        """Take the lock on rounds, or raise RoundRunningError after `wait` seconds. Leaving the block commits."""
+
 
 class Notes(Protocol):
     """Small records that workers leave for `status`, the console and the metrics. Losing them harms no feed."""
@@ -194,6 +222,9 @@ class Store(Protocol):
 
     @property
     def syncs(self) -> Syncs: ...
+
+    @property
+    def cuts(self) -> Cuts: ...
 
     @property
     def notes(self) -> Notes: ...

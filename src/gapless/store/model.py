@@ -30,6 +30,7 @@ class State(Struct, kw_only=True):
     renewed: int = 0  # the horizon of the last pass that every reader must hear of
     clock: int = 0  # what the clock said when the horizon last moved
     rescanned: int = 0  # what it said when the last rescan began
+    rescan_reason: str | None = None  # why that was needed
 
     rows: int = 0
     changes: int = 0  # how many have been published in all
@@ -51,6 +52,15 @@ class State(Struct, kw_only=True):
     def may_overfill(self, limit: int) -> bool:
         """Whether a page of so many rows could pass PAGE_BYTES."""
         return limit * self.widest > PAGE_BYTES
+
+
+class Cut(Struct, kw_only=True, omit_defaults=True):
+    """What a round leaves: read at these horizons, its tables show one instant of the source."""
+
+    number: int
+    time: int  # every write that was committed before this is in it
+    horizons: dict[str, int]
+    rescans: dict[str, str] = {}  # the tables that left the rounds for a rescan, and why
 
 
 class Version(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from gapless.access import permissions
-from gapless.api.request.call import Call
+from gapless.api.request.call import Call, stale_text
 from gapless.api.request.errors import json_response, unavailable
 from gapless.api.request.service import Service
 from gapless.api.styles import table_pages, watermark
@@ -31,7 +31,7 @@ def ways_for(key: ApiKey, served: Served) -> list[permissions.Way]:
 async def offers(tables: list[Served], call: Call) -> list[Offer]:
     ways = {served: ways_for(call.key, served) for served in tables}
     usable = [served for served in tables if ways[served]]
-    await call.service.freshen(served.name for served in usable)
+    await call.freshen([served.name for served in usable], advance=False)
     state = call.service.site.state
     return [Offer(t, ways[t], t.safe_layout(await call.service.lookup(state, t.name))) for t in usable]
 
@@ -47,6 +47,7 @@ async def feeds(tables: list[Served], call: Call) -> Response:
                     "name": served.table.api_name if served.table.category or served.spec.needs_key else served.name,
                     "table_name": served.name,
                     "ready": layout is not None,
+                    "stale_since": stale_text(since) if (since := call.stale.get(served.name)) else None,
                     "owner": None if owner is None else owner.decode(),
                     "key": [column.field for column in layout.key] if layout else [],
                     "columns": [{"name": c.field, "type": c.type} for c in layout.columns] if layout else [],
@@ -79,7 +80,10 @@ def _styles(call: Call, served: Served, ways: list[permissions.Way]) -> dict[str
 
 
 async def health(service: Service) -> Response:
-    if not all(follower.reported for follower in service.sequencer.followers.values()):
+    """200 for as long as this server can answer, since a load balancer must keep one that serves a last good state."""
+    scheduler = service.sequencer.scheduler
+    if scheduler.tables.unreported and not scheduler.failure:
         raise unavailable("Tables are still being read in.")
     await service.lookup(service.store.syncs.latest)
-    return json_response({"status": "ok"})
+    is_stale = scheduler.failure or any(scheduler.freshness.stale(scheduler.tables.all, None).values())
+    return json_response({"status": "stale" if is_stale else "ok"})

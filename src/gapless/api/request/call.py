@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -16,7 +16,11 @@ from gapless.api.request.errors import ApiError
 from gapless.api.request.long_poll import Interest, LongPolls
 from gapless.api.request.query import Query
 from gapless.api.request.service import Service
+from gapless.clock import to_datetime
+from gapless.sequencer.freshness import Instant
 from gapless.store.model import ApiKey
+
+STALE_HEADER = "Gapless-Stale-Since"
 
 # A response, and whether it reports anything.
 Answer = tuple[Response, bool]
@@ -32,6 +36,9 @@ class Call:
     secret: str
     key: ApiKey
     rest: str  # of the path, below a route that takes all under it
+    stale: dict[str, int] = field(default_factory=dict)  # tables that it found behind, and how far each is complete
+    _asked: float | None = None  # what `Service.freshen` last gave
+    _admitted: list[str] = field(default_factory=list)
 
     def query(self, known: Collection[str] = ()) -> Query:
         return Query(self.request.scope["query_string"], known)
@@ -50,28 +57,56 @@ class Call:
             if denial == "ambiguous":
                 reason = f"its {table.owner_name} could mean two things. The operator must name each table's owner"
             raise ApiError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
+        self._admitted.append(name)
         return permissions.owner_of(self.key, table)
 
+    async def freshen(self, tables: Sequence[str], *, advance: bool = True, rescan: bool = False) -> None:
+        """As `Service.freshen`. The answer will say so if a table stays behind."""
+        self._asked = await self.service.freshen(tables, advance=advance, rescan=rescan)
+        self._note_stale(tables)
+
+    def _note_stale(self, tables: Sequence[str]) -> None:
+        """Call it before reading: afterwards, a table may be fresher than what was read."""
+        self.stale = self.service.sequencer.scheduler.freshness.stale(tables, self._asked)
+
+    async def instant(self, tables: Sequence[str]) -> Instant:
+        """Where to read these tables, so that they show one instant of the source. Freshen them first."""
+        instant = await self.service.lookup(self.service.sequencer.instant, tables, self._asked)
+        self.stale = dict.fromkeys(instant.stale, instant.stale_since or 0)
+        return instant
+
+    def stale_headers(self) -> dict[str, str]:
+        if self._asked is None and not self.stale:  # a later page, which waits for no pass
+            self._note_stale(self._admitted)
+        since = min(filter(None, self.stale.values()), default=None)
+        return {STALE_HEADER: stale_text(since)} if since else {}
+
     async def answer(
-        self, tables: Sequence[str], interests: Sequence[Interest], wait: float, read: Callable[[], Awaitable[Answer]]
+        self,
+        tables: Sequence[str],
+        interests: Sequence[Interest],
+        wait: float,
+        read: Callable[[], Awaitable[Answer]],
+        *,
+        advance: bool = True,
     ) -> Response:
         """Read from fresh tables. While that reports nothing, wait for news and read again.
 
         `read` must check access each time, since the key may change meanwhile.
         """
         deadline = time.monotonic() + wait
-        await self.service.freshen(tables)
+        await self.freshen(tables, advance=advance)
         if wait:
             self.log_entry.long_poll = True
             with self.long_polls.register(self.key.id, interests) as news:
-                response = await self._until_reported(news, deadline, read)
+                response = await self._until_reported(tables, news, deadline, read)
             if response:
                 return response
-            await self.service.freshen(tables)
+            await self.freshen(tables, advance=advance)
         return (await read())[0]
 
     async def _until_reported(
-        self, news: asyncio.Event, deadline: float, read: Callable[[], Awaitable[Answer]]
+        self, tables: Sequence[str], news: asyncio.Event, deadline: float, read: Callable[[], Awaitable[Answer]]
     ) -> Response | None:
         leaving = asyncio.create_task(self._until_client_leaves())
         leaving.add_done_callback(lambda _: news.set())
@@ -83,6 +118,7 @@ class Call:
                 before, self.key = self.key, await self.authenticator.identify(self.secret)
                 if news.is_set() or self.key != before:
                     news.clear()
+                    self._note_stale(tables)
                     response, reported = await read()
                     if reported:
                         return response
@@ -97,3 +133,7 @@ class Call:
     async def _until_client_leaves(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
+
+
+def stale_text(time: int) -> str:
+    return to_datetime(time).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

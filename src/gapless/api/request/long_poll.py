@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
 from gapless.errors import GaplessError
+from gapless.sequencer.syncs import NEW_CUT
 
 MAX_WAITING_PER_KEY = 2000  # in one worker
 _MANY = 10_000  # news items past which it is cheaper to wake everyone
@@ -31,19 +32,17 @@ class LongPolls:
             message = f"This key has {MAX_WAITING_PER_KEY} requests waiting already."
             raise ApiError(429, "rate_limited", message, headers={"Retry-After": "1"})
         event = asyncio.Event()
-        followers = [self._service.sequencer.followers[table] for table in {table for table, _ in interests}]
+        scheduler = self._service.sequencer.scheduler
         self._per_key[key_id] += 1
         for interest in interests:
             self._events.setdefault(interest, set()).add(event)
-        for follower in followers:
-            follower.listen(+1)
+        scheduler.listen(+1)
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
             yield event
         finally:
-            for follower in followers:
-                follower.listen(-1)
+            scheduler.listen(-1)
             for interest in interests:
                 self._events[interest].remove(event)
                 if not self._events[interest]:
@@ -53,8 +52,19 @@ class LongPolls:
                 del self._per_key[key_id]
 
     async def _watch(self) -> None:
+        """Our own scheduler says when it has news. Other processes' news is found by looking."""
+        loop, told = asyncio.get_running_loop(), asyncio.Event()
+
+        def tell() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(told.set)
+
+        self._service.sequencer.scheduler.on_news = tell
         while self._per_key:
-            await asyncio.sleep(0.005 if self._service.store.local else 0.02)
+            timer = loop.call_later(0.01 if self._service.store.local else 0.02, told.set)
+            await told.wait()
+            told.clear()
+            timer.cancel()
             with suppress(GaplessError):  # the waiting requests find out for themselves, when they check their keys
                 for interest in await self._news():
                     for event in self._events.get(interest, ()):
@@ -67,4 +77,5 @@ class LongPolls:
             return []
         news = await self._service.lookup(syncs.after, self._heard, _MANY)
         self._heard = latest
-        return news if 0 < len(news) < _MANY else list(self._events)
+        is_for_all = not 0 < len(news) < _MANY or any(audience == NEW_CUT for _, audience in news)
+        return list(self._events) if is_for_all else news

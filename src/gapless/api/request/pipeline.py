@@ -88,7 +88,10 @@ class Pipeline:
             raise not_found()
         _require(method, route.handlers)
         call = Call(self.service, self._authenticator, self.long_polls, request, log_entry, secret, key, rest)
-        return await route.handlers[method](call)
+        try:
+            return await route.handlers[method](call)
+        finally:  # a 404 can come from a stale table too
+            headers |= call.stale_headers()
 
     def _failure(self, error: Exception, request: Request, request_id: str) -> ApiError:
         """The cause goes to the log alone: a database's message can quote hidden columns."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from gapless.api.request.errors import ApiError
 from gapless.api.styles.cursors import Cursors
 from gapless.api.styles.prefetch import Prefetcher
 from gapless.sequencer import Sequencer
+from gapless.sequencer.requests import PATIENCE
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
 from gapless.webhooks.sender import Sender
@@ -19,6 +21,12 @@ from gapless.webhooks.sender import Sender
 T = TypeVar("T")
 
 log = logging.getLogger("gapless")
+
+
+class _Fresh(NamedTuple):
+    tables: tuple[str, ...]
+    advance: bool
+    rescan: bool
 
 
 class _Poll(NamedTuple):
@@ -92,17 +100,21 @@ class Service:
                     return read(view)
         return await self.read(table, read)
 
-    def freshen(self, tables: Iterable[str], *, rescan: bool = False) -> Awaitable[None]:
-        """Wait until the store has every write committed so far, or those tables' passes have had their time."""
-        return self._passes.join((tuple(tables), rescan), None)
+    def freshen(self, tables: Iterable[str], *, advance: bool = True, rescan: bool = False) -> Awaitable[float]:
+        """Wait until the store has every write committed so far, or those tables' passes have had their time.
 
-    async def _freshen_together(self, wanted: tuple[tuple[str, ...], bool], callers: list[None]) -> list[None]:
-        tables, rescan = wanted
-        requests = [request for table in tables if (request := self.sequencer.followers[table].request(rescan=rescan))]
-        if requests:
-            passes = [asyncio.wrap_future(future) for future, _ in requests]
-            await asyncio.wait(passes, timeout=max(patience for _, patience in requests))
-        return callers
+        To `advance` is to bring their horizons into the present second too, which costs a commit for each idle table.
+        The result is what `Freshness` needs to judge whether the wait succeeded.
+        """
+        return self._passes.join(_Fresh(tuple(tables), advance, rescan), None)
+
+    async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[float]:
+        scheduler, asked = self.sequencer.scheduler, time.monotonic()
+        if not wanted.rescan and scheduler.is_settled(wanted.tables, advance=wanted.advance):
+            asked = 0
+        elif done := scheduler.request(wanted.tables, asked, advance=wanted.advance, rescan=wanted.rescan):
+            await asyncio.wait([asyncio.wrap_future(done)], timeout=2 * PATIENCE)
+        return [asked] * len(callers)
 
     def close(self) -> None:
         self.prefetcher.close()

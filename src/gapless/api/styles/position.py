@@ -90,7 +90,7 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
         except BadSealError:
             raise bad_parameter("cursor", "Not a next_cursor of this list. Start again without one.") from None
     else:
-        await call.service.freshen([served.name])
+        await call.freshen([served.name])
 
     def read(view: View) -> Response:
         served.layout(view.state)

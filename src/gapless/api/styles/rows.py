@@ -49,7 +49,7 @@ def id_text(served: Served, view: View, owner: bytes | None, key: bytes) -> str:
 
 
 async def _live(served: Served, call: Call, owner: bytes | None) -> tuple[Version, State]:
-    await call.service.freshen([served.name])
+    await call.freshen([served.name])
     version, state = await call.service.read(served.name, lambda v: (find(served, v, owner, call.rest), v.state))
     if version.deleted:
         raise _missing()
@@ -94,7 +94,7 @@ async def patch_row(served: Served, call: Call) -> Response:
     if written is None:
         raise _missing()
 
-    await service.freshen([served.name], rescan=served.spec.polled)
+    await call.freshen([served.name], rescan=served.spec.polled)
     if not permissions.may_read(call.key, served.name, served.table):
         shown = {*document, *(column.field for column in layout.key)}
         return json_response({field: value for field, value in split_fields(written).items() if field in shown})

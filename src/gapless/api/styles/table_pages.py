@@ -54,7 +54,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         except BadSealError:
             raise ApiError(400, "invalid_request", "Invalid cursor for this table and query.") from None
     else:
-        await service.freshen([served.name])
+        await call.freshen([served.name])
         if raw:  # before the rows: the time shown may be older than they are, but never newer
             synced = (await sync_times(call, [served.name])).get(served.name, 0)
 

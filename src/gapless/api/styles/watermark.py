@@ -46,7 +46,7 @@ async def _classic(served: Served, call: Call, owner: bytes | None, query: Query
         return _envelope(page, {"next_cursor": cursor}, None if after else as_of(view.state))
 
     if "starting_after" not in query:
-        await call.service.freshen([served.name])
+        await call.freshen([served.name])
     return await call.service.read(served.name, read)
 
 

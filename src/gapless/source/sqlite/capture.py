@@ -5,6 +5,7 @@ is no longer there with its tag, the ring has overflowed or the file was restore
 """
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 import apsw
 
@@ -15,6 +16,7 @@ from gapless.source.sqlite import catalog, evictions, join_triggers
 
 RING = 65536
 _TRIM_EVERY = 1024  # trimming on each write would dirty one more page in each of the application's commits
+_QUEUES_AT_ONCE = 50  # in one statement. A longer one would be compiled anew each time, since apsw would not cache it.
 
 
 def queue_name(table: str) -> str:
@@ -63,13 +65,21 @@ def last_entries(db: apsw.Connection, tables: Sequence[str]) -> dict[str, tuple[
     """The number and tag of the last entry in each table's queue. Nothing, if the queues cannot be trusted."""
     if not tables or db.pragma("journal_mode") != "wal":
         return {}
-    # VALUES takes any number of rows, where UNION ALL stops at 500.
-    last = "(SELECT {} FROM {} ORDER BY seq DESC LIMIT 1)"
-    rows = (f"({last.format('seq', queue)}, {last.format('tag', queue)})" for queue in map(queue_name, tables))
+    found: dict[str, tuple[int, int]] = {}
     try:
-        return dict(zip(tables, db.execute(f"VALUES {', '.join(rows)}"), strict=True))
+        for start in range(0, len(tables), _QUEUES_AT_ONCE):
+            some = tuple(tables[start : start + _QUEUES_AT_ONCE])
+            found.update(zip(some, db.execute(_select_last_entries(some)), strict=True))
     except apsw.SQLError:  # a queue is missing
         return {}
+    return found
+
+
+@lru_cache(maxsize=256)
+def _select_last_entries(tables: tuple[str, ...]) -> str:
+    last = "(SELECT {} FROM {} ORDER BY seq DESC LIMIT 1)"
+    rows = (f"({last.format('seq', queue)}, {last.format('tag', queue)})" for queue in map(queue_name, tables))
+    return f"VALUES {', '.join(rows)}"
 
 
 def statements(db: apsw.Connection, plan: Plan) -> list[str]:

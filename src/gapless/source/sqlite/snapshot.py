@@ -18,9 +18,12 @@ class Bookmark(msgspec.Struct):
     seq: int = 0  # the last entry read
     tag: int = 0
 
-    @classmethod
-    def parse(cls, text: str) -> "Bookmark":
-        return msgspec.json.decode(text or "{}", type=cls)
+    @staticmethod
+    def parse(text: str) -> "Bookmark":
+        return _decode_bookmark(text or "{}")
+
+
+_decode_bookmark = msgspec.json.Decoder(Bookmark).decode
 
 
 class SqliteSnapshot:
@@ -65,7 +68,8 @@ class SqliteTableSnapshot:
         self._before = Bookmark.parse(bookmark)
         self._now = Bookmark(fingerprint)
         self._taps: list[int] = []  # those with new entries
-        self.queued, self.whole = False, True
+        self.queued = False
+        self.whole: str | None = "it has no queue"
         if not plan.spec.polled:
             self._read_queue()
 
@@ -73,19 +77,25 @@ class SqliteTableSnapshot:
         db, queue, before = self._db, self._queue, self._before
         self._now.seq, self._now.tag = db.execute(f"SELECT seq, tag FROM {queue} ORDER BY seq DESC LIMIT 1").get
         self.queued = self._now.seq != before.seq
-        null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
-        keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
         self._taps = [
             n
             for (n,) in db.execute(
                 f"SELECT DISTINCT tap FROM {queue} WHERE seq > ? AND tap >= 0 ORDER BY 1", (before.seq,)
             )
         ]
-        self.whole = (
-            self._now.fingerprint != before.fingerprint
-            or db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag
-            or bool(db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get)
-        )
+        self.whole = self._why_whole()
+
+    def _why_whole(self) -> str | None:
+        db, queue, before = self._db, self._queue, self._before
+        if self._now.fingerprint != before.fingerprint:
+            return "the database's schema changed, or its file was replaced"
+        if db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag:
+            return "its queue overflowed, or the database was restored"
+        null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
+        keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
+        if db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get:
+            return "a row with no key was written"
+        return None
 
     def _entries(self, tap: int) -> str:
         """The old and the new values of a tap's entries. Not UNION, to which 1 and 1.0 are one."""

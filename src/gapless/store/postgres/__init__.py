@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gapless.clock import Clock
+from gapless.store.postgres.cuts import PostgresCuts
 from gapless.store.postgres.database import ConnectionPool, Database
 from gapless.store.postgres.locks import PassLocks
 from gapless.store.postgres.metadata import PostgresKeys, PostgresNotes, PostgresSyncs
@@ -40,9 +41,11 @@ class PostgresStore:
         # Each kind of work has connections of its own, so that slow passes starve neither reads nor rate counts.
         self._reads = ConnectionPool(database, size=8, for_pages=True)
         self._catalog = ConnectionPool(database, size=4)
-        self._locks = PassLocks(passes=ConnectionPool(database, size=8), heartbeats=ConnectionPool(database, size=1))
+        # A round holds one of these for its lock while a pass takes another, so this pool works with no fewer than 2.
+        self._locks = PassLocks(passes=ConnectionPool(database, size=13), heartbeats=ConnectionPool(database, size=1))
         self.keys = PostgresKeys(self._catalog, self._clock)
         self.syncs = PostgresSyncs(self._catalog, self._clock)
+        self.cuts = PostgresCuts(self._catalog, self._locks)
         self.notes = PostgresNotes(self._catalog)
 
     def now(self) -> int:

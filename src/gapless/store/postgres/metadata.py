@@ -200,6 +200,13 @@ class PostgresSyncs:
             limit=limit,
         )
 
+    def tables_after(self, time: int) -> dict[str, int]:
+        return dict(
+            self._run(
+                "SELECT table_name, max(time) FROM gapless_store.syncs WHERE time > %(time)s GROUP BY 1", time=time
+            )
+        )
+
 
 class PostgresNotes:
     def __init__(self, pool: ConnectionPool) -> None:

@@ -14,6 +14,7 @@ from gapless.clock import Clock, system_clock
 from gapless.db.sqlite import translate
 from gapless.errors import GaplessError
 from gapless.store.sqlite.counts_file import CountsFile
+from gapless.store.sqlite.cuts import SqliteCuts
 from gapless.store.sqlite.files import StoreFile
 from gapless.store.sqlite.metadata import SqliteKeys, SqliteNotes, SqliteSyncs
 from gapless.store.sqlite.table_files import TableFiles
@@ -38,6 +39,7 @@ class SqliteStore:
         self._tables = TableFiles(folder, self._catalog, self._clock)
         self.keys = SqliteKeys(self._catalog, self._counts, self._clock)
         self.syncs = SqliteSyncs(self._catalog, self._clock)
+        self.cuts = SqliteCuts(StoreFile(folder / "cuts.db", "cuts", durable=False))
         self.notes = SqliteNotes(self._counts)
         self.id, self.secret = self._identity()
         with suppress(GaplessError), self._counts.connection():  # make it now, while the disk has room
@@ -81,5 +83,6 @@ class SqliteStore:
 
     def close(self) -> None:
         self._tables.close()
+        self.cuts.close()
         self._catalog.close()
         self._counts.close()

@@ -157,6 +157,15 @@ class SqliteSyncs:
         with self._catalog.connection() as db:
             return list(db.execute("SELECT table_name, audience FROM syncs WHERE time > ? LIMIT ?", (time, limit)))
 
+    def tables_after(self, time: int) -> dict[str, int]:
+        with self._catalog.connection() as db:
+            return dict(
+                db.execute(
+                    "SELECT table_name, max(time) FROM syncs INDEXED BY syncs_by_time WHERE time > ? GROUP BY 1",
+                    (time,),
+                )
+            )
+
 
 class SqliteNotes:
     def __init__(self, counts: File) -> None:

@@ -19,3 +19,9 @@ CREATE TABLE gapless_store.stays (
     PRIMARY KEY (number, owner, key, came)
 );
 CREATE INDEX ON gapless_store.stays (number, went) WHERE went IS NOT NULL;
+
+-- Each round of passes records where every table stood at one instant of the source.
+CREATE TABLE gapless_store.cuts (
+    number bigint PRIMARY KEY,
+    cut    bytea NOT NULL  -- JSON
+);

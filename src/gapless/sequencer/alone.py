@@ -1,0 +1,78 @@
+"""Passes outside the rounds: long rescans, polls and repairs. Each reads a snapshot of its own."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from gapless.clock import Clock
+from gapless.sequencer import schedule
+from gapless.sequencer.passes import Passed
+from gapless.sequencer.pools import ThreadPool
+from gapless.sequencer.schedule import Due, Place
+from gapless.sequencer.tables import Attempt, Moment, Table, Tables
+
+# Threads in each pool. They bound a process's memory, and each may hold a connection to the source and to the store.
+THREADS = {Place.ROUND: 4, Place.QUICK: 2, Place.RESCANS: 2, Place.POLLS: 4}
+
+_LOCK_WAIT = 0.05  # seconds. A round may hold the table's lock for a moment, and another worker for hours.
+
+
+class PassesAlone:
+    def __init__(self, tables: Tables, now: Clock, wake: Callable[[], None]) -> None:
+        self.pools = {place: ThreadPool(place.value, size) for place, size in THREADS.items()}
+        self._tables = tables
+        self._now = now
+        self._wake = wake
+        self._ended: SimpleQueue[tuple[Table, Attempt]] = SimpleQueue()
+        self.attempts: set[Attempt] = set()  # that have not been collected
+
+    def start(self, table: Table, due: Due) -> None:
+        if table.rescan_asked:  # it stays owed if this pass fails. One that is asked for meanwhile is another.
+            table.recent, table.rescan_asked = table.recent._replace(forced=schedule.REQUESTED), False
+        forced, quick = table.recent.forced, due.place is Place.QUICK
+
+        def run(attempt: Attempt) -> Passed:
+            attempt.began = Moment(time.monotonic(), self._now())
+            return Passed(table.passes.run(wait=_LOCK_WAIT, forced=forced, quick=quick, stop=attempt.stop))
+
+        self.follow(table, Attempt(self.pools[due.place], run, due, Moment(time.monotonic(), self._now())))
+
+    def follow(self, table: Table, attempt: Attempt) -> None:
+        """Wake the scheduler when this attempt has ended."""
+
+        def ended(_: object) -> None:
+            self._ended.put((table, attempt))
+            self._wake()
+
+        table.attempt = attempt
+        self.attempts.add(attempt)
+        attempt.outcome.add_done_callback(ended)
+
+    def collect(self) -> None:
+        """Take note of the attempts that have ended."""
+        while not self._ended.empty():
+            table, attempt = self._ended.get()
+            self.attempts.remove(attempt)
+            if table.attempt is attempt:
+                table.attempt = None
+            if attempt.outcome.cancelled():
+                continue
+            self._tables.outdated.add(table.name)
+            try:
+                passed = attempt.outcome.result()
+            except Exception as error:
+                self._tables.did_not_pass(table, error, attempt.began)
+                continue
+            self._tables.succeeded(table, passed, attempt.began)
+            self._tables.changed.add(table.name)
+            table.completed = attempt.began
+            if table.polled:  # so that a view which is slower than its schedule is not read all the time
+                table.retry_at = 2 * time.monotonic() - attempt.began.ticks
+
+    def close(self) -> list[threading.Thread]:
+        """Stop every pass at its next batch. Returns the threads, to wait for."""
+        threads = [thread for pool in self.pools.values() for thread in pool.close()]
+        for attempt in list(self.attempts):
+            attempt.stop.set()
+        return threads

@@ -1,0 +1,117 @@
+"""The middle of a pass: reads a table in a snapshot of the source, and writes what differs to the store."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gapless.clock import Clock
+from gapless.config.spec import Layout, Spec
+from gapless.sequencer import horizon
+from gapless.sequencer.bodies import Bodies
+from gapless.sequencer.diff import Diff
+from gapless.sequencer.scratch import Scratch
+from gapless.source.interface import TableSnapshot
+from gapless.store.interface import Writer
+from gapless.store.model import State
+
+T = TypeVar("T")
+
+_MANY_SPELLINGS = ("decimal", "float", "json", "any")  # types in which equal values can render differently
+
+
+class Publisher:
+    def __init__(
+        self, writer: Writer, spec: Spec, snapshot: TableSnapshot, now: Clock, check_stopped: Callable[[], None]
+    ) -> None:
+        """`check_stopped` is called between batches, and raises to end the pass."""
+        self._writer = writer
+        self._spec = spec
+        self._snapshot = snapshot
+        self._now = now
+        self._check_stopped = check_stopped
+
+    def publish(self, *, rescan: bool) -> State:
+        """Returns the state to save."""
+        spec, snapshot = self._spec, self._snapshot
+        state = self._expire_if_needed()
+        before = state.spec or spec
+        bodies = Bodies(spec, snapshot.layout, state.layout or snapshot.layout)
+        with closing(Scratch()) as scratch:
+            diff = Diff(spec.table, self._writer, bodies, scratch, horizon.next_stamp(state, self._now()))
+            incomplete = self._read_all(diff, state) if rescan else self._read_queued(diff, state)
+            snapshot.close()
+            if incomplete:
+                self._finish(diff.delete_all_unseen())
+            if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
+                self._finish(diff.move_rows_past_deletions())
+            if bodies.narrowed or _kept(before) != _kept(spec):
+                self._finish(diff.rewrite_earlier())
+
+        now = self._now()
+        end = max(diff.last_stamp, horizon.next_stamp(state, now))
+        return replace(
+            horizon.advance(replace(state, spec=spec), end, now),
+            layout=snapshot.layout,
+            retired=sorted({*state.retired, before.digest} - {spec.digest}) if before != spec else state.retired,
+            changed=end if diff.changes else state.changed,
+            renewed=end if before.address != spec.address else state.renewed,
+            rows=state.rows + diff.rows,
+            changes=state.changes + diff.changes,
+            widest=diff.widest,
+            bookmark=snapshot.bookmark(end),
+            lineage=self._writer.lineage,
+        )
+
+    def _expire_if_needed(self) -> State:
+        """Expire the checkpoints if no ordinary changes could bring their holders up to date."""
+        state, ahead = self._writer.state, self._snapshot.ahead
+        if starts_over(state, self._spec, self._snapshot.layout):
+            return horizon.expire(replace(state, rows=0), self._now(), ahead)
+        if not state.layout or ahead or self._writer.lineage != state.lineage:
+            return horizon.expire(state, self._now(), ahead)
+        return state
+
+    def _read_all(self, diff: Diff, state: State) -> bool:
+        """Returns whether the store has rows that were not seen."""
+        for batch in self._unless_stopped(self._snapshot.all_rows()):
+            diff.put(batch)
+        return diff.found < state.rows
+
+    def _read_queued(self, diff: Diff, state: State) -> bool:
+        for batch in self._unless_stopped(self._snapshot.queued_rows()):
+            diff.put(batch)
+        for keys in self._unless_stopped(self._snapshot.queued_keys()):
+            diff.delete_unseen(keys)
+        surviving = self._snapshot.surviving_keys(state.rows + diff.rows)
+        for keys in self._unless_stopped(surviving or ()):
+            diff.keep(keys)
+        return surviving is not None
+
+    def _unless_stopped(self, batches: Iterable[T]) -> Iterator[T]:
+        for batch in batches:
+            self._check_stopped()
+            yield batch
+
+    def _finish(self, steps: Iterable[None]) -> None:
+        for _ in self._unless_stopped(steps):
+            pass
+
+
+def starts_over(state: State, spec: Spec, layout: Layout) -> bool:
+    """Whether the stored versions must all go."""
+    if not (state.spec and state.layout):
+        return False
+    # Under another owner column, the old tombstones would reach whoever has the same value in the new one.
+    return key_fields(state.layout) != key_fields(layout) or state.spec.owner_path != spec.owner_path
+
+
+def key_fields(layout: Layout) -> list[tuple[str, str]]:
+    """With their types: a client may take 1 and "1" for one id, and lose the new row to the old one's tombstone."""
+    return [(column.field, column.type) for column in layout.key]
+
+
+def _kept(spec: Spec) -> object:
+    """The settings that shape stored versions without changing any live row."""
+    return spec.filters, spec.date_column, spec.whole_tombstones

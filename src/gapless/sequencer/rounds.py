@@ -1,0 +1,136 @@
+"""A round: one snapshot of the source, and a pass over each table that has work in it.
+
+Each table that it passes, or finds idle, shows that one instant at its horizon. The others are left out of its cut.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
+
+from gapless.errors import GaplessError
+from gapless.sequencer import schedule
+from gapless.sequencer.alone import PassesAlone
+from gapless.sequencer.passes import Passed
+from gapless.sequencer.schedule import Due, Place
+from gapless.sequencer.tables import Attempt, Moment, Table, Tables
+from gapless.site import Site
+from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutdatedError
+from gapless.store.interface import PassRunningError
+
+LONGEST_PASS = 1.0  # seconds, after which a pass goes on alone, and the round ends without its table
+_MOST_ALONE = 2  # such passes at once. One more is stopped, and starts again among the rescans.
+_SLOW_PASS = 0.1  # seconds
+_SLOW_BUDGET = 0.5  # seconds that a round may spend on rescans and slow passes. The next round takes the rest.
+
+
+class Round:
+    """Make it while holding the lock on rounds, and after reading the tables' states."""
+
+    def __init__(self, site: Site, tables: Tables, alone: PassesAlone, began: Moment) -> None:
+        self._site = site
+        self._tables = tables
+        self._alone = alone
+        self._began = began
+        self._budget = _SLOW_BUDGET
+        self.unfinished = False  # whether another round should follow at once
+        # A table that needs more than a routine rescan is out, unless this round passes it.
+        self.left_out = {
+            name
+            for name, due in tables.due.items()
+            if name not in tables.polled and (due.reason not in schedule.ROUTINE or tables.all[name].failure)
+        }
+
+    def run(self, due: Mapping[str, Due], advance: Collection[str], urgency: Callable[[str], float]) -> None:
+        """Pass the tables that are `due` or have work, most urgent first. Then move the horizons in `advance`."""
+        tables = self._tables
+        if tables.watched:
+            with ExitStack() as stack:
+                snapshot = stack.enter_context(closing(self._site.source.snapshot(self._site.store.id)))
+                work = snapshot.with_work(list(tables.watched.values())) - self.left_out
+                self.left_out |= work
+                for name in sorted(work.union(due), key=lambda name: (urgency(name), name not in work, name)):
+                    if self._budget <= 0:
+                        self.unfinished = True
+                        break
+                    self._pass(tables.all[name], snapshot, due.get(name, Due(Place.ROUND)), stack)
+        for name in advance:
+            if name not in self.left_out and tables.all[name].lags(self._began.time):
+                self._advance(tables.all[name])
+
+    def horizons(self) -> dict[str, int]:
+        horizons = dict(self._tables.horizons)
+        for name in self.left_out:
+            horizons.pop(name, None)
+        return horizons
+
+    def rescans(self) -> dict[str, str]:
+        """Why tables were left out for a rescan."""
+        due = self._tables.due
+        return {name: reason for name in self.left_out & due.keys() if (reason := due[name].reason)}
+
+    def _pass(self, table: Table, snapshot: Snapshot, due: Due, stack: ExitStack) -> None:
+        if table.attempt and not table.attempt.is_waiting():
+            return
+        known, began = table.state, Moment(time.monotonic(), self._began.time)
+
+        def run(attempt: Attempt) -> Passed:
+            return table.passes.run_in_round(snapshot, known, began.time, reason=due.reason, stop=attempt.stop)
+
+        attempt = Attempt(self._alone.pools[Place.ROUND], run, due, self._began)
+        if not wait([attempt.outcome], LONGEST_PASS).done:
+            self._leave_alone(table, attempt, stack)
+            return
+
+        spent, routine = time.monotonic() - began.ticks, False
+        try:
+            passed = attempt.outcome.result()
+        except CaptureBrokenError:  # a repair may wait for locks
+            self._tables.hand_over(table, Due(Place.QUICK))
+        except SnapshotOutdatedError:
+            self._try_next_round(table)
+        except Exception as error:
+            self._tables.did_not_pass(table, error, began)
+        else:
+            routine = not passed.rescanned and spent < _SLOW_PASS
+            table.rescan_asked &= not passed.rescanned
+            self._tables.succeeded(table, passed, began)
+            self.left_out.discard(table.name)
+        if table.failure or table.recent.handed_over:
+            self.left_out.add(table.name)
+        if not routine:
+            self._budget -= spent
+
+    def _leave_alone(self, table: Table, attempt: Attempt, stack: ExitStack) -> None:
+        """The pass keeps the snapshot, so the round can read nothing more."""
+        self._budget, self.unfinished = 0, True
+        if attempt.outcome.cancel():  # it never began, since every thread is held up
+            return
+        release = stack.pop_all()
+        attempt.outcome.add_done_callback(lambda _: release.close())
+        if sum(other.due.place is Place.ROUND for other in self._alone.attempts) >= _MOST_ALONE:
+            attempt.stop.set()
+        if table.attempt:  # a routine rescan that was waiting, and will be due again
+            table.attempt.outcome.cancel()
+        self._alone.follow(table, attempt)
+
+    def _try_next_round(self, table: Table) -> None:
+        self._tables.outdated.add(table.name)
+        self.left_out.add(table.name)
+        if table.busy_since and time.monotonic() - table.busy_since > LONGEST_PASS:
+            self._tables.hand_over(table, Due(Place.QUICK))  # a pass alone tries for longer, and reports a fault
+
+    def _advance(self, table: Table) -> None:
+        try:
+            state = table.passes.advance(table.state, self._began.time)
+        except PassRunningError:  # a routine rescan, which will move the horizon itself
+            return
+        except GaplessError as error:
+            self._tables.failed(table, error, self._began)
+            state = None
+        if state:
+            self._tables.remember(table, state)
+        elif table.polled:
+            self._tables.outdated.add(table.name)
+        else:
+            self._try_next_round(table)

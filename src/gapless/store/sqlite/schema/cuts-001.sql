@@ -1,0 +1,4 @@
+CREATE TABLE cuts (
+    number INTEGER PRIMARY KEY,
+    cut    BLOB NOT NULL  -- JSON
+) STRICT;
