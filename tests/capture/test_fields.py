@@ -121,6 +121,16 @@ def test_a_child_table_that_is_emptied_or_rebuilt_is_followed(source, aviary):
     assert ids(aviary.sync().put) == [2]
 
 
+def test_a_child_table_that_is_rebuilt_with_its_columns_in_another_order_sends_nothing(source, aviary):
+    source.execute(
+        "CREATE TABLE fresh (grams int, bird integer REFERENCES birds, id integer PRIMARY KEY)",
+        "INSERT INTO fresh SELECT grams, bird, id FROM eggs",
+        "DROP TABLE eggs",
+        "ALTER TABLE fresh RENAME TO eggs",
+    )
+    assert not aviary.sync()
+
+
 def test_a_column_that_only_a_field_reads_can_be_dropped_and_stops_the_table_until_it_is_back(source, aviary):
     source.execute("ALTER TABLE cages DROP COLUMN keeper", "UPDATE cages SET cleaned = 1")
     with pytest.raises(GaplessError, match=r"Field 'keeper' .* 'cages' has no column 'keeper'|cages' has no column"):

@@ -182,7 +182,7 @@ class Oracle:
 
     def _object(self, row, settings):
         made = {}
-        for column in (name for name in row if name in settings["columns"]):
+        for column in settings["columns"]:
             value, prefixes = self._follow(row, column), settings.get("prefixes", {})
             if value is not None and column in (*prefixes, *settings.get("strings", ())):
                 value = prefixes.get(column, "") + (json.dumps(value) if isinstance(value, bool) else str(value))

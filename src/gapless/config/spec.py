@@ -216,12 +216,16 @@ def _fit_memberships(spec: Spec, found: Mapping[str, ColumnType], primary_key: S
 
 
 def lay_out_object(spec: FieldSpec, found: Mapping[str, ColumnType], fields: Sequence[Column]) -> list[Column]:
-    """The same for a parent or a child."""
+    """The same for a parent or a child.
+
+    Its columns come in the order of the settings. A migration that rebuilds a table may change the table's own order,
+    and that must not make every object look new.
+    """
     known = [*(spec.columns or ()), *(field.name for field in fields)]
     for name in (*spec.rename, *spec.prefixes, *spec.strings):
         if name not in known:
             raise MisfitError(f"it renames or spells {name!r}, which it does not publish", nearest(name, known))
-    published = _published(spec, found, fields)
+    published = _published(spec, {name: found[name] for name in spec.columns or ()}, fields)
     for name, times in Counter(column.field for column in published).items():
         if times > 1:
             raise MisfitError(f"it would publish {name!r} twice", "Rename one, or take it out of `columns`.")
