@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("support")
 from support.database import Database  # noqa: E402
 from support.pgbouncer import PgBouncer, find_pgbouncer  # noqa: E402
 from support.postgres import Cluster, Pair, find_tools  # noqa: E402
+from support.release import release_command  # noqa: E402
 from support.site import Site  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,6 +34,12 @@ def cluster(require):
     made = Cluster()
     yield made
     made.remove()
+
+
+@pytest.fixture(scope="session")
+def release(require, tmp_path_factory):
+    """The command that runs Gapless 0.1.0, for `site.command`."""
+    return require(release_command(tmp_path_factory.mktemp("release")), "0.1.0 is not in this copy's git history")
 
 
 @pytest.fixture

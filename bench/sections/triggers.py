@@ -1,4 +1,4 @@
-"""What capture costs the application: one connection that updates one random flight in each commit."""
+"""What capture costs the application: commits of one row each, and on PostgreSQL statements of 100,000 rows."""
 
 import random
 import re
@@ -7,10 +7,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from bench import flights
-from bench.measuring import command, take_turns
+from bench.lab import release
+from bench.measuring import command, seconds, take_turns
 
 _SECONDS, _REPEATS = 1, 9
 _UPDATE = "UPDATE flights SET minute = minute + 1 WHERE id = :id"
+_BULK_ROWS, _BULK_REPEATS = 100_000, 7
+_BULK_GOALS = {"insert": 0.6, "update": 0.6, "delete": 0.3}
 
 
 def _sqlite_commits(lab, path, durable):
@@ -58,7 +61,43 @@ def _compare(lab, report, work, commits, sources, goal):
     report.compare(f"{work}, while served", "no triggers", rates[served], rates[plain], None, "/s")
 
 
+def _compare_with_release(lab, report, work, commits, cluster):
+    ours, theirs = lab.fill(cluster), lab.fill(cluster)
+    with lab.gapless(ours), lab.gapless(theirs, command=release()):
+        pass
+    rates = take_turns({source: (_REPEATS, partial(commits, source)) for source in (ours, theirs)})
+    report.compare(work, "the triggers of 0.1.0", rates[ours], rates[theirs], 1, "/s")
+
+
+def _bulk_statements(url, rows):
+    """The seconds that each kind of statement takes, with its commit. Each turn starts from an empty table."""
+    statements = {
+        "insert": f"INSERT INTO bulk SELECT * FROM flights WHERE id <= {rows}",
+        "update": "UPDATE bulk SET minute = minute + 1",
+        "delete": "DELETE FROM bulk",
+    }
+    with flights.connect(url) as db:
+        db.execute("TRUNCATE bulk")
+        return {kind: seconds(db.execute, statement) for kind, statement in statements.items()}
+
+
+def _compare_bulk(lab, report, cluster):
+    rows = min(_BULK_ROWS, lab.rows)
+    plain, captured = sources = lab.fill(cluster), lab.fill(cluster)
+    for source in sources:
+        with flights.connect(source) as db:
+            db.execute("CREATE TABLE bulk (LIKE flights INCLUDING ALL) WITH (autovacuum_enabled = false)")
+    with lab.gapless(captured, "[tables.bulk.watermark]"):
+        pass
+    turns = take_turns({source: (_BULK_REPEATS, partial(_bulk_statements, source, rows)) for source in sources})
+    for kind, goal in _BULK_GOALS.items():
+        ours, theirs = ([turn[kind] for turn in turns[source]] for source in (captured, plain))
+        report.compare(f"One {kind} of {rows:,} rows on PostgreSQL", "no triggers", ours, theirs, goal)
+
+
 def run(lab, report):
+    with report.unless_unavailable("large statements on PostgreSQL"), lab.cluster() as cluster:
+        _compare_bulk(lab, report, cluster)
     for durable in (True, False):
         work = "One-row commits on {}" + ("" if durable else ", fsync off")
         with ExitStack() as stack:
@@ -69,3 +108,4 @@ def run(lab, report):
             sources = [lab.fill(cluster) for _ in range(3)]
             commits = partial(_postgres_commits, lab, cluster.tools / "pgbench")
             _compare(lab, report, work.format("PostgreSQL"), commits, sources, 0.75 if durable else None)
+            _compare_with_release(lab, report, work.format("PostgreSQL"), commits, cluster)

@@ -1,3 +1,4 @@
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import apsw
@@ -48,3 +49,17 @@ def threads(rig):
 @pytest.fixture
 def as_superuser(source, cluster):
     return lambda statement: cluster.admin(statement, source.url.rpartition("/")[2])
+
+
+@pytest.fixture
+def role(source, as_superuser):
+    """Makes a role, and returns the source as that role sees it."""
+
+    def make(*grants, name=None):
+        name = name or f"r{uuid.uuid4().hex[:12]}"
+        as_superuser(f"DROP ROLE IF EXISTS {name}; CREATE ROLE {name} LOGIN")
+        for grant in grants:
+            as_superuser(f"GRANT {grant.format(database=source.url.rpartition('/')[2])} TO {name}")
+        return Database(source.url.replace("//app@", f"//{name}@"))
+
+    return make

@@ -1,12 +1,12 @@
 """The ways in which a PostgreSQL source can mislead a reader."""
 
 import threading
-import uuid
 from contextlib import closing
 
 import pytest
 
 from gapless.errors import GaplessError, TryAgainError
+from gapless.source.interface import BATCH_ROWS
 from support.database import Database
 from support.rig import ids, only
 from support.site import eventually
@@ -19,20 +19,6 @@ PARTITIONED = (
     "CREATE TABLE high PARTITION OF birds FOR VALUES FROM (10) TO (20);"
     "INSERT INTO birds VALUES (1, 'wren'), (11, 'rook')"
 )
-
-
-@pytest.fixture
-def role(source, as_superuser):
-    """Makes a role, and returns the source as that role sees it."""
-
-    def make(*grants, name=None):
-        name = name or f"r{uuid.uuid4().hex[:12]}"
-        as_superuser(f"DROP ROLE IF EXISTS {name}; CREATE ROLE {name} LOGIN")
-        for grant in grants:
-            as_superuser(f"GRANT {grant.format(database=source.url.rpartition('/')[2])} TO {name}")
-        return Database(source.url.replace("//app@", f"//{name}@"))
-
-    return make
 
 
 def test_a_table_that_is_truncated_and_refilled_never_looks_empty(source, birds):
@@ -128,6 +114,64 @@ def test_changes_to_partitions_arrive(source, rig, change):
     assert rig.rows() == source.query("SELECT * FROM birds ORDER BY id")
 
 
+def test_a_new_partition_is_read_with_no_rescan(source, rig):
+    source.execute(PARTITIONED)
+    rig.follow()
+    source.execute("CREATE TABLE empty PARTITION OF birds FOR VALUES FROM (20) TO (30)")
+    changes = rig.sync()
+    assert (changes.put, changes.rescanned) == ([], False)
+
+    source.execute(
+        "CREATE TABLE filled (LIKE birds); INSERT INTO filled VALUES (31, 'kite')",
+        "ALTER TABLE birds ATTACH PARTITION filled DEFAULT; INSERT INTO birds VALUES (21, 'tern')",
+    )
+    changes = rig.sync()
+    assert (ids(changes.put), changes.rescanned) == ([21, 31], False)
+
+
+def test_a_partition_whose_detaching_was_cancelled_halfway_leaves_the_feed(source, rig, threads):
+    source.execute(PARTITIONED)
+    assert rig.follow().with_work() == set()
+    with closing(source.connect()) as reader, closing(source.connect()) as migration:
+        reader.execute("BEGIN; SELECT FROM birds")
+        detaching = threads.submit(migration.execute, "ALTER TABLE birds DETACH PARTITION high CONCURRENTLY")
+
+        def halfway():
+            assert source.query("SELECT FROM pg_inherits WHERE inhdetachpending")
+
+        eventually(halfway)
+        migration.cancel()
+        assert detaching.exception()
+
+    assert rig.with_work() == {"birds"}
+    assert ids(rig.sync().deleted) == [11]
+
+
+def test_a_partition_that_is_a_foreign_table_needs_poll(source, rig, as_superuser):
+    source.execute("CREATE TABLE birds (id int) PARTITION BY RANGE (id)")
+    rig.follow(settings := '[tables.birds]\npk = ["id"]')
+    as_superuser(
+        "CREATE EXTENSION file_fdw; CREATE SERVER files FOREIGN DATA WRAPPER file_fdw;"
+        "CREATE FOREIGN TABLE far PARTITION OF birds DEFAULT SERVER files OPTIONS (program 'echo 7')"
+    )
+
+    with pytest.raises(GaplessError, match=r"foreign table.*poll"):
+        rig.sync()
+    assert rig.follow(f'{settings}\npoll = "1m"').rows() == [(7,)]
+
+
+def test_a_table_that_becomes_a_partition_gets_the_writes_made_through_its_parent(source, birds):
+    source.execute(
+        "CREATE TABLE animals (LIKE birds) PARTITION BY RANGE (id); ALTER TABLE animals ATTACH PARTITION birds DEFAULT",
+        "DELETE FROM animals WHERE id = 1",
+    )
+    assert ids(birds.sync().deleted) == [1]
+
+    source.execute("DELETE FROM animals WHERE id = 2")
+    changes = birds.sync()
+    assert (ids(changes.deleted), changes.rescanned) == ([2], False)
+
+
 def test_a_table_that_inherits_later_is_watched_too(source, birds):
     source.execute("CREATE TABLE owls () INHERITS (birds)", "INSERT INTO owls VALUES (4, 'barn')")
     assert ids(birds.sync().put) == [4]
@@ -203,35 +247,45 @@ def test_all_works_through_a_transaction_pooler_and_leaves_nothing_in_its_sessio
     assert source.query("SELECT FROM pg_proc WHERE pronamespace = 'gapless'::regnamespace AND prosrc ~* 'notify'") == []
 
 
-@pytest.mark.parametrize("column", ["mood", "mood[]", "strict_mood"])
-def test_a_renamed_enum_label_arrives(source, rig, column):
+def test_the_databases_time_limits_do_not_end_a_long_read(source, rig):
     source.execute(
-        "CREATE TYPE mood AS ENUM ('calm'); CREATE DOMAIN strict_mood AS mood NOT NULL",
-        f"CREATE TABLE birds (id int PRIMARY KEY, mood {column})",
-        "INSERT INTO birds VALUES (1, '{calm}')" if column == "mood[]" else "INSERT INTO birds VALUES (1, 'calm')",
+        "CREATE TABLE birds (id int PRIMARY KEY); INSERT INTO birds VALUES (1)",
+        "CREATE VIEW slow AS SELECT id FROM birds, pg_sleep(1.5)",
     )
-    rig.follow()
-    source.execute("ALTER TYPE mood RENAME VALUE 'calm' TO 'serene'")
+    limits = source.query("SELECT name FROM pg_settings WHERE name ~ '(statement|transaction.*)_timeout'")
+    source.execute(*(f"ALTER DATABASE {source.url.rpartition('/')[2]} SET {limit} = '1s'" for (limit,) in limits))
 
-    assert ids(rig.sync().put) == [1]
-    assert b"serene" in rig.listing()
-
-
-def test_renaming_the_type_of_the_key_does_not_stop_the_queue(source, rig):
-    source.execute("CREATE DOMAIN ring AS int", "CREATE TABLE birds (id ring PRIMARY KEY)")
-    rig.follow()
-    source.execute("ALTER DOMAIN ring RENAME TO band", "INSERT INTO birds VALUES (1)")
-
-    assert ids(rig.sync().put) == [1]
+    assert rig.follow('[tables.birds]\n[tables.slow]\npoll = "1h"').rows("slow") == [(1,)]
 
 
-def test_a_queued_key_that_no_longer_fits_its_type_brings_a_rescan(source, rig):
-    source.execute("CREATE DOMAIN ring AS int; CREATE TABLE birds (id ring PRIMARY KEY); INSERT INTO birds VALUES (-1)")
-    rig.follow()
-    source.execute("UPDATE birds SET id = 1", "ALTER DOMAIN ring ADD CHECK (VALUE > 0)")
-    rig.sequencer.start()
+def test_a_standby_and_a_view_are_named_as_the_cause_and_init_polls_them(site, rig, pair):
+    site.source = primary = Database(pair.url)
+    primary.execute("CREATE TABLE birds AS SELECT 1 AS id; CREATE VIEW seen AS TABLE birds")
+    with pytest.raises(GaplessError, match=r"is a view.*poll"):
+        rig.start("[tables.seen]")
 
-    def converged():
-        assert rig.rows() == [(1,)]
+    pair.fall_behind()
+    site.source = Database(pair.standby.url(pair.name))
+    with pytest.raises(GaplessError, match=r"standby.*poll"):
+        rig.start("[tables.birds]")
 
-    eventually(converged)
+    site.config.unlink()
+    site.run("init", site.source.url)
+    site.run("rescan")
+    assert site.config.read_text().count('\npoll = "5m"') == 2
+
+
+def test_huge_rows_after_small_ones_come_in_batches_of_bounded_size(source, birds):
+    source.execute(
+        "INSERT INTO birds SELECT generate_series(4, 1000)",
+        "INSERT INTO birds SELECT generate_series(1001, 1080), repeat('x', 1000000)",
+        "INSERT INTO birds SELECT generate_series(1081, 20000)",
+    )
+    site = birds.sequencer.site
+    spec = birds.state().spec
+    with closing(site.source.snapshot(site.store.id)) as snapshot, closing(snapshot.table(spec, "")) as table:
+        batches = [list(map(len, batch.bodies)) for batch in table.all_rows()]
+
+    assert sum(map(len, batches)) == 20_000
+    assert max(map(sum, batches)) < 35_000_000
+    assert max(map(len, batches[-3:])) == BATCH_ROWS  # the huge rows have not made later batches small

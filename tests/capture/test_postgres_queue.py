@@ -6,7 +6,6 @@ import psycopg
 import pytest
 
 from gapless.errors import GaplessError, TryAgainError
-from gapless.source.interface import Watched
 from gapless.source.postgres.triggers import MOST_KEYS
 from support.database import Database
 from support.postgres import Cluster
@@ -22,16 +21,6 @@ TWO = "[tables.birds.watermark]\n[tables.cages]"
 def two(source, birds):
     source.execute("CREATE TABLE cages (id int PRIMARY KEY, size int)", "CREATE TABLE unserved (id int)")
     return birds.follow(TWO)
-
-
-def watched(rig):
-    return [Watched(state.spec, state.bookmark) for state in map(rig.state, rig.sequencer.passes)]
-
-
-def with_work(rig, tables=None):
-    site = rig.sequencer.site
-    with closing(site.source.snapshot(site.store.id)) as snapshot:
-        return snapshot.with_work(tables or watched(rig))
 
 
 def entries(source):
@@ -62,12 +51,12 @@ def lose_an_acknowledgement(source, rig):
     ],
 )
 def test_only_the_table_that_was_changed_has_work(source, two, change):
-    assert with_work(two) == set()
+    assert two.with_work() == set()
     source.execute("INSERT INTO unserved VALUES (1)", "ALTER TABLE unserved ADD n int", "ANALYZE", "VACUUM FREEZE")
-    assert with_work(two) == set()
+    assert two.with_work() == set()
 
     source.execute(change)
-    assert with_work(two) == with_work(two) == {"birds"}
+    assert two.with_work() == two.with_work() == {"birds"}
 
 
 @pytest.mark.parametrize(
@@ -79,10 +68,10 @@ def test_only_the_table_that_was_changed_has_work(source, two, change):
     ],
 )
 def test_every_table_has_work_when_the_queue_itself_was_touched(source, two, change):
-    assert with_work(two) == set()
+    assert two.with_work() == set()
     source.execute(change)
 
-    assert with_work(two) == {"birds", "cages"}
+    assert two.with_work() == {"birds", "cages"}
 
 
 def test_a_write_that_commits_long_after_it_began_is_work(source, two):
@@ -90,28 +79,28 @@ def test_a_write_that_commits_long_after_it_began_is_work(source, two):
         slow.execute("BEGIN; DELETE FROM birds WHERE id = 1")
         source.execute("DELETE FROM birds WHERE id = 2")
         assert ids(two.sync().deleted) == [2]
-        assert with_work(two) == set()
+        assert two.with_work() == set()
         slow.execute("COMMIT")
 
-    assert with_work(two) == {"birds"}
+    assert two.with_work() == {"birds"}
     changes = two.sync()
     assert (ids(changes.deleted), changes.rescanned, entries(source)) == ([1], False, 0)
 
 
 def test_a_bookmark_that_another_worker_has_passed_is_work(source, two):
-    earlier = watched(two)
-    assert with_work(two) == set()
+    earlier = two.watched()
+    assert two.with_work() == set()
     source.execute("DELETE FROM birds WHERE id = 1")
     two.sync()
 
-    assert with_work(two, earlier) == {"birds"}
-    assert with_work(two) == set()
+    assert two.with_work(earlier) == {"birds"}
+    assert two.with_work() == set()
 
 
 def test_a_lost_acknowledgement_costs_no_rescan_and_the_next_makes_up_for_it(source, two):
     source.execute("DELETE FROM birds WHERE id = 1")
     assert ids(lose_an_acknowledgement(source, two).deleted) == [1]
-    assert (with_work(two), entries(source)) == (set(), 1)
+    assert (two.with_work(), entries(source)) == (set(), 1)
 
     source.execute("DELETE FROM birds WHERE id = 2")
     changes = two.start(TWO).sync()
@@ -127,7 +116,7 @@ def test_a_failover_that_loses_a_commit_whose_acknowledgement_was_lost_too_is_no
     lose_an_acknowledgement(source, rig)
     pair.fail_over()
 
-    assert with_work(rig) == {"birds"}
+    assert rig.with_work() == {"birds"}
     assert ids(rig.sync().deleted) == [2]
 
 
@@ -160,7 +149,7 @@ def test_entries_from_another_servers_dump_do_not_stay_for_ever(source, two):
     source.execute("INSERT INTO gapless.queue_entries (xid, name, tap, size) VALUES ('9000000000', 'birds', 0, 1)")
     two.sync()
 
-    assert (with_work(two), entries(source)) == (set(), 0)
+    assert (two.with_work(), entries(source)) == (set(), 0)
 
 
 def test_a_statement_queues_one_entry_and_none_if_it_wrote_no_row(source, birds):
@@ -226,10 +215,27 @@ def test_a_pass_skips_the_entries_that_an_open_transaction_keeps_from_vacuum(sou
             birds.sync()
         before = index_entries_read()
 
-        assert with_work(birds.start()) == set()
+        assert birds.start().with_work() == set()
         source.execute("DELETE FROM birds WHERE id = 3")
-        assert with_work(birds) == {"birds"}
+        assert birds.with_work() == {"birds"}
         assert ids(birds.sync().deleted) == [3]
         assert index_entries_read() - before < 30
         scans = "SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = 'queue_entries'"
         assert source.query(scans) == [(0,)]
+
+
+def test_finding_the_work_takes_as_many_statements_for_many_tables_as_for_one(source, rig, cluster, as_superuser):
+    def statements(tables):
+        assert rig.with_work(tables) == set()
+        source.execute(f"INSERT INTO {(written := tables[0].spec.table)} VALUES (DEFAULT)")
+        logged = len(log.read_bytes())
+        assert rig.with_work(tables) == {written}
+        return log.read_bytes()[logged:].count(b"LOG:  duration")
+
+    log = cluster.home / "log"
+    source.execute(*(f"CREATE TABLE t{n} (id serial PRIMARY KEY)" for n in range(12)))
+    rig.follow(settings := "".join(f"[tables.t{n}]\n" for n in range(12)))
+    as_superuser(f"ALTER DATABASE {source.url.rpartition('/')[2]} SET log_duration = on")
+    tables = rig.start(settings).watched()
+
+    assert 0 < statements(tables[:1]) == statements(tables[1:])

@@ -1,6 +1,7 @@
 """A sequencer in the test's own process, with a client that follows its store as a mirror would."""
 
 import json
+from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -10,6 +11,7 @@ from gapless.clock import micros, system_clock
 from gapless.config import read_config
 from gapless.sequencer import Sequencer
 from gapless.site import Site
+from gapless.source.interface import Watched
 from gapless.store.model import Frame, Selection
 
 _STAMPED = Frame(closing=(b',"_deleted":false,"_second":', b',"_deleted":true,"_second":'))
@@ -74,6 +76,15 @@ class Rig:
 
     def state(self, table="birds"):
         return self.sequencer.site.state(table)
+
+    def watched(self):
+        return [Watched(state.spec, state.bookmark) for state in map(self.state, self.sequencer.passes)]
+
+    def with_work(self, tables=None):
+        """The tables for which the source asks for a pass."""
+        site = self.sequencer.site
+        with closing(site.source.snapshot(site.store.id)) as snapshot:
+            return snapshot.with_work(tables or self.watched())
 
     def sync(self, table="birds", owner=None):
         """Run a pass, and bring a client up to date."""

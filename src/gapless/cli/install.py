@@ -61,6 +61,8 @@ def install(sql: bool, role: str | None, config: Path) -> None:
         for spec in watched:
             persistently(partial(source.install, spec, None))
             print(printable(f"{spec.table}: installed"))
+        if watched:  # or a table that is no longer published would fill the queue for ever
+            persistently(partial(source.uninstall, keep=[spec.table for spec in watched]))
         if grant:
             persistently(partial(source.grant, grant))
             print(printable(f"Role {role!r} can serve this configuration."))

@@ -100,8 +100,7 @@ class PostgresSource:
         self.install(spec, store_id)
 
     def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
-        parts = [capture.SCHEMA.rstrip(";\n")] if specs else []
-        parts += [statement for spec in specs for statement in capture.statements(self._plan(spec))]
+        parts = capture.script([self._plan(spec) for spec in specs]) if specs else []
         parts += self._granting(grant) if grant else []
         return _SCRIPT.format(statements="".join(f"{part};\n\n" for part in parts))
 

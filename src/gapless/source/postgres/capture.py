@@ -1,14 +1,14 @@
 """Installs, checks and removes what Gapless keeps in a PostgreSQL source: all in the schema `gapless`, but triggers."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import NamedTuple
 
 import psycopg
 
-from gapless.db.postgres import Connection, unhurried
+from gapless.db.postgres import Connection, constant, unhurried
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.plan import Plan, capture_name
 from gapless.source.postgres import triggers
@@ -19,8 +19,9 @@ SCHEMA = files(__package__).joinpath("schema.sql").read_text("utf-8")
 TABLES = ("queue_reader", "queue_entries", "queue_receipts")
 _SETUP_LOCK = 0x6761706C65737301
 _OUR_SCHEMA = "Made by Gapless. Remove it with `gapless uninstall`."
-_OUR_FUNCTION = re.compile(r"gapless_([a-z0-9_]*_[0-9a-f]{8})_[0-9]+")
-_FORMAT_1_QUEUE = re.compile(r"queue_([a-z0-9_]*_[0-9a-f]{8})")
+_ANY_CAPTURE_NAME = "[a-z0-9_]*_[0-9a-f]{8}"
+_OUR_FUNCTION = re.compile(f"gapless_({_ANY_CAPTURE_NAME})_[0-9]+")
+_FORMAT_1_QUEUE = re.compile(f"queue_({_ANY_CAPTURE_NAME})")
 
 # Whether a table, and each of its partitions, has a trigger that calls this very function.
 _HAS_TRIGGER = """
@@ -154,15 +155,28 @@ def install(db: Connection, plan: Plan) -> None:
     if not all(native(tap.relation).owned for tap in plan.taps):
         raise MayNotInstallError(table, "it does not own every table that needs them")
     try:
-        db.execute(";".join([SCHEMA, *statements(plan)]))
+        db.execute(";".join([SCHEMA, triggers.dropping(capture_name(table)), *_creating(plan)]))
     except psycopg.errors.InsufficientPrivilege as error:
         raise MayNotInstallError(table, str(error.diag.message_primary)) from None
 
 
-def statements(plan: Plan) -> list[str]:
-    """Those that replace a table's capture. They follow SCHEMA."""
-    made = [statement for function in triggers.functions(plan) for statement in triggers.creating(function)]
-    return [triggers.dropping(capture_name(plan.spec.table)), *made]
+def script(plans: Sequence[Plan]) -> list[str]:
+    """Statements that capture these tables and no others, whatever was installed before."""
+    return [
+        SCHEMA.rstrip(";\n"),
+        triggers.dropping(_ANY_CAPTURE_NAME),
+        *_forgetting_all_but([plan.spec.table for plan in plans]),
+        *(statement for plan in plans for statement in _creating(plan)),
+    ]
+
+
+def _creating(plan: Plan) -> list[str]:
+    return [statement for function in triggers.functions(plan) for statement in triggers.creating(function)]
+
+
+def _forgetting_all_but(tables: Collection[str]) -> list[str]:
+    kept = ", ".join(map(constant, tables))
+    return [f"DELETE FROM gapless.{ours} WHERE name NOT IN ({kept})" for ours in ("queue_entries", "queue_receipts")]
 
 
 def uninstall(db: Connection, keep: Collection[str]) -> int:
@@ -173,8 +187,7 @@ def uninstall(db: Connection, keep: Collection[str]) -> int:
     found = Found.read(db)
     if keep and doomed and found.complete:
         with changing(db):
-            for table in ("queue_entries", "queue_receipts"):
-                db.execute(f"DELETE FROM gapless.{table} WHERE name <> ALL ($1::text[])", (list(keep),))
+            db.execute(";".join(_forgetting_all_but(keep)))
     if not keep:
         with changing(db):
             for table in sorted(found.tables):

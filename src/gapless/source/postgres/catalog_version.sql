@@ -11,8 +11,11 @@ SELECT string_agg(concat(count, ':', sum - count * age('3'::xid)), ' ') FROM (
         WHERE attnum > 0 AND attrelid BETWEEN 16384 AND (SELECT newest FROM classes)
     UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_trigger
     UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_proc WHERE oid >= 16384
-    UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_constraint WHERE contype IN ('p', 'f') AND oid >= 16384
+    UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_constraint
+        WHERE contype IN ('p', 'f') AND conrelid BETWEEN 16384 AND (SELECT newest FROM classes)
+    -- Row types and array types are renamed along with their table or their element.
+    UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
     UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_inherits
     UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_enum
-    UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_namespace WHERE oid >= 16384
+    UNION ALL SELECT count(*), sum(age(xmin)) FROM pg_namespace WHERE NOT starts_with(nspname, 'pg_') AND oid >= 16384
 ) AS catalogs

@@ -176,18 +176,22 @@ def creating(function: Function) -> list[str]:
     return statements
 
 
-def dropping(name: str) -> str:
-    """A statement that removes whatever any version made under a `capture_name`, wherever its triggers have gone."""
+def dropping(pattern: str) -> str:
+    """A statement that removes what any version made under each matching `capture_name`, wherever its triggers are."""
     return block(f"""
 DECLARE
-    ours regprocedure;
+    ours oid;
 BEGIN
     FOR ours IN SELECT oid FROM pg_proc
-        WHERE pronamespace = 'gapless'::regnamespace AND proname ~ '^gapless_{name}_[0-9]+$'
+        WHERE pronamespace = 'gapless'::regnamespace AND proname ~ '^gapless_{pattern}_[0-9]+$'
     LOOP
-        EXECUTE 'DROP FUNCTION ' || ours || ' CASCADE';
+        EXECUTE 'DROP FUNCTION ' || ours::regprocedure || ' CASCADE';
     END LOOP;
-    DROP TABLE IF EXISTS gapless.queue_{name};  -- format 1 had a queue for each table
+    FOR ours IN SELECT oid FROM pg_class  -- format 1 had a queue for each table
+        WHERE relnamespace = 'gapless'::regnamespace AND relname ~ '^queue_{pattern}$'
+    LOOP
+        EXECUTE 'DROP TABLE ' || ours::regclass;
+    END LOOP;
 END
 """)
 
