@@ -9,11 +9,17 @@ from selenium.webdriver.common.by import By
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+import gapless
 from gapless.status import history
 from support.hosted import Host
 from support.site import eventually
 
 MARKUP = '<img src=x onerror="document.title=1"></td>' + "W" * 80
+OVERLAPPING_LABELS = """
+    const labels = [...document.querySelectorAll('svg text')], box = (label) => label.getBoundingClientRect();
+    const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    return labels.filter(a => labels.some(b => a !== b && overlap(box(a), box(b)))).map(label => label.textContent);
+"""
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +62,21 @@ class Page:
             f"return [...document.querySelectorAll('#{table} tbody tr')].map(r => [...r.cells].map(c => c.innerText))"
         )
 
+    def names(self, table):
+        return [cells[0].split("\n")[0] for cells in self.rows(table)]
+
+    def lists(self, table, names):
+        def check():
+            assert self.names(table) == names
+
+        eventually(check)
+
+    def click(self, section, label):
+        self.driver.find_element(By.XPATH, f"//*[@id='{section}']//button[text()='{label}']").click()
+
+    def refresh_now(self):
+        self.driver.execute_async_script("refresh().then(arguments[0])")
+
     def emulate(self, width, scheme):
         metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": width < 500}
         self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
@@ -83,6 +104,7 @@ def test_console_asks_for_a_raw_key_and_keeps_it_out_of_urls(page, sqlite_shop):
     assert set(fetched) == {f"{sqlite_shop.url}/_gapless/console", f"{sqlite_shop.url}/_gapless/status"}
 
     page.driver.find_element(By.ID, "forget").click()
+    assert "acme" not in page.driver.page_source
     page.driver.refresh()
     page.shows("Raw API key")
     assert "orders" not in page.text()
@@ -104,17 +126,92 @@ def test_console_refreshes_itself_and_says_when_it_cannot(page, sqlite_shop):
 
     page.shows("1 problem, with 1 warning")
     assert "The source has no table 'orders'" in page.text()
-    assert page.rows("keys")[0] == ["acme\ncustomer=acme", "active", "35d ago", "35d", "in 4d\norders", "0 of 100"]
+    assert page.rows("keys")[0] == [
+        "acme\ncustomer=acme",
+        "active",
+        "35d ago",
+        "35d\norders",
+        "in 4d\norders",
+        "0 of 100",
+        "\u2013",
+    ]
     assert page.script("return [...document.querySelectorAll('svg .line')].map(l => l.getBBox().width > 0)") == [1, 1]
     assert page.driver.get_log("browser") == []
 
     shop.close()
-    page.shows("Cannot refresh")
+    page.refresh_now()
+    page.shows("Nothing is known since")
+    assert " ago" not in page.text() and page.driver.title == "Gapless: state unknown"
+
+
+def test_a_key_that_is_refused_is_told_why_and_the_hint_makes_one_that_works(page, sqlite_shop):
+    shop = sqlite_shop
+    shop.key("console", raw=True)
+    page.open(shop.url, shop.key(raw=True, expires=1))
+    page.shows("This API key has expired. Enter another key.")
+    page.type_key("gl_nonsense")
+    page.shows("This API key is not known.")
+
+    _, _, _, name, _, kind = page.driver.find_element(By.ID, "how-to").text.split()
+    page.type_key(gapless.Keys(shop.file).create(name, type=kind, rate_limit=1))
+    page.shows("orders")
+    page.refresh_now()
+    page.shows("This key has used up its requests until")
+    assert "healthy" not in page.text()
+
+
+def test_the_customer_who_is_furthest_behind_is_named_and_opens_to_each_tables_lag(page, sqlite_shop):
+    shop = sqlite_shop
+    shop.source.execute("CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE b (id int PRIMARY KEY)")
+    shop.serve("[tables.a.watermark]\n[tables.b.watermark]")
+    slow, quick = shop.key("slow", scopes=["*:read"]), shop.key("quick", scopes=["*:read"])
+    for path in ("/a", "/b"):
+        shop.read(path, slow, updated_after=0)
+    shop.travel(seconds=2)
+    shop.source.execute("INSERT INTO b VALUES (1)")
+    shop.travel(seconds=600)
+    shop.read("/b", quick, updated_after=0)
+
+    page.open(shop.url, shop.raw)
+    page.shows("Furthest behind: slow, by 10m in b.")
+    page.click("behind", "slow")
+    page.lists("checkpoints", ["b", "a"])
+    assert [cells[2] for cells in page.rows("checkpoints")] == ["10m", "0"]
+
+
+def test_many_keys_are_searched_sorted_and_paged_and_a_refresh_moves_nothing(page, sqlite_shop):
+    shop, names = sqlite_shop, [f"k{n:02}" for n in range(60)]
+    secrets = {name: shop.key(name, owners={"customer": f"c{name[-1]}"}) for name in names}
+    page.open(shop.url, shop.raw)
+    page.lists("keys", ["acme", *names[:24]])
+    page.click("keys", "Next")
+    page.lists("keys", names[24:49])
+    page.script("document.querySelector('#keys tbody tr:last-child').scrollIntoView(false); scrollBy(0, 999)")
+    assert page.script("return document.querySelector('#keys th').getBoundingClientRect().top") == 0
+
+    page.driver.find_element(By.CSS_SELECTOR, "#keys input").send_keys("CUSTOMER=c7")
+    page.lists("keys", names[7::10])
+    page.click("keys", "Key")
+    page.click("keys", "Key")
+    page.lists("keys", names[7::10][::-1])
+    page.click("keys", "Rate used")
+    page.lists("keys", names[7::10])
+
+    page.script("getSelection().selectAllChildren(document.querySelectorAll('#keys .key')[2])")
+    shop.get("/orders", secrets["k27"])
+    page.refresh_now()
+    assert page.names("keys") == names[7::10] and page.rows("keys")[2][5] == "1"
+    assert page.script("return getSelection().toString()") == "k27"
+    page.click("keys", "Sort again")
+    page.lists("keys", ["k27", "k07", "k17", "k37", "k47", "k57"])
 
 
 def test_names_are_text_and_fit_a_phone_in_light_and_dark(page, sqlite_shop):
     sqlite_shop.serve(f"[tables.'{MARKUP.replace('/', '')}']")
     sqlite_shop.key(MARKUP, owners={"customer": MARKUP})
+    for _ in range(3):
+        sqlite_shop.travel(seconds=10)
+        history.sample_if_due(sqlite_shop.sequencer.site.store, sqlite_shop.config)
     page.open(sqlite_shop.url, sqlite_shop.raw)
     page.shows("with 1 warning")
 
@@ -122,17 +219,19 @@ def test_names_are_text_and_fit_a_phone_in_light_and_dark(page, sqlite_shop):
     assert page.rows("keys")[0][0] == f"{MARKUP}\ncustomer={MARKUP}"
     assert page.script("return [document.images.length, document.title]") == [0, "Gapless"]
     for scheme, dark in (("light", False), ("dark", True)):
-        page.emulate(360, scheme)
-        assert page.script("return document.documentElement.scrollWidth") == 360
+        page.emulate(320, scheme)
+        assert page.script("return document.documentElement.scrollWidth") == 320
+        assert page.script(OVERLAPPING_LABELS) == []
         red = page.script("return +getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
         assert (red < 128) == dark
 
 
-def test_console_works_under_a_prefix(page, sqlite_shop):
+def test_console_works_under_a_prefix_and_with_a_trailing_slash(page, sqlite_shop):
     host = Host(Starlette(routes=[Mount("/feeds", sqlite_shop.app)]))
     try:
         host.wait_for("/feeds/_gapless/health")
-        page.open(f"{host.url}/feeds", sqlite_shop.raw)
+        page.driver.get(f"{host.url}/feeds/_gapless/console/")
+        page.type_key(sqlite_shop.raw)
         page.shows("Capture is healthy")
         assert page.rows("tables")[0][0] == "orders"
     finally:

@@ -65,7 +65,8 @@ def test_demo_ends_exact_offers_requests_that_work_and_leaves_nothing(start_demo
 
     [(console, key)] = re.findall(r"at (\S+) with the key (\S+)", printed)
     assert "<title>Gapless" in httpx2.get(console, trust_env=False).text
-    assert httpx2.get(console.replace("console", "status"), headers={"X-API-Key": key}, trust_env=False).is_success
+    shown = httpx2.get(console.replace("console", "status"), headers={"X-API-Key": key}, trust_env=False).json()
+    assert {key["name"]: key["lag_seconds"] for key in shown["keys"]["rows"]}["initech"] > 10
 
     demo.send_signal(signal.SIGINT)
     assert demo.wait(30) == 0

@@ -1,12 +1,16 @@
+import msgspec
 import pytest
 
 from gapless.status import history
+from gapless.status.collecting import collect
+from support.site import eventually
 
 DAY = 86400
 
 
 def report(shop):
-    return shop.read("/_gapless/status", shop.raw)["status"]
+    shop.read("/_gapless/status", shop.raw)  # which writes the server's notes to the store
+    return msgspec.to_builtins(collect(shop.sequencer.site))
 
 
 def acme(shop):
@@ -60,6 +64,31 @@ def test_lag_counts_from_the_first_change_missed_however_often_the_row_changes_a
     assert 3000 <= acme(shop)["lag_seconds"] < 3060
     samples = shop.read("/_gapless/status", shop.raw)["history"]
     assert (samples[-1]["changes"], round(samples[-1]["lag_seconds"], -2)) == (6, 3000)
+
+
+def test_lag_grows_while_a_table_is_at_fault(shop):
+    def sample():
+        history.sample_if_due(shop.sequencer.site.store, shop.config)
+        return history.read(shop.sequencer.site.store)[-1].lag_seconds
+
+    def is_at_fault():
+        assert shop.sequencer.site.state("orders").fault
+
+    sync(shop, "watermark")
+    assert acme(shop)["lag_seconds"] == 0
+    shop.source.execute("ALTER TABLE orders RENAME COLUMN customer TO client")
+    shop.get("/orders/1", shop.raw)
+    eventually(is_at_fault)
+
+    for waited in (600, 1200):
+        shop.travel(seconds=600)
+        sync(shop, "watermark")
+        assert waited <= acme(shop)["lag_seconds"] < waited + 60
+        eventually(lambda waited=waited: assert_near(sample(), waited))
+
+
+def assert_near(lag, waited):
+    assert waited <= lag < waited + 60
 
 
 def test_client_that_has_read_only_some_pages_is_behind(sqlite_shop):

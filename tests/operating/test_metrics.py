@@ -37,8 +37,10 @@ def test_metrics_describe_tables_keys_and_requests(shop):
 
 
 def test_only_a_raw_key_sees_the_metrics_or_the_consoles_data(sqlite_shop):
-    for path in ("/_gapless/metrics", "/_gapless/status"):
-        assert [sqlite_shop.get(path, key).status_code for key in (None, "gl_x", sqlite_shop.acme)] == [401, 403, 403]
+    def answers(path):
+        return [sqlite_shop.get(path, key).status_code for key in (None, "gl_x", sqlite_shop.acme)]
+
+    assert (answers("/_gapless/metrics"), answers("/_gapless/status")) == ([401, 403, 403], [401, 401, 403])
 
 
 def test_requests_are_summed_over_workers_and_outlive_them(sqlite_site):

@@ -58,13 +58,14 @@ def test_stopped_server_with_nothing_queued_is_a_warning(sqlite_site):
 def test_table_that_cannot_be_read_is_a_problem_and_one_still_to_come_is_not(site):
     with_birds(site, "[tables.nests]").run("rescan", "birds")
     printed = site.run("status").stdout
-    assert "Warning: Table 'nests': The source has no table 'nests'." in printed
+    assert "Warning: The source has no table 'nests'." in printed
     assert printed.endswith("No problems.\n")
 
     site.source.execute("ALTER TABLE birds RENAME COLUMN name TO names")
 
     printed = site.run("status", code=1).stdout
-    assert "Problem: Table 'birds': Table 'birds' has no column 'name'. Did you mean 'names'?" in printed
+    assert "Problem: Table 'birds' has no column 'name'. Did you mean 'names'?" in printed
+    assert f"correct {site.config} and restart the server" in printed
     assert printed.splitlines()[1].split()[:3] == ["birds", "fault", "1"]
 
 

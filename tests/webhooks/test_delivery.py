@@ -9,6 +9,8 @@ from standardwebhooks import Webhook
 import gapless
 from gapless.access.keys import KeyManager
 from gapless.clock import HOUR, SECOND
+from gapless.status import terminal
+from gapless.status.collecting import collect
 from gapless.webhooks.outbox import Delivery
 from gapless.webhooks.sender import Sender
 from support.hosted import Api
@@ -96,6 +98,30 @@ def test_a_failed_call_is_tried_again_after_a_restart_with_what_changed_meanwhil
 
     last = receiver.wait_for("/acme", 3)[-1]
     assert last.tables == ["invoices", "rates"] and last.headers["webhook-id"] != first.headers["webhook-id"]
+
+
+def test_a_failing_webhook_shows_in_status_and_the_metrics_until_it_recovers(api, receiver):
+    def shows(state):
+        report = collect(api.sequencer.site)
+        assert terminal.key_rows(report)[0][-1] == state
+        return report
+
+    def failures():
+        series = 'gapless_key_webhook_failures{key="acme"} '
+        return float(api.get("/_gapless/metrics", api.raw).text.partition(series)[2].split()[0])
+
+    receiver.answers["/acme"] = 500
+    subscribe(api, receiver, "acme", 7)
+    shows("untried")
+    bill(api, 1, 7)
+
+    report = eventually(lambda: shows("failing"))
+    [warning] = report.warnings
+    assert "its webhook at 127.0.0.1 has been failing" in warning and "It answered 500." in warning
+    assert report.ok and "/acme" not in str(report) and failures() >= 1
+
+    del receiver.answers["/acme"]
+    assert (eventually(lambda: shows("ok"), 60).warnings, failures()) == ([], 0)
 
 
 def test_pauses_grow_to_an_hour_and_no_further():

@@ -175,7 +175,7 @@ class Webhooks(Struct, kw_only=True):
     allow_private: bool = False
 
 
-class Config(Struct, kw_only=True):
+class Config(Struct, kw_only=True, dict=True):
     source: Annotated[str, Meta(min_length=1)]
     store: Annotated[str, Meta(min_length=1)] = "gapless-store"
     snapshot_ttl: Duration = Duration(3600)
@@ -186,6 +186,11 @@ class Config(Struct, kw_only=True):
     references: dict[str, str] = {}
     tables: dict[str, Table] = {}
     members: list[Members] = []
+
+    @cached_property
+    def file(self) -> str:
+        """Where it was read from, for messages. `read_config` fills it in."""
+        return "the configuration"
 
     def select(self, names: Sequence[str]) -> list[str]:
         """The tables that a command was given, or all of them."""

@@ -37,6 +37,7 @@ def read_config(path: str | os.PathLike[str]) -> Config:
             _check_fields(table, f"tables.{name}")
             _convert(table, Table, f"[tables.{name}]")
     config: Config = _convert(document, Config, str(file))
+    config.file = str(file.absolute())
     config.source = _locate("source", config.source, file)
     config.store = _locate("store", config.store, file)
     for name, table in config.tables.items():

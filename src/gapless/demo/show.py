@@ -13,7 +13,7 @@ from gapless.clock import system_clock, to_datetime
 from gapless.demo.poller import OVERLAP
 from gapless.demo.score import Score, Wrong
 from gapless.demo.shop import SLOWEST, STYLES
-from gapless.demo.stage import Stage, set_up
+from gapless.demo.stage import STEADY, STOPPED, Stage, set_up
 
 _SECONDS = 15  # of writing
 _GENTLE = 0.3  # seconds between a writer's writes, once the comparison is over
@@ -32,6 +32,8 @@ def run(*, keep: bool) -> bool:
     results = Console(highlight=False, markup=False, soft_wrap=True)
     messages.print(_OPENING)
     with set_up() as stage:
+        for customer in (STEADY, STOPPED) if keep else ():
+            stage.mirror_as(customer)
         stage.mirror()
         stage.poll()
         with stage.busy() as failed:
@@ -42,7 +44,7 @@ def run(*, keep: bool) -> bool:
         scores = list(stage.scores())
         _show_scores(results, stage.writers.counts(), scores)
         if keep:
-            with suppress(KeyboardInterrupt), stage.busy(_GENTLE) as failed:
+            with suppress(KeyboardInterrupt), stage.busy(_GENTLE, with_customer=True) as failed:
                 results.print(_things_to_try(stage))
                 failed.wait()
     return not any(sum(score.gapless) for score in scores)
@@ -99,5 +101,6 @@ The server stays up, and the writers go on gently. Ask what changed, as the cust
 
 Watch it at {stage.url}/_gapless/console with the key {stage.secrets["console"]}
 or with: gapless status --config {shlex.quote(str(stage.folder / "gapless.toml"))}
+The customer {STOPPED} has stopped syncing, so you will see it fall behind.
 
 Press Ctrl-C to stop it and remove its files."""

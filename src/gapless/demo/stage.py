@@ -18,6 +18,9 @@ from gapless.mirroring import mirror
 from gapless.store import open_store
 
 POLL_EVERY = 1.0  # seconds, for the mirror and the poller alike
+# For the console: one customer syncs now and then, and another has synced once and stopped.
+STEADY, STOPPED = "globex", "initech"
+_STEADY_EVERY = 10.0  # seconds
 
 
 class Stage:
@@ -33,14 +36,18 @@ class Stage:
         result = mirror(self.url, self.copy, api_key=self.secrets["warehouse"])
         self.mirrored += result.added + result.changed + result.removed
 
+    def mirror_as(self, customer: str) -> None:
+        mirror(self.url, self.folder / f"{customer}.db", api_key=self.secrets[customer])
+
     def poll(self) -> None:
         for poller in self._pollers.values():
             poller.poll()
 
-    def busy(self, pause: float = 0) -> AbstractContextManager[threading.Event]:
+    def busy(self, pause: float = 0, *, with_customer: bool = False) -> AbstractContextManager[threading.Event]:
         """Write and copy in the background, with this pause between writes. A failure sets the event."""
         writing = [(writer, pause) for writer in self.writers.all()]
-        return _repeating([*writing, (self.mirror, POLL_EVERY), (self.poll, POLL_EVERY)])
+        customer = [(lambda: self.mirror_as(STEADY), _STEADY_EVERY)] if with_customer else []
+        return _repeating([*writing, *customer, (self.mirror, POLL_EVERY), (self.poll, POLL_EVERY)])
 
     def scores(self) -> Iterator[score.Score]:
         for table, poller in self._pollers.items():
@@ -66,15 +73,18 @@ def _create_keys(path: Path) -> dict[str, str]:
         made = [
             api_keys.create(store, config, "warehouse", raw=True),
             api_keys.create(store, config, "console", raw=True),
+        ]
+        made += [
             api_keys.create(
                 store,
                 config,
-                "acme",
-                owners={"customer": "acme"},
+                customer,
+                owners={"customer": customer},
                 scopes=["messages:read", "orders:read"],
                 categories=["operations"],
                 rate_limit=api_keys.DEFAULT_RATE_LIMIT,
-            ),
+            )
+            for customer in ("acme", STEADY, STOPPED)
         ]
     return {key.name: secret for key, secret in made}
 

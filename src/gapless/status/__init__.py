@@ -6,6 +6,7 @@
       history       samples for the console's plots
     collecting    reads those notes, the store and the source into a `report`
     terminal      words the report for `gapless status`
+    overview      picks the rows of it that the console shows
     prometheus    words it as metrics
 
 All of it goes through the store, so every worker, server and command gives the same answer.

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from urllib.parse import urlsplit
 
 from gapless.access.api_keys import key_state
 from gapless.access.owners import find_lookalikes
 from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.spec import Spec
-from gapless.errors import GaplessError
+from gapless.errors import ConfigError, GaplessError
 from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
 from gapless.status.lag import Lags
-from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus
+from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus, WebhookStatus
 from gapless.status.terminal import span
-from gapless.store.model import ApiKey, State, Usage
+from gapless.store.model import ApiKey, State, Usage, Webhook
+from gapless.webhooks.outbox import Delivery, Outbox
 
 STALLED_AFTER = 300 * SECOND  # a running server makes a pass at least every minute
 
@@ -24,23 +26,22 @@ def collect(site: Site) -> Report:
     lags, tables, outage = Lags(store, site.config), [], None
     for name in site.config.tables:
         try:
-            with store.read(name) as view:
-                state = view.state
-                lags.survey(name, view)
-        except GaplessError as error:
-            tables.append(TableStatus(name=name, state="fault", fault=str(error)))
-            continue
-        table = _as_stored(name, state)
-        if outage:  # each attempt could take as long as a timeout
-            table.state, table.fault = "fault", outage
-        else:
-            _check(site, table, state)
-            outage = _outage(site.source) if table.state == "fault" else None
-            table.fault = outage or table.fault
+            state = site.state(name)
+            table = _as_stored(name, state)
+            if outage:  # each attempt could take as long as a timeout
+                table.state, table.fault = "fault", outage
+            else:
+                _check(site, table, state)
+                outage = _outage(site.source) if table.state == "fault" else None
+                table.fault = outage or table.fault
+            lags.survey(name, is_stale=table.state != "ok")
+        except GaplessError as error:  # the store's
+            table = TableStatus(name=name, state="fault", fault=str(error))
         tables.append(table)
 
     now, usage = store.now(), store.keys.usage([key.id for key in lags.keys])
-    keys = [_key(key, usage.get(key.id), lags.by_key[key.id], now) for key in lags.keys]
+    outbox = Outbox(store)
+    keys = [_key(key, usage.get(key.id), lags.by_key[key.id], outbox, now) for key in lags.keys]
     problems = [outage] if outage else []
     try:
         store.check_writable()
@@ -52,7 +53,7 @@ def collect(site: Site) -> Report:
         ok=not problems,
         time=to_datetime(now),
         problems=problems,
-        warnings=[*_key_warnings(keys), *_table_warnings(tables, now)],
+        warnings=[*_table_warnings(tables, now), *_key_warnings(keys, now)],
         source_reachable=not outage,
         store_bytes=store.size(),
         tables=tables,
@@ -80,6 +81,10 @@ def _check(site: Site, table: TableStatus, state: State) -> None:
     except GaplessError as error:
         awaited = isinstance(error, MissingTableError) and not state.layout
         table.state, table.fault = "pending" if awaited else "fault", str(error)
+        if isinstance(error, ConfigError | MissingTableError) and state.layout:  # these settings have worked
+            table.fault = (
+                f"{error} If the table was changed on purpose, correct {site.config.file} and restart the server."
+            )
         return
     poll = site.config.tables[table.name].poll
     due = state.rescanned + micros(poll) if poll else state.clock if table.backlog else now
@@ -103,7 +108,7 @@ def _outage(source: Source) -> str | None:
     return None
 
 
-def _key(key: ApiKey, usage: Usage | None, checkpoints: list[CheckpointStatus], now: int) -> KeyStatus:
+def _key(key: ApiKey, usage: Usage | None, checkpoints: list[CheckpointStatus], outbox: Outbox, now: int) -> KeyStatus:
     times_left = (c.expires_in_seconds for c in checkpoints if c.expires_in_seconds is not None)
     return KeyStatus(
         name=key.name,
@@ -115,10 +120,22 @@ def _key(key: ApiKey, usage: Usage | None, checkpoints: list[CheckpointStatus], 
         lag_seconds=max((checkpoint.lag_seconds for checkpoint in checkpoints), default=None),
         expires_in_seconds=min(times_left, default=None),
         checkpoints=checkpoints,
+        webhook=_webhook(key.webhook, outbox.get(key)) if key.webhook else None,
     )
 
 
-def _key_warnings(keys: list[KeyStatus]) -> Iterator[str]:
+def _webhook(webhook: Webhook, delivery: Delivery) -> WebhookStatus:
+    return WebhookStatus(
+        host=urlsplit(webhook.url).hostname or "",
+        state="failing" if delivery.failures else "ok" if delivery.succeeded else "untried",
+        last_success=_moment(delivery.succeeded),
+        failures=delivery.failures,
+        failing_since=_moment(delivery.failing_since),
+        error=delivery.error,
+    )
+
+
+def _key_warnings(keys: list[KeyStatus], now: int) -> Iterator[str]:
     """The most urgent first."""
     for key in sorted((key for key in keys if key.state == "active"), key=lambda key: key.expires_in_seconds or 0):
         for checkpoint in key.checkpoints:
@@ -130,6 +147,12 @@ def _key_warnings(keys: list[KeyStatus]) -> Iterator[str]:
                 yield f"{whose} expires in {left}. Have its client sync, or raise the table's retention."
         if key.rate_limit is not None and key.rate_used > key.rate_limit:
             yield f"Key {key.name!r} is over its rate limit. `gapless key update --rate-limit` raises it."
+        if (webhook := key.webhook) and webhook.failing_since:
+            failing_for = span((to_datetime(now) - webhook.failing_since).total_seconds())
+            yield (
+                f"Key {key.name!r}: its webhook at {webhook.host} has been failing for {failing_for}. {webhook.error} "
+                "Have its receiver mended, or change it with `gapless key webhook`."
+            )
 
 
 def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:
@@ -141,7 +164,8 @@ def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:
 
 
 def _about(table: TableStatus) -> str:
-    return f"Table {table.name!r}: {table.fault}"
+    fault = table.fault or ""
+    return fault if f"table {table.name!r}".lower() in fault.lower() else f"Table {table.name!r}: {fault}"
 
 
 def _moment(instant: int) -> datetime | None:

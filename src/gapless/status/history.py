@@ -30,8 +30,9 @@ def sample_if_due(store: Store, config: Config) -> None:
     lags, changes = Lags(store, config), 0
     for table in config.tables:
         with store.read(table) as view:
-            changes += view.state.changes
-            lags.survey(table, view)
+            state = view.state
+        changes += state.changes
+        lags.survey(table, is_stale=bool(state.fault))
     lags.note()
     active = (key for key in lags.keys if key_state(key, now) == "active")
     lag = max((found.lag_seconds for key in active for found in lags.by_key[key.id]), default=0)

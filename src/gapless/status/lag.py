@@ -3,6 +3,8 @@
 A lag is zero while the key has every change that it may see. Otherwise it is the time since the key last had. The
 store cannot say when that was, since a row that changes again loses its earlier stamp. So each sample notes who is up
 to date, and the lag counts from the last such note or else from the checkpoint itself: it is never too low.
+
+Nobody is up to date with a stale table, since the store itself may lack a change.
 """
 
 from collections import defaultdict
@@ -26,7 +28,7 @@ _decode = msgspec.json.Decoder(dict[str, tuple[int, int]]).decode
 
 
 class Lags:
-    """One survey of all checkpoints. Show it each table in turn."""
+    """One survey of all checkpoints. Name each table to it in turn."""
 
     def __init__(self, store: Store, config: Config) -> None:
         self.keys = store.keys.all()
@@ -43,14 +45,19 @@ class Lags:
             if key and table and not permissions.denial(key, checkpoint.table, table, checkpoint.style):
                 self._readers[checkpoint.table].append((key, checkpoint))
 
-    def survey(self, table: str, view: View) -> None:
+    def survey(self, table: str, *, is_stale: bool) -> None:
+        if table in self._readers:
+            with self._store.read(table) as view:
+                self._survey(table, view, is_stale)
+
+    def _survey(self, table: str, view: View, is_stale: bool) -> None:
         now, tally = self._store.now(), cache(view.tally)
         for key, checkpoint in self._readers[table]:
             stamp, deletions = checkpoint.held()
             mid_walk = stamp < deletions
             noted_stamp, noted_time = self._noted.get(checkpoint.name, (0, 0))
             owner = permissions.owner_of(key, self._config.tables[table])
-            if not mid_walk and (view.state.changed <= stamp or tally(owner).changed <= stamp):
+            if not (mid_walk or is_stale) and (view.state.changed <= stamp or tally(owner).changed <= stamp):
                 up_to_date = now
             else:
                 up_to_date = min(now, noted_time if noted_stamp == stamp else stamp)

@@ -33,6 +33,10 @@ _OF_KEY = (
     ("rate_used", "key_rate_used", "Requests in the key's present hour."),
     ("rate_limit", "key_rate_limit", "Requests that the key may make in an hour."),
 )
+_OF_WEBHOOK = (
+    ("failures", "key_webhook_failures", "Calls to the key's webhook that have failed in a row."),
+    ("last_success", "key_webhook_last_success_timestamp_seconds", "When a call last succeeded."),
+)
 _OF_CHECKPOINT = (
     ("lag_seconds", "key_lag_seconds", "How long the key has lacked a change that it may see."),
     ("expires_in_seconds", "key_checkpoint_expires_in_seconds", "Time until the key's checkpoint expires."),
@@ -56,6 +60,7 @@ def _of_report(report: Report) -> Iterator[Metric]:
     yield from _gauges(_OF_REPORT, [], [([], report)])
     yield from _gauges(_OF_TABLE, ["table"], [([table.name], table) for table in report.tables])
     yield from _gauges(_OF_KEY, ["key"], [([key.name], key) for key in keys])
+    yield from _gauges(_OF_WEBHOOK, ["key"], [([key.name], key.webhook) for key in keys if key.webhook])
     yield from _gauges(_OF_CHECKPOINT, ["key", "table"], [([k.name, c.table], c) for k in keys for c in k.checkpoints])
 
     healthy = GaugeMetricFamily("gapless_table_ok", "1 unless it is pending, stalled or at fault.", labels=["table"])

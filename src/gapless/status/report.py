@@ -27,6 +27,15 @@ class CheckpointStatus(Struct, kw_only=True):
     expires_in_seconds: float | None  # None for never
 
 
+class WebhookStatus(Struct, kw_only=True):
+    host: str  # the rest of its URL may hold a secret
+    state: Literal["ok", "untried", "failing"]
+    last_success: datetime | None
+    failures: int  # in a row
+    failing_since: datetime | None
+    error: str | None
+
+
 class KeyStatus(Struct, kw_only=True):
     name: str
     state: Literal["active", "disabled", "expired"]
@@ -37,6 +46,7 @@ class KeyStatus(Struct, kw_only=True):
     lag_seconds: float | None  # the greatest of its checkpoints'; None if it has none
     expires_in_seconds: float | None  # the least
     checkpoints: list[CheckpointStatus]
+    webhook: WebhookStatus | None = None
 
 
 class Report(Struct, kw_only=True):

@@ -2,10 +2,11 @@
 
 from datetime import datetime
 
+from gapless.access.key_settings import owner_pairs
 from gapless.status.report import KeyStatus, Report
 
 TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG")
-KEY_HEADER = ("KEY", "STATE", "OWNERS", "LAST REQUEST", "LAG", "CHECKPOINT EXPIRES", "RATE USED")
+KEY_HEADER = ("KEY", "STATE", "OWNERS", "LAST REQUEST", "LAG", "CHECKPOINT EXPIRES", "RATE USED", "WEBHOOK")
 
 
 def span(seconds: float) -> str:
@@ -28,11 +29,12 @@ def key_rows(report: Report) -> list[tuple[str, ...]]:
         (
             key.name,
             key.state,
-            " ".join(f"{column}={value}" for column, value in key.owners.items()),
+            " ".join(owner_pairs(key.owners)),
             _ago(key.last_request, report),
             "" if key.lag_seconds is None else span(key.lag_seconds) if key.lag_seconds else "0",
             _expiry(key),
             f"{key.rate_used:,}" + ("" if key.rate_limit is None else f" of {key.rate_limit:,}"),
+            key.webhook.state if key.webhook else "",
         )
         for key in report.keys
     ]

@@ -54,7 +54,7 @@ def fingerprint(webhook: Webhook) -> str:
 
 
 class Outbox:
-    """Only the holder of the lease changes it."""
+    """Anyone may read it. Only the holder of the lease changes it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

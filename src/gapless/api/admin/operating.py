@@ -3,18 +3,32 @@
 import hashlib
 from base64 import b64encode
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from importlib.resources import files
+from typing import Annotated, Any
 
-from starlette.responses import HTMLResponse, Response
+import msgspec
+from msgspec import Meta, Struct, field
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from gapless.api.request.body import read_body
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, json_response
 from gapless.api.request.service import Service
 from gapless.errors import GaplessError
 from gapless.status import counters, history
 from gapless.status.collecting import collect
+from gapless.status.overview import Question, overview
 from gapless.status.report import Report
+
+_MAX_BODY = 2**17
+_SCRIPTS = ["words.js", "plots.js", "lists.js", "report.js", "page.js"]
+
+
+class _ConsoleRequest(Struct, forbid_unknown_fields=True):
+    question: Question = field(default_factory=Question)
+    recent: Annotated[datetime, Meta(tz=True)] | None = None  # a report that is as new as this will do
 
 
 async def console(service: Service) -> Response:
@@ -23,28 +37,55 @@ async def console(service: Service) -> Response:
     return HTMLResponse(page, headers={"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"})
 
 
-async def console_data(call: Call) -> Response:
-    report = await _report(call)
-    return json_response({"status": report, "history": await call.service.in_thread(history.read, call.service.store)})
+async def to_console(service: Service) -> Response:
+    """For a trailing slash. The address is relative, so that it holds behind any proxy."""
+    return RedirectResponse("../console")
+
+
+class ConsoleData:
+    """It keeps its last report, since to make one for each search and sort would be slow with many tables."""
+
+    def __init__(self) -> None:
+        self._last: Report | None = None
+
+    async def answer(self, call: Call) -> Response:
+        """It changes nothing. The page uses POST since the names that it sends would not fit in a URL."""
+        _require_raw(call)
+        try:
+            request = msgspec.json.decode(await read_body(call.request, _MAX_BODY) or b"{}", type=_ConsoleRequest)
+        except (ValueError, RecursionError):
+            raise ApiError(400, "invalid_request", "This page does not fit the server. Load it again.") from None
+        report = self._last
+        if not (report and request.recent and report.time >= request.recent):
+            report = self._last = await call.service.in_thread(_report, call.service)
+        return json_response(await call.service.in_thread(_console_data, call.service, report, request.question))
 
 
 async def metrics(call: Call) -> Response:
-    report = await _report(call)
-    return await call.service.in_thread(_metrics, call.service, report)
+    _require_raw(call)
+    return await call.service.in_thread(_metrics, call.service)
 
 
-async def _report(call: Call) -> Report:
+def _require_raw(call: Call) -> None:
     if not call.key.raw:
         raise ApiError(403, "not_permitted", "This needs a raw key, since it shows every table and key.")
     call.query()
+
+
+def _report(service: Service) -> Report:
     with suppress(GaplessError):  # the report will say that the store takes no writes
-        await call.service.in_thread(call.service.recorder.flush)
-    return await call.service.in_thread(collect, call.service.site)
+        service.recorder.flush()
+    return collect(service.site)
 
 
-def _metrics(service: Service, report: Report) -> Response:
+def _console_data(service: Service, report: Report, question: Question) -> dict[str, Any]:
+    return overview(report, question) | {"history": history.read(service.store)}
+
+
+def _metrics(service: Service) -> Response:
     from gapless.status import prometheus
 
+    report = _report(service)
     return Response(prometheus.render(report, counters.totals(service.store)), media_type=prometheus.MEDIA_TYPE)
 
 
@@ -54,7 +95,7 @@ def _console() -> tuple[str, str]:
     folder = files(__package__) / "console"
     page = (folder / "page.html").read_text("utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
-    for tag, names in (("style", ["style.css"]), ("script", ["plots.js", "page.js"])):
+    for tag, names in (("style", ["style.css"]), ("script", _SCRIPTS)):
         text = "".join((folder / name).read_text("utf-8") for name in names)
         page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
         policy += f"; {tag}-src 'sha256-{b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -33,6 +33,7 @@ UNKNOWN = Route({})
 OPEN: dict[str, Callable[[Service], Awaitable[Response]]] = {
     "/_gapless/health": discovery.health,
     "/_gapless/console": operating.console,
+    "/_gapless/console/": operating.to_console,
 }
 
 
@@ -49,7 +50,9 @@ class Routes:
         self._add("/_gapless/feeds", partial(discovery.feeds, tables))
         self._exact[keys.PATH] = Route({"GET": keys.list_keys, "POST": keys.create}, as_watermark)
         self._below[f"{keys.PATH}/"] = Route(dict.fromkeys(keys.METHODS, keys.one_key), as_watermark)
-        self._add("/_gapless/status", operating.console_data)
+        self._exact["/_gapless/status"] = Route(
+            dict.fromkeys(["GET", "POST"], operating.ConsoleData().answer), as_watermark
+        )
         self._add("/_gapless/metrics", operating.metrics)
         self._add("/openapi.json", partial(openapi.describe, tables))
 

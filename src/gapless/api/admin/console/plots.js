@@ -1,6 +1,6 @@
-"use strict";
 
 const MARGIN = { left: 46, right: 6, top: 14, bottom: 20 };
+const NARROW = 360; // pixels, below which three times do not fit
 const GAP = 60; // seconds without a sample that break the line: no server was running
 
 function shape(tag, attributes, text = "") {
@@ -45,7 +45,8 @@ function plot(figure, points, words, unitFor = () => 1) {
     shape("line", { class: "grid", x1: x(start), x2: x(end), y1: y(value), y2: y(value) }),
     shape("text", { x: x(start) - 6, y: y(value) + 4, "text-anchor": "end" }, words(value)),
   ]);
-  const times = [[start, "start"], [(start + end) / 2, "middle"], [end, "end"]].map(([time, anchor]) =>
+  const middle = width < NARROW ? [] : [[(start + end) / 2, "middle"]];
+  const times = [[start, "start"], ...middle, [end, "end"]].map(([time, anchor]) =>
     shape("text", { x: x(time), y: height - 4, "text-anchor": anchor }, new Date(time * 1000).toLocaleTimeString()),
   );
   const lines = unbroken(points).flatMap((run) => {
