@@ -210,3 +210,42 @@ def test_postgres_rows_in_other_partitions_are_not_mistaken_for_each_other(postg
     postgres_load(export([1, 2]))
 
     assert counts(postgres_load(export([2]))) == (0, 0, 1)
+
+
+def test_the_time_limits_of_a_postgres_database_do_not_end_a_load(postgres_load):
+    source = postgres_load.source
+    postgres_load(export([1]), pk="id")
+    source.execute(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM pg_sleep(1.1); RETURN NULL; END$$",
+        "CREATE TRIGGER slow AFTER INSERT ON units EXECUTE FUNCTION slow()",
+    )
+    [(database,)] = source.query("SELECT current_database()")
+    limits = source.query("SELECT name FROM pg_settings WHERE name ~ '^(statement|.*transaction.*)_timeout$'")
+    source.execute(*(f"ALTER DATABASE {database} SET {limit} = '1s'" for (limit,) in limits))
+
+    assert postgres_load(export([1, 2])).added == 1
+
+
+@pytest.mark.parametrize("action", ["RESTRICT", "NO ACTION"])
+def test_a_parent_that_a_foreign_key_needs_is_not_deleted(load, action):
+    load(export([1, 2]), pk="id")
+    load.source.execute(
+        f"CREATE TABLE leases (unit bigint REFERENCES units ON DELETE {action})", "INSERT INTO leases VALUES (2)"
+    )
+
+    message = load.refusal(export([1, 3]))
+
+    assert "'leases'" in message and "foreign key" in message
+    assert load.column("rent") == [10, 20]
+
+
+def test_a_row_that_moves_to_another_parent_survives_the_cascade_from_its_old_one(load):
+    load.source.execute(
+        "CREATE TABLE units (id int PRIMARY KEY, part_of int REFERENCES units ON DELETE CASCADE)",
+        "CREATE TABLE leases (unit int REFERENCES units ON DELETE CASCADE)",
+    )
+    load("id,part_of\n2,1\n1,\n")
+    load.source.execute("INSERT INTO leases VALUES (2)")
+
+    assert counts(load("id,part_of\n2,3\n3,\n")) == (1, 1, 1)
+    assert load.rows(table="leases") == [(2,)]

@@ -19,6 +19,14 @@ class Changes(NamedTuple):
     removed: int
 
 
+class Statements(NamedTuple):
+    """In the order in which they should run."""
+
+    delete: str
+    update: str | None
+    insert: str
+
+
 @dataclass(frozen=True)
 class MergeColumn:
     name: str  # in the table
@@ -53,6 +61,7 @@ class Merge:
     columns: Sequence[MergeColumn]
     insert_clause: str = ""  # such as OVERRIDING SYSTEM VALUE
     updates_in_place: bool = True  # if not, a changed row is deleted and inserted
+    within: str = "1 = 1"  # a condition on t for the rows that the stage replaces; the others are never deleted
 
     def by_key(self, key: Sequence[MergeColumn]) -> Differences:
         """Rows pair off by `key`, which must not repeat in the stage. Every other column is compared."""
@@ -61,7 +70,7 @@ class Merge:
         held = ", ".join(column.in_table for column in others)
         staged = ", ".join(column.in_stage for column in others)
         return Differences(
-            extra=f"NOT EXISTS (SELECT 1 FROM {self.stage} AS s WHERE {same_key})",
+            extra=f"{self.within} AND NOT EXISTS (SELECT 1 FROM {self.stage} AS s WHERE {same_key})",
             missing=f"NOT EXISTS (SELECT 1 FROM {self.table} AS t WHERE {same_key})",
             changed=f"{same_key} AND ({held}) IS DISTINCT FROM ({staged})" if others else None,
             changeable=others,
@@ -79,7 +88,7 @@ class Merge:
         self.write(f"""
             CREATE TEMP TABLE {scratch} AS
             WITH both_sides (side, table_id, stage_id, {values}) AS (
-                SELECT 0, {table_row_id}, NULL, {held} FROM {self.table} AS t
+                SELECT 0, {table_row_id}, NULL, {held} FROM {self.table} AS t WHERE {self.within}
                 UNION ALL
                 SELECT 1, NULL, {stage_row_id}, {staged} FROM {self.stage} AS s
             ), numbered AS (
@@ -109,26 +118,43 @@ class Merge:
         else:
             changed = self.write(f"DELETE FROM {self.table} AS t USING {self.stage} AS s WHERE {differences.changed}")
             added = self.insert(differences.missing) - changed
-        if differences.scratch:
-            self.write(f"DROP TABLE {differences.scratch}")
+        self.finish(differences)
         return Changes(added, changed, removed)
 
     # The steps of `apply`, for a caller that must order them across several tables.
 
     def delete(self, condition: str) -> int:
-        return self.write(f"DELETE FROM {self.table} AS t WHERE {condition}")
+        return self.write(self._delete(condition))
 
     def update(self, differences: Differences) -> int:
-        if not differences.changed:
-            return 0
-        settings = ", ".join(f"{quote(c.name)} = s.{quote(c.staged_name)}" for c in differences.changeable)
-        return self.write(f"UPDATE {self.table} AS t SET {settings} FROM {self.stage} AS s WHERE {differences.changed}")
+        statement = self._update(differences)
+        return self.write(statement) if statement else 0
 
     def insert(self, condition: str = "1 = 1") -> int:
         """Copy the staged rows that meet a condition. An empty table needs nothing more."""
+        return self.write(self._insert(condition))
+
+    def finish(self, differences: Differences) -> None:
+        if differences.scratch:
+            self.write(f"DROP TABLE {differences.scratch}")
+
+    def statements(self, differences: Differences) -> Statements:
+        """The steps as SQL. No two of them write the same row, so they can be parts of one statement."""
+        return Statements(self._delete(differences.extra), self._update(differences), self._insert(differences.missing))
+
+    def _delete(self, condition: str) -> str:
+        return f"DELETE FROM {self.table} AS t WHERE {condition}"
+
+    def _update(self, differences: Differences) -> str | None:
+        if not differences.changed:
+            return None
+        settings = ", ".join(f"{quote(c.name)} = s.{quote(c.staged_name)}" for c in differences.changeable)
+        return f"UPDATE {self.table} AS t SET {settings} FROM {self.stage} AS s WHERE {differences.changed}"
+
+    def _insert(self, condition: str) -> str:
         names = ", ".join(quote(column.name) for column in self.columns)
         values = ", ".join(f"s.{quote(column.staged_name)}" for column in self.columns)
-        return self.write(
+        return (
             f"INSERT INTO {self.table} ({names}) {self.insert_clause}"
             f" SELECT {values} FROM {self.stage} AS s WHERE {condition}"
         )

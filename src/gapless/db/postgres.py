@@ -15,6 +15,9 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
+LONGEST_NAME = 63  # bytes
+SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
+
 # The URL's own parameters win over these.
 _DEFAULTS = {
     "application_name": "gapless",

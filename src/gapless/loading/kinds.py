@@ -4,6 +4,8 @@ import unicodedata
 from dataclasses import dataclass
 from enum import StrEnum
 
+from gapless.source.plan import ForeignKey
+
 
 class Kind(StrEnum):
     """In order of width: a column that holds values of two kinds takes the later one."""
@@ -33,12 +35,16 @@ class Column:
     required: bool = False
     generated: bool = False
     places: int | None = None  # past these decimal places, the source would round
+    is_single: bool = False  # a float of 32 bits
+    makes_numbers: bool = False  # the source stores text that looks like a number as that number
 
 
 @dataclass(frozen=True)
 class Table:
     columns: tuple[Column, ...]
     key: tuple[str, ...]
+    references: tuple[ForeignKey, ...] = ()  # each names its parent as SQL
+    strict: bool = False  # SQLite's STRICT, which allows few types
 
 
 def fold(name: str) -> str:

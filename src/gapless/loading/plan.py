@@ -92,7 +92,7 @@ class Plan:
 
     def _pair(self, name: str, column: Column | None, *, is_key: bool) -> _Pair:
         field, asked = self._fields[name], self._types.get(name)
-        judge = Judge(self._sheet, field, self._options, exact=self._target.exact)
+        judge = Judge(self._sheet, field, self._options, exact=self._target.database.exact)
         kind = (column and column.kind) or self._target.stored_as(asked or judge.kind(is_key=is_key))
         if asked and self._target.stored_as(asked) != kind:
             raise ConfigError(
@@ -103,6 +103,8 @@ class Plan:
             spelling = replace(judge.spelling(kind), trusted=asked == kind)
         except AmbiguousError as doubt:
             raise GaplessError(str(doubt)) from None
+        if not column and len(field.name.encode()) > (longest := self._target.database.longest_name):
+            raise GaplessError(f"The source needs names of 1 to {longest} bytes, and {field.name!r} is not.")
         column = column or self._target.new_column(field.name, kind)
         column = replace(column, required=column.required or is_key)
         return _Pair(field, column, kind, Converter(column, kind, spelling))

@@ -8,6 +8,7 @@ from tempfile import TemporaryFile
 
 from gapless import sqlite_process
 from gapless.config import Config, read_config
+from gapless.db.merge import Changes
 from gapless.errors import ConfigError, GaplessError
 from gapless.loading.formats import read_file
 from gapless.loading.kinds import Table
@@ -15,7 +16,7 @@ from gapless.loading.options import Options, kind_named
 from gapless.loading.plan import Plan
 from gapless.loading.progress import Bar
 from gapless.loading.spool import Sheet, shown
-from gapless.loading.targets import Batch, Changes, RejectedError, Target, open_target
+from gapless.loading.targets import Batch, RejectedError, Target, open_database
 from gapless.sequencer import note_load
 
 
@@ -64,10 +65,11 @@ def load(
         with TemporaryFile() as spool, Bar(progress) as bar:
             cells = Sheet(path.name, spool, lambda rows: bar.show("Reading", rows))
             read_file(path, cells, options)
-            with open_target(settings.source, table) as target:
+            with open_database(settings.source) as database:
+                target = Target(database, table, 0)
                 key = [pk] if isinstance(pk, str) else pk
                 changes = _replace(target, cells, key, options, settings, bar, allow_shrink=allow_shrink)
-                served = [name for name in settings.tables if target.answers_to(name)]
+                served = [name for name in settings.tables if database.sql_name(name) == target.sql]
     except OSError as error:
         raise GaplessError(f"Cannot load {path.name}: {error}.") from None
 
@@ -79,16 +81,18 @@ def _replace(
     target: Target, sheet: Sheet, pk: Sequence[str], options: Options, config: Config, bar: Bar, *, allow_shrink: bool
 ) -> Changes:
     bar.show("Judging types", sheet.size)
-    existing = target.describe()
+    existing = target.existing
     plan = Plan(sheet, target, existing, pk or _default_key(target.name, existing, config), options)
 
     try:
-        target.stage(plan.table, _counted(plan.batches(), sheet.size, bar))
+        target.create_stage(plan.table)
+        target.fill_stage(_counted(plan.batches(), sheet.size, bar))
+        target.finish_stage()
     except RejectedError as rejected:
-        raise GaplessError(f"{sheet.place(rejected.line, rejected.column)}: {rejected.reason}.") from None
+        raise GaplessError(f"{sheet.place(rejected.position, rejected.column)}: {rejected.reason}.") from None
     sheet.warnings += plan.assumptions()
-    if repeated := target.repeated_key(plan.table):
-        first, again, *values = repeated
+    if repeated := target.repeated_key():
+        first, again, values = repeated
         key = ", ".join(f"{name} = {shown(value)}" for name, value in zip(plan.table.key, values, strict=True))
         raise GaplessError(
             f"{sheet.place(again)}: the key {key} is also on {sheet.unit} {first}.",
@@ -96,13 +100,18 @@ def _replace(
         )
 
     bar.show("Writing", sheet.size)
-    held = target.prepare(existing, plan.table)
-    if 2 * sheet.size < held and not allow_shrink:
+    target.database.lock([target.lock])
+    target.check_unaltered()
+    held = target.held()
+    if target.shrinkage(held, sheet.size) and not allow_shrink:
         raise GaplessError(
             f"{sheet.name} would take {target.name!r} from {held:,} rows to {sheet.size:,}, as a cut-off export would.",
             hint="If over half of the rows are really gone, pass --allow-shrink.",
         )
-    return target.apply(plan.table, held)
+    target.reshape()
+    [changes] = target.database.apply([target.write(held)])
+    target.check_count(sheet.size)
+    return changes
 
 
 def _default_key(name: str, existing: Table | None, config: Config) -> Sequence[str]:

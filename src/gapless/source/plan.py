@@ -46,6 +46,15 @@ class Relation:
         return quote(column)
 
 
+class ForeignKey(NamedTuple):
+    """Of any number of columns. A `Relation` has those of one, which are all that a join can follow."""
+
+    columns: list[str]
+    parent: str
+    targets: list[str]  # the parent's columns
+    acts_on_delete: bool  # whether deleting the parent deletes or changes this row
+
+
 class Scalar(NamedTuple):
     """One value, before it is rendered."""
 

@@ -1,20 +1,31 @@
 """Loading into PostgreSQL. It is one transaction with no session state, so a transaction-mode pooler works."""
 
 import re
+import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
 import psycopg
 
 from gapless.db import quote
-from gapless.db.postgres import Connection, connect, copying, translating
+from gapless.db.merge import Changes
+from gapless.db.postgres import LONGEST_NAME, SYSTEM_COLUMNS, Connection, connect, copying, translating, unhurried
 from gapless.errors import GaplessError
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table
-from gapless.loading.targets.base import Batch, RejectedError, Target, broken_rule, not_a_table
+from gapless.loading.targets.database import (
+    LOCK_WAIT,
+    Batch,
+    Database,
+    Lock,
+    RejectedError,
+    Write,
+    broken_rule,
+    not_a_table,
+)
+from gapless.source.postgres import catalog
 
-_MAX_NAME = 63  # bytes; PostgreSQL would cut a longer name short without an error
 _DECLARED = {kind: str(kind) for kind in Kind} | {
     Kind.INTEGER: "bigint",
     Kind.DECIMAL: "numeric",
@@ -22,133 +33,174 @@ _DECLARED = {kind: str(kind) for kind in Kind} | {
     Kind.JSON: "jsonb",
     Kind.BYTES: "bytea",
 }
-# A column of any other type is handed its cells as text, for PostgreSQL to read.
-_KINDS = {
-    "bool": Kind.BOOLEAN,
-    "int2": Kind.INTEGER,
-    "int4": Kind.INTEGER,
-    "int8": Kind.INTEGER,
-    "numeric": Kind.DECIMAL,
-    "float4": Kind.FLOAT,
-    "float8": Kind.FLOAT,
-    "date": Kind.DATE,
-    "timestamp": Kind.TIMESTAMP,
-    "timestamptz": Kind.TIMESTAMPTZ,
-    "json": Kind.JSON,
-    "jsonb": Kind.JSON,
-    "bytea": Kind.BYTES,
-}
-_SETTINGS = """
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- so that the comparison sees all that preceded the lock
-    SET LOCAL lock_timeout = '5s';
-    SET LOCAL row_security = off;  -- an error is better than a comparison with some of the rows
-    SET LOCAL enable_nestloop = off;  -- every join is of whole tables, whatever stale statistics say
-    SET LOCAL jit = off;
-    SET LOCAL work_mem = '64MB'
-"""
-_COLUMNS = """
-    SELECT attname, format_type(atttypid, atttypmod), base.typname, attnotnull, attgenerated <> '',
-           format_type(base.oid, CASE WHEN own.typtype = 'd' THEN own.typtypmod ELSE atttypmod END)
-    FROM pg_attribute
-    JOIN pg_type own ON own.oid = atttypid
-    JOIN pg_type base ON base.oid = CASE WHEN own.typtype = 'd' THEN own.typbasetype ELSE own.oid END
-    WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
-    ORDER BY attnum
-"""
-_KEY = """
-    SELECT attname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY (conkey)
-    WHERE conrelid = $1 AND contype = 'p' ORDER BY array_position(conkey, attnum)
-"""
+_WORK_MEM = 64  # MB
+_SETTINGS = unhurried(
+    lock_timeout=f"{LOCK_WAIT}s",
+    row_security="off",  # an error is better than a comparison with some of the rows
+    enable_nestloop="off",  # every join is of whole tables, whatever stale statistics say
+    jit="off",
+    work_mem=f"{_WORK_MEM}MB",
+)
 
 
 @contextmanager
-def open_postgres(url: str, name: str) -> Iterator[Target]:
+def open_postgres(url: str) -> Iterator[Database]:
     with translating("the source"), closing(connect(url)) as db:
+        db.isolation_level = psycopg.IsolationLevel.READ_COMMITTED  # so that we see all that preceded our locks
         try:
             with db.transaction():
                 db.execute(_SETTINGS)
-                yield PostgresTarget(db, name)
+                yield PostgresDatabase(db)
         except psycopg.IntegrityError as error:
             reason = ". ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
-            raise broken_rule(name, reason) from None
+            raise broken_rule(error.diag.table_name, reason) from None
 
 
-class PostgresTarget(Target):
+class PostgresDatabase:
     exact = True
-    _temporary = "pg_temp"
-    _insert_clause = "OVERRIDING SYSTEM VALUE"
+    insert_clause = "OVERRIDING SYSTEM VALUE"
+    temporary_clause = "ON COMMIT DROP"
+    longest_name = LONGEST_NAME
+    reserved_names: Sequence[str] = SYSTEM_COLUMNS
 
-    def __init__(self, db: Connection, name: str) -> None:
-        self.name = name
-        self._table = quote(*map(_checked, name.split(".", 1)))
+    def __init__(self, db: Connection) -> None:
         self._db = db
 
-    def describe(self) -> Table | None:
-        found = self._db.execute("SELECT oid, relkind FROM pg_class WHERE oid = to_regclass($1)", [self._table])
-        if not (relation := found.fetchone()):
+    def sql_name(self, name: str) -> str:
+        parts = name.split(".", 1)
+        if not all(0 < len(part.encode()) <= LONGEST_NAME for part in parts):  # it would be cut short with no error
+            raise GaplessError(
+                f"PostgreSQL needs names of 1 to {LONGEST_NAME} bytes, and {name!r} is not.", hint="Rename it."
+            )
+        if relation := catalog.describe(self._db, name):
+            return relation.sql
+        (schema,) = self.query("SELECT current_schema()") or (None,)
+        return quote(schema, name) if schema and len(parts) == 1 else quote(*parts)
+
+    def describe(self, name: str) -> Table | None:
+        if not (relation := catalog.describe(self._db, name)):
             return None
-        if relation[1] not in "rp":
-            raise not_a_table(self.name)
+        if relation.kind != "table":
+            raise not_a_table(name)
+        rules = catalog.column_rules(self._db, relation)
         columns = tuple(
-            Column(name, declared, _KINDS.get(base, Kind.TEXT), required, generated, _places(full))
-            for name, declared, base, required, generated, full in self._db.execute(_COLUMNS, relation[:1])
+            Column(column, type_.declared, _kind(type_), *rules[column], is_single=type_.base == "float4")
+            for column, type_ in relation.native.items()
         )
-        return Table(columns, tuple(name for (name,) in self._db.execute(_KEY, relation[:1])))
+        return Table(columns, tuple(relation.primary_key), tuple(catalog.foreign_keys(self._db, relation)))
 
-    def answers_to(self, name: str) -> bool:
-        same = "SELECT to_regclass($1) = to_regclass($2)"
-        return self._db.execute(same, [self._table, quote(*name.split(".", 1))]).fetchone() == (True,)
+    def declared_type(self, kind: Kind, existing: Table | None) -> str:
+        return _DECLARED[kind]
 
-    def new_column(self, name: str, kind: Kind) -> Column:
-        return Column(_checked(name), _DECLARED[kind], kind)
+    def compared_as(self, column: Column) -> str:
+        # json and point have no equality, and that of citext or of some collations ignores case.
+        return "" if column.kind in (*NUMBERS, *MOMENTS, Kind.BOOLEAN, Kind.BYTES) else '::text COLLATE "C"'
 
-    def stage(self, table: Table, batches: Iterable[Batch]) -> None:
+    def row_id(self, table: Table) -> str:
+        return "(t.tableoid::text || t.ctid::text)"  # a ctid is unique only within its partition
+
+    def finds_quickly(self, name: str) -> bool:
+        return True  # by a hash join
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        with translating("the source"), self._db.transaction():
+            yield
+
+    def create_stage(self, stage: str, table: Table) -> None:
         columns = ", ".join(f"c{n} {column.declared}" for n, column in enumerate(table.columns))
-        self._db.execute(f"CREATE TABLE {self._stage} (line integer, {columns}) ON COMMIT DROP")
-        lines = array("I")  # PostgreSQL counts rows, and reports a bad one only at the end
+        self.write(f"CREATE TEMP TABLE {stage} (position bigint, {columns}) ON COMMIT DROP")
+
+    def fill_stage(self, stage: str, table: Table, batches: Iterable[Batch]) -> None:
+        positions = array("I")  # PostgreSQL counts rows, and reports a bad one only at the end
         row: tuple[Any, ...] = ()
         try:
-            with copying(self._db, self._stage) as copy:
+            with copying(self._db, stage) as copy:
                 for batch in batches:
+                    positions.extend(batch[0])
                     for row in zip(*batch, strict=True):
-                        lines.append(row[0])
                         copy.write_row(row)
         except (psycopg.DataError, psycopg.IntegrityError) as error:
-            if at := re.search(r"gapless_stage\D+([0-9]+)\D+? c([0-9]+)", error.diag.context or ""):
+            if at := re.search(rf"{stage}\D+([0-9]+)\D+? c([0-9]+)", error.diag.context or ""):
                 reason = error.diag.message_primary or ""
-                raise RejectedError(lines[int(at[1]) - 1], table.columns[int(at[2])].name, reason) from None
+                raise RejectedError(positions[int(at[1]) - 1], table.columns[int(at[2])].name, reason) from None
             for column, value in zip(table.columns, row[1:], strict=False):
                 if isinstance(value, str) and "\0" in value:
                     raise RejectedError(row[0], column.name, "PostgreSQL cannot store the character NUL") from None
             raise
-        self._db.execute(f"ANALYZE {self._stage}")
 
-    def _lock(self, *, exists: bool) -> None:
-        if exists:  # readers go on
-            self._db.execute(f"LOCK TABLE {self._table} IN SHARE ROW EXCLUSIVE MODE")
-        else:  # there is no table to lock, but another load may be creating it
-            self._db.execute("SELECT pg_advisory_xact_lock(hashtext('gapless load'), hashtext($1))", [self._table])
+    def finish_stage(self, stage: str, key: Sequence[str]) -> None:
+        self.write(f"ANALYZE {stage}")
 
-    def _query(self, sql: str) -> tuple[Any, ...] | None:
+    def lock(self, locks: Sequence[Lock]) -> None:
+        strong = []
+        for lock in sorted(locks):
+            if lock.creates:  # there is no table to lock, but another load may be creating it
+                self._db.execute("SELECT pg_advisory_xact_lock(hashtext('gapless load'), hashtext($1))", [lock.table])
+            else:
+                # This waits for other loads and makes autovacuum give way, while the application goes on.
+                self.write(f"LOCK TABLE {lock.table} IN SHARE UPDATE EXCLUSIVE MODE")
+                mode = "ACCESS EXCLUSIVE" if lock.alters else "SHARE ROW EXCLUSIVE"
+                strong.append(f"LOCK TABLE {lock.table} IN {mode} MODE")
+        if strong:
+            self._take_all_or_none(strong)
+
+    def _take_all_or_none(self, statements: Sequence[str]) -> None:
+        """Writers queue behind a lock that we wait for, and one of them may hold the next lock that we need.
+
+        So we let go before PostgreSQL looks for a deadlock, which it does after a second, and try again.
+        """
+        deadline = time.monotonic() + LOCK_WAIT
+        while True:
+            try:
+                with self._db.transaction():
+                    let_go = time.monotonic() + 0.8
+                    for statement in statements:
+                        milliseconds = max(1, int(1000 * (let_go - time.monotonic())))
+                        self.write(f"SET LOCAL lock_timeout = {milliseconds}; {statement}")
+                    self.write(f"SET LOCAL lock_timeout = '{LOCK_WAIT}s'")
+                return
+            except psycopg.errors.LockNotAvailable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+    def query(self, sql: str) -> tuple[Any, ...] | None:
         return self._db.execute(sql).fetchone()
 
-    def _write(self, sql: str) -> int:
+    def write(self, sql: str) -> int:
         return self._db.execute(sql).rowcount
 
-    def _comparable(self, value: str, column: Column) -> str:
-        # json and point have no equality, and that of citext or of some collations ignores case.
-        return value if column.kind in (*NUMBERS, *MOMENTS, Kind.BOOLEAN, Kind.BYTES) else f'{value}::text COLLATE "C"'
+    def apply(self, writes: Sequence[Write]) -> list[Changes]:
+        self.write("SET CONSTRAINTS ALL DEFERRED")
+        loaded = {write.merge.table for write in writes}
+        links = [(w.merge.table, r.parent) for w in writes for r in w.table.references if r.parent in loaded]
+        linked = {table for link in links for table in link}
+        changes = {w.name: w.merge.apply(w.differences) for w in writes if w.merge.table not in linked}
+        if linked:
+            changes |= self._apply_at_once([write for write in writes if write.merge.table in linked])
+        return [changes[write.name] for write in writes]
 
-    def _row_id(self, table: Table) -> str:
-        return "(t.tableoid::text || t.ctid::text)"  # a ctid is unique only within its partition
+    def _apply_at_once(self, writes: Sequence[Write]) -> dict[str, Changes]:
+        """In one statement, since its end is when PostgreSQL checks a foreign key that cannot be deferred."""
+        steps = {
+            f"_gapless_{step}_{number}": statement
+            for number, write in enumerate(writes)
+            for step, statement in write.merge.statements(write.differences)._asdict().items()
+        }
+        # The steps run as their counts are asked for, and each keeps its memory until the end.
+        self.write(f"SET LOCAL work_mem = '{max(4, _WORK_MEM // len(writes))}MB'")
+        parts = ", ".join(f"{name} AS ({statement} RETURNING 1)" for name, statement in steps.items() if statement)
+        counts = ", ".join(f"(SELECT count(*) FROM {name})" if statement else "0" for name, statement in steps.items())
+        (found,) = self.query(f"WITH {parts} SELECT ARRAY[{counts}]") or ([],)
+        for write in writes:
+            write.merge.finish(write.differences)
+        return {
+            write.name: Changes(added, changed, removed)
+            for write, removed, changed, added in zip(writes, found[::3], found[1::3], found[2::3], strict=True)
+        }
 
 
-def _places(declared: str) -> int | None:
-    scaled = re.fullmatch(r"numeric\([0-9]+,([0-9]+)\)", declared)
-    return int(scaled[1]) if scaled else None
-
-
-def _checked(name: str) -> str:
-    if not 0 < len(name.encode()) <= _MAX_NAME:
-        raise GaplessError(f"PostgreSQL needs names of 1 to {_MAX_NAME} bytes, and {name!r} is not.", hint="Rename it.")
-    return name
+def _kind(type_: catalog.NativeType) -> Kind:
+    """A column of any other type than ours is handed its cells as text, for PostgreSQL to read."""
+    return Kind.TEXT if type_.is_array or type_.published == "time" else Kind(type_.published)

@@ -1,6 +1,6 @@
 """Loading into SQLite."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,14 @@ from typing import Any
 import apsw
 
 from gapless.db import quote
-from gapless.db.sqlite import connect, insert_columns, translating
+from gapless.db.merge import Changes
+from gapless.db.sqlite import connect, insert_columns, transaction, translating
+from gapless.db.sqlite_owner import refuse_to_lock_out_owner
 from gapless.loading.kinds import Column, Kind, Table
-from gapless.loading.targets.base import Batch, Target, broken_rule, not_a_table
+from gapless.loading.targets.database import LOCK_WAIT, Batch, Database, Lock, Write, broken_rule, not_a_table
+from gapless.source.sqlite import catalog
 
+_SCHEMA = "source"
 _DECLARED = {kind: kind.upper() for kind in Kind} | {Kind.FLOAT: "REAL", Kind.BYTES: "BLOB"}
 _DECLARED_STRICT = {Kind.BOOLEAN: "INTEGER", Kind.INTEGER: "INTEGER", Kind.FLOAT: "REAL", Kind.BYTES: "BLOB"}
 _NAMED: dict[str, Kind | None] = {declared: kind for kind, declared in _DECLARED.items()}
@@ -19,94 +23,153 @@ _NAMED |= {"BOOL": Kind.BOOLEAN, "DECIMAL": Kind.FLOAT, "NUMERIC": Kind.FLOAT, "
 
 
 @contextmanager
-def open_sqlite(path: str, name: str) -> Iterator[Target]:
+def open_sqlite(path: str) -> Iterator[Database]:
     # The source is attached, not opened, so that a first load that is refused leaves no file behind.
-    with translating(f"the source {path}"), closing(connect(":memory:", create=True)) as db:
-        try:
-            yield SqliteTarget(db, Path(path), name)
-            db.execute("COMMIT")
-        except apsw.ConstraintError as error:
-            raise broken_rule(name, str(error)) from None
+    with translating(f"the source {path}"), closing(connect(":memory:", create=True, wait=LOCK_WAIT)) as db:
+        database = SqliteDatabase(db, Path(path))
+        yield database
+        database.commit()
 
 
-class SqliteTarget(Target):
+class SqliteDatabase:
     exact = False
-    _temporary = "temp"
+    insert_clause = ""
+    temporary_clause = ""
+    longest_name = 2**20
+    reserved_names: Sequence[str] = ()
 
-    def __init__(self, db: apsw.Connection, path: Path, name: str) -> None:
-        self.name = name
-        self._table = quote("source", name)
+    def __init__(self, db: apsw.Connection, path: Path) -> None:
         self._db, self._path = db, path
-        self._strict = False
-        db.execute("PRAGMA temp_store = FILE; PRAGMA temp.cache_size = -32000")
+        self._spellings: dict[bytes, str] = {}
+        db.execute("PRAGMA temp_store = FILE; PRAGMA temp.cache_size = -32000; PRAGMA foreign_keys = ON")
 
-    def describe(self) -> Table | None:
+    def sql_name(self, name: str) -> str:
+        return quote(_SCHEMA, self._spellings.setdefault(name.encode().lower(), name))  # SQLite folds only ASCII
+
+    def describe(self, name: str) -> Table | None:
         if not self._path.exists():
             return None
         self._attach()
-        listed = self._db.execute("SELECT type, strict FROM pragma_table_list(?) WHERE schema = 'source'", (self.name,))
-        if not (found := listed.fetchall()):
+        if not (relation := catalog.describe(self._db, name, _SCHEMA)):
             return None
-        if found[0][0] != "table":
-            raise not_a_table(self.name)
-        self._strict = bool(found[0][1])
-        rows: list[Any] = self._db.execute(
-            """SELECT name, type, "notnull", hidden, pk FROM pragma_table_xinfo(?, 'source')""", (self.name,)
-        ).fetchall()
+        declaration = catalog.declaration(self._db, relation, _SCHEMA)
+        if declaration.kind != "table":
+            raise not_a_table(name)
+        columns = tuple(
+            Column(
+                column,
+                declared,
+                _kind(declared, relation.columns[column]),
+                required=column in declaration.required,
+                generated=column in declaration.generated,
+                makes_numbers=relation.comparisons[column].affinity == "numeric",
+            )
+            for column, declared in declaration.types.items()
+        )
+        references = catalog.foreign_keys(self._db, relation, _SCHEMA)
         return Table(
-            tuple(Column(name, declared, _kind(declared), bool(nn), bool(gen)) for name, declared, nn, gen, _ in rows),
-            tuple(name for _, name in sorted((pk, name) for name, *_, pk in rows if pk)),
+            columns,
+            tuple(relation.primary_key),
+            tuple(reference._replace(parent=self.sql_name(reference.parent)) for reference in references),
+            strict=declaration.strict,
         )
 
-    def answers_to(self, name: str) -> bool:
-        return name.encode().lower() == self.name.encode().lower()  # SQLite folds only ASCII
+    def declared_type(self, kind: Kind, existing: Table | None) -> str:
+        return _DECLARED_STRICT.get(kind, "TEXT") if existing and existing.strict else _DECLARED[kind]
 
-    def new_column(self, name: str, kind: Kind) -> Column:
-        return Column(name, _DECLARED_STRICT.get(kind, "TEXT") if self._strict else _DECLARED[kind], kind)
+    def compared_as(self, column: Column) -> str:
+        return "COLLATE BINARY"
 
-    def stage(self, table: Table, batches: Iterable[Batch]) -> None:
+    def row_id(self, table: Table) -> str | None:
+        taken = {column.name.lower() for column in table.columns}
+        return next((f"t.{alias}" for alias in ("rowid", "_rowid_", "oid") if alias not in taken), None)
+
+    def finds_quickly(self, name: str) -> bool:
+        relation = catalog.describe(self._db, name, _SCHEMA)
+        collations = {relation.comparisons[column].collation for column in relation.primary_key} if relation else set()
+        return collations == {"BINARY"}
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        with translating("the temporary folder"), transaction(self._db):
+            yield
+
+    def create_stage(self, stage: str, table: Table) -> None:
         # With the same affinities as the table, a staged value is stored just as the table would store it.
         types = ["BLOB" if column.kind is None else quote(column.declared) for column in table.columns]
         columns = ", ".join(f"c{n} {declared}" for n, declared in enumerate(types))
-        self._db.execute(f"BEGIN; CREATE TABLE {self._stage} (line INTEGER PRIMARY KEY, {columns})")
+        self.write(f"CREATE TEMP TABLE {stage} (position INTEGER PRIMARY KEY, {columns})")
+
+    def fill_stage(self, stage: str, table: Table, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            insert_columns(self._db, f"INSERT OR FAIL INTO {self._stage}", batch)
-        if key := [f"c{n}" for name in table.key for n, column in enumerate(table.columns) if column.name == name]:
-            self._db.execute(f"CREATE INDEX temp.gapless_stage_key ON gapless_stage ({', '.join(key)})")
-        self._db.execute("COMMIT")
+            insert_columns(self._db, f"INSERT OR FAIL INTO {stage}", batch)
+
+    def finish_stage(self, stage: str, key: Sequence[str]) -> None:
+        if key:
+            self.write(f"CREATE INDEX temp.{stage}_key ON {stage} ({', '.join(key)})")
 
     def _attach(self) -> None:
-        if "source" not in self._db.db_names():
-            self._db.execute("ATTACH ? AS source; PRAGMA source.cache_size = -64000", (str(self._path),))
+        if _SCHEMA not in self._db.db_names():
+            refuse_to_lock_out_owner(self._path)
+            self._db.execute(f"ATTACH ? AS {_SCHEMA}; PRAGMA {_SCHEMA}.cache_size = -64000", (str(self._path),))
 
-    def _lock(self, *, exists: bool) -> None:
+    def lock(self, locks: Sequence[Lock]) -> None:
         self._attach()
-        if self._query("PRAGMA source.page_count") == (0,):
-            self._db.execute("PRAGMA source.journal_mode = WAL").fetchall()
-        self._db.execute("BEGIN IMMEDIATE")
+        if self.query(f"PRAGMA {_SCHEMA}.page_count") == (0,):
+            self.query(f"PRAGMA {_SCHEMA}.journal_mode = WAL")
+        self._db.execute("BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = ON")
 
-    def _query(self, sql: str) -> tuple[Any, ...] | None:
+    def query(self, sql: str) -> tuple[Any, ...] | None:
         return next(iter(self._db.execute(sql).fetchall()), None)
 
-    def _write(self, sql: str) -> int:
+    def write(self, sql: str) -> int:
         self._db.execute(sql)
         return self._db.changes()
 
-    def _comparable(self, value: str, column: Column) -> str:
-        return f"{value} COLLATE BINARY"
+    def apply(self, writes: Sequence[Write]) -> list[Changes]:
+        """SQLite checks foreign keys at the commit, but carries out ON DELETE at once.
 
-    def _row_id(self, table: Table) -> str:
-        taken = {column.name.lower() for column in table.columns}
-        if not (free := [alias for alias in ("rowid", "_rowid_", "oid") if alias not in taken]):
-            raise broken_rule(self.name, "its columns hide the row id, so it needs a --pk")
-        return f"t.{free[0]}"
+        So a row that moves to another parent must be written before its old parent is deleted.
+        """
+        changes: dict[str, Changes] = {}
+        early: dict[str, int] = {}
+        waiting = list(writes)
+        while waiting:
+            acted_on = {r.parent for write in waiting for r in write.table.references if r.acts_on_delete}
+            ready = [write for write in waiting if write.merge.table not in acted_on]
+            if not ready:  # they refer to each other, or to themselves
+                for write in waiting:
+                    with _blaming(write):
+                        early[write.name] = write.merge.update(write.differences)
+            for write in ready or waiting:
+                with _blaming(write):
+                    done = write.merge.apply(write.differences)
+                changes[write.name] = done._replace(changed=early.get(write.name, done.changed))
+            waiting = [write for write in waiting if write.name not in changes]
+        return [changes[write.name] for write in writes]
+
+    def commit(self) -> None:
+        try:
+            self._db.execute("COMMIT")
+        except apsw.ConstraintError as error:
+            found = self.query(f"""SELECT "table", parent FROM pragma_foreign_key_check(NULL, '{_SCHEMA}') LIMIT 1""")
+            if not found:
+                raise broken_rule(None, str(error)) from None
+            child, parent = found
+            raise broken_rule(child, f"its foreign key would refer to a row that {parent!r} does not have") from None
 
 
-def _kind(declared: str) -> Kind | None:
+@contextmanager
+def _blaming(write: Write) -> Iterator[None]:
+    try:
+        yield
+    except apsw.ConstraintError as error:
+        raise broken_rule(write.name, str(error)) from None
+
+
+def _kind(declared: str, tends_to_hold: str) -> Kind | None:
     """Our own names for types, then SQLite's rules of affinity. Other types, DATETIME too, take text as written."""
     name = declared.upper().partition("(")[0].strip()
     if name in _NAMED:
         return _NAMED[name]
-    if "INT" in name:
-        return Kind.INTEGER
-    return Kind.FLOAT if any(part in name for part in ("REAL", "FLOA", "DOUB")) else Kind.TEXT
+    return Kind(tends_to_hold) if tends_to_hold in ("integer", "float") else Kind.TEXT

@@ -8,7 +8,7 @@ from gapless.config.spec import ColumnType
 from gapless.db import quote
 from gapless.db.postgres import Connection
 from gapless.source.interface import SnapshotOutdatedError
-from gapless.source.plan import Relation
+from gapless.source.plan import ForeignKey, Relation
 
 _TYPES: dict[str, ColumnType] = {
     "int2": "integer",
@@ -82,6 +82,34 @@ _REFERENCES = """
     WHERE conrelid = $1 AND contype = 'f' AND cardinality(conkey) = 1 ORDER BY c.oid DESC
 """
 
+_FOREIGN_KEYS = """
+    SELECT array_agg(own.attname::text ORDER BY place), nspname, relname,
+        array_agg(target.attname::text ORDER BY place), confdeltype NOT IN ('a', 'r')
+    FROM pg_constraint AS c CROSS JOIN unnest(conkey, confkey) WITH ORDINALITY AS pair (own, target, place)
+    JOIN pg_attribute AS own ON own.attrelid = conrelid AND own.attnum = pair.own
+    JOIN pg_attribute AS target ON target.attrelid = confrelid AND target.attnum = pair.target
+    JOIN pg_class AS parent ON parent.oid = confrelid JOIN pg_namespace AS n ON n.oid = relnamespace
+    WHERE conrelid = $1 AND contype = 'f' AND conparentid = 0
+    GROUP BY c.oid, nspname, relname, confdeltype ORDER BY c.oid
+"""
+
+# A domain's precision is its own, and not the column's.
+_RULES = """
+    SELECT attname, attnotnull, attgenerated <> '', substring(
+        CASE typtype WHEN 'd' THEN format_type(typbasetype, typtypmod) ELSE format_type(atttypid, atttypmod) END
+        FROM '^(?:numeric[(][0-9]+,|timestamp[(])([0-9]+)[)]'
+    )::int
+    FROM pg_attribute JOIN pg_type ON oid = atttypid WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+"""
+
+
+class ColumnRules(NamedTuple):
+    """What a writer must know of a column."""
+
+    required: bool
+    generated: bool
+    places: int | None  # the decimal places to which it rounds a number, or a time's seconds
+
 
 class NativeType(NamedTuple):
     declared: str  # as a cast would name it
@@ -103,6 +131,7 @@ class NativeType(NamedTuple):
 class PostgresRelation(Relation):
     oid: int
     schema: str
+    kind: str  # table, view, materialized view or foreign table
     native: dict[str, NativeType]
     owned: bool  # by this role, or one that it is a member of
     is_partitioned: bool
@@ -155,12 +184,25 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
         obstacle=obstacle,
         oid=oid,
         schema=schema,
+        kind=_KINDS[kind],
         native=native,
         owned=owned,
         is_partitioned=kind == "p",
         has_parent=has_parent,
         children=[quote(*child) for child in children],
     )
+
+
+def column_rules(db: Connection, relation: PostgresRelation) -> dict[str, ColumnRules]:
+    return {column: ColumnRules(*rules) for column, *rules in db.execute(_RULES, (relation.oid,))}
+
+
+def foreign_keys(db: Connection, relation: PostgresRelation) -> list[ForeignKey]:
+    """Each names its parent as SQL."""
+    return [
+        ForeignKey(columns, quote(schema, parent), targets, acts)
+        for columns, schema, parent, targets, acts in db.execute(_FOREIGN_KEYS, (relation.oid,))
+    ]
 
 
 def type_of(db: Connection, oid: int) -> NativeType:

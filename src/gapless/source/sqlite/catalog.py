@@ -7,7 +7,7 @@ import apsw
 
 from gapless.config.spec import ColumnType
 from gapless.db import quote
-from gapless.source.plan import Relation
+from gapless.source.plan import ForeignKey, Relation
 from gapless.source.sqlite import collations
 
 # In the order of SQLite's own rules of affinity. A type is only what the column tends to hold.
@@ -30,6 +30,16 @@ class Comparison(NamedTuple):
 
     affinity: str  # numeric, text or none
     collation: str
+
+
+class Declaration(NamedTuple):
+    """What a writer must know of a table."""
+
+    kind: str  # table, view, virtual or shadow
+    strict: bool
+    types: dict[str, str]  # of its columns, as they were written
+    required: set[str]
+    generated: set[str]
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ def names(db: apsw.Connection) -> list[str]:
     return [name for (name,) in found if name.lower() not in shadows]
 
 
-def shadow_tables(db: apsw.Connection, like: str | None = None) -> dict[str, str]:
+def shadow_tables(db: apsw.Connection, like: str | None = None, schema: str = "main") -> dict[str, str]:
     """The tables in which virtual tables keep their data, in lower case, each with its virtual table.
 
     A trigger on one makes the whole file unreadable to a connection in defensive mode. Only a module knows which
@@ -74,13 +84,14 @@ def shadow_tables(db: apsw.Connection, like: str | None = None) -> dict[str, str
     With `like`, only the virtual tables that this name could belong to are looked at, which is quicker.
     """
     found: dict[str, str] = {}
-    for (virtual,) in db.execute("SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage = 0").fetchall():
+    virtuals = f"SELECT name FROM {schema}.sqlite_schema WHERE type = 'table' AND rootpage = 0"
+    for (virtual,) in db.execute(virtuals).fetchall():
         if like and not like.lower().startswith(f"{virtual}_".lower()):
             continue
         named_after = db.execute(
-            "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('shadow', ?2)"
+            "SELECT name FROM pragma_table_list WHERE schema = ?3 AND type IN ('shadow', ?2)"
             " AND substr(name, 1, length(?1)) = ?1 COLLATE NOCASE",
-            (f"{virtual}_", "table" if _lacks_module(db, str(virtual)) else "shadow"),
+            (f"{virtual}_", "table" if _lacks_module(db, str(virtual)) else "shadow", schema),
         )
         found |= {name.lower(): str(virtual) for (name,) in named_after}
     return found
@@ -94,9 +105,11 @@ def _lacks_module(db: apsw.Connection, virtual: str) -> bool:
     return False
 
 
-def describe(db: apsw.Connection, name: str) -> Relation | None:
+def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRelation | None:
     found = db.execute(
-        "SELECT name, rootpage FROM sqlite_schema WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE", (name,)
+        f"SELECT name, rootpage FROM {schema}.sqlite_schema WHERE type IN ('table', 'view')"
+        " AND name = ? COLLATE NOCASE",
+        (name,),
     ).get
     if not found:
         return None
@@ -122,12 +135,42 @@ def describe(db: apsw.Connection, name: str) -> Relation | None:
         name=name,
         comparisons={
             column: Comparison(
-                _affinity(declared), db.column_metadata("main", name, column)[1].upper() if stored else "BINARY"
+                _affinity(declared), db.column_metadata(schema, name, column)[1].upper() if stored else "BINARY"
             )
             for column, declared, _ in columns
         },
         rowid_names=[alias for alias in ("_rowid_", "rowid", "oid") if own_rowid and alias not in taken],
     )
+
+
+def declaration(db: apsw.Connection, relation: SqliteRelation, schema: str) -> Declaration:
+    table = (relation.name, schema)
+    kind, strict = db.execute("SELECT type, strict FROM pragma_table_list(?) WHERE schema = ?", table).get
+    if relation.name.lower() in shadow_tables(db, relation.name, schema):
+        kind = "shadow"
+    columns: list[Any] = db.execute(
+        'SELECT name, type, "notnull", hidden FROM pragma_table_xinfo(?, ?) WHERE hidden <> 1', table
+    ).fetchall()
+    return Declaration(
+        kind,
+        bool(strict),
+        types={name: declared for name, declared, _, _ in columns},
+        required={name for name, _, not_null, _ in columns if not_null},
+        generated={name for name, _, _, hidden in columns if hidden},
+    )
+
+
+def foreign_keys(db: apsw.Connection, relation: SqliteRelation, schema: str) -> list[ForeignKey]:
+    found: dict[int, ForeignKey] = {}
+    listed = 'SELECT id, "table", "from", "to", on_delete FROM pragma_foreign_key_list(?, ?) ORDER BY id, seq'
+    rows: list[Any] = db.execute(listed, (relation.name, schema)).fetchall()
+    for number, parent, column, target, action in rows:
+        key = found.setdefault(number, ForeignKey([], parent, [], action not in ("NO ACTION", "RESTRICT")))
+        # With no columns named, it refers to the parent's primary key.
+        nth_of_key = "SELECT name FROM pragma_table_info(?, ?) WHERE pk = ?"
+        key.targets.append(target or db.execute(nth_of_key, (parent, schema, len(key.columns) + 1)).get or "rowid")
+        key.columns.append(column)
+    return list(found.values())
 
 
 def native(relation: Relation) -> SqliteRelation:
