@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -42,8 +43,9 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     """Returns after SIGTERM or Ctrl-C."""
     address = _free_address(host, port)
     _allow_many_files()
+    open_site = partial(Site, config, install=install, workers=workers)
     # This one is closed before the workers are forked.
-    with closing(Sequencer(Site(config, install=install), take_over=take_over)) as sequencer:
+    with closing(Sequencer(open_site(), take_over=take_over)) as sequencer:
         sequencer.prepare()
     stopped, stopping = multiprocessing.Pipe(duplex=False)
     # Only the first workers take over. One that is started again may find settings newer than ours, and must follow.
@@ -67,7 +69,7 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     server.stopping = stopping
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     try:
-        server.serve(target_loader=partial(_Worker, config, install, permits, stopped), wrap_loader=False)
+        server.serve(target_loader=partial(_Worker, config, open_site, permits, stopped), wrap_loader=False)
     except SystemExit:
         raise GaplessError("The server's workers keep failing.", hint="The lines above say why.") from None
 
@@ -95,10 +97,10 @@ def _allow_many_files() -> None:
 class _Worker(Application):
     """Granian's worker hangs if it is told to stop several times, so it takes that order from its parent alone."""
 
-    def __init__(self, config: Config, install: bool, permits: Connection, stopped: Connection) -> None:
+    def __init__(self, config: Config, open_site: Callable[[], Site], permits: Connection, stopped: Connection) -> None:
         if take_over := permits.poll():
             permits.recv_bytes()
-        super().__init__(config, lambda: Sequencer(Site(config, install=install), take_over=take_over))
+        super().__init__(config, lambda: Sequencer(open_site(), take_over=take_over))
         self._stopped = stopped
 
     async def __aenter__(self) -> None:

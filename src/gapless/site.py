@@ -2,6 +2,8 @@
 
 from gapless.clock import Clock
 from gapless.config import Config
+from gapless.db import is_postgres
+from gapless.db.shares import share_out
 from gapless.source import open_source
 from gapless.source.without_ddl import SourceWithoutDdl
 from gapless.store import open_store
@@ -12,17 +14,20 @@ class Site:
     """What the commands, the sequencer and the API are given.
 
     `guest` says that this process is another program's. `clock` replaces the store's own. Without `install`, no
-    DDL is run on the source.
+    DDL is run on the source. `workers` is the number of processes that share `max_connections`.
     """
 
     def __init__(
-        self, config: Config, *, guest: bool = False, install: bool = True, clock: Clock | None = None
+        self, config: Config, *, guest: bool = False, install: bool = True, clock: Clock | None = None, workers: int = 1
     ) -> None:
         self.config = config
-        self.source = open_source(config.source, guest=guest)
+        self.shares = share_out(
+            config.max_connections, workers, to_source=is_postgres(config.source), to_store=is_postgres(config.store)
+        )
+        self.source = open_source(config.source, guest=guest, shares=self.shares)
         if not install:
             self.source = SourceWithoutDdl(self.source)
-        self.store = open_store(config.store, clock)
+        self.store = open_store(config.store, clock, self.shares)
 
     def state(self, table: str) -> State:
         with self.store.read(table) as view:

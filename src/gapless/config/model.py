@@ -178,6 +178,7 @@ class Webhooks(Struct, kw_only=True):
 class Config(Struct, kw_only=True, dict=True):
     source: Annotated[str, Meta(min_length=1)]
     store: Annotated[str, Meta(min_length=1)] = "gapless-store"
+    max_connections: Annotated[int, Meta(ge=1)] | None = None
     snapshot_ttl: Duration = Duration(3600)
     cors_origins: list[str] = []
     auth: Auth = field(default_factory=Auth)

@@ -95,6 +95,10 @@ class Sequencer:
     def start(self) -> None:
         self.scheduler.start()
 
+    def stale_tables(self) -> Collection[str]:
+        """Those that have been behind for a while."""
+        return self.scheduler.freshness.stale(self.passes, None)
+
     def stale_since(self, table: str) -> int | None:
         """If a table has been behind for a while, the time up to which it is complete."""
         return self.scheduler.freshness.stale([table], None).get(table) or None

@@ -14,13 +14,30 @@ from gapless.sequencer.tables import Attempt, Moment, Table, Tables
 
 # Threads in each pool. They bound a process's memory, and each may hold a connection to the source and to the store.
 THREADS = {Place.ROUND: 4, Place.QUICK: 2, Place.RESCANS: 2, Place.POLLS: 4}
+_MOST_FROM_ROUNDS = 2  # passes at once that outlast their round. One more is stopped, and starts among the rescans.
 
 _LOCK_WAIT = 0.05  # seconds. A round may hold the table's lock for a moment, and another worker for hours.
 
 
+def _make_pools(spare: int) -> dict[Place, ThreadPool]:
+    """Pools that together run at most `spare` passes outside the rounds."""
+    pools = {Place.ROUND: ThreadPool(Place.ROUND.value, THREADS[Place.ROUND])}
+    places = [place for place in THREADS if place is not Place.ROUND]
+    if spare < len(places):
+        return pools | dict.fromkeys(places, ThreadPool("passes alone", spare))
+    for done, place in enumerate(places):
+        size = min(THREADS[place], spare // (len(places) - done))
+        pools[place], spare = ThreadPool(place.value, size), spare - size
+    return pools
+
+
 class PassesAlone:
-    def __init__(self, tables: Tables, now: Clock, wake: Callable[[], None]) -> None:
-        self.pools = {place: ThreadPool(place.value, size) for place, size in THREADS.items()}
+    def __init__(self, tables: Tables, now: Clock, wake: Callable[[], None], most_passes: int) -> None:
+        """`most_passes` is how many there are connections for. One of those is always left to the rounds."""
+        spare = most_passes - 1
+        self.pools = _make_pools(spare)
+        in_pools = sum(size for place, size in THREADS.items() if place is not Place.ROUND)
+        self.most_from_rounds = max(0, min(_MOST_FROM_ROUNDS, spare - in_pools))
         self._tables = tables
         self._now = now
         self._wake = wake
@@ -72,7 +89,7 @@ class PassesAlone:
 
     def close(self) -> list[threading.Thread]:
         """Stop every pass at its next batch. Returns the threads, to wait for."""
-        threads = [thread for pool in self.pools.values() for thread in pool.close()]
+        threads = [thread for pool in set(self.pools.values()) for thread in pool.close()]
         for attempt in list(self.attempts):
             attempt.stop.set()
         return threads

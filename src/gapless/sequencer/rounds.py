@@ -19,7 +19,6 @@ from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutda
 from gapless.store.interface import PassRunningError
 
 LONGEST_PASS = 1.0  # seconds, after which a pass goes on alone, and the round ends without its table
-_MOST_ALONE = 2  # such passes at once. One more is stopped, and starts again among the rescans.
 _SLOW_PASS = 0.1  # seconds
 _SLOW_BUDGET = 0.5  # seconds that a round may spend on rescans and slow passes. The next round takes the rest.
 
@@ -108,7 +107,7 @@ class Round:
             return
         release = stack.pop_all()
         attempt.outcome.add_done_callback(lambda _: release.close())
-        if sum(other.due.place is Place.ROUND for other in self._alone.attempts) >= _MOST_ALONE:
+        if sum(other.due.place is Place.ROUND for other in self._alone.attempts) >= self._alone.most_from_rounds:
             attempt.stop.set()
         if table.attempt:  # a routine rescan that was waiting, and will be due again
             table.attempt.outcome.cancel()

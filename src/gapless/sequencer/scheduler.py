@@ -51,7 +51,7 @@ class Scheduler:
         self.freshness = Freshness(site, self.tables, self._history)
         self.failure: str | None = None  # why the last step failed
         self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
-        self._alone = PassesAlone(self.tables, site.store.now, self.wake)
+        self._alone = PassesAlone(self.tables, site.store.now, self.wake, site.shares.passes)
         self._upkeep = Upkeep(site, self.tables, self._history)
         self._requests = Requests(self.tables)
         self._step_began: float | None = None

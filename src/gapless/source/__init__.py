@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from gapless.db import is_postgres
+from gapless.db.shares import UNCAPPED, Shares
 from gapless.errors import needs_extra
 from gapless.source.interface import Source
 
 
-def open_source(location: str, *, guest: bool = False) -> Source:
+def open_source(location: str, *, guest: bool = False, shares: Shares = UNCAPPED) -> Source:
     """Connects on first use. `guest` says that this process is another program's."""
     if is_postgres(location):
         with needs_extra("postgres", "A PostgreSQL source"):
             from gapless.source.postgres import PostgresSource
-        return PostgresSource(location)
+        return PostgresSource(location, shares)
     if guest:
         from gapless.source.sqlite.out_of_process import OutOfProcessSource
 

@@ -1,5 +1,7 @@
 """The last hour in samples. They lie in a ring of notes, so old ones need no removing."""
 
+from collections.abc import Collection
+
 import msgspec
 from msgspec import Struct
 
@@ -20,7 +22,7 @@ class Sample(Struct):
     lag_seconds: float  # the greatest among the active keys
 
 
-def sample_if_due(store: Store, config: Config) -> None:
+def sample_if_due(store: Store, config: Config, stale: Collection[str] = ()) -> None:
     """The first worker to come takes the sample. If two come at once, one overwrites the other."""
     now = store.now()
     period = {_LATEST: b"%d" % (now // EVERY)}
@@ -32,7 +34,7 @@ def sample_if_due(store: Store, config: Config) -> None:
         with store.read(table) as view:
             state = view.state
         changes += state.changes
-        lags.survey(table, is_stale=bool(state.fault))
+        lags.survey(table, is_stale=bool(state.fault) or table in stale)
     lags.note()
     active = (key for key in lags.keys if key_state(key, now) == "active")
     lag = max((found.lag_seconds for key in active for found in lags.by_key[key.id]), default=0)

@@ -3,6 +3,7 @@
 import logging
 import threading
 from bisect import bisect_left
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from gapless.clock import DAY, HOUR, micros
@@ -19,11 +20,12 @@ _FLUSH_EVERY = 2.0
 
 
 class Recorder:
-    def __init__(self, store: Store, config: Config) -> None:
+    def __init__(self, store: Store, config: Config, stale_tables: Callable[[], Collection[str]]) -> None:
         self.checkpoints = checkpoints.Checkpoints(store)
         self._counters = counters.Counters(store)
         self._store = store
         self._config = config
+        self._stale_tables = stale_tables
         self._tidied = 0  # the hour in which this worker last offered to
         self._flushing = threading.Lock()
         self._stopped = threading.Event()
@@ -50,7 +52,7 @@ class Recorder:
         while not self._stopped.wait(_FLUSH_EVERY):
             try:
                 self.flush()
-                history.sample_if_due(self._store, self._config)
+                history.sample_if_due(self._store, self._config, self._stale_tables())
                 self._tidy_if_due()
             except GaplessError:  # the store is out of reach, which the passes report; our notes can wait
                 continue

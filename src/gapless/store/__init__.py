@@ -4,16 +4,17 @@ from pathlib import Path
 
 from gapless.clock import Clock
 from gapless.db import is_postgres
+from gapless.db.shares import UNCAPPED, Shares
 from gapless.errors import needs_extra
 from gapless.store.interface import Store
 
 
-def open_store(location: str, clock: Clock | None = None) -> Store:
+def open_store(location: str, clock: Clock | None = None, shares: Shares = UNCAPPED) -> Store:
     """Open a store, creating or upgrading it if need be. `clock` replaces the store's own."""
     if is_postgres(location):
         with needs_extra("postgres", "A PostgreSQL store"):
             from gapless.store.postgres import PostgresStore
-        return PostgresStore(location, clock)
+        return PostgresStore(location, clock, shares)
     from gapless.store.sqlite import SqliteStore
 
     return SqliteStore(Path(location), clock)

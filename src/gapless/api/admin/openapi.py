@@ -79,6 +79,7 @@ def _discovery(key: ApiKey) -> Iterator[Operation]:
         name=STRING,
         table_name=STRING,
         ready=BOOLEAN,
+        stale_since=STRING_OR_NULL,
         owner=STRING_OR_NULL,
         key=array(STRING),
         columns=array(record(name=STRING, type=STRING)),

@@ -50,7 +50,7 @@ class Service:
         for message in find_lookalikes(self.config, self.site.source):
             log.warning("%s", message)
         self.cursors = Cursors(self.store.id, self.store.secret)
-        self.recorder = Recorder(self.store, self.config)
+        self.recorder = Recorder(self.store, self.config, sequencer.stale_tables)
         self._webhooks = Sender(self.store, self.config)
         self.prefetcher = Prefetcher(self.store)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay

@@ -10,6 +10,7 @@ import psycopg
 from gapless.config.spec import Layout, Spec
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, is_idle, translating, unhurried
+from gapless.db.shares import UNCAPPED, Shares
 from gapless.source.indexes import slow_joins
 from gapless.source.interface import Grant
 from gapless.source.plan import Plan, Relation
@@ -32,9 +33,9 @@ SET lock_timeout = '1s';  -- so that the application does not queue behind a sta
 class PostgresSource:
     local = False
 
-    def __init__(self, url: str) -> None:
-        self._readers = Pool(partial(connect, url), is_idle, 12)  # hold snapshots; two are enough to work
-        self._others = Pool(partial(connect, url), is_idle, 4)  # never wait for a rescan; one is enough to work
+    def __init__(self, url: str, shares: Shares = UNCAPPED) -> None:
+        self._readers = Pool(partial(connect, url), is_idle, shares.passes)  # hold snapshots
+        self._others = Pool(partial(connect, url), is_idle, shares.source_queries)  # never wait for a rescan
         self._memory = Memory()
 
     @contextmanager

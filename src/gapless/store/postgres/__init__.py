@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gapless.clock import Clock
+from gapless.db.shares import UNCAPPED, Shares
 from gapless.store.postgres.cuts import PostgresCuts
 from gapless.store.postgres.database import ConnectionPool, Database
 from gapless.store.postgres.locks import PassLocks
@@ -34,15 +35,15 @@ _SIZE = """
 class PostgresStore:
     local = False
 
-    def __init__(self, url: str, clock: Clock | None = None) -> None:
+    def __init__(self, url: str, clock: Clock | None = None, shares: Shares = UNCAPPED) -> None:
         database = Database(url)
         self.id, self.secret = database.id, database.secret
         self._clock = clock or database.clock.now
         # Each kind of work has connections of its own, so that slow passes starve neither reads nor rate counts.
-        self._reads = ConnectionPool(database, size=8, for_pages=True)
-        self._catalog = ConnectionPool(database, size=4)
-        # A round holds one of these for its lock while a pass takes another, so this pool works with no fewer than 2.
-        self._locks = PassLocks(passes=ConnectionPool(database, size=13), heartbeats=ConnectionPool(database, size=1))
+        self._reads = ConnectionPool(database, size=shares.pages, for_pages=True)
+        self._catalog = ConnectionPool(database, size=shares.lookups)
+        passes = ConnectionPool(database, size=shares.passes + 1)  # a round holds one more, for its lock
+        self._locks = PassLocks(passes=passes, heartbeats=ConnectionPool(database, size=1))
         self.keys = PostgresKeys(self._catalog, self._clock)
         self.syncs = PostgresSyncs(self._catalog, self._clock)
         self.cuts = PostgresCuts(self._catalog, self._locks)
