@@ -11,7 +11,6 @@ from gapless.access.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
 from gapless.api.styles.cursors import Cursors
-from gapless.api.styles.prefetch import Prefetcher
 from gapless.sequencer import Sequencer
 from gapless.sequencer.requests import PATIENCE
 from gapless.status.recorder import Recorder
@@ -52,7 +51,6 @@ class Service:
         self.cursors = Cursors(self.store.id, self.store.secret)
         self.recorder = Recorder(self.store, self.config, sequencer.stale_tables)
         self._webhooks = Sender(self.store, self.config)
-        self.prefetcher = Prefetcher(self.store)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.
         self._threads = ThreadPoolExecutor(8, "gapless pages")
@@ -117,7 +115,6 @@ class Service:
         return [asked] * len(callers)
 
     def close(self) -> None:
-        self.prefetcher.close()
         for threads in (self._threads, self._lookup_threads, self._write_threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self._webhooks.close()

@@ -7,7 +7,6 @@ from starlette.responses import Response
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, encode, json_response
 from gapless.api.styles.cursors import BadSealError
-from gapless.api.styles.prefetch import Wanted
 from gapless.api.styles.served import Served
 from gapless.api.styles.table_changes import sync_text, sync_times
 from gapless.clock import micros
@@ -69,8 +68,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         if not state.expired <= run.at <= state.horizon or (aged and view.tally(owner).changed > run.at):
             raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
-        wanted = Wanted(served.name, selection, Frame(), run.after, run.at, limit, tombstones=False)
-        found = service.prefetcher.page(view, wanted)
+        found = view.by_stamp(selection, Frame(), after=run.after, at=run.at, limit=limit, tombstones=False)
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
         if not found.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)

@@ -9,7 +9,6 @@ from gapless.api.request.errors import ApiError, bad_parameter, encode, json_res
 from gapless.api.request.query import Query, whole_number
 from gapless.api.styles import rows
 from gapless.api.styles.cursors import BadSealError
-from gapless.api.styles.prefetch import Wanted
 from gapless.api.styles.served import Served, as_of
 from gapless.clock import SECOND
 from gapless.status.checkpoints import Checkpoint
@@ -81,8 +80,7 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
             raise _unknown_cursor()
         page = Page()
         if after < state.changed:
-            wanted = Wanted(served.name, selection, rows.frame(served), after, at, limit, tombstones=True)
-            page = call.service.prefetcher.page(view, wanted)
+            page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         paging = {
