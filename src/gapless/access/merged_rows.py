@@ -12,7 +12,7 @@ from gapless.access import members
 from gapless.access.members import Memberships
 from gapless.access.timeline import JOINED, LEFT, Entry, Timeline, place_of
 from gapless.store.interface import View
-from gapless.store.model import PAGE_BYTES, Departure, Frame, Page, Place, Selection, State, Version
+from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
 from gapless.store.owners import FOR_EVER, Fetched
 from gapless.store.row_keys import key_parts
 
@@ -159,7 +159,7 @@ class MergedRows:
 
     def _batches(self, items: Iterator[T], limit: int) -> Iterator[list[T]]:
         """The first is just enough for a page. If that was not enough, many do not match, so the rest are larger."""
-        most = max(1, min(_LARGEST_BATCH, PAGE_BYTES // (self.state.widest or 1)))
+        most = max(1, min(_LARGEST_BATCH, page_bytes.get() // (self.state.widest or 1)))
         size = min(limit + 1, most)
         while batch := list(islice(items, size)):
             yield batch
@@ -186,7 +186,7 @@ def page_of(rows: Iterable[_Row], frame: Frame, limit: int) -> tuple[list[_Row],
     shown, size, more = list[_Row](), 0, False
     for row in rows:
         size += len(row[3])
-        if more := len(shown) == limit or (size > PAGE_BYTES and len(shown) > 0):
+        if more := len(shown) == limit or (size > page_bytes.get() and len(shown) > 0):
             break
         shown.append(row)
     framed = frame.around([(stamp, deleted, body) for _, stamp, deleted, body in shown])

@@ -9,7 +9,7 @@ from gapless.access.grants import Access
 from gapless.access.merged_rows import MergedRows, page_of
 from gapless.store.facets import ANY_VALUE
 from gapless.store.interface import View
-from gapless.store.model import PAGE_BYTES, Departure, Frame, Page, Place, Selection, State, Version
+from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
 
 
 class Rows(Protocol):
@@ -93,7 +93,7 @@ class OwnerRows:
         key_only = Selection(owner=self.owner, equal={0: ANY_VALUE})
         if tombstones and selection.is_filtered and (stamps := view.stamps(key_only, after.stamp, at, limit + 1)):
             stamps = sorted({*stamps, *view.stamps(selection, after.stamp, at, limit + 1)})[: limit + 1]
-            size = max(1, PAGE_BYTES // (self.state.widest or 1))
+            size = max(1, page_bytes.get() // (self.state.widest or 1))
             rows = (
                 (stamp, stamp, deleted, body)
                 for start in range(0, len(stamps), size)

@@ -1,6 +1,7 @@
 """What a store holds."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from gapless.config.model import DEFAULT_RETENTION
 from gapless.config.spec import Layout, Spec
 
 PAGE_BYTES = 64 * 2**20
+# The size at which the page being read ends early. The API lowers it while it holds many bytes for other clients.
+page_bytes = ContextVar("page_bytes", default=PAGE_BYTES)
 COUNT_WAIT = 2.0  # seconds for which a rate count waits for a lock
 
 
@@ -50,8 +53,8 @@ class State(Struct, kw_only=True):
         return self.spec.retention if self.spec else None
 
     def may_overfill(self, limit: int) -> bool:
-        """Whether a page of so many rows could pass PAGE_BYTES."""
-        return limit * self.widest > PAGE_BYTES
+        """Whether a page of so many rows could be too large."""
+        return limit * self.widest > page_bytes.get()
 
 
 class Cut(Struct, kw_only=True, omit_defaults=True):
@@ -183,10 +186,10 @@ class Usage(NamedTuple):
 
 def fitting(sizes: Iterable[int]) -> int:
     """How many rows of these sizes go on one page. A row too large for any page goes alone."""
-    count = total = 0
+    count, total, most = 0, 0, page_bytes.get()
     for size in sizes:
         total += size
-        if total > PAGE_BYTES:
+        if total > most:
             break
         count += 1
     return max(count, 1)

@@ -8,6 +8,8 @@ from urllib.parse import quote
 import msgspec
 from starlette.responses import Response
 
+from gapless.api.request.sending import PIECE, LargeResponse
+
 encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -45,7 +47,8 @@ def window_expired(remedy: str) -> ApiError:
 def json_response(
     body: Any, headers: Mapping[str, str] | None = None, status: int = 200, media_type: str = "application/json"
 ) -> Response:
-    return Response(body if type(body) is bytes else encode(body), status, headers, media_type)
+    content = body if type(body) is bytes else encode(body)
+    return (LargeResponse if len(content) > PIECE else Response)(content, status, headers, media_type)
 
 
 # Renders a refusal, given the request's path and id.

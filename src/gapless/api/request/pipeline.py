@@ -15,6 +15,7 @@ from gapless.api.request.compression import compress
 from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.long_poll import LongPolls
 from gapless.api.request.routes import OPEN, UNKNOWN, Route, Routes, not_found
+from gapless.api.request.sending import LargeResponse
 from gapless.api.request.service import Service
 from gapless.api.styles.table_changes import category_unavailable
 from gapless.errors import GaplessError
@@ -35,7 +36,7 @@ def new_request_id() -> str:
 
 def _require(method: str, methods: Collection[str]) -> None:
     if method not in methods:
-        allowed = ", ".join([*methods, "HEAD"])
+        allowed = ", ".join([*methods, "HEAD"] if "GET" in methods else methods)
         raise ApiError(405, "invalid_request", f"This path takes {allowed}.", headers={"Allow": allowed})
 
 
@@ -89,9 +90,13 @@ class Pipeline:
         _require(method, route.handlers)
         call = Call(self.service, self._authenticator, self.long_polls, request, log_entry, secret, key, rest)
         try:
-            return await route.handlers[method](call)
+            response = await route.handlers[method](call)
         finally:  # a 404 can come from a stale table too
             headers |= call.stale_headers()
+        if isinstance(response, LargeResponse) and method != "PATCH" and not response.admit(key.id):
+            message = "This key has several large answers that it has not finished reading."
+            raise ApiError(429, "rate_limited", message, headers={"Retry-After": "2"})
+        return response
 
     def _failure(self, error: Exception, request: Request, request_id: str) -> ApiError:
         """The cause goes to the log alone: a database's message can quote hidden columns."""

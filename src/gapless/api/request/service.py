@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from gapless.access.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
+from gapless.api.request.sending import room_for_a_page
 from gapless.api.styles.cursors import Cursors
 from gapless.sequencer import Sequencer
 from gapless.sequencer.requests import PATIENCE
@@ -35,7 +36,8 @@ class _Poll(NamedTuple):
     def outcome(self, view: View) -> Any:
         """A refusal is this request's alone. Any other failure is the snapshot's, and so the whole batch's."""
         try:
-            return self.reader(view)
+            with room_for_a_page():
+                return self.reader(view)
         except ApiError as refusal:
             return refusal
 
@@ -81,7 +83,7 @@ class Service:
         return await self.in_thread(self._read, table, reader)
 
     def _read(self, table: str, reader: Callable[[View], T]) -> T:
-        with self.store.read(table) as view:
+        with self.store.read(table) as view, room_for_a_page():
             return reader(view)
 
     def poll(self, table: str, reader: Callable[[View], T], *, after: int) -> Awaitable[T]:
@@ -89,14 +91,15 @@ class Service:
         return self._polls.join(table, _Poll(reader, after))
 
     async def _poll_together(self, table: str, polls: list[_Poll]) -> list[Any]:
-        def read(view: View) -> list[Any]:
-            return [poll.outcome(view) for poll in polls]
+        def read() -> list[Any]:
+            with self.store.read(table) as view:
+                return [poll.outcome(view) for poll in polls]
 
         if self.store.local:
             with self.store.read(table) as view:
                 if all(view.state.changed <= poll.after for poll in polls):  # nothing to read, so no need of a thread
-                    return read(view)
-        return await self.read(table, read)
+                    return [poll.outcome(view) for poll in polls]
+        return await self.in_thread(read)
 
     def freshen(self, tables: Iterable[str], *, advance: bool = True, rescan: bool = False) -> Awaitable[float]:
         """Wait until the store has every write committed so far, or those tables' passes have had their time.
