@@ -62,7 +62,7 @@ class Application:
             self._http = CORSMiddleware(
                 self._respond,
                 allow_origins=config.cors_origins,
-                allow_methods=("GET", "HEAD", "PATCH"),
+                allow_methods=("GET", "HEAD", "PATCH", "POST"),
                 allow_headers=("Authorization", "X-API-Key", "If-None-Match"),
                 expose_headers=_EXPOSED + _EXPOSED_RATE,
             )

@@ -8,7 +8,7 @@ from gapless.access import permissions
 from gapless.api.request.call import Call, stale_text
 from gapless.api.request.errors import json_response, unavailable
 from gapless.api.request.service import Service
-from gapless.api.styles import table_pages, watermark
+from gapless.api.styles import sync, table_pages, watermark
 from gapless.api.styles.served import Served
 from gapless.config.spec import Layout
 from gapless.store.model import ApiKey
@@ -44,7 +44,7 @@ async def feeds(tables: list[Served], call: Call) -> Response:
             owner = permissions.owner_of(call.key, served.table)
             listed.append(
                 {
-                    "name": served.table.api_name if served.table.category or served.spec.needs_key else served.name,
+                    "name": served.listed_name,
                     "table_name": served.name,
                     "ready": layout is not None,
                     "stale_since": stale_text(since) if (since := call.stale.get(served.name)) else None,
@@ -54,7 +54,8 @@ async def feeds(tables: list[Served], call: Call) -> Response:
                     "styles": styles,
                 }
             )
-    return json_response({"server": call.service.store.id, "tables": listed})
+    together = {"path": sync.PATH, "max_limit": sync.MAX_LIMIT}
+    return json_response({"server": call.service.store.id, "sync": together, "tables": listed})
 
 
 def _styles(call: Call, served: Served, ways: list[permissions.Way]) -> dict[str, Any]:

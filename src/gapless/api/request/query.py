@@ -25,6 +25,13 @@ class Query(dict[str, str]):
                 raise bad_parameter(name, "Given more than once.")
             self[name] = value
 
+    @classmethod
+    def of(cls, parameters: dict[str, str]) -> "Query":
+        """For parameters that did not come in a URL."""
+        query = cls(b"", ())
+        query.update(parameters)
+        return query
+
     def limit(self, default: int, most: int) -> int:
         limit = whole_number(self["limit"]) if "limit" in self else default
         if not limit or limit > most:

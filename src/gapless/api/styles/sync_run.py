@@ -1,0 +1,175 @@
+"""A run over many tables, which ends with all of them at one instant. Sync and shapes are two ways to send it.
+
+The first page fixes the instant, as a horizon for each table, and the cursor carries those. Pages then go through the
+tables in turn. If pruning has taken versions of that instant before they were read, the run does not end there: it
+takes a newer instant and goes through the tables again, which brings every row that has changed since.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gapless.api.request.call import Call
+from gapless.api.request.errors import ApiError, unavailable
+from gapless.api.request.sending import room_for_a_page
+from gapless.api.request.service import Service
+from gapless.api.styles.changes import Changes, read_changes
+from gapless.api.styles.sync_tables import Wanted
+from gapless.status.checkpoints import Checkpoint
+from gapless.store.model import State
+
+
+class RunLostError(Exception):
+    """The store has forgotten deletions that the run needs, so only a new run can go on."""
+
+
+class Span(Struct, array_like=True, gc=False):
+    """What a run has to read of one table."""
+
+    held: int  # the client's checkpoint; 0 if the table comes whole
+    after: int  # equal to `at` if there is nothing to read
+    at: int
+
+
+class Run(Struct, array_like=True):
+    spans: list[Span]  # one for each wanted table, in their order
+    stale: list[str]
+    total: int = 0  # rows in the tables that come whole
+    position: int = 0  # of the table to read next
+    resume: bytes = b""  # within that table
+    torn: bool = False  # whether some of the instant was pruned before it was read
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+
+decode_run = msgspec.msgpack.Decoder(Run).decode
+
+
+class RunPage(NamedTuple):
+    changes: dict[str, Changes]  # of the tables that have some, by the client's names
+    run: Run  # as it stands after this page
+    more: bool
+
+
+async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run:
+    """A run to the newest instant. A table comes whole if its checkpoint in `held` is 0, or has expired.
+
+    This goes by states that are in memory, so an idle table is never opened.
+    """
+    instant = await call.instant([wanted.served.name for wanted in tables])
+    if instant.horizons is None:
+        for wanted in tables:  # to name the one that is not ready
+            _require_key(wanted, instant.states[wanted.served.name])
+        raise unavailable("These tables have not been recorded together yet. Please retry.")
+
+    spans, reachable = [], True
+    for wanted, checkpoint in zip(tables, held, strict=True):
+        name = wanted.served.name
+        at, state = instant.horizons[name], instant.states[name]
+        if state.horizon < checkpoint or (instant.stale and checkpoint < state.changed):
+            state = await call.service.lookup(call.service.site.state, name)  # the one in memory may be too old to tell
+        _require_key(wanted, state)
+        if not state.floor <= checkpoint <= state.horizon:
+            checkpoint = 0
+        if instant.stale and checkpoint < at < max(state.floor, state.pruned):
+            at, reachable = state.horizon, False
+        at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
+        spans.append(Span(checkpoint, checkpoint if checkpoint < state.changed else at, at))
+    if not reachable:  # pruning spares only the newest instant, so a client stays at its own while a table is behind
+        spans = [Span(span.held, span.held, span.held) if span.held else span for span in spans]
+    stale = set(instant.stale)
+    return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
+
+
+async def first_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+    try:
+        return await _read(call.service, tables, run, limit)
+    except RunLostError:  # a table expired after the run was planned
+        raise unavailable() from None
+
+
+async def next_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+    if run.position == len(tables):
+        run = await _catch_up(call, tables, run)
+    return await _read(call.service, tables, run, limit)
+
+
+async def count_whole(service: Service, tables: Sequence[Wanted], run: Run) -> int:
+    """The rows in the tables that come whole."""
+    whole = [wanted for wanted, span in zip(tables, run.spans, strict=True) if not span.after]
+
+    def count(wanted: Wanted) -> int:
+        with service.store.read(wanted.served.name) as view:
+            return view.count(wanted.selection(view.state))
+
+    return await service.in_thread(sum, map(count, whole)) if whole else 0
+
+
+def note_checkpoints(call: Call, tables: Sequence[Wanted], page: RunPage) -> None:
+    """For the key's lag in `status`."""
+    if not page.more:
+        for wanted, span in zip(tables, page.run.spans, strict=True):
+            if span.at != span.held:
+                checkpoint = Checkpoint(wanted.served.name, "sync", span.held, span.at, span.at)
+                call.service.recorder.checkpoints.see(call.key.id, checkpoint)
+
+
+def _require_key(wanted: Wanted, state: State) -> None:
+    if not (state.layout or wanted.served.layout(state)).key:
+        message = f"Table '{wanted.name}' has no key, so only the tables style serves it."
+        raise ApiError(403, "not_permitted", message)
+
+
+async def _catch_up(call: Call, tables: Sequence[Wanted], run: Run) -> Run:
+    await call.freshen([wanted.served.name for wanted in tables], advance=False)
+    reached = [span.at for span in run.spans]
+    later = await plan(call, tables, reached)
+    if not all(span.held for span in later.spans):
+        raise RunLostError
+    if [span.at for span in later.spans] == reached:
+        raise unavailable("These tables have no newer instant yet. Please retry.")
+    spans = [replace(new, held=old.held) for old, new in zip(run.spans, later.spans, strict=True)]
+    return Run(spans, later.stale, run.total)
+
+
+async def _read(service: Service, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+    due = [n for n, span in enumerate(run.spans) if span.after < span.at and n >= run.position]
+    if not due:
+        return RunPage({}, replace(run, position=len(tables)), run.torn)
+
+    def fill() -> RunPage:
+        with room_for_a_page() as most_bytes:
+            return _fill_page(service, tables, run, due, limit, most_bytes)
+
+    return await service.in_thread(fill)
+
+
+def _fill_page(
+    service: Service, tables: Sequence[Wanted], run: Run, due: Sequence[int], limit: int, most_bytes: int
+) -> RunPage:
+    """A full page goes on until it finds a change that does not fit, so that `more` tells of no other owner's."""
+    found: dict[str, Changes] = {}
+    torn, size = run.torn, 0
+    for position in due:
+        wanted, span = tables[position], run.spans[position]
+        with service.store.read(wanted.served.name) as view:
+            state = view.state
+            if not state.expired <= span.at <= state.horizon or 0 < span.after < state.floor:
+                raise RunLostError
+            torn |= span.at < state.pruned
+            room = min(limit, max(0, most_bytes - size) // (state.widest or 1)) if found else limit
+            resume = run.resume if position == run.position else b""
+            changes = read_changes(
+                view, wanted.selection(state), after=span.after, at=span.at, resume=resume, limit=room
+            )
+        if changes.size:
+            found[wanted.name] = changes
+        if changes.resume is not None:
+            return RunPage(found, replace(run, position=position, resume=changes.resume, torn=torn), more=True)
+        limit -= changes.size
+        size += len(changes.rows) + sum(map(len, changes.deleted))
+    return RunPage(found, replace(run, position=len(tables), resume=b"", torn=torn), more=torn)
