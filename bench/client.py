@@ -34,6 +34,9 @@ class Client:
     def json(self, path, **params):
         return msgspec.json.decode(self.get(path, **params))
 
+    def post(self, path, body):
+        return msgspec.json.decode(self.request("POST", path, body))
+
     def close(self):
         self._connection.close()
 

@@ -29,11 +29,31 @@ def take_turns(contenders):
     return samples
 
 
+def _family(pid):
+    """The folders in /proc of a process and its descendants."""
+    yield (folder := Path(f"/proc/{pid}"))
+    for child in " ".join(path.read_text() for path in folder.glob("task/*/children")).split():
+        yield from _family(child)
+
+
+def _status(pid, name):
+    found = (re.search(rf"{name}:\s*(\d+)", (folder / "status").read_text()) for folder in _family(pid))
+    return sum(int(match[1]) for match in found if match)
+
+
 def peak_memory(pid):
     """In MB: the sum of the peak resident sizes of a process and its descendants."""
-    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")).split()
-    return (int(peak[1]) * 1024 / 1e6 if peak else 0) + sum(map(peak_memory, children))
+    return _status(pid, "VmHWM") * 1024 / 1e6
+
+
+def thread_count(pid):
+    return _status(pid, "Threads")
+
+
+def cpu_seconds(pid):
+    """What a process and its descendants have used so far, in user and system mode."""
+    fields = ((folder / "stat").read_text().rpartition(")")[2].split() for folder in _family(pid))
+    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
 
 class Finished(NamedTuple):

@@ -21,7 +21,7 @@ class Sample(Struct):
         value, unit = self.median, self.unit
         if unit == "s" and value < 1:
             value, unit = value * 1000, "ms"
-        return f"{number(value)}{'' if unit.startswith(('/', TIMES)) else ' '}{unit}"
+        return f"{number(value)}{'' if unit.startswith(('/', '%', TIMES)) else ' '}{unit}"
 
 
 TIMES = "\N{MULTIPLICATION SIGN}"

@@ -113,12 +113,12 @@ def test_idle_pass_takes_no_transaction_id(store):
 
 def test_passes_that_take_every_connection_of_theirs_starve_nothing_else(store, location):
     with ExitStack() as passes:
-        for table in "abcdefgh":
+        for table in "abcdefghijklm":
             passes.enter_context(store.write(table, 0))
 
         assert stored(store) == []
         assert store.keys.count("ann").used == 1
-        with pytest.raises(TryAgainError, match="Every database connection is in use"), store.write("i", 0):
+        with pytest.raises(TryAgainError, match="Every database connection is in use"), store.write("n", 0):
             pass
 
 
