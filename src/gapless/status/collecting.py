@@ -1,6 +1,7 @@
 """Makes the report. It only reads, and asks the source itself, so it is as true with no server running."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from urllib.parse import urlsplit
 
@@ -9,25 +10,29 @@ from gapless.access.owners import find_lookalikes
 from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError
+from gapless.sequencer.cuts import CutHistory
 from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
 from gapless.status.lag import Lags
-from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus, WebhookStatus
+from gapless.status.report import CheckpointStatus, KeyStatus, Report, Rescan, TableStatus, WebhookStatus
 from gapless.status.terminal import span
 from gapless.store.model import ApiKey, State, Usage, Webhook
 from gapless.webhooks.outbox import Delivery, Outbox
 
-STALLED_AFTER = 300 * SECOND  # a running server makes a pass at least every minute
+STALLED_AFTER = 300  # seconds. A running server records a round at least every minute.
 
 
 def collect(site: Site) -> Report:
     store = site.store
     lags, tables, outage = Lags(store, site.config), [], None
+    cuts = CutHistory(site.config.tables)
+    with suppress(GaplessError):  # each table then reports the store's fault
+        cuts.add(store.cuts.after(0))
     for name in site.config.tables:
         try:
             state = site.state(name)
-            table = _as_stored(name, state)
+            table = _as_stored(name, state, cuts)
             if outage:  # each attempt could take as long as a timeout
                 table.state, table.fault = "fault", outage
             else:
@@ -61,14 +66,17 @@ def collect(site: Site) -> Report:
     )
 
 
-def _as_stored(name: str, state: State) -> TableStatus:
+def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
+    last_round = cuts.last_with([name])  # which vouches for an idle table without writing to it
     return TableStatus(
         name=name,
         state="ok",
         rows=state.rows,
         changes=state.changes,
         last_change=_moment(state.changed),
-        last_pass=_moment(state.clock),
+        last_pass=_moment(max(state.clock, last_round.time if last_round else 0)),
+        last_rescan=Rescan(to_datetime(state.rescanned), state.rescan_reason) if state.rescanned else None,
+        awaits_rescan=cuts.newest.rescans.get(name) if state.rescanned < cuts.newest.time and state.layout else None,
     )
 
 
@@ -87,15 +95,20 @@ def _check(site: Site, table: TableStatus, state: State) -> None:
             )
         return
     poll = site.config.tables[table.name].poll
-    due = state.rescanned + micros(poll) if poll else state.clock if table.backlog else now
+    if poll:
+        overdue = (now - state.rescanned - micros(poll)) / SECOND
+    elif table.last_pass and (table.backlog or table.awaits_rescan):
+        overdue = (to_datetime(now) - table.last_pass).total_seconds()
+    else:
+        overdue = 0
     if state.fault and not state.missing:
         table.state, table.fault = "fault", state.fault
     elif not state.layout:
         table.state, table.fault = "pending", "It has not been read in yet. `gapless serve` does that as it starts."
-    elif now - due > STALLED_AFTER:
+    elif overdue > STALLED_AFTER:
         table.state = "stalled"
         table.fault = (
-            f"It is due for a pass, and none has ended for {span((now - due) / SECOND)}. "
+            f"It is due for a pass, and none has ended for {span(overdue)}. "
             "Start `gapless serve`; if that is running, look in its log."
         )
 
@@ -157,9 +170,12 @@ def _key_warnings(keys: list[KeyStatus], now: int) -> Iterator[str]:
 
 def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:
     yield from (_about(table) for table in tables if table.state == "pending")
+    for table in tables:
+        if table.awaits_rescan and table.state == "ok":
+            yield f"Table {table.name!r} is stale until a rescan has ended, because {table.awaits_rescan}."
     # With nothing queued, no table is stalled. But only a pass would notice that its triggers are gone.
     passes = [table.last_pass for table in tables if table.state == "ok" and table.last_pass]
-    if passes and (idle := (to_datetime(now) - max(passes)).total_seconds()) > STALLED_AFTER / SECOND:
+    if passes and (idle := (to_datetime(now) - max(passes)).total_seconds()) > STALLED_AFTER:
         yield f"No server seems to be running: the last pass was {span(idle)} ago. Start `gapless serve`."
 
 

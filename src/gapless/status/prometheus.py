@@ -26,7 +26,7 @@ _OF_TABLE = (
     ("rows", "table_rows", "Live rows in the store."),
     ("backlog", "table_backlog", "Entries that wait in the table's queue."),
     ("last_change", "table_last_change_timestamp_seconds", "When a change was last published."),
-    ("last_pass", "table_last_pass_timestamp_seconds", "When a pass last moved the horizon."),
+    ("last_pass", "table_last_pass_timestamp_seconds", "When it was last passed, or found idle."),
 )
 _OF_KEY = (
     ("last_request", "key_last_request_timestamp_seconds", "When the key was last used."),

@@ -8,6 +8,11 @@ from msgspec import Struct
 Style = Literal["watermark", "position", "tables", "sync"]
 
 
+class Rescan(Struct):
+    began: datetime
+    reason: str | None  # None if release 0.1 made it
+
+
 class TableStatus(Struct, kw_only=True):
     name: str
     state: Literal["ok", "pending", "stalled", "fault"]
@@ -15,6 +20,8 @@ class TableStatus(Struct, kw_only=True):
     changes: int = 0
     last_change: datetime | None = None
     last_pass: datetime | None = None
+    last_rescan: Rescan | None = None
+    awaits_rescan: str | None = None  # why it needs one that has not ended
     backlog: int | None = None  # None for a polled table, and for one that cannot be read
     fault: str | None = None  # with the remedy
 

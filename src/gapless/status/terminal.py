@@ -3,9 +3,9 @@
 from datetime import datetime
 
 from gapless.access.key_settings import owner_pairs
-from gapless.status.report import KeyStatus, Report
+from gapless.status.report import KeyStatus, Report, Rescan
 
-TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG")
+TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG", "LAST RESCAN")
 KEY_HEADER = ("KEY", "STATE", "OWNERS", "LAST REQUEST", "LAG", "CHECKPOINT EXPIRES", "RATE USED", "WEBHOOK")
 
 
@@ -19,9 +19,20 @@ def span(seconds: float) -> str:
 
 def table_rows(report: Report) -> list[tuple[str, ...]]:
     return [
-        (t.name, t.state, f"{t.rows:,}", _ago(t.last_change, report), "" if t.backlog is None else f"{t.backlog:,}")
-        for t in report.tables
+        (
+            table.name,
+            table.state,
+            f"{table.rows:,}",
+            _ago(table.last_change, report),
+            "" if table.backlog is None else f"{table.backlog:,}",
+            _rescan(table.last_rescan, report) if table.last_rescan else "",
+        )
+        for table in report.tables
     ]
+
+
+def _rescan(rescan: Rescan, report: Report) -> str:
+    return _ago(rescan.began, report) + (f", because {rescan.reason}" if rescan.reason else "")
 
 
 def key_rows(report: Report) -> list[tuple[str, ...]]:

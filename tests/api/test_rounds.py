@@ -1,0 +1,177 @@
+"""One scheduler serves all tables: its cuts show one instant, and a table in trouble holds up no other."""
+
+import logging
+import threading
+from contextlib import closing
+
+import pytest
+
+from gapless.config import read_config
+from gapless.sequencer import Sequencer, schedule
+from gapless.site import Site
+from gapless.status.collecting import collect
+from gapless.store.model import Frame, Selection
+from support.site import eventually
+
+STALE = "Gapless-Stale-Since"
+SHOP = '[tables.orders]\ncolumns = ["id", "note"]\n[tables.orders.watermark]\n[tables.lines.watermark]\n'
+LARGE = f"""
+    WITH RECURSIVE n (i) AS (SELECT 10 UNION ALL SELECT i + 1 FROM n WHERE i < {schedule.SMALL + 10})
+    INSERT INTO orders SELECT i, 'many' FROM n
+"""
+
+on_postgres = pytest.mark.parametrize("api", ["postgres"], indirect=True)
+
+
+@pytest.fixture
+def shop(api):
+    api.source.execute(
+        "CREATE TABLE orders (id int PRIMARY KEY, note text)",
+        "CREATE TABLE lines (id int PRIMARY KEY)",
+        "CREATE TABLE elsewhere (id int)",
+        "INSERT INTO orders VALUES (1, 'first')",
+        "INSERT INTO lines VALUES (1)",
+    )
+    api.serve(SHOP)
+    api.raw = api.key(raw=True)
+    return api
+
+
+def fresh_ids(shop, table, after=0):
+    """A busy machine may make an answer stale, which it then says."""
+
+    def read():
+        response = shop.get(f"/{table}", shop.raw, updated_after=after)
+        assert response.status_code == 200
+        assert STALE not in response.headers
+        return [row["id"] for row in response.json()["data"]]
+
+    return eventually(read)
+
+
+def rows_at(sequencer, table, horizon):
+    with sequencer.site.store.read(table) as view:
+        return view.by_stamp(Selection(), Frame(), after=0, at=horizon, limit=10**6, tombstones=False).count
+
+
+def test_each_cut_shows_both_tables_at_one_commit_whichever_worker_made_it(shop):
+    other = Sequencer(Site(shop.config, clock=shop.now))
+    with closing(other), closing(shop.source.connect()) as db:
+        other.start()
+        for sequencer in (shop.sequencer, other):
+            sequencer.scheduler.listen(1)  # so that both look for commits all the time
+        seen, number = set(), 1
+        while len(seen) < 12:
+            number += 1
+            db.execute(f"BEGIN; INSERT INTO orders VALUES ({number}, ''); INSERT INTO lines VALUES ({number}); COMMIT")
+            for sequencer in (shop.sequencer, other):
+                horizons = sequencer.instant(["orders", "lines"]).horizons
+                orders, lines = (rows_at(sequencer, table, horizons[table]) for table in ("orders", "lines"))
+                assert orders == lines
+                seen.add(orders)
+
+
+def test_a_write_to_a_table_that_is_not_served_makes_no_pass(shop):
+    def stored():
+        states = [shop.sequencer.site.state(table) for table in ("orders", "lines")]
+        return [(state.bookmark, state.rescanned) for state in states]
+
+    assert fresh_ids(shop, "orders") == fresh_ids(shop, "lines") == [1]
+    before = stored()
+    shop.source.execute("INSERT INTO elsewhere VALUES (1)")
+
+    assert fresh_ids(shop, "orders") == fresh_ids(shop, "lines") == [1]
+    assert stored() == before
+
+
+def test_threads_do_not_grow_with_the_tables(sqlite_api):
+    names, before = [f"table_{n}" for n in range(40)], threading.active_count()
+    sqlite_api.source.execute(*(f"CREATE TABLE {name} (id int PRIMARY KEY)" for name in names))
+    sqlite_api.serve("".join(f"[tables.{name}.watermark]\n" for name in names))
+
+    assert threading.active_count() - before < 20
+
+
+def test_a_table_at_fault_says_how_far_it_is_complete_and_holds_back_only_those_who_ask_for_it(shop):
+    shop.source.execute("INSERT INTO orders VALUES (2, 'second')")
+    committed = shop.ago()
+    assert fresh_ids(shop, "orders") == [1, 2]
+    shop.source.execute("ALTER TABLE orders RENAME COLUMN note TO remark", "INSERT INTO orders VALUES (3, 'third')")
+    broken = shop.ago()
+    shop.source.execute("INSERT INTO lines VALUES (3)")
+
+    answers = [shop.get("/orders", shop.raw, updated_after=0), shop.get("/orders/1", shop.raw)]
+    assert [row["id"] for row in answers[0].json()["data"]] == [1, 2]
+    assert all(committed <= answer.headers[STALE] <= broken for answer in answers)
+    assert fresh_ids(shop, "lines") == [1, 3]
+    assert shop.read("/_gapless/health", None) == {"status": "stale"}
+    feeds = {table["table_name"]: table["stale_since"] for table in shop.read("/_gapless/feeds", shop.raw)["tables"]}
+    assert feeds == {"orders": answers[0].headers[STALE], "lines": None}
+    together = shop.sequencer.instant(["orders", "lines"])
+    assert together.stale == ["orders"]
+    assert rows_at(shop.sequencer, "lines", together.horizons["lines"]) == 1
+
+    shop.source.execute("ALTER TABLE orders RENAME COLUMN remark TO note")
+    assert fresh_ids(shop, "orders") == [1, 2, 3]
+
+
+@on_postgres
+def test_every_answer_is_stale_while_the_source_is_out_of_reach(shop, cluster):
+    name = shop.source.url.rpartition("/")[2]
+    cluster.admin(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+    cluster.admin(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
+    lost = shop.ago()
+
+    for table in ("orders", "lines"):
+        assert shop.get(f"/{table}", shop.raw, updated_after=0).headers[STALE] <= lost
+    assert shop.read("/_gapless/health", None) == {"status": "stale"}
+
+    cluster.admin(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    assert fresh_ids(shop, "orders") == [1]
+
+
+@on_postgres
+def test_slow_views_hold_up_neither_a_write_nor_the_rescan_of_a_large_table(shop):
+    views = [f"view_{n}" for n in range(5)]
+    shop.source.execute(LARGE, "CREATE TABLE naps (seconds int)", "INSERT INTO naps VALUES (0)")
+    shop.source.execute(*(f"CREATE VIEW {view} AS SELECT pg_sleep(seconds)::text FROM naps" for view in views))
+    shop.serve(SHOP + "".join(f'[tables.{view}]\npoll = "1s"\n' for view in views))
+    shop.source.execute("UPDATE naps SET seconds = 120")
+    sleepers = "FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
+
+    def several_asleep():
+        assert shop.source.query(f"SELECT count(*) >= 2 {sleepers}") == [(True,)]
+
+    eventually(several_asleep)
+    shop.source.execute("INSERT INTO lines VALUES (2)", "TRUNCATE orders")
+
+    assert fresh_ids(shop, "lines") == [1, 2]
+    eventually(lambda: _assert_rows(shop, "orders", 0))
+    several_asleep()
+    shop.source.execute("UPDATE naps SET seconds = 0", f"SELECT pg_cancel_backend(pid) {sleepers}")
+
+
+def _assert_rows(shop, table, count):
+    assert shop.sequencer.site.state(table).rows == count
+
+
+def test_the_log_and_status_say_why_a_table_was_rescanned(shop, caplog):
+    caplog.set_level(logging.INFO, "gapless")
+    shop.source.execute(LARGE)
+    eventually(lambda: _assert_rows(shop, "orders", schedule.SMALL + 2))
+    shop.travel(days=1, seconds=1)
+
+    def rescanned():
+        assert [table.last_rescan.reason for table in collect(shop.sequencer.site).tables] == [schedule.DAILY] * 2
+
+    eventually(rescanned)
+    assert f"Rescanning table 'orders', because {schedule.DAILY}." in caplog.messages
+
+
+def test_a_command_keeps_the_settings_that_the_server_runs_with(shop):
+    shop.file.write_text(shop.file.read_text().replace('["id", "note"]', '["id"]'))
+
+    with closing(Sequencer(Site(read_config(shop.file)), serving=False)) as command:
+        assert command.rescan("orders") == (1, 0)
+
+    assert shop.read("/orders/1", shop.raw)["note"] == "first"
