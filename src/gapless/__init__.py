@@ -11,11 +11,13 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 if TYPE_CHECKING:
     from gapless.access.keys import KeyInfo, Keys
     from gapless.api.app import create_app
+    from gapless.erasing import EraseResult, erase
     from gapless.loading import LoadResult, load
     from gapless.mirroring import MirrorResult, VerifyResult, mirror, verify
 
 __all__ = [
     "ConfigError",
+    "EraseResult",
     "GaplessError",
     "KeyInfo",
     "Keys",
@@ -24,6 +26,7 @@ __all__ = [
     "TryAgainError",
     "VerifyResult",
     "create_app",
+    "erase",
     "load",
     "mirror",
     "verify",
@@ -32,6 +35,8 @@ __all__ = [
 # Imported on first use, so that a mirror run from cron does not pay for the server's libraries.
 _HOMES = {
     "create_app": "gapless.api.app",
+    "erase": "gapless.erasing",
+    "EraseResult": "gapless.erasing",
     "Keys": "gapless.access.keys",
     "KeyInfo": "gapless.access.keys",
     "load": "gapless.loading",

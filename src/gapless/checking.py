@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from gapless.access.owners import find_lookalikes
 from gapless.config import Config
 from gapless.config.checks import warnings
+from gapless.config.members import followed
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError, TryAgainError
 from gapless.source.interface import Source, require_writable
@@ -30,7 +31,7 @@ class Findings:
 
 def followed_specs(config: Config) -> list[Spec]:
     """Everything that a server with this configuration keeps in its store."""
-    return [Spec.of(config, name) for name in config.tables]
+    return [spec for spec, _ in followed(config).values()]
 
 
 def writable_columns(config: Config) -> dict[str, list[str]]:

@@ -29,6 +29,7 @@ class Grant(NamedTuple):
     identity: bytes | None = None  # cursors and checkpoints are good only for the same
     label: str | None = None  # the same for people, and for a mirror, which starts again when it changes
     owners: tuple[bytes, ...] = ()  # that the key names itself, in each of their spellings
+    named: int = 0  # how many owners and members that is
     several: bool = False  # if not, `owners` are the spellings of one
     members: tuple[bytes, ...] = ()  # whose memberships count, as the ledger calls them
     ledger: Spec | None = None
@@ -57,12 +58,13 @@ def grant_of(key: ApiKey, table: Table) -> Grant:
 def _named(own: tuple[str, ...], memberships: tuple[tuple[str, str], ...]) -> Grant:
     owners = tuple(dict.fromkeys(spelling for value in own for spelling in spellings(value)))
     if len(own) == 1 and not memberships:
-        return Grant(owners[0], own[0], owners)
+        return Grant(owners[0], own[0], owners, named=1)
     digest = hashlib.sha256(ascii((sorted(own), sorted(memberships))).encode()).hexdigest()
     label = ",".join([*sorted(own), *(f"{name}={value}" for name, value in memberships)])
     label = label if len(label) <= _LONGEST_LABEL else f"{len(own) + len(memberships)} owners, {digest[:16]}"
     ids = tuple(member_id(name, spelling) for name, value in memberships for spelling in spellings(value))
-    return Grant(b"\xff" + digest.encode(), label, owners, several=True, members=ids)  # no text starts with that byte
+    identity = b"\xff" + digest.encode()  # no text starts with that byte
+    return Grant(identity, label, owners, len(own) + len(memberships), several=True, members=ids)
 
 
 def spellings(value: str) -> list[bytes]:
@@ -85,6 +87,11 @@ class Access(NamedTuple):
     def owners(self) -> Sequence[bytes]:
         return list(self.memberships.present) if self.memberships else self.grant.owners
 
+    @property
+    def last_change(self) -> int:
+        """The stamp of the caller's last joining or leaving."""
+        return self.memberships.changed if self.memberships else 0
+
 
 class TooManyOwnersError(Exception):
     pass
@@ -100,6 +107,8 @@ class AccessReader:
         self._guard = threading.Lock()
 
     def read(self, grant: Grant) -> Access:
+        if grant.named > MAX_OWNERS:
+            raise TooManyOwnersError
         if not grant.ledger:
             return Access(grant, members.fixed(grant.owners) if grant.several else None)
         caller = grant.ledger.table, grant.identity

@@ -170,6 +170,7 @@ def seen_by_member(table: State, memberships: Memberships, ledger: State) -> Sta
     """A member reads no further than the memberships are known: a later row may be from after it left."""
     return replace(
         table,
+        layout=table.layout if table.spec and table.spec.ledger else None,  # until then, it keeps no stays
         horizon=min(table.horizon, ledger.horizon),
         floor=max(table.floor, ledger.floor),
         born=max(table.born, ledger.born),

@@ -19,7 +19,7 @@ def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
         return None
     if not table.owner_name:
         return "owner" if key.owners and not table.shared else None
-    if not key.values_of(table.owner_name):
+    if not any(key.values_of(name) for name in (table.owner_name, *(one.member_name for one in table.members))):
         return "owner"
     # Nothing says whether its id=7 means user 7 or company 7, so it gets neither.
     if any(_granted(key, *lookalike, any_way) for lookalike in table.lookalikes.items() for any_way in get_args(Way)):
@@ -47,11 +47,6 @@ def _granted(key: ApiKey, name: str, table: Table, way: Way) -> bool:
         return key.raw or (table.category is not None and (table.category in key.categories or name in key.tables))
     scope = scope_for(table, way)
     return scope is not None and (has_scope(key.scopes, scope) or (key.raw and way != "patch"))
-
-
-def owner_of(key: ApiKey, table: Table) -> bytes | None:
-    """Whose rows a key that is not denied sees. None for all."""
-    return None if key.raw or not table.owner_name else key.values_of(table.owner_name)[0].encode()
 
 
 def readable(key: ApiKey, config: Config, way: Way) -> list[str]:

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from gapless.cli import demo, init, install, key, load, mirror, openapi, serve, status
+from gapless.cli import demo, erase, init, install, key, load, mirror, openapi, serve, status
 from gapless.cli.common import say
 from gapless.errors import ConfigError, GaplessError
 
@@ -37,6 +37,7 @@ class _Commands(click.Group):
         status.status,
         serve.rescan,
         serve.expire,
+        erase.erase,
         install.check,
         install.install,
         install.uninstall,

@@ -4,13 +4,12 @@ from gapless.config.model import Config, Members
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, nearest
 
-# Nobody reads these tables' deletions. An idle table is visited several times within its retention, so this also
-# keeps the memberships recorded well within the minute after which members are refused.
-_RETENTION = 40.0
+_RETENTION = 3600.0  # seconds. No client reads these tables' deletions.
 
 
-def ledger_name(owner: str) -> str:
-    return f"[[members]] of {owner}"
+def is_hidden(table: str) -> bool:
+    """Whether a table of the store is a ledger, or one that a ledger is made from."""
+    return table.startswith("[[members]] ")
 
 
 def membership_spec(members: Members) -> Spec:

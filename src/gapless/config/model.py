@@ -101,6 +101,11 @@ class Members(Struct, kw_only=True):
         """Of its hidden table, in the store, the log and `status`."""
         return f"[[members]] {self.table}({self.owner_column}, {self.member_column})"
 
+    @property
+    def ledger(self) -> str:
+        """The table of the store that records all the members of its owner."""
+        return f"[[members]] of {self.owner_name}"
+
 
 class Table(Struct, kw_only=True, dict=True):
     """One `[tables.NAME]` section. Every setting names columns as the source does."""

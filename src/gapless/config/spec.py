@@ -87,7 +87,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     needs_key: bool = False
     whole_tombstones: bool = False
     reserved: list[str] = []  # fields that the feeds add to each row
-    has_members: bool = False
+    ledger: str = ""  # if its owners have members, the table of the store that records them
     address: str = ""  # where, and to whom, the tables style serves it
 
     @classmethod
@@ -115,7 +115,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             retention=float(table.retention) if table.retention else None if feed else 0.0,
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed) and table.tombstones == "row",
-            has_members=bool(table.members),
+            ledger=table.members[0].ledger if table.members else "",
             reserved=[*(["deleted", feed.changed_field] if feed else []), *(["object"] if table.position else [])],
             address=config.table_path(name) + (" shared" if table.shared else ""),
         )

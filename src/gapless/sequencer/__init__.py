@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 
 from gapless.config import Config
-from gapless.config.spec import Spec
+from gapless.config.members import followed
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer import schedule
 from gapless.sequencer.freshness import Instant
@@ -34,10 +34,8 @@ class Sequencer:
         # On one machine, to start with a configuration is to mean it. Among many, it may be an old server's restart.
         self._decides = take_over or self.site.store.local
         adopt = Adopt.NEVER if not serving else Adopt.ALWAYS if self._decides else Adopt.IF_NEWER
-        self.passes = {
-            name: Passes(site, Spec.of(config, name), table.poll, adopt) for name, table in config.tables.items()
-        }
-        self.scheduler = Scheduler(site, self.passes.values())
+        self.passes = {name: Passes(site, spec, poll, adopt) for name, (spec, poll) in followed(config).items()}
+        self.scheduler = Scheduler(site, self.passes.values(), adopt=adopt is Adopt.ALWAYS)
 
     def prepare(self) -> None:
         """Refuse a configuration that does not fit the source; then install or repair capture."""
@@ -82,7 +80,8 @@ class Sequencer:
             return False  # these settings have worked, so it is the table that changed: that must not stop the others
         except GaplessError:  # not there yet, or locked
             return False
-        if spec == passes.spec and (feed := self.site.config.tables[table].watermark):
+        served = self.site.config.tables.get(table)  # a table of memberships is not
+        if spec == passes.spec and served and (feed := served.watermark):
             require_writable(self.site.source, spec, layout, feed.writable)
         return True
 

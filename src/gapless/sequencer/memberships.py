@@ -4,7 +4,8 @@ Stamps are ordered only within a table, and a member's feed mixes the stamps of 
 Three rules put them on one scale:
 
 1. The ledger's horizon covers only rows that were read no later than the memberships were. A member reads no further.
-2. A pass over a table with members stamps after the ledger's horizon.
+2. A pass over a table with members stamps after the ledger's horizon. One that runs alone first lets the present round
+   end, since that may have read the memberships before the pass read its rows.
 3. Joining and leaving are stamped at the new horizon, and a member's run ends at the lesser of the two horizons.
 
 So no membership lands behind a checkpoint. What the round itself changed counts as before a joining, and as after a
@@ -13,7 +14,6 @@ leaving, since nobody knows which came first, and the member was shown none of i
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -21,13 +21,12 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gapless.config import Config
-from gapless.config.members import ledger_name
 from gapless.config.model import Members
 from gapless.config.spec import Spec
 from gapless.sequencer import horizon
 from gapless.sequencer.row_json import split_fields, value_or_null
 from gapless.sequencer.syncs import announce
-from gapless.store.interface import PassRunningError, Store, View, Writer
+from gapless.store.interface import Store, View, Writer
 from gapless.store.ledger import Entry, Span, decode_entry, entry_key, member_id
 from gapless.store.model import Selection, State
 from gapless.store.owners import FOR_EVER, KeyRange
@@ -58,7 +57,7 @@ class _Row(NamedTuple):
 def ledger_spec(members: Sequence[Members]) -> Spec:
     """What a ledger is made from. A server whose settings give another must not trust it."""
     made_from = sorted(f"{one.name} as {one.member_name}" for one in members)
-    return Spec(table=ledger_name(members[0].owner_name), columns=made_from)
+    return Spec(table=members[0].ledger, columns=made_from)
 
 
 class Ledger:
@@ -68,8 +67,10 @@ class Ledger:
         self.spec = ledger_spec(members)
         self.name = self.spec.table
         self.sources = [one.name for one in members]  # the hidden tables that it is made from
+        self.served = frozenset(tables)
         self.tables = [*tables, *self.sources]  # all whose horizons it must cover
-        self.horizon = 0  # as we last saw it
+        self.last_change = 0  # a member's run must get this far to include every joining and leaving
+        self._settled = State()  # as we last left it
         self._store = store
         self._members = members
         self._adopt = adopt
@@ -82,25 +83,30 @@ class Ledger:
                 owned[table.owner_name].append(name)
         return [cls(store, config.tables[names[0]].members, names, adopt=adopt) for names in owned.values()]
 
-    def settle(self, states: Mapping[str, State]) -> int | None:
-        """Record the memberships, and return the ledger's horizon. None if another server's settings are in force.
+    def settle(self, states: Mapping[str, State]) -> bool:
+        """Record the memberships, and return whether there was news for any member.
 
         `states` has each of `tables`. None may hold a row from a later snapshot than the last look at the `sources`.
         """
         covered = max(states[name].horizon for name in self.tables)
         marks = {name: _Mark.of(states[name]) for name in self.sources}
+        bookmark = msgspec.json.encode(marks).decode()
+
+        def is_settled(state: State) -> bool:
+            return covered <= state.horizon and (state.spec, state.bookmark) == (self.spec, bookmark)
+
+        if is_settled(self._settled):
+            return False
         with self._store.write(self.name, wait=0) as writer:
             state = writer.state
             if state.spec != self.spec and self.spec.digest in state.retired and not self._adopt:
-                self.horizon = FOR_EVER  # so that no round is run for its sake
-                return None
-            bookmark = msgspec.json.encode(marks).decode()
-            if covered > state.horizon or (state.spec, state.bookmark) != (self.spec, bookmark):
-                state = replace(self._record(writer, marks, covered), bookmark=bookmark)
-                writer.save(state)
-        announce(self._store, self.name, state)
-        self.horizon, self._adopt = state.horizon, False
-        return state.horizon
+                return False  # another server's settings are in force, and this one refuses members
+            if not is_settled(state):
+                writer.save(state := replace(self._record(writer, marks, covered), bookmark=bookmark))
+        self._adopt, self.last_change = False, max(state.changed, state.renewed)
+        has_news = announce(self._store, self.name, state)
+        self._settled = state
+        return has_news
 
     def _record(self, writer: Writer, marks: Mapping[str, _Mark], covered: int) -> State:
         before, now = writer.state, self._store.now()
@@ -194,14 +200,3 @@ def _text(rendered: Raw) -> str | None:
     if isinstance(value, Raw):
         return bytes(value).decode()
     return str(value) if type(value) in (str, int) else None
-
-
-def reach(store: Store, table: str, stamp: int, wait: float) -> None:
-    """Move an idle table's horizon up to a change of membership, so that a member's run can include that.
-
-    It is done when a member asks, and not in the round, which would have to write to every table of that owner.
-    """
-    # A pass that holds the lock may yet commit earlier stamps. The change then waits for a later run.
-    with suppress(PassRunningError), store.write(table, wait) as writer:
-        if writer.state.layout and writer.state.horizon < stamp:
-            writer.save(replace(writer.state, horizon=stamp))

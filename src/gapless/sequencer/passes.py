@@ -7,6 +7,7 @@ snapshot. A pass in a round checks, under its lock, that nothing was published s
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from enum import Enum
 from typing import NamedTuple
@@ -25,10 +26,12 @@ from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutda
 from gapless.source.plan import MissingTableError
 from gapless.store.interface import PassRunningError, Writer
 from gapless.store.model import State
+from gapless.store.owners import FOR_EVER
 
 log = logging.getLogger("gapless")
 
 _PAUSES = (0.005, 0.02, 0.1, 0.3, 0)  # seconds, after each snapshot that could not show the table
+_ROUND_WAIT = 30.0  # seconds
 
 
 class StoppedError(TryAgainError):
@@ -118,6 +121,9 @@ class Passes:
                 raise LongRescanError(reason)
             if spec != state.spec or starts_over(state, spec, snapshot.layout):
                 snapshot = self._make_room(writer, spec, snapshot, stack)
+            if spec.ledger:  # let the present round end: see `memberships`
+                with self._store.cuts.lock(_ROUND_WAIT, after=FOR_EVER):
+                    pass
             return self._publish(writer, spec, snapshot, reason, began, stop)
 
     def _open_alone(self, spec: Spec, state: State, stack: ExitStack) -> TableSnapshot:
@@ -165,10 +171,17 @@ class Passes:
 
     def advance(self, known: State, began: int) -> State | None:
         """Move the horizon of a table that has no work. Returns None if its content is not the `known` one."""
+        return self._move_horizon(known, lambda state: horizon.idle(state, began, SECOND))
+
+    def reach(self, known: State, stamp: int) -> State | None:
+        """As `advance`, but up to a change of membership, so that a member's run can include that."""
+        return self._move_horizon(known, lambda state: replace(state, horizon=max(state.horizon, stamp)))
+
+    def _move_horizon(self, known: State, move: Callable[[State], State]) -> State | None:
         with self._store.write(self.table, wait=0) as writer:
             if not (_same_content(writer.state, known) and writer.lineage == known.lineage):
                 return None
-            state = horizon.idle(writer.state, began, SECOND)
+            state = move(writer.state)
             if state != writer.state:
                 writer.save(state)
         return state
@@ -192,7 +205,9 @@ class Passes:
         repeated = reason == writer.state.rescan_reason and (spec.polled or schedule.is_small(writer.state))
         if reason and not repeated and reason != schedule.FIRST_READ:
             log.info("Rescanning table %r, because %s.", self.table, reason)
-        state = Publisher(writer, spec, snapshot, self._store.now, check_stopped).publish(rescan=bool(reason))
+        publisher = Publisher(writer, spec, snapshot, self._store.now, check_stopped)
+        members_known = self._site.state(spec.ledger).horizon if spec.ledger else 0
+        state = publisher.publish(rescan=bool(reason), after=members_known)
         if reason:
             state = replace(state, rescanned=began, rescan_reason=reason)
         return self._save(writer, Passed(state, snapshot, rescanned=bool(reason)))

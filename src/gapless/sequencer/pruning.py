@@ -18,6 +18,8 @@ def prune(site: Site, table: str, *, keep: int | None = None) -> bool:
         replaced = horizon.next_stamp(state, site.store.now()) - micros(site.config.snapshot_ttl)
         deleted = min(state.floor, horizon.forgettable(state, state.horizon))
         pruned, latest = writer.prune(min(replaced, keep or replaced), deleted, _BATCH)
+        if state.spec and state.spec.ledger:
+            writer.stays.prune(deleted, _BATCH)
         if latest > state.pruned:
             writer.save(replace(state, pruned=latest))
     return pruned >= _BATCH

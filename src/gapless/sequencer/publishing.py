@@ -32,14 +32,19 @@ class Publisher:
         self._now = now
         self._check_stopped = check_stopped
 
-    def publish(self, *, rescan: bool) -> State:
-        """Returns the state to save."""
+    def publish(self, *, rescan: bool, after: int) -> State:
+        """Stamp the changes later than `after`. Returns the state to save."""
         spec, snapshot = self._spec, self._snapshot
         state = self._expire_if_needed()
         before = state.spec or spec
         bodies = Bodies(spec, snapshot.layout, state.layout or snapshot.layout)
+        if spec.ledger and not before.ledger:
+            self._writer.stays.begin()
+        elif before.ledger and not spec.ledger:
+            self._writer.stays.clear()
+        first_stamp = max(horizon.next_stamp(state, self._now()), after + 1)
         with closing(Scratch()) as scratch:
-            diff = Diff(spec.table, self._writer, bodies, scratch, horizon.next_stamp(state, self._now()))
+            diff = Diff(spec.table, self._writer, bodies, scratch, first_stamp)
             incomplete = self._read_all(diff, state) if rescan else self._read_queued(diff, state)
             snapshot.close()
             if incomplete:
@@ -48,6 +53,8 @@ class Publisher:
                 self._finish(diff.move_rows_past_deletions())
             if bodies.narrowed or _kept(before) != _kept(spec):
                 self._finish(diff.rewrite_earlier())
+        if spec.ledger and diff.changes:
+            self._writer.stays.note(after=first_stamp - 1)
 
         now = self._now()
         end = max(diff.last_stamp, horizon.next_stamp(state, now))

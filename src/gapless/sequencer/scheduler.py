@@ -17,6 +17,7 @@ from gapless.sequencer import schedule
 from gapless.sequencer.alone import PassesAlone
 from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.freshness import Freshness
+from gapless.sequencer.ledgers import Ledgers
 from gapless.sequencer.passes import Passes
 from gapless.sequencer.requests import PATIENCE, Request, Requests
 from gapless.sequencer.rounds import Round
@@ -44,11 +45,13 @@ class _Settled(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, site: Site, passes: Iterable[Passes]) -> None:
+    def __init__(self, site: Site, passes: Iterable[Passes], *, adopt: bool = False) -> None:
+        """With `adopt`, this configuration's [[members]] replace any that the store has."""
         self._site = site
         self.tables = Tables(site, passes)
         self._history = CutHistory(self.tables.all)
         self.freshness = Freshness(site, self.tables, self._history)
+        self.ledgers = Ledgers(site, self.tables, adopt=adopt)
         self.failure: str | None = None  # why the last step failed
         self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
         self._alone = PassesAlone(self.tables, site.store.now, self.wake, site.shares.passes)
@@ -96,12 +99,17 @@ class Scheduler:
         try:
             if not (self.tables.polled.issuperset(names) or (site.source.local and settled.pulse == self._pulse())):
                 return False
-            if advance:
-                return not any(self.tables.all[name].lags(now) for name in names)
-            # The caller may read our cut and our states, which lack what another process has written since.
+            if (advance and any(self.tables.all[name].lags(now) for name in names)) or any(self.ledgers.lagging(names)):
+                return False
+            if not self._reads_our_states(names, advance=advance):
+                return True
             return site.store.local and settled.last_sync == site.store.syncs.latest()
         except GaplessError:
             return False
+
+    def _reads_our_states(self, names: Collection[str], *, advance: bool) -> bool:
+        """Whether a request relies on our cut or our ledgers, which lack what another process has written since."""
+        return not advance or bool(self.ledgers.asked_for(names))
 
     def request(self, names: Collection[str], asked: float, *, advance: bool, rescan: bool) -> Future[None] | None:
         """Ask for a step that starts after now. Returns its end, or None if there is no use in waiting for that."""
@@ -164,7 +172,7 @@ class Scheduler:
         is_new_second = not before or before.second != began.time // SECOND
         self._alone.collect()
         tables.acknowledge(began)
-        if is_new_second or any(not request.advance for request in self._requests.waiting):
+        if is_new_second or any(self._reads_our_states(r.tables, advance=r.advance) for r in self._requests.waiting):
             self._hear_of_other_writers()
         tables.read_outdated(began)
         tables.plan(began.time, everything=is_new_second)
@@ -231,7 +239,9 @@ class Scheduler:
         tables, behind = self.tables, self.freshness.behind
         may_rejoin = any(self._is_ready(tables.all[name]) for name in behind if name not in tables.due)
         horizon_lags = any(tables.all[name].lags(now) for name in advance if name not in behind)
-        return bool(tables.changed) or may_rejoin or horizon_lags
+        lagging = (table for request in self._requests.waiting for table, _ in self.ledgers.lagging(request.tables))
+        members_lag = any(table.name not in behind for table in lagging)
+        return bool(tables.changed) or may_rejoin or horizon_lags or members_lag
 
     def _run_round(self, began: Moment, advance: Collection[str]) -> bool:
         tables, history = self.tables, self._history
@@ -250,12 +260,13 @@ class Scheduler:
 
             round_ = Round(self._site, tables, self._alone, began)
             round_.run(due, advance, self._requests.urgency)
+            has_news = self.ledgers.settle(round_.left_out, (r.tables for r in self._requests.waiting), began)
             tables.plan(began.time)
             cut = history.record(cuts, began.time, round_.horizons(), round_.rescans())
         history.adopt(cut)
         tables.note_round(round_.left_out, self.freshness.behind, began)
         # Only now, so that a long poll which wakes finds the change in the cut.
-        has_news = tables.announce(before, cut)
+        has_news |= tables.announce(before, cut)
         self.freshness.note_check(began, round_.left_out)
         if has_news:
             self.on_news()

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gapless.clock import SECOND
+from gapless.config.members import is_hidden
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer import horizon, schedule, syncs
 from gapless.sequencer.passes import LongRescanError, Passed, Passes, StoppedError
@@ -65,6 +66,8 @@ class Table:
 
     def lags(self, now: int) -> bool:
         """Whether its horizon is not in the present second, and could be moved there."""
+        if is_hidden(self.name):  # no client has a checkpoint in it
+            return False
         return bool(self.state.layout and not self.failure and horizon.idle(self.state, now, SECOND) is not self.state)
 
 

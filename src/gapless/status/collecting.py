@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from gapless.access.api_keys import key_state
 from gapless.access.owners import find_lookalikes
 from gapless.clock import SECOND, micros, to_datetime
+from gapless.config.members import followed
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError
 from gapless.sequencer.cuts import CutHistory
@@ -26,17 +27,18 @@ STALLED_AFTER = 300  # seconds. A running server records a round at least every 
 def collect(site: Site) -> Report:
     store = site.store
     lags, tables, outage = Lags(store, site.config), [], None
-    cuts = CutHistory(site.config.tables)
+    specs = followed(site.config)
+    cuts = CutHistory(specs)
     with suppress(GaplessError):  # each table then reports the store's fault
         cuts.add(store.cuts.after(0))
-    for name in site.config.tables:
+    for name, (spec, poll) in specs.items():
         try:
             state = site.state(name)
             table = _as_stored(name, state, cuts)
             if outage:  # each attempt could take as long as a timeout
                 table.state, table.fault = "fault", outage
             else:
-                _check(site, table, state)
+                _check(site, table, state, state.spec or spec, poll)
                 outage = _outage(site.source) if table.state == "fault" else None
                 table.fault = outage or table.fault
             lags.survey(name, is_stale=table.state != "ok")
@@ -80,9 +82,9 @@ def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
     )
 
 
-def _check(site: Site, table: TableStatus, state: State) -> None:
+def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float | None) -> None:
     """Add what the source says of the table now."""
-    spec, now = state.spec or Spec.of(site.config, table.name), site.store.now()
+    now = site.store.now()
     try:
         site.source.describe(spec)
         table.backlog = None if spec.polled else site.source.backlog(spec, state.bookmark)
@@ -94,7 +96,6 @@ def _check(site: Site, table: TableStatus, state: State) -> None:
                 f"{error} If the table was changed on purpose, correct {site.config.file} and restart the server."
             )
         return
-    poll = site.config.tables[table.name].poll
     if poll:
         overdue = (now - state.rescanned - micros(poll)) / SECOND
     elif table.last_pass and (table.backlog or table.awaits_rescan):

@@ -8,11 +8,12 @@ Nobody is up to date with a stale table, since the store itself may lack a chang
 """
 
 from collections import defaultdict
-from functools import cache
 
 import msgspec
 
 from gapless.access import permissions
+from gapless.access.grants import AccessReader, Grant, TooManyOwnersError, grant_of
+from gapless.access.rows import rows_for
 from gapless.clock import SECOND, micros
 from gapless.config import Config
 from gapless.status import checkpoints
@@ -35,6 +36,7 @@ class Lags:
         self.by_key: defaultdict[str, list[CheckpointStatus]] = defaultdict(list)
         self._store = store
         self._config = config
+        self._accesses = AccessReader(store)
         # By checkpoint: its stamp, and when that was last found to be up to date.
         self._noted = _decode(store.notes.get(_KIND).get(_NAME, b"{}"))
         self._found: dict[str, tuple[int, int]] = {}
@@ -51,18 +53,27 @@ class Lags:
                 self._survey(table, view, is_stale)
 
     def _survey(self, table: str, view: View, is_stale: bool) -> None:
-        now, tally = self._store.now(), cache(view.tally)
+        now = self._store.now()
+        last_changes: dict[bytes | None, int] = {}  # many keys may have the same owner
         for key, checkpoint in self._readers[table]:
             stamp, deletions = checkpoint.held()
             mid_walk = stamp < deletions
             noted_stamp, noted_time = self._noted.get(checkpoint.name, (0, 0))
-            owner = permissions.owner_of(key, self._config.tables[table])
-            if not (mid_walk or is_stale) and (view.state.changed <= stamp or tally(owner).changed <= stamp):
+            grant = grant_of(key, self._config.tables[table])
+            if (grant.ledger or view.state.changed > stamp) and grant.identity not in last_changes:
+                last_changes[grant.identity] = self._last_change(view, grant)
+            if not (mid_walk or is_stale) and last_changes.get(grant.identity, 0) <= stamp:
                 up_to_date = now
             else:
                 up_to_date = min(now, noted_time if noted_stamp == stamp else stamp)
             self._found[checkpoint.name] = stamp, up_to_date
             self.by_key[key.id].append(_status(checkpoint, view.state, now, lag=now - up_to_date))
+
+    def _last_change(self, view: View, grant: Grant) -> int:
+        try:
+            return rows_for(view, self._accesses.read(grant)).last_change()
+        except TooManyOwnersError:  # it can read nothing, so it falls behind
+            return self._store.now()
 
     def note(self) -> None:
         if self._found or self._noted:

@@ -37,7 +37,6 @@ class State(Struct, kw_only=True):
 
     rows: int = 0
     changes: int = 0  # how many have been published in all
-    erasures: int = 0  # how many there have been, so that no page that was read before one is sent after it
     widest: int = 0  # bytes in the largest body so far
 
     bookmark: str = ""  # the source's own note of how far its queue has been read

@@ -1,8 +1,10 @@
 """Which keys may see something that has changed. It reads the sync times that also wake long polls."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 from gapless.access.audiences import audiences
+from gapless.access.grants import AccessReader, TooManyOwnersError, grant_of
 from gapless.access.permissions import may_read
 from gapless.config import Config
 from gapless.store.interface import Store
@@ -18,6 +20,7 @@ class News:
         self.keys = keys
         self._store = store
         self._config = config
+        self._accesses = AccessReader(store)
         self._listeners: dict[str, dict[tuple[str, bytes], list[ApiKey]]] = {}  # by table, then by audience
 
     def after(self, time: int) -> dict[str, set[str]]:
@@ -38,8 +41,9 @@ class News:
         if table not in self._listeners:
             listeners = defaultdict(list)
             for key in self.keys:
-                if may_read(key, table, self._config.tables[table]):
-                    for audience in audiences(self._store, self._config, key, table):
-                        listeners[audience].append(key)
+                if may_read(key, table, settings := self._config.tables[table]):
+                    with suppress(TooManyOwnersError):  # it can read nothing
+                        for audience in audiences(key, table, self._accesses.read(grant_of(key, settings))):
+                            listeners[audience].append(key)
             self._listeners[table] = listeners
         return self._listeners[table]

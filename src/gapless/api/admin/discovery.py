@@ -41,14 +41,13 @@ async def feeds(tables: list[Served], call: Call) -> Response:
     listed = []
     for served, ways, layout in await offers(tables, call):
         if styles := _styles(call, served, ways):
-            owner = permissions.owner_of(call.key, served.table)
             listed.append(
                 {
                     "name": served.listed_name,
                     "table_name": served.name,
                     "ready": layout is not None,
                     "stale_since": stale_text(since) if (since := call.stale.get(served.name)) else None,
-                    "owner": None if owner is None else owner.decode(),
+                    "owner": call.grant(served.name).label,
                     "key": [column.field for column in layout.key] if layout else [],
                     "columns": [{"name": c.field, "type": c.type} for c in layout.columns] if layout else [],
                     "styles": styles,

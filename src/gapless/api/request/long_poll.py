@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gapless.access.audiences import Audience
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
 from gapless.errors import GaplessError
@@ -13,40 +14,51 @@ from gapless.sequencer.syncs import NEW_CUT
 MAX_WAITING_PER_KEY = 2000  # in one worker
 _MANY = 10_000  # news items past which it is cheaper to wake everyone
 
-Interest = tuple[str, bytes]  # a table and an audience
+
+class Listener:
+    """One waiting request."""
+
+    def __init__(self, events: dict[Audience, set[asyncio.Event]]) -> None:
+        self.news = asyncio.Event()  # set whenever there may be some
+        self._events = events
+        self._audiences: set[Audience] = set()
+
+    def listen_to(self, audiences: set[Audience]) -> None:
+        """These replace the ones before. Call it before reading, or some news could slip between."""
+        for audience in audiences - self._audiences:
+            self._events.setdefault(audience, set()).add(self.news)
+        for audience in self._audiences - audiences:
+            self._events[audience].remove(self.news)
+            if not self._events[audience]:
+                del self._events[audience]
+        self._audiences = audiences
 
 
 class LongPolls:
     def __init__(self, service: Service) -> None:
         self.released = False  # set when the server is stopping: every wait then ends at once
         self._service = service
-        self._events: dict[Interest, set[asyncio.Event]] = {}
+        self._events: dict[Audience, set[asyncio.Event]] = {}
         self._per_key: Counter[str] = Counter()
         self._heard = service.store.syncs.latest()
         self._watcher: asyncio.Task[None] | None = None
 
     @contextmanager
-    def register(self, key_id: str, interests: Sequence[Interest]) -> Iterator[asyncio.Event]:
-        """An event that is set whenever there may be news. Register before reading, or some could slip between."""
+    def register(self, key_id: str) -> Iterator[Listener]:
         if self._per_key[key_id] >= MAX_WAITING_PER_KEY:
             message = f"This key has {MAX_WAITING_PER_KEY} requests waiting already."
             raise ApiError(429, "rate_limited", message, headers={"Retry-After": "1"})
-        event = asyncio.Event()
+        listener = Listener(self._events)
         scheduler = self._service.sequencer.scheduler
         self._per_key[key_id] += 1
-        for interest in interests:
-            self._events.setdefault(interest, set()).add(event)
         scheduler.listen(+1)
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
-            yield event
+            yield listener
         finally:
             scheduler.listen(-1)
-            for interest in interests:
-                self._events[interest].remove(event)
-                if not self._events[interest]:
-                    del self._events[interest]
+            listener.listen_to(set())
             self._per_key[key_id] -= 1
             if not self._per_key[key_id]:
                 del self._per_key[key_id]
@@ -66,11 +78,11 @@ class LongPolls:
             told.clear()
             timer.cancel()
             with suppress(GaplessError):  # the waiting requests find out for themselves, when they check their keys
-                for interest in await self._news():
-                    for event in self._events.get(interest, ()):
+                for audience in await self._news():
+                    for event in self._events.get(audience, ()):
                         event.set()
 
-    async def _news(self) -> list[Interest]:
+    async def _news(self) -> list[Audience]:
         syncs = self._service.store.syncs
         latest = await self._service.lookup(syncs.latest)
         if latest == self._heard and not self.released:

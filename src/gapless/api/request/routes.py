@@ -10,7 +10,7 @@ from gapless.api.admin import discovery, keys, openapi, operating
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, Wording, as_position, as_problem, as_watermark
 from gapless.api.request.service import Service
-from gapless.api.styles import position, rows, sync, table_changes, table_pages, watermark
+from gapless.api.styles import by_id, position, sync, table_changes, table_pages, watermark
 from gapless.api.styles.served import Served
 from gapless.api.styles.sync_tables import Directory
 from gapless.config import Config
@@ -69,8 +69,8 @@ class Routes:
             self._add(config.table_path(served.name), partial(table_pages.page, served, raw=False))
         if table.watermark:
             self._add(table.watermark.path, partial(watermark.list_rows, served), as_watermark)
-            by_id: dict[str, Handler] = {"GET": partial(rows.get_row, served), "PATCH": partial(rows.patch_row, served)}
-            self._below[f"{table.watermark.path}/"] = Route(by_id, as_watermark)
+            one: dict[str, Handler] = {"GET": partial(by_id.get_row, served), "PATCH": partial(by_id.patch_row, served)}
+            self._below[f"{table.watermark.path}/"] = Route(one, as_watermark)
         if feed := table.position:
             self._add(f"{feed.path}/changes", partial(position.changes, served, feed), as_position)
             self._add(f"{feed.path}/{feed.list_name}", partial(position.list_rows, served, feed), as_position)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from gapless.access.grants import AccessReader
 from gapless.access.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
@@ -51,6 +52,7 @@ class Service:
         for message in find_lookalikes(self.config, self.site.source):
             log.warning("%s", message)
         self.cursors = Cursors(self.store.id, self.store.secret)
+        self.accesses = AccessReader(self.store)
         self.recorder = Recorder(self.store, self.config, sequencer.stale_tables)
         self._webhooks = Sender(self.store, self.config)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay

@@ -3,13 +3,16 @@
 The deletions come first. When a key goes from 1.0 to 1.00, a client that compares ids by value then keeps the row.
 """
 
-import struct
 from typing import NamedTuple
 
-from gapless.store.interface import View
-from gapless.store.model import Frame, Selection
+import msgspec
 
-_MARKS = struct.Struct(">qq")  # the stamps up to which the deletions, and the rows, have been read
+from gapless.access.rows import Rows
+from gapless.store.model import Frame, Place, Selection
+
+# How far the deletions, and the rows, have been read.
+_encode_marks = msgspec.msgpack.encode
+_decode_marks = msgspec.msgpack.Decoder(tuple[Place, Place]).decode
 
 
 class Changes(NamedTuple):
@@ -19,21 +22,24 @@ class Changes(NamedTuple):
     resume: bytes | None  # where the next page starts, if more follows
 
 
-def read_changes(view: View, selection: Selection, *, after: int, at: int, resume: bytes, limit: int) -> Changes:
+def read_changes(rows: Rows, selection: Selection, *, after: int, at: int, resume: bytes, limit: int) -> Changes:
     """What brings a copy of the selection from the horizon `after` to `at`. From 0, that is every live row.
 
     A changed row that fails the filters is a deletion, since the copy may hold it. A limit of 0 only finds out whether
     there is anything to read.
     """
-    deletions_mark, rows_mark = _MARKS.unpack(resume) if resume else (after or at, after)
-    departed = view.departed(selection, after=deletions_mark, at=at, limit=limit + 1) if deletions_mark < at else []
+    deletions_mark, rows_mark = _decode_marks(resume) if resume else (Place(after or at), Place(after))
+    end = Place(at)
+    departed = rows.departed(selection, after=deletions_mark, at=at, limit=limit + 1) if deletions_mark != end else []
     deleted = [departure.key for departure in departed[:limit]]
     if len(departed) > limit:
-        return Changes(b"", deleted, limit, _MARKS.pack(departed[limit].stamp - 1, rows_mark))
+        if limit:
+            deletions_mark = Place(departed[limit - 1].stamp, departed[limit - 1].within)
+        return Changes(b"", deleted, limit, _encode_marks((deletions_mark, rows_mark)))
 
     room = limit - len(deleted)
-    page = view.by_stamp(selection, Frame(), after=rows_mark, at=at, limit=room or 1, tombstones=False)
+    page = rows.by_stamp(selection, Frame(), after=rows_mark, at=at, limit=room or 1, tombstones=False)
     if not room:
-        return Changes(b"", deleted, limit, _MARKS.pack(at, rows_mark) if page.count else None)
-    following = _MARKS.pack(at, page.last_stamp) if page.more else None
+        return Changes(b"", deleted, limit, _encode_marks((end, rows_mark)) if page.count else None)
+    following = _encode_marks((end, Place(page.last_stamp, page.within))) if page.more else None
     return Changes(page.rows, deleted, len(deleted) + page.count, following)

@@ -25,6 +25,10 @@ class ForeignSealError(BadSealError):
     """Whole, but issued by another store."""
 
 
+class MisdirectedSealError(BadSealError):
+    """Whole, and this store's, but issued for something else."""
+
+
 class Contents(NamedTuple):
     numbers: tuple[int, ...]
     rest: bytes
@@ -48,7 +52,9 @@ class Cursors:
             if not sealed.startswith(self._issuer):
                 raise ForeignSealError
             plain = self._cipher.decrypt(sealed[len(self._issuer) :], [msgspec.json.encode(purpose)])[_NONCE:]
-        except (ValueError, InvalidTag):
+        except InvalidTag:
+            raise MisdirectedSealError from None
+        except ValueError:
             raise BadSealError from None
         return Contents(struct.unpack_from(f">{plain[0]}q", plain, 1), plain[1 + 8 * plain[0] :])
 

@@ -6,38 +6,42 @@ not, so in the middle of a walk the second is ahead. Both read current versions 
 
 from starlette.responses import Response
 
+from gapless.access.grants import Grant
+from gapless.access.rows import Rows
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, window_expired
 from gapless.api.request.query import Query, whole_number
-from gapless.api.styles.cursors import BadSealError, ForeignSealError
+from gapless.api.request.reading import poll_rows, read_rows
+from gapless.api.styles.cursors import BadSealError, ForeignSealError, MisdirectedSealError
 from gapless.api.styles.served import Served, as_of
 from gapless.clock import micros, parse_timestamp
 from gapless.config import PositionFeed
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.interface import View
-from gapless.store.model import Frame, Selection, State
+from gapless.store.model import Frame, Page, Place, Selection, State
 from gapless.store.row_keys import key_json
 
 DEFAULT_LIMIT = 20
+MAX_DELETIONS = 100_000  # in one answer. Past that, loading the list again costs less.
 
 _RELOAD = "Load the list again, and go on from its next_since."
 
 
 async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
-    owner = call.admit(served.name, "position")
+    grant = call.admit(served.name, "position")
     query = call.query(("since", "limit", "wait"))
-    cursors, for_handle = call.service.cursors, _for_handle(served, owner)
+    cursors, for_handle = call.service.cursors, _for_handle(served, grant)
     if not query.get("since"):
         raise ApiError(400, "missing_since", "since is required: an ISO 8601 timestamp, or an earlier next_since.")
     limit, wait = _limit(query, feed), query.wait()
 
-    timestamp = parse_timestamp(query["since"])
+    timestamp, within = parse_timestamp(query["since"]), b""
     if timestamp is None:
         try:
-            rows_mark, deletions_mark = cursors.open(for_handle, query["since"]).numbers
-        except ForeignSealError:
-            raise window_expired(_RELOAD) from None
-        except BadSealError:
+            (rows_mark, deletions_mark), within = cursors.open(for_handle, query["since"])
+        except BadSealError as error:
+            # A token's list of owners may have changed since it got the handle.
+            if isinstance(error, ForeignSealError) or (grant.listed and isinstance(error, MisdirectedSealError)):
+                raise window_expired(_RELOAD) from None
             message = "since is neither an ISO 8601 timestamp nor a next_since of this feed and owner."
             raise ApiError(400, "invalid_since", message) from None
     elif timestamp < call.service.store.now() - micros(served.table.retention or 0):
@@ -51,22 +55,25 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
         # A time from before the table was first read in asks for all of it, and no deletion has been forgotten.
         return state.floor <= max(deletions_mark, state.born)
 
-    def read(view: View) -> Answer:
-        served.layout(view.state)
-        if not honoured(view.state):
+    def read(rows: Rows) -> Answer:
+        served.layout(rows.state)
+        if not honoured(rows.state):
             raise window_expired(_RELOAD)
-        at = view.state.horizon
-        page = view.by_stamp(
-            Selection(owner=owner), _frame(feed), after=rows_mark, at=at, limit=limit, tombstones=False
-        )
-        deleted = view.deleted_keys(owner, deletions_mark)
+        at, page, deleted = rows.state.horizon, Page(), []
+        if deletions_mark < rows.state.changed:
+            deleted = rows.departed(Selection(), after=Place(deletions_mark), at=at, limit=MAX_DELETIONS + 1)
+        if len(deleted) > MAX_DELETIONS:
+            raise window_expired(_RELOAD)
+        if rows_mark < rows.state.changed or within:
+            place = Place(rows_mark, within)
+            page = rows.by_stamp(Selection(), _frame(feed), after=place, at=at, limit=limit, tombstones=False)
         marks = page.last_stamp if page.more else at, at
-        handle = cursors.seal(for_handle, *marks)
+        handle = cursors.seal(for_handle, *marks, rest=page.within if page.more else b"")
         call.log_entry.checkpoint = Checkpoint(served.name, "position", 0 if timestamp else deletions_mark, *marks)
         body = b'{"data":{"object":%s,"updated":[%s],"deleted":[%s],%s,"meta":%s}' % (
             encode(f"{feed.name}_changes"),
             page.rows,
-            b",".join(map(key_json, deleted)),
+            b",".join(key_json(departure.key) for departure in deleted),
             encode({"has_more": page.more, "next_since": handle})[1:],
             encode({"request_id": call.log_entry.id}),
         )
@@ -74,15 +81,15 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
 
     async def attempt() -> Answer:
         call.admit(served.name, "position")
-        return await call.service.poll(served.name, read, after=rows_mark)
+        return await poll_rows(call, served.name, read, after=rows_mark - bool(within))
 
-    return await call.answer([served.name], served.interests(owner), wait, attempt)
+    return await call.answer([served.name], wait, attempt)
 
 
 async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
-    owner = call.admit(served.name, "position")
+    grant = call.admit(served.name, "position")
     query = call.query(("cursor", "limit"))
-    limit, cursors, for_cursor = _limit(query, feed), call.service.cursors, ["list", served.name, owner]
+    limit, cursors, for_cursor = _limit(query, feed), call.service.cursors, ["list", served.name, grant.identity]
     began, after = None, b""
     if "cursor" in query:
         try:
@@ -92,25 +99,25 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
     else:
         await call.freshen([served.name])
 
-    def read(view: View) -> Response:
-        served.layout(view.state)
-        since = began or view.state.horizon
-        page = view.by_key(Selection(owner=owner), _frame(feed), after=after, limit=limit)
+    def read(rows: Rows) -> Response:
+        served.layout(rows.state)
+        since = began or rows.state.horizon
+        page = rows.by_key(Selection(), _frame(feed), after=after, limit=limit)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "position", 0, since, since)
         rest = {
             "has_more": page.more,
             "next_cursor": cursors.seal(for_cursor, since, rest=page.last_key) if page.more else None,
-            "next_since": cursors.seal(_for_handle(served, owner), since, since),
+            "next_since": cursors.seal(_for_handle(served, grant), since, since),
             "meta": {"request_id": call.log_entry.id},
         }
-        return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), None if began else as_of(view.state))
+        return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), None if began else as_of(rows.state))
 
-    return await call.service.read(served.name, read)
+    return await read_rows(call, served.name, read)
 
 
-def _for_handle(served: Served, owner: bytes | None) -> object:
-    return ["handle", served.name, owner]
+def _for_handle(served: Served, grant: Grant) -> object:
+    return ["handle", served.name, grant.identity]
 
 
 def _frame(feed: PositionFeed) -> Frame:

@@ -3,12 +3,10 @@
 from email.utils import formatdate
 
 from gapless.api.request.errors import unavailable
-from gapless.api.request.long_poll import Interest
 from gapless.api.request.query import Query
 from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.config.spec import Layout, Spec, allows
-from gapless.sequencer.syncs import EVERYONE, audience
 from gapless.store.facets import wanted_facet
 from gapless.store.model import Selection, State
 
@@ -44,8 +42,8 @@ class Served:
         """The parameters that narrow a list. A cursor is good only with the same ones."""
         return {name: query[name] for name in (*sorted(self.filters), "start_date", "end_date") if name in query}
 
-    def selection(self, state: State, owner: bytes | None, query: Query) -> Selection:
-        layout, selection = self.layout(state), Selection(owner=owner)
+    def selection(self, state: State, query: Query) -> Selection:
+        layout, selection = self.layout(state), Selection()
         indexed = state.spec or self.spec
         for field, name in self.filters.items():
             if field in query:
@@ -59,9 +57,6 @@ class Served:
             least, greatest = query.date("start_date") or b"0000", query.date("end_date") or b"9999-99"
             selection.between = len(indexed.filters), least, greatest
         return selection
-
-    def interests(self, owner: bytes | None) -> list[Interest]:
-        return [(self.name, EVERYONE), (self.name, audience(owner))]
 
 
 def as_of(state: State) -> dict[str, str]:

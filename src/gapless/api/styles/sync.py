@@ -48,9 +48,8 @@ async def respond(directory: Directory, call: Call) -> Response:
     )
     if body.cursor is not None:
         return await request.later_page(body.cursor)
-    interests = [interest for wanted in tables for interest in wanted.served.interests(wanted.owner)]
     stored = [wanted.served.name for wanted in tables]
-    return await call.answer(stored, interests, body.wait or 0, request.first_page, advance=False)
+    return await call.answer(stored, body.wait or 0, request.first_page, advance=False)
 
 
 def _parse(body: bytes) -> _Body:
@@ -99,7 +98,7 @@ class _Sync:
         if self._held is None:
             self._held = await sync_checkpoints.stamps_of(call, self._tables, self._checkpoints)
         run = await sync_run.plan(call, self._tables, self._held)
-        run.total = await sync_run.count_whole(call.service, self._tables, run)
+        run.total = await sync_run.count_whole(call, self._tables, run)
         page = await sync_run.first_page(call, self._tables, run, self._limit)
         if self._stale_at_first is None:
             self._stale_at_first = page.run.stale

@@ -29,17 +29,20 @@ async def stamps_of(call: Call, tables: Sequence[Wanted], checkpoints: Sequence[
 def _open(cursors: Cursors, wanted: Wanted, checkpoint: str) -> int:
     purposes = [["sync", *wanted.identity]]
     if not wanted.filters:  # a filtered watermark copy has drifted
-        name = wanted.served.name
-        purposes += [["checkpoint", name, wanted.owner, {}], ["handle", name, wanted.owner]]
+        name, caller = wanted.served.name, wanted.grant.identity
+        purposes += [["checkpoint", name, caller, {}], ["handle", name, caller]]
     for purpose in purposes:
         with suppress(BadSealError):
-            return min(cursors.open(purpose, checkpoint).numbers)  # a position has two marks
+            marks, within = cursors.open(purpose, checkpoint)  # a position has two marks
+            return min(marks) - 1 if within else min(marks)  # and may be part way through a stamp
     return 0
 
 
 async def _stamp_of_sync_time(call: Call, wanted: Wanted, last_sync_at: str) -> int:
     """A copy made in the tables style is current for as long as its last_sync_at is."""
     service, name = call.service, wanted.served.name
+    if wanted.grant.ledger or wanted.grant.listed:  # the time does not say which owners the copy has
+        return 0
     # In this order: all that the state holds has then been given its sync time, before the times are read.
     state = await service.lookup(service.site.state, name)
     announced = await service.lookup(service.store.syncs.recorded, name) >= max(state.changed, state.renewed)

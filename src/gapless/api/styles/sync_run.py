@@ -5,13 +5,15 @@ tables in turn. If pruning has taken versions of that instant before they were r
 takes a newer instant and goes through the tables again, which brings every row that has changed since.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gapless.access.grants import Access
+from gapless.access.rows import rows_for
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.sending import room_for_a_page
@@ -71,7 +73,7 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         name = wanted.served.name
         at, state = instant.horizons[name], instant.states[name]
         if state.horizon < checkpoint or (instant.stale and checkpoint < state.changed):
-            state = await call.service.lookup(call.service.site.state, name)  # the one in memory may be too old to tell
+            state = await call.state(name)  # the one in memory may be too old to tell
         _require_key(wanted, state)
         if not state.floor <= checkpoint <= state.horizon:
             checkpoint = 0
@@ -87,7 +89,7 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
 
 async def first_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
     try:
-        return await _read(call.service, tables, run, limit)
+        return await _read(call, tables, run, limit)
     except RunLostError:  # a table expired after the run was planned
         raise unavailable() from None
 
@@ -95,18 +97,20 @@ async def first_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int)
 async def next_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
     if run.position == len(tables):
         run = await _catch_up(call, tables, run)
-    return await _read(call.service, tables, run, limit)
+    return await _read(call, tables, run, limit)
 
 
-async def count_whole(service: Service, tables: Sequence[Wanted], run: Run) -> int:
+async def count_whole(call: Call, tables: Sequence[Wanted], run: Run) -> int:
     """The rows in the tables that come whole."""
     whole = [wanted for wanted, span in zip(tables, run.spans, strict=True) if not span.after]
+    accesses = [await call.access(wanted.served.name) for wanted in whole]
 
-    def count(wanted: Wanted) -> int:
-        with service.store.read(wanted.served.name) as view:
-            return view.count(wanted.selection(view.state))
+    def count(wanted: Wanted, access: Access) -> int:
+        with call.service.store.read(wanted.served.name) as view:
+            rows = rows_for(view, access)
+            return rows.count(wanted.selection(rows.state))
 
-    return await service.in_thread(sum, map(count, whole)) if whole else 0
+    return await call.service.in_thread(sum, map(count, whole, accesses)) if whole else 0
 
 
 def note_checkpoints(call: Call, tables: Sequence[Wanted], page: RunPage) -> None:
@@ -136,35 +140,39 @@ async def _catch_up(call: Call, tables: Sequence[Wanted], run: Run) -> Run:
     return Run(spans, later.stale, run.total)
 
 
-async def _read(service: Service, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
-    due = [n for n, span in enumerate(run.spans) if span.after < span.at and n >= run.position]
-    if not due:
+async def _read(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+    unread = [n for n, span in enumerate(run.spans) if span.after < span.at and n >= run.position]
+    if not unread:
         return RunPage({}, replace(run, position=len(tables)), run.torn)
+    due = {position: await call.access(tables[position].served.name) for position in unread}
 
     def fill() -> RunPage:
         with room_for_a_page() as most_bytes:
-            return _fill_page(service, tables, run, due, limit, most_bytes)
+            return _fill_page(call.service, tables, run, due, limit, most_bytes)
 
-    return await service.in_thread(fill)
+    return await call.service.in_thread(fill)
 
 
 def _fill_page(
-    service: Service, tables: Sequence[Wanted], run: Run, due: Sequence[int], limit: int, most_bytes: int
+    service: Service, tables: Sequence[Wanted], run: Run, due: Mapping[int, Access], limit: int, most_bytes: int
 ) -> RunPage:
     """A full page goes on until it finds a change that does not fit, so that `more` tells of no other owner's."""
     found: dict[str, Changes] = {}
     torn, size = run.torn, 0
-    for position in due:
+    for position, access in due.items():
         wanted, span = tables[position], run.spans[position]
         with service.store.read(wanted.served.name) as view:
-            state = view.state
+            rows = rows_for(view, access)
+            state = rows.state
             if not state.expired <= span.at <= state.horizon or 0 < span.after < state.floor:
                 raise RunLostError
             torn |= span.at < state.pruned
+            # No page shows an owner that the caller has left. While a table is behind, there is no newer instant.
+            torn |= rows.left_after(span.at) and not run.stale
             room = min(limit, max(0, most_bytes - size) // (state.widest or 1)) if found else limit
             resume = run.resume if position == run.position else b""
             changes = read_changes(
-                view, wanted.selection(state), after=span.after, at=span.at, resume=resume, limit=room
+                rows, wanted.selection(state), after=span.after, at=span.at, resume=resume, limit=room
             )
         if changes.size:
             found[wanted.name] = changes

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gapless.access import permissions
+from gapless.access.grants import Grant
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError
 from gapless.api.request.query import Query
@@ -17,16 +18,16 @@ class Wanted:
 
     name: str  # as the client calls it
     served: Served
-    owner: bytes | None
+    grant: Grant
     filters: dict[str, str]
 
     @property
     def identity(self) -> list[object]:
         """All that decides which rows it has. A checkpoint or a cursor is good only for the same."""
-        return [self.served.name, self.owner, sorted(self.filters.items())]
+        return [self.served.name, self.grant.identity, sorted(self.filters.items())]
 
     def selection(self, state: State) -> Selection:
-        return self.served.selection(state, self.owner, Query.of(self.filters))
+        return self.served.selection(state, Query.of(self.filters))
 
 
 class Directory:

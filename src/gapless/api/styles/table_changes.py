@@ -8,9 +8,8 @@ from starlette.responses import Response
 from gapless.access import permissions
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
-from gapless.api.request.long_poll import Interest
 from gapless.clock import DAY, parse_timestamp, to_datetime
-from gapless.sequencer.syncs import EVERYONE, audience, key_audience
+from gapless.sequencer.syncs import audience, key_audience
 
 STANDARD_CATEGORIES = ("accounting", "contracts", "depreciation", "operations", "property", "stakeholder")
 
@@ -27,18 +26,22 @@ def category_unavailable() -> ApiError:
 
 
 def _own_audience(call: Call, table: str) -> bytes:
-    return audience(permissions.owner_of(call.key, call.service.config.tables[table]))
+    grant = call.grant(table)
+    return key_audience(call.key.id) if grant.several else audience(grant.identity)
 
 
-def _interests(call: Call, tables: list[str]) -> list[Interest]:
-    return [(t, group) for t in tables for group in (EVERYONE, _own_audience(call, t), key_audience(call.key.id))]
+async def _latest_times(call: Call, tables: list[str]) -> dict[str, int]:
+    """Joining or leaving an owner is a change to every table that has that owner."""
+    times = await call.service.lookup(call.service.store.syncs.times, list(await call.audiences(tables)))
+    ledgers = {table: ledger.table for table in tables if (ledger := call.grant(table).ledger)}
+    return {table: max(times[table], times.get(ledgers.get(table, ""), 0)) for table in tables if table in times}
 
 
 async def sync_times(call: Call, tables: list[str]) -> dict[str, int]:
     """The caller's last_sync_at for each of these tables that has been read in."""
     service, store = call.service, call.service.store
     while True:
-        times = await service.lookup(store.syncs.times, _interests(call, tables))
+        times = await _latest_times(call, tables)
         stale = [table for table, time in times.items() if time <= store.now() - _RENEWAL]
         if not stale:
             break
@@ -88,7 +91,7 @@ async def changes(call: Call) -> Response:
         return json_response(listed, headers), bool(listed)
 
     tables = permissions.readable(call.key, config, "tables")
-    return await call.answer(tables, _interests(call, tables), wait, read, advance=False)
+    return await call.answer(tables, wait, read, advance=False)
 
 
 def _since(text: str | None, now: int) -> int:

@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
+from gapless.access.rows import Rows
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, encode, json_response
+from gapless.api.request.reading import read_rows
 from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served
 from gapless.api.styles.table_changes import sync_text, sync_times
 from gapless.clock import micros
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.interface import View
-from gapless.store.model import Frame
+from gapless.store.model import Frame, Place
 
 DEFAULT_LIMIT, MAX_LIMIT, MAX_RAW_LIMIT = 1000, 100_000, 10_000
 
@@ -25,6 +26,7 @@ class Run(NamedTuple):
     total: int
     began: int
     synced: int
+    members_known: int = 0  # a member's run shows the owners that it had then
 
 
 def require_raw(call: Call) -> None:
@@ -40,12 +42,12 @@ async def unknown_raw_table(call: Call) -> Response:
 async def page(served: Served, call: Call, *, raw: bool) -> Response:
     if raw:
         require_raw(call)
-    owner, service = call.admit(served.name, "tables"), call.service
+    grant, service = call.admit(served.name, "tables"), call.service
     query = call.query(("limit", "cursor", "offset", *(() if raw else served.filters)))
     if "offset" in query:
         raise ApiError(400, "invalid_request", "Paging by offset is not supported. Pass next_cursor as cursor.")
     limit = query.limit(DEFAULT_LIMIT, MAX_RAW_LIMIT if raw else MAX_LIMIT)
-    for_cursor = ["table", served.name, owner, served.conditions(query), raw]
+    for_cursor = ["table", served.name, grant.identity, served.conditions(query), raw]
     resumed, synced = None, 0
     if "cursor" in query:
         try:
@@ -57,18 +59,21 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         if raw:  # before the rows: the time shown may be older than they are, but never newer
             synced = (await sync_times(call, [served.name])).get(served.name, 0)
 
-    def read(view: View) -> Response:
-        state, now = view.state, service.store.now()
-        if not state.layout:
+    def read(rows: Rows) -> Response:
+        if not rows.state.layout:
             raise ApiError(400, "unavailable", f"Table '{served.table.api_name}' is not ready: it has not synced.")
-        selection = served.selection(state, owner, query)
-        run = resumed or Run(state.horizon, 0, view.count(selection), now, synced or state.renewed)
+        members_known = resumed.members_known if resumed else rows.members_known
+        has_left = rows.left_after(members_known)
+        rows.pin(members_known)
+        state, now = rows.state, service.store.now()
+        selection = served.selection(state, query)
+        run = resumed or Run(state.horizon, 0, rows.count(selection), now, synced or state.renewed, members_known)
         # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
         aged = now - run.began > micros(service.config.snapshot_ttl) or run.at < state.pruned
-        if not state.expired <= run.at <= state.horizon or (aged and view.tally(owner).changed > run.at):
+        if has_left or not state.expired <= run.at <= state.horizon or (aged and rows.last_change() > run.at):
             raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
-        found = view.by_stamp(selection, Frame(), after=run.after, at=run.at, limit=limit, tombstones=False)
+        found = rows.by_stamp(selection, Frame(), after=Place(run.after), at=run.at, limit=limit, tombstones=False)
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
         if not found.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)
@@ -81,4 +86,4 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         headers = {"X-Snapshot-At": sync_text(run.synced)} if raw else None
         return json_response(b'{"data":[%s],%s' % (found.rows, encode(rest)[1:]), headers)
 
-    return await service.read(served.name, read)
+    return await read_rows(call, served.name, read)

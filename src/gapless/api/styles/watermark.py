@@ -4,16 +4,18 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
+from gapless.access.grants import Grant
+from gapless.access.rows import Rows
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, window_expired
 from gapless.api.request.query import Query, whole_number
-from gapless.api.styles import rows
+from gapless.api.request.reading import poll_rows, read_rows
+from gapless.api.styles import by_id
 from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served, as_of
 from gapless.clock import SECOND
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.interface import View
-from gapless.store.model import Page
+from gapless.store.model import Page, Place
 
 DEFAULT_LIMIT, MAX_LIMIT = 100, 10_000
 LAST_SECOND = 253402300799
@@ -22,39 +24,41 @@ _START_AGAIN = "Start again from updated_after=0."
 
 
 async def list_rows(served: Served, call: Call) -> Response:
-    owner = call.admit(served.name, "watermark")
+    grant = call.admit(served.name, "watermark")
     dates = ("start_date", "end_date") if served.spec.date_column else ()
     query = call.query(("updated_after", "starting_after", "limit", "checkpoint", "wait", *dates, *served.filters))
     limit = query.limit(DEFAULT_LIMIT, MAX_LIMIT)
     for name in dates:
         query.date(name)
     if "updated_after" in query:
-        return await _incremental(served, call, owner, query, limit)
+        return await _incremental(served, call, grant, query, limit)
     for name in ("checkpoint", "wait"):
         if name in query:
             raise bad_parameter(name, "Goes only with updated_after.")
-    return await _classic(served, call, owner, query, limit)
+    return await _classic(served, call, query, limit)
 
 
-async def _classic(served: Served, call: Call, owner: bytes | None, query: Query, limit: int) -> Response:
-    def read(view: View) -> Response:
-        selection = served.selection(view.state, owner, query)
-        after = rows.find(served, view, owner, query["starting_after"]).key if "starting_after" in query else b""
-        page = view.by_key(selection, rows.frame(served), after=after, limit=limit)
-        cursor = rows.id_text(served, view, owner, page.last_key) if page.more else None
-        return _envelope(page, {"next_cursor": cursor}, None if after else as_of(view.state))
+async def _classic(served: Served, call: Call, query: Query, limit: int) -> Response:
+    def read(rows: Rows) -> Response:
+        selection = served.selection(rows.state, query)
+        after = by_id.find(served, rows, query["starting_after"]).key if "starting_after" in query else b""
+        page = rows.by_key(selection, by_id.frame(served), after=after, limit=limit)
+        cursor = by_id.id_text(served, rows, page.last_key) if page.more else None
+        return _envelope(page, {"next_cursor": cursor}, None if after else as_of(rows.state))
 
     if "starting_after" not in query:
         await call.freshen([served.name])
-    return await call.service.read(served.name, read)
+    return await read_rows(call, served.name, read)
 
 
-async def _incremental(served: Served, call: Call, owner: bytes | None, query: Query, limit: int) -> Response:
+async def _incremental(served: Served, call: Call, grant: Grant, query: Query, limit: int) -> Response:
     cursors, wait = call.service.cursors, query.wait()
     second = _second(query["updated_after"])
     conditions = served.conditions(query)
-    for_checkpoint = ["checkpoint", served.name, owner, conditions]
-    for_cursor = ["run", served.name, owner, conditions, second]
+    for_checkpoint = ["checkpoint", served.name, grant.identity, conditions]
+    for_cursor = ["run", served.name, grant.identity, conditions, second]
+    if grant.listed and second and "checkpoint" not in query:
+        raise bad_parameter("checkpoint", "Required with a token that lists its owners, since the list may change.")
 
     after, end, exact = second * SECOND - 1, None, 0
     if "checkpoint" in query:
@@ -63,28 +67,29 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
         except BadSealError:
             raise window_expired(_START_AGAIN) from None
         after = exact if exact // SECOND == second else after  # it refines its own watermark, and no other
-    sent = after
+    sent, within = after, b""
     if "starting_after" in query:
         try:
-            after, end = cursors.open(for_cursor, query["starting_after"]).numbers
+            (after, end), within = cursors.open(for_cursor, query["starting_after"])
         except BadSealError:
             raise _unknown_cursor() from None
 
-    def read(view: View) -> Answer:
-        state = view.state
-        selection = served.selection(state, owner, query)
+    def read(rows: Rows) -> Answer:
+        state = rows.state
+        selection = served.selection(state, query)
         if (second and after < state.floor) or exact > state.horizon:
             raise window_expired(_START_AGAIN)
         at = end or state.horizon
         if at > state.horizon:
             raise _unknown_cursor()
         page = Page()
-        if after < state.changed:
-            page = view.by_stamp(selection, rows.frame(served), after=after, at=at, limit=limit, tombstones=True)
+        if after < state.changed or within:
+            frame, place = by_id.frame(served), Place(after, within)
+            page = rows.by_stamp(selection, frame, after=place, at=at, limit=limit, tombstones=True)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         paging = {
-            "next_cursor": cursors.seal(for_cursor, page.last_stamp, at) if page.more else None,
+            "next_cursor": cursors.seal(for_cursor, page.last_stamp, at, rest=page.within) if page.more else None,
             "watermark": at // SECOND,
             "checkpoint": cursors.seal(for_checkpoint, at),
         }
@@ -92,11 +97,11 @@ async def _incremental(served: Served, call: Call, owner: bytes | None, query: Q
 
     async def attempt() -> Answer:
         call.admit(served.name, "watermark")
-        return await call.service.poll(served.name, read, after=after)
+        return await poll_rows(call, served.name, read, after=after)
 
     if end:
-        return (await call.service.read(served.name, read))[0]
-    return await call.answer([served.name], served.interests(owner), wait, attempt)
+        return (await read_rows(call, served.name, read))[0]
+    return await call.answer([served.name], wait, attempt)
 
 
 def _second(text: str) -> int:

@@ -116,7 +116,8 @@ class PostgresStays:
 
     def begin(self) -> None:
         self._execute(
-            f"INSERT INTO {_STAYS} SELECT {self._number}, owner, key, 0, CASE WHEN deleted THEN stamp END"
+            f"INSERT INTO {_STAYS} (number, owner, key, came, went)"
+            f" SELECT {self._number}, owner, key, 0, CASE WHEN deleted THEN stamp END"
             f" FROM {self._versions} WHERE owner IS NOT NULL AND replaced IS NULL"
         )
 
@@ -124,7 +125,7 @@ class PostgresStays:
         # A row's open stay, if it has one, is its last. One statement both opens stays and closes them.
         self._execute(
             f"""
-            INSERT INTO {_STAYS}
+            INSERT INTO {_STAYS} (number, owner, key, came, went)
             SELECT {self._number}, owner, key, coalesce(last.came, stamp), CASE WHEN deleted THEN stamp END
             FROM (
                 SELECT stamp, owner, key, deleted, replaced FROM {self._versions}

@@ -1,6 +1,8 @@
 """Single rows of the watermark style: ids as text, reading by id, and PATCH."""
 
+import asyncio
 from base64 import b64decode
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,15 +12,16 @@ from starlette.responses import Response
 
 from gapless.access import permissions
 from gapless.access.references import check_references
+from gapless.access.rows import Rows
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, encode, json_response
+from gapless.api.request.reading import read_rows
 from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
 from gapless.config.spelling import to_source
 from gapless.sequencer.row_json import split_fields
 from gapless.source.interface import RejectedChangeError
-from gapless.store.interface import View
 from gapless.store.model import Frame, State, Version
 from gapless.store.row_keys import key_json, key_parts, keys_meant
 
@@ -33,24 +36,24 @@ def _missing() -> ApiError:
     return ApiError(404, "resource_missing", "There is no row with that id.")
 
 
-def find(served: Served, view: View, owner: bytes | None, text: str) -> Version:
+def find(served: Served, rows: Rows, text: str) -> Version:
     """The current version of the row with this id, which may be its tombstone."""
-    found = [version for key in keys_meant(served.layout(view.state), text) if (version := view.find(key, owner))]
+    found = [version for key in keys_meant(served.layout(rows.state), text) if (version := rows.find(key))]
     if not found:
         raise _missing()
     return min(found, key=lambda version: version.deleted)
 
 
-def id_text(served: Served, view: View, owner: bytes | None, key: bytes) -> str:
+def id_text(served: Served, rows: Rows, key: bytes) -> str:
     """A text key goes bare, unless it would then stand for another row, as '7' beside 7 in one SQLite column."""
     as_json = key_json(key).decode()
     bare = msgspec.json.decode(as_json) if as_json.startswith('"') else as_json
-    return str(bare) if find(served, view, owner, bare).key == key else as_json
+    return str(bare) if find(served, rows, bare).key == key else as_json
 
 
-async def _live(served: Served, call: Call, owner: bytes | None) -> tuple[Version, State]:
+async def _live(served: Served, call: Call) -> tuple[Version, State]:
     await call.freshen([served.name])
-    version, state = await call.service.read(served.name, lambda v: (find(served, v, owner, call.rest), v.state))
+    version, state = await read_rows(call, served.name, lambda rows: (find(served, rows, call.rest), rows.state))
     if version.deleted:
         raise _missing()
     return version, state
@@ -63,17 +66,18 @@ def _respond(served: Served, body: bytes, deleted: bool, stamp: int) -> Response
 
 
 async def get_row(served: Served, call: Call) -> Response:
-    owner = call.admit(served.name, "watermark")
+    call.admit(served.name, "watermark")
     call.query()
-    version, _ = await _live(served, call, owner)
+    version, _ = await _live(served, call)
     return _respond(served, version.body, False, version.stamp)
 
 
 async def patch_row(served: Served, call: Call) -> Response:
-    owner = call.admit(served.name, "patch")
+    grant = call.admit(served.name, "patch")
     call.query()
     document = await patches.read_body(call.request)
-    version, state = await _live(served, call, owner)
+    version, state = await _live(served, call)
+    owner = None if grant.identity is None else version.owner
     layout, service = served.layout(state), call.service
     values = patches.values_for(document, served.table, layout)
     key: list[Any] = list(map(to_source, layout.key, map(patches.decode, key_parts(version.key))))
@@ -106,9 +110,11 @@ async def patch_row(served: Served, call: Call) -> Response:
 
 async def _check_references(served: Served, call: Call, changes: dict[str, Any], owner: bytes | None) -> None:
     config, source = call.service.config, call.service.site.source
+    loop = asyncio.get_running_loop()
 
-    def owners_in(table: str) -> list[bytes]:
-        return [value.encode() for value in call.key.values_of(config.tables[table].owner_name or "")]
+    def owners_in(table: str) -> Sequence[bytes]:
+        """It is called in the thread that reads the source."""
+        return asyncio.run_coroutine_threadsafe(call.access(table), loop).result().owners
 
     if changes:
         await call.service.writing(check_references, config, source, served.name, changes, owner, owners_in)

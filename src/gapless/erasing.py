@@ -1,0 +1,188 @@
+"""`gapless erase`: which tables and rows a request is about, and what it leaves.
+
+Each table is brought up to date, erased in one transaction, and then has its files cleaned. Every step is safe to
+repeat, so an erasure that was cut short is finished by the next.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from gapless.access.grants import spellings
+from gapless.config import Config, read_config
+from gapless.config.members import is_hidden
+from gapless.config.spec import Layout
+from gapless.errors import ConfigError, GaplessError, nearest
+from gapless.sequencer import COMMAND_WAIT, Sequencer, erasure, schedule
+from gapless.sequencer.erasure import Scope
+from gapless.site import Site
+from gapless.source.interface import persistently
+from gapless.store.row_keys import keys_meant
+
+_SCRUB_WAIT = 60.0  # seconds, for the readers and the pass that are using a file
+
+
+@dataclass(frozen=True)
+class ErasedTable:
+    name: str
+    erased: int  # tombstones and replaced versions that lost their content
+    live: int  # rows that the source still has, which stay
+    dropped: bool = False  # it is no longer configured, and has gone wholly
+
+
+@dataclass
+class EraseResult:
+    tables: list[ErasedTable] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # other places where the content may be
+
+
+def erase(
+    table: str | None = None,
+    *,
+    keys: Iterable[object] | None = None,
+    owner: Mapping[str, object] | str | None = None,
+    config: str | os.PathLike[str] = "gapless.toml",
+) -> EraseResult:
+    """Remove from the store the content that the source no longer has. Delete the rows there first.
+
+    `keys` are ids as the API publishes them; a composite one is a tuple. `owner` is like `{"company_id": 7}`.
+    """
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable | None):
+        raise ConfigError("keys must be a list of ids.", hint=f"For one, write keys=[{keys!r}].")
+    ids = None if keys is None else [_id_text(key) for key in keys]
+    return erase_from(read_config(Path(config)), table, ids, owner, guest=True)
+
+
+def _id_text(key: object) -> str:
+    if key is None:
+        raise ConfigError("keys has None in it, which is no row's id.")
+    return msgspec.json.encode(key).decode() if isinstance(key, tuple | list | bool) else str(key)
+
+
+def erase_from(
+    config: Config,
+    table: str | None,
+    ids: Sequence[str] | None,
+    owner: Mapping[str, object] | str | None,
+    *,
+    guest: bool,
+) -> EraseResult:
+    if table is None and (ids is not None or owner is None):
+        raise ConfigError("Name the table to erase from.", hint="Only an owner can be erased from all tables at once.")
+    owner_name, owners = (None, None) if owner is None else _parse_owner(owner)
+    with closing(Sequencer(Site(config, guest=guest), serving=False)) as sequencer:
+        site = sequencer.site
+        if table is not None and table not in config.tables:
+            return EraseResult([_drop(site, table, whole=ids is None and owner is None)])
+
+        names = _tables_of(config, table, owner_name)
+        result, failures = EraseResult(warnings=_warnings(site, table)), list[GaplessError]()
+        for name in names:
+            layout = site.state(name).layout
+            scope = Scope(None if ids is None or not layout else _row_keys(name, layout, ids), owners)
+            try:
+                result.tables.append(_erase_table(sequencer, name, scope))
+            except GaplessError as error:  # the other tables are still erased
+                message = f"Table {name!r} may still hold the content. {error.message}"
+                failures.append(GaplessError(message, error.hint))
+        if failures:
+            raise GaplessError("\n".join(map(str, failures)), hint="Mend that, and erase again.")
+        return result
+
+
+def _erase_table(sequencer: Sequencer, name: str, scope: Scope) -> ErasedTable:
+    store, passes = sequencer.site.store, sequencer.passes[name]
+    state = sequencer.site.state(name)
+    try:
+        if state.layout:  # a row that was deleted a moment ago must be known to be gone
+            forced = schedule.REQUESTED if passes.spec_for(state).polled else None
+            persistently(lambda: passes.run(wait=COMMAND_WAIT, forced=forced))
+    finally:  # with the source out of reach, what is already known to be gone can still go
+        with store.write(name, COMMAND_WAIT) as writer:
+            erased = erasure.erase_history(writer, scope)
+        store.scrub(name, _SCRUB_WAIT)
+    with store.read(name) as view:
+        return ErasedTable(name, erased, erasure.count_live(view, scope))
+
+
+def _drop(site: Site, name: str, *, whole: bool) -> ErasedTable:
+    """For a table that the configuration does not have."""
+    state = site.state(name)
+    if not state.horizon or is_hidden(name):
+        known = [*site.config.tables, *_abandoned(site)]
+        raise ConfigError(f"Neither the configuration nor the store has a table {name!r}.", hint=nearest(name, known))
+    if not whole:
+        raise ConfigError(
+            f"Table {name!r} is no longer configured, so it can only be erased wholly.", hint="Name no key or owner."
+        )
+    with site.store.write(name, COMMAND_WAIT) as writer:
+        erasure.drop(writer)
+    site.store.scrub(name, _SCRUB_WAIT)
+    site.store.syncs.forget(name)
+    return ErasedTable(name, erased=state.rows, live=0, dropped=True)
+
+
+def _parse_owner(owner: Mapping[str, object] | str) -> tuple[str, list[bytes]]:
+    pairs = [owner.partition("=")[::2]] if isinstance(owner, str) else list(owner.items())
+    if len(pairs) != 1 or pairs[0][1] in (None, "") or isinstance(pairs[0][1], bool | list | tuple | set | bytes):
+        raise ConfigError("An owner is one name and one value.", hint="Write it like company_id=7.")
+    [(name, value)] = pairs
+    return name, spellings(str(value))
+
+
+def _tables_of(config: Config, table: str | None, owner_name: str | None) -> list[str]:
+    names = list(config.tables) if table is None else [table]
+    if owner_name is None:
+        return names
+    if owned := [name for name in names if config.tables[name].owner_name == owner_name]:
+        if ambiguous := [name for name in owned if table is None and owner_name.lower() == "id"][1:]:
+            raise ConfigError(
+                f"Tables {owned[0]!r} and {ambiguous[0]!r} both call their owner {owner_name!r}.",
+                hint="Name the table to erase from.",
+            )
+        return owned
+    known = sorted({owner for name in names if (owner := config.tables[name].owner_name)})
+    subject = "No table has" if table is None else f"Table {table!r} does not have"
+    raise ConfigError(f"{subject} an owner called {owner_name!r}.", hint=nearest(owner_name, known))
+
+
+def _row_keys(table: str, layout: Layout, ids: Sequence[str]) -> set[bytes]:
+    if not layout.key:
+        raise ConfigError(f"Table {table!r} has no key.", hint="Erase an owner's history, or the whole table's.")
+    keys: set[bytes] = set()
+    for text in ids:
+        if not (meant := keys_meant(layout, text)):
+            fields = ", ".join(column.field for column in layout.key)
+            raise ConfigError(f"{text!r} is not an id of table {table!r}.", hint=f"Give a JSON array of {fields}.")
+        spelling = layout.key[0].spelling if len(layout.key) == 1 else None
+        if spelling and not text.startswith(spelling.prefix):
+            raise ConfigError(f"The ids of table {table!r} start with {spelling.prefix!r}, and {text!r} does not.")
+        keys.update(meant)
+        if len(layout.key) == 1:
+            keys.update(key for other in spellings(text) for key in keys_meant(layout, other.decode()))
+    return keys
+
+
+def _abandoned(site: Site) -> list[str]:
+    """The tables that the store has, and the configuration no longer does."""
+    stored = site.store.syncs.tables_after(0)
+    return sorted(name for name in stored if name not in site.config.tables and not is_hidden(name))
+
+
+def _warnings(site: Site, table: str | None) -> list[str]:
+    if table is None:
+        return [
+            f"The store still has table {name!r}, which is no longer configured. Erase it by its name."
+            for name in _abandoned(site)
+        ]
+    with_fields = [name for name, other in site.config.tables.items() if other.fields and name != table]
+    if not with_fields:
+        return []
+    return [
+        f"If the fields of {', '.join(map(repr, with_fields))} read table {table!r}, "
+        "their old versions have copies of its content. Erase from those tables too."
+    ]
