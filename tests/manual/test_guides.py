@@ -1,6 +1,7 @@
 """Runs the manual. A `console` block holds commands after "$ ", and the output that they give; … stands for anything.
 
 Each page runs in one shell, in an empty folder with a copy of examples/. A block with a `title` becomes that file.
+A page that runs `psql` gets a PostgreSQL server of its own.
 """
 
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from support.postgres import free_port
+from support.postgres import Cluster, find_tools, free_port
 from support.site import kill
 
 ROOT = Path(__file__).parents[2]
@@ -32,18 +33,33 @@ def steps(page):
                 yield command, ".*".join(map(re.escape, output.strip().split("…")))
 
 
+@pytest.fixture
+def postgres_env(page, require):
+    if "$ psql" not in page.read_text():
+        yield {}
+        return
+    require(find_tools() and shutil.which("psql"), "this guide uses PostgreSQL and psql")
+    cluster = Cluster()
+    yield {"PGHOST": "127.0.0.1", "PGPORT": str(cluster.port), "PGUSER": "postgres"}
+    cluster.remove()
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda p: p.name)
-def test_the_commands_on_a_page_do_what_it_shows(page, tmp_path, require):
+def test_the_commands_on_a_page_do_what_it_shows(page, postgres_env, tmp_path, require):
     require(all(map(shutil.which, ("bash", "curl", "jq", "sqlite3"))), "the guides use bash, curl, jq and sqlite3")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     commands, patterns = zip(*steps(page), strict=True)
-    port = free_port()
+    ports = {"8000": str(free_port()), "9000": str(free_port())}  # the server's, and a receiver's
     until_up = "until curl -sfo /dev/null http://127.0.0.1:8000/_gapless/health; do sleep 0.1; done"
-    script = f"\necho {MARK}\n".join(commands).replace("gapless serve &", f"gapless serve --port 8000 & {until_up}")
+    script = f"\necho {MARK}\n".join(commands)
+    script = re.sub(r"(gapless serve.*) &$", rf"\1 --port 8000 & {until_up}", script, flags=re.MULTILINE)
+    script = re.sub(r"\b(8000|9000)\b", lambda port: ports[port[0]], script)
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "NO_COLOR": "1"}
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
-        command = ["bash", "-eo", "pipefail", "-c", script.replace("8000", str(port))]
-        shell = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=out, stderr=err, start_new_session=True)
+        command = ["bash", "-eo", "pipefail", "-c", script]
+        shell = subprocess.Popen(
+            command, cwd=tmp_path, env=env | postgres_env, stdout=out, stderr=err, start_new_session=True
+        )
     try:
         assert shell.wait(150) == 0, (tmp_path / "err").read_text()
     finally:
