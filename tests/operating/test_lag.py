@@ -83,12 +83,12 @@ def test_lag_grows_while_a_table_is_at_fault(shop):
     for waited in (600, 1200):
         shop.travel(seconds=600)
         sync(shop, "watermark")
-        assert waited <= acme(shop)["lag_seconds"] < waited + 60
+        assert_near(acme(shop)["lag_seconds"], waited)
         eventually(lambda waited=waited: assert_near(sample(), waited))
 
 
 def assert_near(lag, waited):
-    assert waited <= lag < waited + 60
+    assert waited - 2 < lag < waited + 60  # a horizon may be a second ahead of the clock
 
 
 def test_client_that_has_read_only_some_pages_is_behind(sqlite_shop):
@@ -116,6 +116,19 @@ def test_operator_is_warned_before_a_checkpoint_expires_and_told_when_it_has(sho
 
     sync(shop, "watermark")
     assert key_warnings(shop) == []
+
+
+def test_a_key_gets_one_warning_for_all_its_checkpoints(sqlite_shop):
+    shop = sqlite_shop
+    shop.source.execute("CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE b (id int PRIMARY KEY)")
+    shop.serve('[tables.a]\nretention = "9d"\nwatermark = {}\n[tables.b]\nretention = "8d"\nwatermark = {}')
+    for path in ("/a", "/b"):
+        shop.read(path, shop.raw, updated_after=0)
+
+    shop.travel(days=8.5)
+
+    [warning] = key_warnings(shop)
+    assert "in table 'b' has expired" in warning and "Of its other checkpoints, 1 expired or will soon." in warning
 
 
 def test_expiring_a_table_shows_in_its_keys(sqlite_shop):

@@ -40,6 +40,15 @@ def test_an_answer_is_as_small_with_10000_keys_and_1000_tables_as_with_a_hundred
     assert (large["furthest_behind"]["name"], large["checkpoints"].matching) == ("k09999", 1000)
 
 
+def test_the_key_whose_very_name_is_searched_for_comes_first():
+    report = site_with(1, 100)
+    report.keys[0].name = "k000"
+
+    found = overview(report, Question(keys=Wanted(search="k000")))["keys"]
+
+    assert [key["name"] for key in found.rows[:2]] == ["k000", "k00099"]
+
+
 def test_rows_that_are_gone_give_way_and_a_page_past_the_end_is_the_last():
     report = site_with(PAGE + 2, 0)
 

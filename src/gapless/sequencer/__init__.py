@@ -94,6 +94,10 @@ class Sequencer:
     def start(self) -> None:
         self.scheduler.start()
 
+    def known_states(self) -> dict[str, State]:
+        """Of the tables that have been read in, as the scheduler last saw them."""
+        return {name: table.state for name, table in self.scheduler.tables.all.items() if table.state.layout}
+
     def stale_tables(self) -> Collection[str]:
         """Those that have been behind for a while."""
         return self.scheduler.freshness.stale(self.passes, None)

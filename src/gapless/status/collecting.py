@@ -152,13 +152,8 @@ def _webhook(webhook: Webhook, delivery: Delivery) -> WebhookStatus:
 def _key_warnings(keys: list[KeyStatus], now: int) -> Iterator[str]:
     """The most urgent first."""
     for key in sorted((key for key in keys if key.state == "active"), key=lambda key: key.expires_in_seconds or 0):
-        for checkpoint in key.checkpoints:
-            whose = f"Key {key.name!r}: its checkpoint in table {checkpoint.table!r}"
-            if checkpoint.state == "expired":
-                yield f"{whose} has expired. Its client will have to read the table again."
-            elif checkpoint.state == "expiring":
-                left = span(checkpoint.expires_in_seconds or 0)
-                yield f"{whose} expires in {left}. Have its client sync, or raise the table's retention."
+        if running_out := [checkpoint for checkpoint in key.checkpoints if checkpoint.state != "ok"]:
+            yield _about_expiry(key, running_out)
         if key.rate_limit is not None and key.rate_used > key.rate_limit:
             yield f"Key {key.name!r} is over its rate limit. `gapless key update --rate-limit` raises it."
         if (webhook := key.webhook) and webhook.failing_since:
@@ -167,6 +162,17 @@ def _key_warnings(keys: list[KeyStatus], now: int) -> Iterator[str]:
                 f"Key {key.name!r}: its webhook at {webhook.host} has been failing for {failing_for}. {webhook.error} "
                 "Have its receiver mended, or change it with `gapless key webhook`."
             )
+
+
+def _about_expiry(key: KeyStatus, running_out: list[CheckpointStatus]) -> str:
+    """One warning for all of them, so that a key with many tables does not hide the other keys."""
+    first = min(running_out, key=lambda checkpoint: checkpoint.expires_in_seconds or 0)
+    whose = f"Key {key.name!r}: its checkpoint in table {first.table!r}"
+    others = f" Of its other checkpoints, {len(running_out) - 1:,} expired or will soon." if running_out[1:] else ""
+    if first.state == "expired":
+        return f"{whose} has expired. Its client will have to read the table again.{others}"
+    left = span(first.expires_in_seconds or 0)
+    return f"{whose} expires in {left}. Have its client sync, or raise the table's retention.{others}"
 
 
 def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The last hour in samples. They lie in a ring of notes, so old ones need no removing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +10,7 @@ from gapless.clock import HOUR, SECOND
 from gapless.config import Config
 from gapless.status.lag import Lags
 from gapless.store.interface import Store
+from gapless.store.model import State
 
 EVERY = 10 * SECOND
 
@@ -22,8 +23,13 @@ class Sample(Struct):
     lag_seconds: float  # the greatest among the active keys
 
 
-def sample_if_due(store: Store, config: Config, stale: Collection[str] = ()) -> None:
-    """The first worker to come takes the sample. If two come at once, one overwrites the other."""
+def sample_if_due(
+    store: Store, config: Config, known: Mapping[str, State] | None = None, stale: Collection[str] = ()
+) -> None:
+    """The first worker to come takes the sample. If two come at once, one overwrites the other.
+
+    A server has its tables' states in memory. They are `known`, so that an idle table costs no read.
+    """
     now = store.now()
     period = {_LATEST: b"%d" % (now // EVERY)}
     if store.notes.get(_LATEST) == period:
@@ -31,8 +37,9 @@ def sample_if_due(store: Store, config: Config, stale: Collection[str] = ()) -> 
     store.notes.put(_LATEST, period)
     lags, changes = Lags(store, config), 0
     for table in config.tables:
-        with store.read(table) as view:
-            state = view.state
+        if not (state := (known or {}).get(table)):
+            with store.read(table) as view:
+                state = view.state
         changes += state.changes
         lags.survey(table, is_stale=bool(state.fault) or table in stale)
     lags.note()

@@ -55,6 +55,7 @@ class _List(NamedTuple):
         matching = [row for row in rows if _has_all(self.text(row), words)] if words else [*rows]
         sort = wanted.sort if wanted.sort and wanted.sort in self.orders else next(iter(self.orders))
         matching.sort(key=lambda row: (self.orders[sort](row), self.name(row)), reverse=wanted.reverse)
+        matching.sort(key=lambda row: self.name(row) != wanted.search.strip())  # "acme" before "acme-2"
         offset = min(wanted.offset, max(len(matching) - 1, 0) // PAGE * PAGE)
         in_order = matching[offset : offset + PAGE]
 

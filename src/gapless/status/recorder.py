@@ -2,13 +2,14 @@
 
 import logging
 import threading
+import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from gapless.clock import DAY, HOUR, micros
 from gapless.config import Config
 from gapless.errors import GaplessError
+from gapless.sequencer import Sequencer
 from gapless.status import checkpoints, counters, history
 from gapless.store.interface import Store
 
@@ -17,15 +18,19 @@ log = logging.getLogger("gapless")
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0)  # seconds
 
 _FLUSH_EVERY = 2.0
+# With thousands of checkpoints a sample is costly. So the next waits this many times as long, up to so many seconds.
+_REST, _LONGEST_REST = 30, 40.0
 
 
 class Recorder:
-    def __init__(self, store: Store, config: Config, stale_tables: Callable[[], Collection[str]]) -> None:
+    def __init__(self, sequencer: Sequencer) -> None:
+        store = sequencer.site.store
         self.checkpoints = checkpoints.Checkpoints(store)
         self._counters = counters.Counters(store)
         self._store = store
-        self._config = config
-        self._stale_tables = stale_tables
+        self._config = sequencer.site.config
+        self._sequencer = sequencer
+        self._no_sample_before = 0.0
         self._tidied = 0  # the hour in which this worker last offered to
         self._flushing = threading.Lock()
         self._stopped = threading.Event()
@@ -52,7 +57,7 @@ class Recorder:
         while not self._stopped.wait(_FLUSH_EVERY):
             try:
                 self.flush()
-                history.sample_if_due(self._store, self._config, self._stale_tables())
+                self._sample_if_due()
                 self._tidy_if_due()
             except GaplessError:  # the store is out of reach, which the passes report; our notes can wait
                 continue
@@ -60,6 +65,13 @@ class Recorder:
                 log.exception("Cannot write this worker's notes.")
         with suppress(GaplessError):
             self.flush()
+
+    def _sample_if_due(self) -> None:
+        if time.monotonic() < self._no_sample_before:
+            return
+        began = time.thread_time()
+        history.sample_if_due(self._store, self._config, self._sequencer.known_states(), self._sequencer.stale_tables())
+        self._no_sample_before = time.monotonic() + min(_REST * (time.thread_time() - began), _LONGEST_REST)
 
     def _tidy_if_due(self) -> None:
         now = self._store.now()

@@ -1,6 +1,8 @@
 """The operator's routes: the console, its data and the metrics."""
 
+import asyncio
 import hashlib
+import time
 from base64 import b64encode
 from contextlib import suppress
 from datetime import datetime
@@ -47,6 +49,8 @@ class ConsoleData:
 
     def __init__(self) -> None:
         self._last: Report | None = None
+        self._last_began = 0.0
+        self._making = asyncio.Lock()  # so that many open pages cannot take all the threads
 
     async def answer(self, call: Call) -> Response:
         """It changes nothing. The page uses POST since the names that it sends would not fit in a URL."""
@@ -57,8 +61,16 @@ class ConsoleData:
             raise ApiError(400, "invalid_request", "This page does not fit the server. Load it again.") from None
         report = self._last
         if not (report and request.recent and report.time >= request.recent):
-            report = self._last = await call.service.in_thread(_report, call.service)
+            report = await self._fresh_report(call.service)
         return json_response(await call.service.in_thread(_console_data, call.service, report, request.question))
+
+    async def _fresh_report(self, service: Service) -> Report:
+        asked = time.monotonic()
+        async with self._making:
+            if not self._last or self._last_began < asked:
+                began = time.monotonic()
+                self._last, self._last_began = await service.in_thread(_report, service), began
+            return self._last
 
 
 async def metrics(call: Call) -> Response:

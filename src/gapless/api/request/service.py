@@ -53,7 +53,7 @@ class Service:
             log.warning("%s", message)
         self.cursors = Cursors(self.store.id, self.store.secret)
         self.accesses = AccessReader(self.store)
-        self.recorder = Recorder(self.store, self.config, sequencer.stale_tables)
+        self.recorder = Recorder(sequencer)
         self._webhooks = Sender(self.store, self.config)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.

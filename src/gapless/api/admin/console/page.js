@@ -3,13 +3,15 @@
 
 const REFRESH = 5000; // milliseconds: 720 requests an hour, well within a key's default limit
 const REST = 4; // times as long as an answer took, at least, so that watching a large site does not slow it
-const LATE = 10_000; // after which an answer is overdue
+const LATE = 10_000; // more than the last report took, after which an answer is overdue
 const TIMEOUT = 120_000;
 const STORED = `gapless key ${location.pathname}`;
 
 let secret = sessionStorage.getItem(STORED);
 let report = null;
 let asked = 0; // the number of the last request. An answer to an earlier one is dropped.
+let took = 0; // how long the last fresh report took
+let refreshAt = 0;
 let nextRefresh, overdue;
 
 function askForKey(reason = "") {
@@ -64,28 +66,34 @@ async function load(question) {
   }
 }
 
+const pause = () => Math.max(REFRESH, Math.min(REST * took, 60_000));
+
 // To search, sort or page, the report that is on the screen may be reused.
 async function refresh({ reuse = false } = {}) {
   const request = (asked += 1), began = Date.now();
   clearTimeout(nextRefresh);
   clearTimeout(overdue);
-  overdue = setTimeout(showOutage, LATE, "The server is slow to answer.");
+  overdue = setTimeout(showOutage, LATE + took, "The server is slow to answer.");
   const recent = reuse && report?.isCurrent ? report.answer.time : null;
+  if (!recent) refreshAt = began + took + pause(); // in case the reader's next click drops its answer
   const { code, body, reason, retryAfter } = await load({ question: report?.question ?? {}, recent });
   if (request !== asked) return;
   clearTimeout(overdue);
 
-  let pause = Math.max(REFRESH, Math.min(REST * (Date.now() - began), 60_000));
+  if (!recent) {
+    took = body.totals ? Date.now() - began : 0;
+    refreshAt = Date.now() + pause();
+  }
   if (code === 401 || code === 403) return askForKey(`${reason} Enter another key.`);
   if (body.totals) showAnswer(body);
   else if (code === 429) {
-    pause = Math.min(retryAfter || Infinity, 30_000); // the limit may be raised meanwhile
+    refreshAt = Date.now() + Math.min(retryAfter || Infinity, 30_000); // the limit may be raised meanwhile
     showOutage(
       `This key has used up its requests until ${clockTime(Date.now() + retryAfter)}. ` +
         "Use another key, or lift this one's limit with `gapless key update NAME --rate-limit none`.",
     );
   } else showOutage(reason);
-  nextRefresh = setTimeout(() => document.hidden || refresh(), pause);
+  nextRefresh = setTimeout(() => document.hidden || refresh(), refreshAt - Date.now());
 }
 
 byId("sign-in").addEventListener("submit", (event) => {

@@ -7,7 +7,8 @@ const TONES = {
 
 const state = (thing) => element("span", thing.state, TONES[thing.state]);
 const keyButton = (key) => element("button", key.name, "link key");
-const withTable = (figure, checkpoint) => [figure, element("small", checkpoint.table)];
+const withTable = (figure, checkpoint) => 
+  [figure, Object.assign(element("small", checkpoint.table, "cut"), { title: checkpoint.table })];
 
 function expiry({ state, expires_in_seconds: left }) {
   if (left === null) return "never";
@@ -38,10 +39,16 @@ class Report {
       ["state", "State", state],
       ["rows", "Rows", (table) => number(table.rows)],
       ["changes", "Changes", (table) => number(table.changes)],
-      ["last_change", "Last change", (table) => this.when(table.last_change)],
+      ["last_change", "Last change", (table) => [this.when(table.last_change), ...this.lastLoad(table)]],
       ["backlog", "Backlog", (table) => (table.backlog === null ? "–" : number(table.backlog))],
     ];
     return this.list("tables", "Tables", "Name or state", columns, (table) => table.name);
+  }
+
+  lastLoad({ last_load, last_refusal }) {
+    const isRefused = last_refusal && !(Date.parse(last_load) >= Date.parse(last_refusal));
+    if (isRefused) return [element("small", element("span", `load refused ${this.when(last_refusal)}`, "warn"))];
+    return last_load ? [element("small", `loaded ${this.when(last_load)}`)] : [];
   }
 
   listKeys() {
@@ -114,7 +121,7 @@ class Report {
     const { time, problems, warnings, totals, furthest_behind: key } = this.answer;
     let headline = totals.problems ? counted(totals.problems, "problem") : "Capture is healthy";
     if (this.isCurrent) document.title = totals.problems ? `Gapless: ${headline}` : "Gapless";
-    else headline = `At ${clockTime(time)}: ${totals.problems ? headline : "no problems"}`;
+    else headline = `At ${clockTime(time)}: ${totals.problems ? headline : "nothing at fault"}`;
     byId("verdict").className = `card ${!this.isCurrent ? "" : totals.problems ? "bad" : "good"}`;
     update(byId("headline"), headline + (totals.warnings ? `, with ${counted(totals.warnings, "warning")}` : ""));
 
