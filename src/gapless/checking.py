@@ -46,7 +46,7 @@ def check(config: Config, source: Source) -> Findings:
         with found.noting_misfit():
             layout = source.describe(spec)
             require_writable(source, spec, layout, writable.get(spec.table, []))
-            found.warnings += source.slow_joins(spec)
+            found.warnings += source.index_warnings(spec) if spec.has_joins else []
             if not (spec.polled or source.is_installed(spec)):
                 uncaptured.append(spec.table)
     found.misfits += find_lookalikes(config, source)

@@ -7,7 +7,7 @@ import pytest
 from gapless.config import read_config
 from gapless.config.expressions import columns_in, objection
 from gapless.config.spec import Spec
-from gapless.errors import ConfigError
+from gapless.errors import ConfigError, GaplessError
 from support.rig import only
 
 
@@ -163,3 +163,41 @@ def test_check_names_each_misfit_and_prints_the_indexes_that_are_missing(source,
 
     source.execute(*statements)
     assert "index" not in site.run("check").stdout
+
+
+@only("sqlite")
+def test_a_server_that_starts_warns_of_joins_that_no_index_can_serve(source, rig, caplog):
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY)",
+        "CREATE TABLE eggs (id integer PRIMARY KEY, bird text REFERENCES birds)",
+    )
+    rig.start('[tables.birds.fields]\neggs = { children = "eggs.bird", value = "id" }')
+
+    assert 'Add one: CREATE INDEX "eggs_bird_index"' in caplog.text
+    assert "They differ in type or collation" in caplog.text
+
+
+def test_a_reference_to_part_of_a_key_is_warned_of(source, rig, caplog):
+    source.execute(
+        "CREATE TABLE cages (door int, zoo int, keeper text, PRIMARY KEY (door, zoo))",
+        "CREATE TABLE birds (door int PRIMARY KEY)",
+    )
+    settings = 'references = { "birds.door" = "cages.door" }\ntables.birds.fields.keeper = "door.keeper"'
+    rig.start(settings)
+    assert "which no index keeps unique" in caplog.text
+
+    caplog.clear()
+    source.execute("CREATE UNIQUE INDEX doors ON cages (door)")
+    rig.start(settings)
+    assert "index" not in caplog.text
+
+
+@only("postgres")
+def test_an_expression_that_fails_on_a_row_stops_its_table_until_the_row_is_mended(source, rig):
+    source.execute("CREATE TABLE birds (id int PRIMARY KEY, legs int)", "INSERT INTO birds VALUES (1, 0)")
+    rig.start('tables.birds.fields.share = { sql = "100 / legs" }')
+    with pytest.raises(GaplessError, match=r"division by zero.* a field's `sql`"):
+        rig.sync()
+
+    source.execute("UPDATE birds SET legs = 2")
+    assert rig.sync().put == [{"id": 1, "legs": 2, "share": 50}]

@@ -240,7 +240,7 @@ def test_a_value_renders_the_same_at_every_depth_and_as_a_string(source, rig):
 def test_an_expression_has_the_type_that_is_declared_or_that_the_engine_knows(source, aviary):
     aviary.follow(f"""{FIELDS}
         first = {{ sql = "birds.id = 1  -- the oldest", type = "boolean" }}
-        grams = {{ children = "eggs.bird", sql = "sum(grams)" }}
+        grams = {{ children = "eggs.bird", sql = "sum(eggs.grams)" }}
         loud = {{ parent = "cage", sql = "upper(keeper) || ' 100%?'", type = "text" }}
         tag = {{ sql = "'{{\\"a\\":[1]}}'", type = "json" }}""")
     types = {column.field: column.type for column in aviary.state().layout.columns[5:]}

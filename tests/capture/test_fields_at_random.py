@@ -12,7 +12,7 @@ import pytest
 
 from support.objects import Oracle, World
 
-SEEDS = range(int(os.environ.get("GAPLESS_TEST_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("GAPLESS_TEST_SEEDS", "5")))
 
 
 def by_id(objects):

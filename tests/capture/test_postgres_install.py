@@ -117,6 +117,22 @@ def test_a_migration_installs_capture_for_a_role_that_reads_only_what_is_publish
     assert not source.query("SELECT FROM pg_trigger WHERE NOT tgisinternal")
 
 
+def test_a_role_is_granted_what_fields_read_and_no_more(source, site, rig, feeds):
+    settings = """
+        [tables.cages]
+        columns = ["id"]
+        fields.names = { children = "birds.cage", value = "name" }
+        fields.letters = { children = "birds.cage", sql = "sum(length(name))" }"""
+    site.configure(settings).run("install", "--role", feeds.role)
+    site.source = feeds
+    rig.follow(settings)
+    source.execute("INSERT INTO birds VALUES (2, 'rook', 1)")
+
+    assert rig.sync("cages").put == [{"id": 1, "names": ["rook", "wren"], "letters": 8}]
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        feeds.execute("SELECT pin FROM birds")
+
+
 def test_a_role_that_may_not_install_is_told_the_remedy_and_goes_on_after_it(source, site, feeds):
     def install():
         site.run("install", "--role", feeds.role, "--config", owners_config)

@@ -87,6 +87,14 @@ def columns_in(sql: str, table: str, columns: Iterable[str]) -> list[str]:
     return [column for column, name in known.items() if name in names]
 
 
+def unqualified(sql: str, table: str) -> str:
+    """The expression with `cents` in the place of each `lines.cents`."""
+    for name, dot in reversed(list(pairwise(tokens(sql)))):
+        if name.kind != "text" and name.value == table.lower() and dot.is_symbol("."):
+            sql = sql[: name.start] + " " + sql[dot.end :]
+    return sql
+
+
 def objection(sql: str) -> str | None:
     """Why an expression could change with no write to its row, or could break out of the query around it."""
     found = tokens(sql)

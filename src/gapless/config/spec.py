@@ -126,6 +126,11 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
         return self.source_table or self.table
 
     @property
+    def has_joins(self) -> bool:
+        """Whether its rows may be made from other tables too."""
+        return bool(self.fields or self.deleted_with or len(self.owner_path) > 1)
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
 

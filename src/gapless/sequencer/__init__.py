@@ -74,6 +74,8 @@ class Sequencer:
             )
         try:
             layout = self.site.source.describe(spec)
+            for warning in self.site.source.index_warnings(spec) if spec.has_joins else ():
+                log.warning("%s", warning)
         except ConfigError:
             if spec != state.spec:
                 raise

@@ -123,8 +123,8 @@ class Source(Protocol):
     def describe(self, spec: Spec) -> Layout:
         """Check a spec against the database, which is left as it is."""
 
-    def slow_joins(self, spec: Spec) -> list[str]:
-        """A warning for each of a spec's joins that no index serves."""
+    def index_warnings(self, spec: Spec) -> list[str]:
+        """A warning for each of a spec's joins that lacks an index."""
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Become the reader of the queues, where they can have only one."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import count
 
-from gapless.config.expressions import columns_in, tokens
+from gapless.config.expressions import columns_in, tokens, unqualified
 from gapless.config.spec import ColumnType, MisfitError, Spec
 from gapless.db import quote
 from gapless.errors import nearest
@@ -52,6 +52,7 @@ class Node:
 
     def aggregate(self, sql: str, declared: ColumnType | None) -> Scalar:
         """An expression on all the rows, to select from `rows`."""
+        sql = unqualified(sql, _bare_name(self.relation.sql))  # there, the table goes by its alias
         over_no_rows = f"SELECT ({sql}\n) AS total FROM {self.relation.sql} AS {self.alias} WHERE 1 = 0"
         if self._try(sql, f"SELECT count(*) FROM ({over_no_rows}) AS totals") != 1:
             raise MisfitError(f"{sql!r} is not one value for all the children", "Use an aggregate, such as sum or max.")

@@ -83,8 +83,8 @@ class Catalog(Protocol):
 
     def describe(self, name: str) -> Relation | None: ...
 
-    def indexed(self, relation: Relation) -> set[str]:
-        """The columns by which an index can find rows."""
+    def indexed(self, relation: Relation) -> dict[str, bool]:
+        """The columns by which an index can find rows, each with whether an index keeps it unique."""
 
     def index_statement(self, relation: Relation, column: str) -> str: ...
 

@@ -11,7 +11,7 @@ from gapless.config.spec import Layout, Spec
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, is_idle, translating, unhurried
 from gapless.db.shares import UNCAPPED, Shares
-from gapless.source.indexes import slow_joins
+from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
 from gapless.source.plan import Plan, Relation
 from gapless.source.postgres import capture, catalog, planning, queue, rendering, updating
@@ -68,9 +68,9 @@ class PostgresSource:
     def describe(self, spec: Spec) -> Layout:
         return self._plan(spec).layout
 
-    def slow_joins(self, spec: Spec) -> list[str]:
+    def index_warnings(self, spec: Spec) -> list[str]:
         with self._reading() as db:
-            return slow_joins(planning.plan(db, spec), planning.PostgresCatalog(db))
+            return index_warnings(planning.plan(db, spec), planning.PostgresCatalog(db))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         with self._connection() as db, capture.changing(db):

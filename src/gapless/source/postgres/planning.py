@@ -55,14 +55,15 @@ class PostgresCatalog:
     def describe(self, name: str) -> Relation | None:
         return catalog.describe(self._db, name)
 
-    def indexed(self, relation: Relation) -> set[str]:
+    def indexed(self, relation: Relation) -> dict[str, bool]:
         found = self._db.execute(
-            "SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]"
+            "SELECT attname, bool_or(indisunique AND indnkeyatts = 1)"
+            " FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]"
             " WHERE indrelid = $1 AND indisvalid AND (indpred IS NULL"
-            " OR pg_get_expr(indpred, indrelid) = format('(%I IS NOT NULL)', attname))",
+            " OR pg_get_expr(indpred, indrelid) = format('(%I IS NOT NULL)', attname)) GROUP BY attname",
             (catalog.native(relation).oid,),
         )
-        return {name for (name,) in found}
+        return dict(found.fetchall())
 
     def index_statement(self, relation: Relation, column: str) -> str:
         [(partitioned,)] = self._db.execute(

@@ -143,6 +143,12 @@ def _join_pieces(rows: list[tuple[bytes, bytes | None]], unfinished: list[bytes]
 def read_error(error: psycopg.Error) -> GaplessError:
     """Our error for one in reading the application's tables."""
     ours = translate(error, "the source")
+    if isinstance(error, psycopg.errors.CardinalityViolation):
+        return GaplessError(
+            ours.message, hint="A foreign key may lead to two rows. `gapless check` names those that can."
+        )
+    if isinstance(error, psycopg.DataError):
+        return GaplessError(ours.message, hint="See whether a field's `sql` or a `deleted_when` fails on some row.")
     if not isinstance(error, psycopg.errors.InsufficientPrivilege):
         return ours
     return GaplessError(

@@ -13,7 +13,7 @@ import apsw
 from gapless.config.spec import Layout, Spec
 from gapless.db.sqlite import File, connect, transaction
 from gapless.errors import ConfigError
-from gapless.source.indexes import slow_joins
+from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
 from gapless.source.plan import Relation
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
@@ -64,9 +64,9 @@ class SqliteSource:
         with self._file.connection() as db, transaction(db):
             return planning.plan(db, spec).layout
 
-    def slow_joins(self, spec: Spec) -> list[str]:
+    def index_warnings(self, spec: Spec) -> list[str]:
         with self._file.connection() as db, transaction(db):
-            return slow_joins(planning.plan(db, spec), planning.SqliteCatalog(db, watching=False))
+            return index_warnings(planning.plan(db, spec), planning.SqliteCatalog(db, watching=False))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Any number of stores can read a ring."""

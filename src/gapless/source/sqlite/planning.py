@@ -34,13 +34,17 @@ class SqliteCatalog:
             )
         return catalog.describe(self._db, name)
 
-    def indexed(self, relation: Relation) -> set[str]:
+    def indexed(self, relation: Relation) -> dict[str, bool]:
         found = self._db.execute(
-            "SELECT info.name FROM pragma_index_list(?) AS list, pragma_index_info(list.name) AS info"
-            " WHERE seqno = 0 AND NOT partial",
+            'SELECT info.name, max("unique" AND (SELECT count(*) FROM pragma_index_info(list.name)) = 1)'
+            " FROM pragma_index_list(?) AS list, pragma_index_info(list.name) AS info"
+            " WHERE seqno = 0 AND NOT partial GROUP BY info.name",
             (catalog.native(relation).name,),
         )
-        return {*relation.primary_key[:1], *(name for (name,) in found)}
+        indexed = {name: bool(unique) for name, unique in found}
+        if len(relation.primary_key) == 1:  # an INTEGER PRIMARY KEY is the rowid, which no index lists
+            indexed[relation.primary_key[0]] = True
+        return indexed
 
     def index_statement(self, relation: Relation, column: str) -> str:
         name = quote(f"{catalog.native(relation).name}_{column}_index")
