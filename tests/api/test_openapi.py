@@ -99,11 +99,19 @@ def test_a_client_generated_from_the_description_keeps_an_exact_copy(sqlite_api,
                 return {"updated_after": page.watermark, "checkpoint": page.checkpoint}
             cursor = {"starting_after": page.next_cursor}
 
+    def sync_tables(tables):
+        """Through /_gapless/sync, whose rows the client types too."""
+        request = importlib.import_module("acme_api_client.models").SyncRequest.from_dict({"tables": tables})
+        return importlib.import_module("acme_api_client.api.sync.sync_tables").sync(client=client, body=request)
+
     with client:
+        first = sync_tables({"bills": {}})
         next_run = sync(updated_after=0)
         assert copy == {1: "a", 2: "b", 4: "d"}
         api.source.execute("DELETE FROM bills WHERE id = 1", "UPDATE bills SET org = 7, note = 'e' WHERE id > 2")
         sync(**next_run)
+        changes = sync_tables({"bills": {"checkpoint": first.checkpoints["bills"]}}).changes.bills
+    assert ({row.id: row.note for row in changes.rows}, changes.deleted) == ({3: "e", 4: "e"}, [1])
     assert copy == {2: "b", 3: "e", 4: "e"}
 
 

@@ -124,6 +124,21 @@ def test_a_failing_webhook_shows_in_status_and_the_metrics_until_it_recovers(api
     assert (eventually(lambda: shows("ok"), 60).warnings, failures()) == ([], 0)
 
 
+@on_sqlite
+def test_a_member_is_called_on_joining_and_leaving_and_in_between_for_its_owners_rows(api, receiver):
+    api.source.execute("CREATE TABLE staff (org integer, person integer, PRIMARY KEY (org, person))")
+    api.serve(f'{SETTINGS}[[members]]\ntable = "staff"\nowner_column = "org"\nmember_column = "person"')
+    for name, person in (("ada", 1), ("bob", 2)):
+        api.keys.create(name, owners={"person": person}, scopes=["*:read"])
+        api.keys.set_webhook(name, f"{receiver.url}/{name}")
+
+    steps = ("INSERT INTO staff VALUES (7, 1)", "INSERT INTO bills VALUES (1, 7)", "DELETE FROM staff")
+    for calls, statement in enumerate(steps, 1):
+        api.source.execute(statement)
+        assert receiver.wait_for("/ada", calls)[-1].tables == ["invoices"]
+    assert receiver.calls("/bob") == []
+
+
 def test_pauses_grow_to_an_hour_and_no_further():
     pauses = [Delivery("", failures=failures).pause for failures in (0, 1, 2, 3, 12, 10_000)]
     assert pauses == [SECOND, 2 * SECOND, 4 * SECOND, 8 * SECOND, HOUR, HOUR]

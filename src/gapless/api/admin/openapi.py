@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from gapless.api.admin import openapi_keys, openapi_styles
+from gapless.api.admin import openapi_keys, openapi_styles, openapi_sync
 from gapless.api.admin.discovery import Offer, offers
 from gapless.api.admin.operations import BAD_PARAMETER, HEADERS, Operation, as_json, described, may_be_stale
-from gapless.api.admin.schemas import BOOLEAN, STRING, STRING_OR_NULL, Json, array, name_schemas, record
+from gapless.api.admin.schemas import BOOLEAN, INTEGER, STRING, STRING_OR_NULL, Json, array, name_schemas, record
 from gapless.api.request.call import Call
 from gapless.api.request.errors import json_response
 from gapless.api.styles.served import Served
@@ -29,6 +29,7 @@ def document(config: Config, key: ApiKey, offered: Sequence[Offer], mounted_at: 
     reading = [
         *((config.listed_name(offer.served.name), openapi_styles.of_table(config, key, offer)) for offer in offered),
         ("tables", openapi_styles.table_lists(config, key)),
+        ("sync", openapi_sync.operations(offered)),
     ]
     by_tag = [
         *((tag, may_be_stale(operations)) for tag, operations in reading),
@@ -85,7 +86,7 @@ def _discovery(key: ApiKey) -> Iterator[Operation]:
         columns=array(record(name=STRING, type=STRING)),
         styles={"type": "object"},
     )
-    feeds = record(server=STRING, tables=array(feed))
+    feeds = record(server=STRING, sync=record(path=STRING, max_limit=INTEGER), tables=array(feed))
     listing = described("Each table's styles, key and columns", feeds, BAD_PARAMETER)
     yield from may_be_stale([Operation("/_gapless/feeds", "get", "list feeds", listing)])
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gapless.api.admin import keys
 from gapless.api.admin.operations import BAD_BODY, INVALID, Operation, described, path_parameter
-from gapless.api.admin.schemas import BOOLEAN, STRING, STRING_OR_NULL, Json, array, limit, parameter, record
+from gapless.api.admin.schemas import BOOLEAN, STRING, STRING_OR_NULL, Json, array, closed, limit, parameter, record
 
 _OWNER: Json = {"type": ["string", "integer"]}
 _SETTINGS: Json = {
@@ -25,10 +25,6 @@ _KEY: Json = {
 }
 
 
-def _body(*required: str, **properties: Json) -> Json:
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
-
-
 def _on_a_key(summary: str, answer: Json | None, body: Json | None = None) -> Json:
     errors = {400: INVALID, 404: "resource_missing: no transformed key has this name.", **(BAD_BODY if body else {})}
     name = [path_parameter("name", "The key's name.")]
@@ -39,7 +35,7 @@ def operations() -> Iterator[Operation]:
     key, with_secret = record(**_KEY), record(**_KEY, secret=STRING)
     owners = {"type": "object", "additionalProperties": {"anyOf": [_OWNER, array(_OWNER)]}}
     errors = {**BAD_BODY, 409: "already_exists: the name is in use."}
-    new = _body("name", name=STRING, type={"const": "transformed"}, owners=owners, **_SETTINGS)
+    new = closed("name", name=STRING, type={"const": "transformed"}, owners=owners, **_SETTINGS)
     create = described("Create a key", with_secret, errors, (), "WatermarkError", body=new, status=201)
     yield Operation(keys.PATH, "post", "create key", create)
 
@@ -54,10 +50,10 @@ def operations() -> Iterator[Operation]:
 
     path = f"{keys.PATH}/{{name}}"
     yield Operation(path, "get", "get key", _on_a_key("One key", key))
-    yield Operation(path, "patch", "update key", _on_a_key("Change a key", key, _body(**_SETTINGS, disabled=BOOLEAN)))
+    yield Operation(path, "patch", "update key", _on_a_key("Change a key", key, closed(**_SETTINGS, disabled=BOOLEAN)))
     yield Operation(path, "delete", "delete key", _on_a_key("Delete a key", None))
-    grace = _body(grace={**STRING, "description": "How long the old secret still works, like 24h.", "default": "0s"})
+    grace = closed(grace={**STRING, "description": "How long the old secret still works, like 24h.", "default": "0s"})
     yield Operation(f"{path}/rotate", "post", "rotate key", _on_a_key("Give a key a new secret", with_secret, grace))
-    webhook = _on_a_key("Set a key's webhook", record(url=STRING, secret=STRING), _body("url", url=STRING))
+    webhook = _on_a_key("Set a key's webhook", record(url=STRING, secret=STRING), closed("url", url=STRING))
     yield Operation(f"{path}/webhook", "put", "set webhook", webhook)
     yield Operation(f"{path}/webhook", "delete", "remove webhook", _on_a_key("Remove a key's webhook", None))

@@ -36,11 +36,16 @@ def record(**properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+def closed(*required: str, **properties: Json) -> Json:
+    """For a request's body, which may have no other fields."""
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
 def array(items: Json) -> Json:
     return {"type": "array", "items": items}
 
 
-class _Named(dict[str, Any]):
+class Named(dict[str, Any]):
     """A schema that `name_schemas` will move into the components. A generated client makes a class of each."""
 
     def __init__(self, name: str, schema: Json) -> None:
@@ -56,11 +61,11 @@ def row(table: str, columns: Iterable[Column], added: Json | None = None, *, for
     """
     properties = {column.field: _column(table, column) for column in columns}
     schema = {"type": "object", "properties": {**properties, **(added or {})}, "required": list(added or ())}
-    return _Named(f"{table} {form}", schema)
+    return Named(f"{table} {form}", schema)
 
 
 def patch(table: str, writable: Iterable[Column]) -> Json:
-    return _Named(f"{table} patch", {**row(table, writable), "additionalProperties": False})
+    return Named(f"{table} patch", {**row(table, writable), "additionalProperties": False})
 
 
 def _column(holder: str, column: Column) -> Json:
@@ -85,7 +90,7 @@ def name_schemas(paths: Json) -> tuple[Json, Json]:
         if not isinstance(part, dict):
             return part
         schema = {key: refer(value) for key, value in part.items()}
-        if not isinstance(part, _Named):
+        if not isinstance(part, Named):
             return schema
         names = (f"{part.name}{n if n > 1 else ''}" for n in count(1))  # order_lines and orders.lines are two things
         name = next(name for name in names if schemas.setdefault(name, schema) == schema)

@@ -1,0 +1,75 @@
+"""The OpenAPI operations that take a table by its name."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from gapless.api.admin.discovery import Offer
+from gapless.api.admin.operations import BAD_BODY, Operation, described
+from gapless.api.admin.schemas import BOOLEAN, INTEGER, STRING, STRING_OR_NULL, Json, Named, array, closed, record, row
+from gapless.api.request.query import MAX_WAIT
+from gapless.api.styles import sync
+
+_HOW_TO_SYNC = """\
+Name the tables, each with its last checkpoint. While `has_more` is true, send the same body with `cursor`. On each \
+page, remove the keys in `deleted` and then upsert the `rows`. For a table in `reset`, also remove the rows that the \
+run did not bring. Commit all of that with the last page's `checkpoints`."""
+
+
+def operations(offered: Sequence[Offer]) -> Iterator[Operation]:
+    readable = [offer for offer in offered if offer.ways != ["patch"]]
+    uses = Counter(offer.served.listed_name for offer in readable)
+    tables = {
+        offer.served.listed_name if uses[offer.served.listed_name] == 1 else offer.served.name: offer
+        for offer in readable
+        if not offer.layout or offer.layout.key
+    }
+    if tables:
+        yield Operation(sync.PATH, "post", "sync tables", _sync(tables))
+
+
+def _sync(tables: dict[str, Offer]) -> Json:
+    request = closed(
+        "tables",
+        tables=closed(**{name: _wanted(name, offer) for name, offer in tables.items()}),
+        limit={
+            "type": ["integer", "null"],
+            "minimum": 1,
+            "maximum": sync.MAX_LIMIT,
+            "description": f"Rows and deleted keys on a page: {sync.DEFAULT_LIMIT} by default.",
+        },
+        wait={
+            "type": ["number", "null"],
+            "minimum": 0,
+            "maximum": MAX_WAIT,
+            "description": "Seconds to wait while there is nothing to report.",
+        },
+        cursor={**STRING_OR_NULL, "description": "The last page's next_cursor."},
+    )
+    page = record(
+        changes={"type": "object", "properties": {name: _changes(name, offer) for name, offer in tables.items()}},
+        reset={**array(STRING), "description": "The tables that come whole."},
+        total={**INTEGER, "description": "How many rows those have."},
+        stale={**array(STRING), "description": "The tables that are behind, and hold the run at an earlier instant."},
+        has_more=BOOLEAN,
+        next_cursor=STRING_OR_NULL,
+    )
+    page["properties"]["checkpoints"] = {"type": "object", "additionalProperties": STRING}
+    errors = {**BAD_BODY, 404: "resource_missing: the cursor cannot go on. Start the run again."}
+    summary, body = "Bring many tables up to date, at one instant", Named("sync request", request)
+    operation = described(summary, Named("sync page", page), errors, (), "WatermarkError", body=body)
+    return {**operation, "description": _HOW_TO_SYNC}
+
+
+def _wanted(name: str, offer: Offer) -> Json:
+    wanted = closed(checkpoint=STRING_OR_NULL)
+    value = {"type": ["string", "number", "boolean"]}
+    wanted["properties"]["filters"] = {
+        "anyOf": [Named(f"{name} filters", closed(**dict.fromkeys(offer.served.filters, value))), {"type": "null"}]
+    }
+    return Named(f"{name} wanted", wanted)
+
+
+def _changes(name: str, offer: Offer) -> Json:
+    rows = array(row(offer.served.table.api_name, offer.layout.columns if offer.layout else ()))
+    deleted = {**array({}), "description": "Keys. A composite key is an array."}
+    return Named(f"{name} changes", record(rows=rows, deleted=deleted))
