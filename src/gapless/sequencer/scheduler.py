@@ -125,6 +125,7 @@ class Scheduler:
         return done
 
     def _loop(self) -> None:
+        self._upkeep.start()
         while not self._stopped:
             with self._changed:
                 new, self._new_requests, self._woken = self._new_requests, [], False
@@ -157,7 +158,7 @@ class Scheduler:
         with self._changed:
             if self.failure:
                 tick = _BRIEF_FAILURE / 10 if self._requests.waiting else _TICK
-            elif self._requests.waiting or self._listeners:
+            elif self._requests.waiting or self._listeners or self._upkeep.backlog:
                 tick = _EAGER_LOCAL_TICK if self._site.source.local else _EAGER_TICK
             else:
                 tick = min([_TICK, *((self.tables.all[n].passes.poll or math.inf) / 10 for n in self.tables.polled)])
@@ -193,8 +194,8 @@ class Scheduler:
         self._settled = _Settled(object() if unfinished else pulse, began.time // SECOND, self._last_sync, troubled)
         self._requests.release(troubled)
         tables.acknowledge(began)
-        if upkeep:
-            self._upkeep.prune(upkeep, seconds=max(0.05, time.monotonic() - began.ticks))
+        if upkeep or self._upkeep.backlog:  # it gets as much time as the passes took, so that pruning keeps up
+            self._upkeep.take_turns(upkeep, seconds=max(0.02, time.monotonic() - began.ticks))
         return unfinished
 
     def _pulse(self) -> object:

@@ -78,6 +78,9 @@ class Writer(Protocol):
     def stamps(self, after: int, upto: int, limit: int) -> list[int]:
         """The first stamps in a range."""
 
+    def replaced_between(self, after: int, upto: int, limit: int) -> list[tuple[int, int]]:
+        """The first versions to have been replaced in a range of time, each as its stamp and that time."""
+
     def fetch(self, stamps: Sequence[int]) -> list[Version]: ...
 
     def append(self, versions: Sequence[NewVersion]) -> None: ...
@@ -246,6 +249,9 @@ class Store(Protocol):
 
     def scrub(self, table: str, wait: float) -> None:
         """Make sure that the store's files keep no byte of what has been removed from a table, if the engine can."""
+
+    def shrink(self, table: str) -> bool:
+        """Give some of a table's unused space back to the disk, if the engine can. Returns whether there is more."""
 
     def size(self) -> int:
         """Bytes on disk."""

@@ -17,6 +17,13 @@ page_bytes = ContextVar("page_bytes", default=PAGE_BYTES)
 COUNT_WAIT = 2.0  # seconds for which a rate count waits for a lock
 
 
+class Gap(NamedTuple):
+    """The horizons between two, neither of which is included."""
+
+    after: int
+    before: int
+
+
 class State(Struct, kw_only=True):
     """All that is known of a table apart from its rows. It is stored as JSON, and changes with them."""
 
@@ -29,6 +36,8 @@ class State(Struct, kw_only=True):
     born: int = 0  # the floor when the table was first read in
     expired: int = 0  # the floor that the last expiry set; 0 if there has been none
     pruned: int = 0  # snapshots before here may lack versions
+    gaps: list[Gap] = []  # and so may those within these
+    swept: int = 0  # versions that were replaced up to here have been looked at for gaps
     changed: int = 0  # the horizon of the last pass that changed a row
     renewed: int = 0  # the horizon of the last pass that every reader must hear of
     clock: int = 0  # what the clock said when the horizon last moved
@@ -50,6 +59,10 @@ class State(Struct, kw_only=True):
         if self.spec and self.spec.retention == 0 and self.layout and self.layout.key:
             return DEFAULT_RETENTION  # it has no row feed, but sync serves it
         return self.spec.retention if self.spec else None
+
+    def is_whole_at(self, horizon: int) -> bool:
+        """Whether every version that was current at a horizon is still there."""
+        return horizon >= self.pruned and not any(gap.after < horizon < gap.before for gap in self.gaps)
 
     def may_overfill(self, limit: int) -> bool:
         """Whether a page of so many rows could be too large."""

@@ -14,6 +14,7 @@ from gapless.api.request.errors import ApiError
 from gapless.api.request.sending import room_for_a_page
 from gapless.api.styles.cursors import Cursors
 from gapless.sequencer import Sequencer
+from gapless.sequencer.open_runs import OpenRuns
 from gapless.sequencer.requests import PATIENCE
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
@@ -53,6 +54,7 @@ class Service:
             log.warning("%s", message)
         self.cursors = Cursors(self.store.id, self.store.secret)
         self.accesses = AccessReader(self.store)
+        self.open_runs = OpenRuns(self.store, self.config.snapshot_ttl)
         self.recorder = Recorder(sequencer)
         self._webhooks = Sender(self.store, self.config)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
@@ -124,4 +126,5 @@ class Service:
             threads.shutdown(wait=False, cancel_futures=True)
         self._webhooks.close()
         self.recorder.close()
+        self.open_runs.close()
         self.sequencer.close()

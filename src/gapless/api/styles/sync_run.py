@@ -77,11 +77,11 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         _require_key(wanted, state)
         if not state.floor <= checkpoint <= state.horizon:
             checkpoint = 0
-        if instant.stale and checkpoint < at < max(state.floor, state.pruned):
+        if instant.stale and checkpoint < at and (at < state.floor or not state.is_whole_at(at)):
             at, reachable = state.horizon, False
         at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
         spans.append(Span(checkpoint, checkpoint if checkpoint < state.changed else at, at))
-    if not reachable:  # pruning spares only the newest instant, so a client stays at its own while a table is behind
+    if not reachable:  # that instant has been pruned, so a client stays at its own while a table is behind
         spans = [Span(span.held, span.held, span.held) if span.held else span for span in spans]
     stale = set(instant.stale)
     return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
@@ -148,7 +148,10 @@ async def _read(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> R
 
     def fill() -> RunPage:
         with room_for_a_page() as most_bytes:
-            return _fill_page(call.service, tables, run, due, limit, most_bytes)
+            page = _fill_page(call.service, tables, run, due, limit, most_bytes)
+        if page.more and not run.resume and run.position == 0:
+            call.service.open_runs.note(span.at for span in run.spans if span.after < span.at)
+        return page
 
     return await call.service.in_thread(fill)
 
@@ -166,7 +169,7 @@ def _fill_page(
             state = rows.state
             if not state.expired <= span.at <= state.horizon or 0 < span.after < state.floor:
                 raise RunLostError
-            torn |= span.at < state.pruned
+            torn |= not state.is_whole_at(span.at)
             # No page shows an owner that the caller has left. While a table is behind, there is no newer instant.
             torn |= rows.left_after(span.at) and not run.stale
             room = min(limit, max(0, most_bytes - size) // (state.widest or 1)) if found else limit

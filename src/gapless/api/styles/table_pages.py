@@ -69,7 +69,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         selection = served.selection(state, query)
         run = resumed or Run(state.horizon, 0, rows.count(selection), now, synced or state.renewed, members_known)
         # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
-        aged = now - run.began > micros(service.config.snapshot_ttl) or run.at < state.pruned
+        aged = now - run.began > micros(service.config.snapshot_ttl) or not state.is_whole_at(run.at)
         if has_left or not state.expired <= run.at <= state.horizon or (aged and rows.last_change() > run.at):
             raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
@@ -77,6 +77,8 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
         if not found.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)
+        elif not resumed:
+            service.open_runs.note([run.at])
         rest = {
             "count": found.count,
             "next_cursor": service.cursors.seal(for_cursor, *following) if found.more else None,

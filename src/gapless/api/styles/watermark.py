@@ -88,6 +88,8 @@ async def _incremental(served: Served, call: Call, grant: Grant, query: Query, l
             page = rows.by_stamp(selection, frame, after=place, at=at, limit=limit, tombstones=True)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
+        elif not end:
+            call.service.open_runs.note([at])
         paging = {
             "next_cursor": cursors.seal(for_cursor, page.last_stamp, at, rest=page.within) if page.more else None,
             "watermark": at // SECOND,

@@ -69,6 +69,10 @@ class PostgresStore:
     def scrub(self, table: str, wait: float) -> None:
         """Only VACUUM FULL would, and that locks out every reader. The manual leaves it to the operator."""
 
+    def shrink(self, table: str) -> bool:
+        """Autovacuum frees the space for new rows, and gives back what is free at a table's end."""
+        return False
+
     def size(self) -> int:
         return int(self._reads.run(_SIZE)[0][0])
 

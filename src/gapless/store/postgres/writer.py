@@ -77,6 +77,10 @@ class PostgresWriter:
         first = f"FROM {self._versions} WHERE stamp > $1 AND stamp <= $2 AND {condition} ORDER BY stamp LIMIT $3"
         return list(self._query(f"SELECT ARRAY(SELECT stamp {first})", after, upto, limit)[0][0])
 
+    def replaced_between(self, after: int, upto: int, limit: int) -> list[tuple[int, int]]:
+        first = f"FROM {self._versions} WHERE replaced > $1 AND replaced <= $2 ORDER BY replaced LIMIT $3"
+        return self._query(f"SELECT stamp, replaced {first}", after, upto, limit)
+
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
         found = self._query(f"SELECT {VERSION} FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
         return list(starmap(Version, found))

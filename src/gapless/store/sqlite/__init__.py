@@ -74,6 +74,9 @@ class SqliteStore:
     def scrub(self, table: str, wait: float) -> None:
         self._tables.scrub(table, wait)
 
+    def shrink(self, table: str) -> bool:
+        return self._tables.shrink(table)
+
     def size(self) -> int:
         total = 0
         for path in self._folder.glob("*.db*"):

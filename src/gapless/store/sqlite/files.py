@@ -33,6 +33,8 @@ class StoreFile(File):
                 db.pragma("synchronous", "FULL" if self._durable else "NORMAL")
                 db.pragma("cache_size", -SMALL_CACHE)
                 db.pragma("journal_size_limit", 2**23)
+                if self._durable and self._kind != "table":  # or its log would grow to 8 MB, for a few small rows
+                    db.pragma("wal_autocheckpoint", 64)
                 db.pragma("secure_delete", "ON")  # what is pruned or hidden leaves the file too
                 migrate(db, self._kind)
         except (apsw.IOError, apsw.FullError, apsw.CantOpenError):

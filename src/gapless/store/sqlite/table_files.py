@@ -29,6 +29,7 @@ from gapless.store.sqlite.files import (
     waiting,
 )
 from gapless.store.sqlite.scrubbing import scrub
+from gapless.store.sqlite.shrinking import Shrinker
 from gapless.store.sqlite.view import SqliteView
 from gapless.store.sqlite.writer import SqliteWriter
 
@@ -51,6 +52,7 @@ class TableFiles:
         self._idle: dict[File, int] = {}  # how many connections each open file has, the least recently used first
         self._guard = threading.Lock()
         self._checking = threading.Lock()
+        self._shrinker = Shrinker()
 
     def read(self, table: str) -> AbstractContextManager[SqliteView]:
         if not self._file(table).inode() and not self._last_change(table):
@@ -63,6 +65,13 @@ class TableFiles:
     def scrub(self, table: str, wait: float) -> None:
         if (file := self._file(table)).inode():
             scrub(file, wait)
+
+    def shrink(self, table: str) -> bool:
+        file = self._file(table)
+        try:
+            return bool(file.inode()) and self._shrinker.shrink(file)
+        finally:
+            self._close_least_used(file)
 
     def _file(self, table: str) -> File:
         if table not in self._files:

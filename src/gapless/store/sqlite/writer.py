@@ -50,6 +50,10 @@ class SqliteWriter:
         ).get
         return msgspec.json.decode(found, type=list[int])
 
+    def replaced_between(self, after: int, upto: int, limit: int) -> list[tuple[int, int]]:
+        query = "SELECT stamp, replaced FROM versions WHERE replaced > ? AND replaced <= ? ORDER BY replaced LIMIT ?"
+        return list(self._db.execute(query, (after, upto, limit)))
+
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
         found = self._db.execute(f"SELECT {VERSION} FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
         return list(starmap(Version, found))

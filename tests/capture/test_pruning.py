@@ -1,0 +1,82 @@
+"""Pruning keeps what reads at the needed horizons show, and says of every other horizon whether it is still whole."""
+
+import random
+
+import pytest
+
+from gapless.clock import SECOND
+from gapless.sequencer import pruning
+from gapless.sequencer.open_runs import OpenRuns, Period
+from support.rig import only
+from support.versions import by_stamp
+
+
+@pytest.fixture
+def site(site, make_database):
+    if site.source.engine == "postgres":
+        site.store = make_database("postgres").url
+    return site
+
+
+def snapshot(site, at):
+    with site.store.read("birds") as view:
+        return by_stamp(view, at=at, tombstones=False).rows
+
+
+def prune_all(site, **options):
+    while pruning.prune(site, "birds", **options):
+        pass
+
+
+@pytest.mark.parametrize("most_gaps", [200, 1])
+def test_no_horizon_is_called_whole_that_is_not_and_the_needed_ones_stay_whole(source, birds, monkeypatch, most_gaps):
+    monkeypatch.setattr(pruning, "_MOST_ROWS", 2)
+    monkeypatch.setattr(pruning, "_MOST_GAPS", most_gaps)
+    site, chance = birds.sequencer.site, random.Random(3)
+    shown, needed, spoiled = {}, [], 0
+    for step in range(40):
+        bird = chance.randrange(5)
+        source.execute(
+            f"DELETE FROM birds WHERE id = {bird}",
+            chance.choice([f"INSERT INTO birds VALUES ({bird}, '{step}')", f"UPDATE birds SET name = '{step}'"]),
+        )
+        at = birds.sequencer.passes["birds"].run(wait=5).horizon
+        shown[at] = snapshot(site, at)
+        if step % 7 == 1:
+            needed = [*needed[-2:], at]
+        if step % 3 == 0:
+            prune_all(site, settled=at, needed=[Period(at, at) for at in needed])
+            whole = set(filter(birds.state().is_whole_at, shown))
+            assert whole >= {at, *needed}
+            assert [at for at in whole if snapshot(site, at) != shown[at]] == []
+            spoiled += sum(at not in whole for at in shown if needed and at > needed[0])
+            assert len(birds.state().gaps) <= most_gaps
+    assert spoiled > 20
+
+
+def test_all_of_a_large_change_goes_once_it_is_replaced_although_an_older_run_is_open(source, birds, monkeypatch):
+    monkeypatch.setattr(pruning, "_MOST_ROWS", 2)
+    run = birds.state().horizon
+    for name in ("first", "second", "third"):
+        source.execute(f"UPDATE birds SET name = '{name}'")
+        birds.sync()
+
+    prune_all(birds.sequencer.site, settled=birds.state().horizon, needed=[Period(run, run)])
+
+    assert sorted(row["name"] for row in birds.history()) == ["kite", "rook", "third", "third", "third", "wren"]
+
+
+@only("sqlite")
+def test_a_run_is_open_for_the_ttl_from_its_first_page_however_old_its_horizon_is(birds):
+    runs = OpenRuns(birds.sequencer.site.store, snapshot_ttl=100)
+    [unknown] = runs.periods()  # as after an upgrade, when runs may be open that nobody noted
+    assert unknown.first < birds.now() - 99 * SECOND and unknown.last <= birds.now()
+
+    birds.jump(50)
+    runs.note([7 * SECOND + 5])
+    birds.jump(90)
+    runs._writing.shutdown()
+    assert runs.periods() == [Period(7 * SECOND, 8 * SECOND - 1)]
+
+    birds.jump(15)
+    assert runs.periods() == []
