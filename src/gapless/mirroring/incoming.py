@@ -21,8 +21,9 @@ _MOST_RESTARTS = 4
 class StaleTables(Exception):
     """The server says that these tables are behind their source."""
 
-    def __init__(self, names: set[str]) -> None:
+    def __init__(self, names: set[str], *, lasting: bool = False) -> None:
         self.names = names
+        self.lasting = lasting  # it has been asked more than once already
 
 
 class Incoming:

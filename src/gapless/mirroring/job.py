@@ -163,7 +163,7 @@ class Job:
                 copies = self._transfer(copies, results)
             except StaleTables as behind:
                 self.pager.in_hand.clear()
-                if (pause := next(pauses, None)) is not None:
+                if not behind.lasting and (pause := next(pauses, None)) is not None:
                     time.sleep(pause)
                     continue
                 _mark(results, behind.names, "stale", stale_error())
@@ -179,6 +179,10 @@ class Job:
         except NeededMoreRoom:
             return copies
         except FailedTables as failed:
+            # Sync puts off a request whose tables have no instant in common, as when one came after another broke.
+            behind = {copy.name for copy in copies if copy.feed.uses_sync and not copy.feed.listed_as_fresh}
+            if behind and isinstance(failed.error, TryAgainError) and not accept_stale:
+                raise StaleTables(behind, lasting=True) from None
             _mark(results, failed.names, "failed", failed.error)
             return [copy for copy in copies if results[copy.name].status != "failed"]
         return []
