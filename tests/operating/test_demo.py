@@ -50,11 +50,8 @@ def test_demo_ends_exact_offers_requests_that_work_and_leaves_nothing(start_demo
     demo = start_demo("--keep")
     printed = read_until(demo.stdout, "Ctrl-C")
 
-    assert re.findall(r"(watermark|position|tables) +[\d,]+ +(\d+) ", printed) == [
-        ("watermark", "0"),
-        ("position", "0"),
-        ("tables", "0"),
-    ]
+    assert re.findall(r"^([a-z]+) +[\d,]+ +(\d+) ", printed, re.MULTILINE) == [(table, "0") for table in shop.TABLES]
+    assert re.search(r"Lines with no order.*: \d+ in the poller's copy, 0 in Gapless's", printed)
     assert "Gapless: 0 rows wrong" in printed
     assert re.search(r"updated_at poller: [1-9]\d* rows wrong", printed)
     requests = [shlex.split(line) for line in printed.splitlines() if line.startswith("  curl ")]

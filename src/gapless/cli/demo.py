@@ -11,7 +11,8 @@ import click
 def demo(keep: bool) -> None:
     """Copy a busy sample database with Gapless and with an updated_at poller, and count each copy's wrong rows.
 
-    It takes about 20 seconds, uses a temporary folder, and exits 0 only if the Gapless copy is exact.
+    It takes about 20 seconds, uses a temporary folder, and exits 0 only if the Gapless copy is exact and never had
+    a line without its order.
     """
     for name in ("SIGTERM", "SIGHUP"):  # these too must remove the folder
         if hasattr(signal, name):

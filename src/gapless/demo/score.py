@@ -36,6 +36,10 @@ def read(path: Path, query: str) -> Rows:
         return {row["id"]: row for row in named_rows(db, query)}
 
 
+def lines_with_no_order(lines: Rows, orders: Rows) -> set[int]:
+    return {key for key, line in lines.items() if line["order_id"] not in orders}
+
+
 def compare(source: Rows, copy: Rows) -> Wrong:
     return Wrong(
         missing=len(source.keys() - copy.keys()),

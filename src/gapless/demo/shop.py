@@ -14,7 +14,7 @@ import apsw
 from gapless.clock import system_clock
 from gapless.db.sqlite import connect, transaction
 
-STYLES = {"orders": "watermark", "messages": "position", "products": "tables"}
+TABLES = ("orders", "lines", "messages", "products")
 CUSTOMERS = ("acme", "globex", "initech", "umbrella")
 SLOWEST = 4.0  # seconds from a slow job's reading of the clock to its commit, at most
 
@@ -25,8 +25,10 @@ _INSERTS = {
     "messages": "INSERT INTO messages (customer, subject, updated_at) VALUES (:customer, 'Invoice ' || :n, :now)",
     "products": "INSERT INTO products (name, updated_at) VALUES ('Part ' || :n, :now)",
 }
+_ADD_LINE = "INSERT INTO lines (order_id, updated_at) VALUES (?, ?)"
 _EDITS = {
     "orders": "status = iif(status = 'new', 'paid', 'shipped')",
+    "lines": "quantity = quantity + 1",
     "messages": "folder = iif(folder = 'inbox', 'archive', 'inbox')",
     "products": "sold = sold + 1",
 }
@@ -38,6 +40,7 @@ def create(path: Path) -> None:
         with transaction(db, write=True):
             for table, rows in _FIRST_ROWS.items():
                 db.executemany(_INSERTS[table], (_values() for _ in range(rows)))
+            db.execute("INSERT INTO lines (order_id, updated_at) SELECT id, updated_at FROM orders")
 
 
 def _values() -> dict[str, int | str]:
@@ -69,10 +72,10 @@ class Writers:
             return self._counts.copy()
 
     def _clerk(self) -> None:
-        table = random.choice(list(STYLES))
+        table = random.choice(TABLES)
         writes = [
             ("ordinary", _edit(table, _any_row(table))),
-            ("ordinary", _INSERTS[table]),
+            ("ordinary", _INSERTS.get(table, _INSERTS["orders"])),  # a new line comes with a new order
             ("soft delete", f"UPDATE {table} SET deleted_at = :now, updated_at = :now WHERE {_any_row(table)}"),
             ("hard delete", f"DELETE FROM {table} WHERE {_any_row(table)}"),
         ]
@@ -82,21 +85,25 @@ class Writers:
 
     def _slow_job(self) -> None:
         """Waits between reading the clock and committing, as it would for a payment provider or a lock."""
-        table, values = random.choice(list(STYLES)), _values()
+        table, values = random.choice(TABLES), _values()
         time.sleep(random.uniform(0.5, SLOWEST))
-        self._commit("slow", random.choice([_INSERTS[table], _edit(table, _any_row(table))]), values)
+        self._commit("slow", random.choice([_INSERTS["orders"], _edit(table, _any_row(table))]), values)
 
     def _best_seller(self) -> None:
         self._commit("hot", _edit("products", f"id = {_HOT_PRODUCT}"), _values())
         time.sleep(0.02)
 
     def _commit(self, kind: str, sql: str, values: dict[str, int | str]) -> None:
-        with closing(self._connect()) as db:
+        with closing(self._connect()) as db, transaction(db, write=True):
             db.execute(sql, values)
-            with self._counting:
-                self._counts[kind] += db.changes()
+            changed, new_id = db.changes(), db.last_insert_rowid()
+            if sql == _INSERTS["orders"]:
+                db.executemany(_ADD_LINE, [(new_id, system_clock())] * random.randint(1, 3))
+        with self._counting:
+            self._counts[kind] += changed
 
     def _connect(self) -> apsw.Connection:
         db = connect(self._path, wait=60)
         db.pragma("synchronous", "normal")
+        db.pragma("foreign_keys", True)
         return db

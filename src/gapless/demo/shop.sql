@@ -12,6 +12,21 @@ CREATE TABLE orders (
 );
 CREATE INDEX orders_by_update ON orders (updated_at, id);
 
+CREATE TABLE lines (
+    id         INTEGER PRIMARY KEY,
+    order_id   INTEGER NOT NULL REFERENCES orders ON DELETE CASCADE,
+    quantity   INTEGER NOT NULL DEFAULT 1,
+    updated_at INTEGER NOT NULL,
+    deleted_at INTEGER
+);
+CREATE INDEX lines_by_update ON lines (updated_at, id);
+CREATE INDEX lines_by_order ON lines (order_id);
+
+-- An order's lines go in the same commit as the order, so the shop never has a line with no order.
+CREATE TRIGGER cancel_lines AFTER UPDATE OF deleted_at ON orders BEGIN
+    UPDATE lines SET deleted_at = new.deleted_at, updated_at = new.updated_at WHERE order_id = new.id;
+END;
+
 CREATE TABLE messages (
     id         INTEGER PRIMARY KEY,
     customer   TEXT NOT NULL,

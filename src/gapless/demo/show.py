@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from gapless.clock import system_clock, to_datetime
 from gapless.demo.poller import OVERLAP
 from gapless.demo.score import Score, Wrong
-from gapless.demo.shop import SLOWEST, STYLES
+from gapless.demo.shop import SLOWEST
 from gapless.demo.stage import STEADY, STOPPED, Stage, set_up
 
 _SECONDS = 15  # of writing
@@ -20,14 +20,15 @@ _GENTLE = 0.3  # seconds between a writer's writes, once the comparison is over
 
 _OPENING = f"""\
 Writers are changing a sample shop: some commit slowly, some delete, and one rewrites a single row all the time.
+Each order is committed together with its lines.
 Two copies follow it, each once a second:
-  Gapless     over HTTP, one table in each of its three styles
+  Gapless     over HTTP, all the tables in one request
   updated_at  a poller with keyset paging, soft deletes and an overlap of {OVERLAP:g} s for late commits
 """
 
 
 def run(*, keep: bool) -> bool:
-    """Returns whether our copy was exact."""
+    """Returns whether our copy was exact, and never had a line without its order."""
     messages = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     results = Console(highlight=False, markup=False, soft_wrap=True)
     messages.print(_OPENING)
@@ -43,11 +44,15 @@ def run(*, keep: bool) -> bool:
         stage.poll()
         scores = list(stage.scores())
         _show_scores(results, stage.writers.counts(), scores)
+        results.print(
+            f"Lines with no order, after any turn: {len(stage.poller_orphans):,} in the poller's copy, "
+            f"{len(stage.mirror_orphans):,} in Gapless's."
+        )
         if keep:
             with suppress(KeyboardInterrupt), stage.busy(_GENTLE, with_customer=True) as failed:
                 results.print(_things_to_try(stage))
                 failed.wait()
-    return not any(sum(score.gapless) for score in scores)
+    return not (stage.mirror_orphans or any(sum(score.gapless) for score in scores))
 
 
 def _show_progress(console: Console, stage: Stage, failed: threading.Event) -> None:
@@ -71,10 +76,10 @@ def _show_scores(console: Console, commits: Counter[str], scores: list[Score]) -
         f"{commits.total():,} commits: {commits['slow']:,} slow (up to {SLOWEST:g} s), {commits['hot']:,} to the hot "
         f"row, {commits['soft delete']:,} soft deletes and {commits['hard delete']:,} hard ones.\n"
     )
-    row = "{:10}{:11}{:>6}{:>19}{:>22}".format
-    console.print(row("TABLE", "STYLE", "ROWS", "WRONG IN GAPLESS", "WRONG IN THE POLLER"), style="bold")
+    row = "{:10}{:>6}{:>19}{:>22}".format
+    console.print(row("TABLE", "ROWS", "WRONG IN GAPLESS", "WRONG IN THE POLLER"), style="bold")
     for table, rows, ours, theirs in scores:
-        console.print(row(table, STYLES[table], f"{rows:,}", f"{sum(ours):,}", f"{sum(theirs):,}"))
+        console.print(row(table, f"{rows:,}", f"{sum(ours):,}", f"{sum(theirs):,}"))
     console.print()
     _show_verdict(console, "updated_at poller", [score.poller for score in scores])
     _show_verdict(console, "Gapless", [score.gapless for score in scores])

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ from gapless.db.sqlite import translating
 from gapless.demo import score, shop
 from gapless.demo.poller import Poller
 from gapless.demo.server import serving
+from gapless.errors import TryAgainError
 from gapless.mirroring import mirror
 from gapless.store import open_store
 
@@ -21,6 +22,7 @@ POLL_EVERY = 1.0  # seconds, for the mirror and the poller alike
 # For the console: one customer syncs now and then, and another has synced once and stopped.
 STEADY, STOPPED = "globex", "initech"
 _STEADY_EVERY = 10.0  # seconds
+_LINES_AND_ORDERS = ("SELECT id, order_id FROM lines", "SELECT id FROM orders")
 
 
 class Stage:
@@ -29,12 +31,16 @@ class Stage:
         self.source, self.copy = folder / "shop.db", folder / "copy.db"
         self.writers = shop.Writers(self.source)
         self.mirrored = 0  # rows added, changed or removed
-        self._pollers = {table: Poller(self.source, table) for table in shop.STYLES}
+        # The lines that each copy has had without their order, at the end of any of its turns.
+        self.mirror_orphans: set[int] = set()
+        self.poller_orphans: set[int] = set()
+        self._pollers = {table: Poller(self.source, table) for table in shop.TABLES}
 
     def mirror(self) -> None:
-        """Given only the server's root, the mirror takes each table in the one style that the demo gives it."""
-        result = mirror(self.url, self.copy, api_key=self.secrets["warehouse"])
+        result = mirror(self.url, self.copy, api_key=self.secrets["warehouse"], together=True)
         self.mirrored += result.added + result.changed + result.removed
+        lines, orders = (score.read(self.copy, query) for query in _LINES_AND_ORDERS)
+        self.mirror_orphans |= score.lines_with_no_order(lines, orders)
 
     def mirror_as(self, customer: str) -> None:
         mirror(self.url, self.folder / f"{customer}.db", api_key=self.secrets[customer])
@@ -42,6 +48,7 @@ class Stage:
     def poll(self) -> None:
         for poller in self._pollers.values():
             poller.poll()
+        self.poller_orphans |= score.lines_with_no_order(self._pollers["lines"].rows, self._pollers["orders"].rows)
 
     def busy(self, pause: float = 0, *, with_customer: bool = False) -> AbstractContextManager[threading.Event]:
         """Write and copy in the background, with this pause between writes. A failure sets the event."""
@@ -97,7 +104,8 @@ def _repeating(steps: list[tuple[Callable[[], None], float]]) -> Iterator[thread
     def repeat(step: Callable[[], None], pause: float) -> None:
         try:
             while not stop.wait(pause):
-                step()
+                with suppress(TryAgainError):  # on a busy machine the server can fall behind for a turn
+                    step()
         finally:
             stop.set()
 
