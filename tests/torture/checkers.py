@@ -1,7 +1,9 @@
 """One checker for each guarantee. Each allows for the limits in docs/guarantees.md, and for nothing else."""
 
+import operator
 import time
 from collections import Counter, deque
+from itertools import islice
 from typing import NamedTuple
 
 from torture.clock import DAY
@@ -10,7 +12,6 @@ from torture.history import EVERYONE, TABLES, History, lasting
 from torture.writes import SECRET
 
 GUARANTEES = tuple(f"G{n}" for n in range(1, 9))
-PATIENCE = 2  # seconds that a request waits for a pass
 RECOVERY = 60  # seconds that we give Gapless to recover. It takes one or two, on a machine with nothing else to do.
 _ROUNDING = 3  # a quiet horizon moves once a second, a watermark is whole seconds, and an expiry rounds up
 
@@ -56,13 +57,15 @@ class Judge:
         if not holds and guarantee in self._enforced:
             raise ViolationError(guarantee, complaint())
 
-    def moment(self, table, asked):
-        """Of the answer, just received, to a request sent at `asked`."""
-        latest, last_pass = self.history.latest, self._last_pass[table]
-        # A pass may have taken over 2 s if that long has gone by since one was last seen to end.
-        if table in self.out_of_reach or time.monotonic() - last_pass.time >= PATIENCE:
-            return last_pass._replace(latest=latest, expiries=self.expiries, out_of_reach=table in self.out_of_reach)
-        return self._exactly(latest, asked)
+    def moment(self, table, asked, *, said_stale):
+        """Of the answer, just received, to a request sent at `asked`. Only one that says so may be stale."""
+        if not said_stale:
+            return self.now(asked)
+        latest, out_of_reach = self.history.latest, table in self.out_of_reach
+        return self._last_pass[table]._replace(latest=latest, expiries=self.expiries, out_of_reach=out_of_reach)
+
+    def now(self, asked):
+        return self._exactly(self.history.latest, asked)
 
     def _exactly(self, state, asked):
         return Moment(state, state, asked, self._clock.highest, self._clock.forward, self.expiries)
@@ -105,6 +108,10 @@ class Judge:
                 state < moment.latest
             )
 
+    def was_put_off(self):
+        """G2. A sync client was told that a table is behind, which `seldom_slow` allows only now and then."""
+        self.tally["stale while out of reach" if self.out_of_reach else "stale after 2 s"] += 1
+
     def seldom_slow(self):
         """G2. A slow pass is an excuse for an answer now and then, or a server that is never fresh would pass."""
         slow, judged = self.tally["stale after 2 s"], self.tally["G2 checks"]
@@ -133,6 +140,34 @@ class Judge:
         state = self._state_of(client, rows, began, shape)
         self._require("G3", state is not None, self._complaint(client, rows, began, "had a run of no one state"))
         self._fresh(client, rows, began, state)
+
+    def same_instant(self, client, tables, earliest, *, keeps_old_columns=False):
+        """G3. All of a sync client's tables equal the source at one commit. G2. That is `earliest` or a later one."""
+
+        def held_and_true(table, state):
+            wanted = client.filters.get(table, {}).items()
+            true = {
+                id_: row for id_, row in self.history.view(table, client.reader, state).items() if wanted <= row.items()
+            }
+            shape = lasting if keeps_old_columns or self.history.reshaped(table, state) else dict
+            return [{id_: shape(row) for id_, row in rows.items()} for rows in (tables[table], true)]
+
+        def states(of_tables):
+            for state in range(self.history.latest, -1, -1):
+                if all(operator.eq(*held_and_true(table, state)) for table in of_tables):
+                    yield state
+
+        def complaint():
+            matches = {table: list(islice(states([table]), 5)) for table in tables}
+            wrong = "".join(_difference(*held_and_true(table, self.history.latest)) for table in tables)
+            return (
+                f"{client} holds the tables of no one commit. Each alone is that of {matches}. Against the last:{wrong}"
+            )
+
+        state = next(states(tables), None)
+        self._require("G3", state is not None, complaint)
+        self._require("G2", (state or 0) >= earliest, lambda: f"{client} saw state {state} as fresh after {earliest}")
+        self.tally["instants of all tables"] += 1
 
     def needed_restart(self, client, began):
         """G3. A run is refused only if it has outlasted its snapshot."""

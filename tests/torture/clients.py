@@ -33,7 +33,7 @@ class Client:
         self.judge.tally["requests"] += 1
         self.judge.note(f"{self}: {response.status_code} in {time.monotonic() - asked:.2f} s for {path} {[*params]}")
         self.judge.answered(self, response, *statuses)
-        return response, self.judge.moment(self.table, asked)
+        return response, self.judge.moment(self.table, asked, said_stale="Gapless-Stale-Since" in response.headers)
 
 
 class Glance(Client):
@@ -42,6 +42,7 @@ class Glance(Client):
     def whole(self):
         asked = time.monotonic()
         response, moment = self.get(f"/{self.table}", [200], limit=1000)
+        assert not response.json()["has_more"], "the table has outgrown the PAGE_BYTES of `tampering`"
         rows = {row["id"]: content(row) for row in response.json()["data"]}
         self.judge.owners_apart(self, response, rows.values())
         return rows, moment, asked

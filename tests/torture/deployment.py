@@ -28,6 +28,7 @@ category = "accounting"
 owner_column = "account_id.company_id"
 hidden = ["secret"]
 deleted_when = "deleted_at IS NOT NULL"
+filters = ["account_id"]
 retention = "{RETENTION["entries"]}s"
 [tables.entries.watermark]
 [tables.entries.position]
@@ -37,7 +38,7 @@ retention = "{RETENTION["entries"]}s"
 class Deployment:
     """One server on a SQLite store or, given a store's URL, two whose machines disagree about the time."""
 
-    def __init__(self, folder, source, cluster=None, store_url=None):
+    def __init__(self, folder, source, cluster=None, store_url=None, tampering=("shrink_thresholds",)):
         self.cluster = cluster
         self.clock = Clock(folder, store_url)
         self.sites = []
@@ -48,7 +49,7 @@ class Deployment:
         for n in range(2 if store_url else 1):
             (folder / f"server{n}").mkdir()
             site = Site(folder / f"server{n}", source, store_url or str(self._store_folder)).configure(_CONFIG)
-            site.env = self.clock.environment(error=-3600 * n)
+            site.env = self.clock.environment(error=-3600 * n) | {"TORTURE_TAMPERING": " ".join(tampering)}
             self.sites.append(site)
         self.keys = {reader: self._key(reader) for reader in READERS}
 
@@ -71,10 +72,16 @@ class Deployment:
             site.kill()
 
     def get(self, asker, reader, path, headers=None, **params):
+        return self._next_site(asker).get(path, self.keys[reader], {"Connection": "close", **(headers or {})}, **params)
+
+    def post(self, asker, reader, path, **body):
+        headers = {"Connection": "close", "X-API-Key": self.keys[reader]}
+        return self._next_site(asker).http.post(path, json=body, headers=headers)
+
+    def _next_site(self, asker):
         """Each request goes to the asker's next server, on a new connection, and so to any of its workers."""
         turn = self._turns[asker] = self._turns.get(asker, 0) + 1
-        site = self.running[turn % len(self.running)]
-        return site.get(path, self.keys[reader], {"Connection": "close", **(headers or {})}, **params)
+        return self.running[turn % len(self.running)]
 
     def back_up_store(self):
         return PostgresBackup(self.cluster, self._store_url) if self._store_url else FolderBackup(self._store_folder)
@@ -84,7 +91,7 @@ class Deployment:
         site = self.sites[0]
         if not self._mirror:
             with (site.folder / "mirror.log").open("a") as log:
-                arguments = ("mirror", site.url, self._copy, "--follow")
+                arguments = ("mirror", site.url, self._copy, "--follow", "--together")
                 self._mirror = site.spawn(*arguments, key=self.keys[EVERYONE], stdout=log, stderr=log)
 
     def kill_mirror(self):
@@ -92,15 +99,26 @@ class Deployment:
             kill(self._mirror)
             self._mirror = None
 
+    def run_mirror(self):
+        run = self.sites[0].run(
+            "mirror", self.sites[0].url, self._copy, "--together", key=self.keys[EVERYONE], code=None
+        )
+        assert run.returncode in (0, 75), run.stderr
+
     def mirrored(self):
-        """Run the mirror once, and return its rows by table and id."""
-        self.sites[0].run("mirror", self.sites[0].url, self._copy, key=self.keys[EVERYONE])
-        with closing(sqlite3.connect(self._copy)) as db:
+        """The mirror's rows by table and id, as one read of its file finds them. None before its first commit."""
+        if not self._copy.exists():
+            return None
+        with closing(sqlite3.connect(self._copy, timeout=60)) as db:
             db.row_factory = sqlite3.Row
+            db.execute("BEGIN")
+            if not db.execute("SELECT 1 FROM sqlite_schema WHERE name = '_gapless_mirror'").fetchone():
+                return None
             return {table: {row["id"]: dict(row) for row in db.execute(f"SELECT * FROM {table}")} for table in TABLES}
 
     def logs(self):
-        return "\n".join(site.log.read_text() for site in self.sites if site.log.exists())
+        logs = [self.sites[0].folder / "mirror.log", *(site.log for site in self.sites)]
+        return "\n".join(log.read_text() for log in logs if log.exists())
 
     def close(self):
         self.kill_mirror()

@@ -12,10 +12,12 @@ from torture.application import Application
 from torture.checkers import Judge, ViolationError
 from torture.clients import STYLES, Glance
 from torture.history import EVERYONE, READERS, TABLES
+from torture.sync_clients import Mirror, Sync
 from torture.upsets import UPSETS
 from torture.writes import ACCOUNTS
 
 _AWAKE = 3  # clients at a time. The others sleep where they are, even in the middle of a run.
+_SYNC_FILTERS = ({}, {}, {"entries": {"account_id": 3}}, {"entries": {"account_id": 4}})
 
 
 class Torture:
@@ -27,6 +29,7 @@ class Torture:
         self.clients = [
             style(servers, self.judge, table, reader) for style in STYLES for table in TABLES for reader in READERS
         ]
+        self.clients += [Sync(servers, self.judge, reader, filters) for reader in READERS for filters in _SYNC_FILTERS]
         self._glances = {(t, r): Glance(servers, self.judge, t, r) for t in TABLES for r in READERS}
         self._awake = self.random.sample(self.clients, _AWAKE)
         self._stretch, self._interval = stretch, 1 / pace if pace else 0
@@ -81,6 +84,7 @@ class Torture:
             self._due = time.monotonic() + self._interval
             self.judge.tally["steps"] += 1
             self._step()
+        self.look_at_the_mirror()
         if not self.judge.out_of_reach:
             wrote = self.app.foreign_commits() != self._foreign_commits
             self.judge.does_no_harm("Gapless wrote to a source whose capture was sound" if wrote else None)
@@ -109,6 +113,10 @@ class Torture:
         self.judge.fresh_page(glance, rows, moment)
         if table not in self.judge.out_of_reach:
             self.judge.saw_whole(table, rows, asked)
+
+    def look_at_the_mirror(self):
+        if tables := self.servers.mirrored():
+            self.judge.same_instant(Mirror(), tables, earliest=0, keeps_old_columns=True)
 
     def recover(self, checker):
         """End an upset. From here on there is no excuse for a stale answer but a slow pass."""

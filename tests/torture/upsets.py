@@ -10,8 +10,7 @@ from torture import migrations
 from torture.backups import PostgresBackup, SqliteBackup
 from torture.clock import DAY
 from torture.history import EVERYONE, TABLES
-
-_OVER_THE_RING = 70_000
+from torture.sync_clients import Sync
 
 
 def _migrating(migration):
@@ -36,11 +35,10 @@ def _migrating(migration):
 def flood(run):
     """Real changes, then enough writes that change nothing to push those out of a SQLite table's ring."""
     app = run.app
-    times = _OVER_THE_RING // 8 if app.engine == "sqlite" else 100
     app.end_all()
     app.execute("BEGIN IMMEDIATE" if app.engine == "sqlite" else "BEGIN")
     app.execute("UPDATE accounts SET balance = balance + 1", "UPDATE entries SET amount = amount + 1")
-    for _ in range(times):
+    for _ in range(100):  # `tampering` has made the ring small
         app.db.execute("UPDATE accounts SET note = note WHERE id < 8")
     app.execute("COMMIT")
     app.record()
@@ -66,6 +64,31 @@ def race_the_passes(run):
             done.set()
     for asker in askers:
         asker.result()
+
+
+def race_the_cuts(run):
+    """Commits that change every table land in the middle of rounds, while a sync client asks for one after another."""
+    client, history, done = Sync(run.servers, run.judge, EVERYONE), run.judge.history, threading.Event()
+    held = []  # to be judged once the history is complete
+
+    def sync_again_and_again():
+        while not done.is_set():
+            committed = history.latest
+            if first_page := client.run_unjudged():
+                held.append((client.tables, 0 if first_page["stale"] else committed))
+
+    run.app.end_all()
+    with ThreadPoolExecutor() as threads:
+        syncing = threads.submit(sync_again_and_again)
+        try:
+            for _ in range(60):
+                run.app.touch()
+                time.sleep(run.random.uniform(0, 0.01))
+        finally:
+            done.set()
+    syncing.result()
+    for tables, earliest in held:
+        run.judge.same_instant(client, tables, earliest)
 
 
 def take_a_table_away(run):
@@ -158,13 +181,15 @@ def kill_the_mirror(run):
     run.app.touch()
     time.sleep(run.random.uniform(0, 0.05))
     run.servers.kill_mirror()
+    run.look_at_the_mirror()
     run.play(0.3)
     run.app.end_all()
     copy = {}
 
     def read(table):
         if table not in copy:
-            copy.update(run.servers.mirrored())
+            run.servers.run_mirror()
+            copy.update(run.servers.mirrored() or {table: {}})
         columns = next(iter(run.judge.history.view(table, EVERYONE).values()), ())
         # A column that has gone away stays in a mirror, as nulls.
         return {
@@ -196,6 +221,7 @@ UPSETS = (
     *map(_migrating, migrations.DAMAGING + migrations.HARMLESS),
     flood,
     race_the_passes,
+    race_the_cuts,
     take_a_table_away,
     restore_the_source,
     set_the_clock_ahead,
