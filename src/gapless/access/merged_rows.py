@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gapless.access import members
 from gapless.access.members import Memberships
+from gapless.access.ranked_rows import ranked_rows
 from gapless.access.timeline import JOINED, LEFT, Entry, Timeline, place_of
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
@@ -80,6 +81,13 @@ class MergedRows:
             for stamp, key, owner, _, matches, body in self._view.owners.fetch(batch, selection, FOR_EVER)
             if matches
         )
+        return self._listed(rows, frame, limit)
+
+    def by_rank(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
+        owners = self._memberships.owners_at(self.state.horizon)
+        return self._listed(ranked_rows(self._view, owners, selection, after, limit), frame, limit)
+
+    def _listed(self, rows: Iterable["_Row"], frame: Frame, limit: int) -> Page:
         shown, page = page_of(rows, frame, limit)
         self.newest_shown = max([self.newest_shown, *(stamp for _, stamp, _, _ in shown)])
         return replace(page, last_key=shown[-1][0]) if shown else page

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gapless.access.grants import Access
 from gapless.access.merged_rows import MergedRows, page_of
+from gapless.access.ranked_rows import ranked_rows
 from gapless.store.facets import ANY_VALUE
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
@@ -20,7 +21,7 @@ class Rows(Protocol):
 
     state: State  # with the horizon and the floor that hold for this caller
     members_known: int  # the stamp up to which its memberships are known; 0 if it has none to know
-    newest_shown: int  # among what `count`, `find` and `by_key` have given, since those do not stop at the horizon
+    newest_shown: int  # among what `count`, `find` and the lists have given, since those do not stop at the horizon
 
     def pin(self, members_known: int) -> None:
         """Read on as if the caller had always had the owners that it had then, and no others."""
@@ -36,6 +37,9 @@ class Rows(Protocol):
     def find(self, key: bytes) -> Version | None: ...
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page: ...
+
+    def by_rank(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
+        """The same in the table's `list_order`. `after` and the page's `last_key` are then ranks."""
 
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
@@ -84,6 +88,10 @@ class OwnerRows:
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         return self.view.by_key(self.own(selection), frame, after=after, limit=limit)
+
+    def by_rank(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
+        shown, page = page_of(ranked_rows(self.view, [self.owner], selection, after, limit), frame, limit)
+        return replace(page, last_key=shown[-1][0]) if shown else page
 
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool

@@ -17,6 +17,7 @@ from gapless.store.model import Place
 from gapless.store.owners import KeyRange, OwnersView, StampRange
 
 T = TypeVar("T", int, tuple[bytes, int])
+Owner = TypeVar("Owner")
 
 JOINED, LEFT, CHANGED = "joined", "left", "changed"
 
@@ -70,7 +71,7 @@ class Timeline:
             return self._view.stamps(ranges, only_deleted=only_deleted)
 
         starts = {owner: max(after, joined) for owner, joined in owners.items() if max(after, joined) < at}
-        return _merged(read, starts, self._batch)
+        return merged(read, starts, self._batch)
 
     def by_key(self, after: bytes, owners: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
         """The keys and stamps of these owners' live rows."""
@@ -78,7 +79,7 @@ class Timeline:
         def read(wanted: list[tuple[bytes, tuple[bytes, int], int]]) -> list[list[tuple[bytes, int]]]:
             return self._view.keys([KeyRange(owner, key, limit) for owner, (key, _), limit in wanted])
 
-        return _merged(read, dict.fromkeys(owners, (after, 0)), self._batch)
+        return merged(read, dict.fromkeys(owners, (after, 0)), self._batch)
 
     def _of_events(self, events: Iterator[Event], resumed: Mapping[tuple[int, bytes], Any]) -> Iterator[Entry]:
         for leaving, alike in groupby(events, lambda event: event.leaving):
@@ -117,8 +118,8 @@ class Timeline:
             more = len(stays) == self._batch
 
 
-def _merged(
-    read: Callable[[list[tuple[bytes, T, int]]], list[list[T]]], starts: dict[bytes, T], batch: int
+def merged(
+    read: Callable[[list[tuple[Owner, T, int]]], list[list[T]]], starts: dict[Owner, T], batch: int
 ) -> Iterator[T]:
     """Merge the owners' sorted ranges. `read` takes owners, each with its last entry so far and how many to add.
 

@@ -78,8 +78,10 @@ def _check_columns(name: str, table: Table) -> None:
     feed = table.watermark
     dated = [feed.date_column] if feed and feed.date_column else []
     writable = feed.writable if feed else []
-    # Filtering on an unpublished column would reveal its values, one guess at a time.
-    for setting, columns in {"filters": table.filters, "date_column": dated, "writable": writable}.items():
+    ordered = table.position.ordered_by if table.position else []
+    # Filtering or sorting on an unpublished column would reveal its values, one guess at a time.
+    named = {"filters": table.filters, "date_column": dated, "list_order": ordered, "writable": writable}
+    for setting, columns in named.items():
         for column in columns:
             if not table.publishes(column):
                 raise ConfigError(

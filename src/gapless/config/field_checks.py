@@ -87,9 +87,9 @@ def _check_uses(name: str, table: Table) -> None:
     """The settings of a table that may name its fields."""
     feed = table.watermark
     dated = [feed.date_column] if feed and feed.date_column else []
-    for used in (*table.filters, *dated):
+    for used in (*table.filters, *dated, *(table.position.ordered_by if table.position else ())):
         if used in table.fields and not Field.of(table.fields[used]).is_one_value and used not in table.rename:
-            raise bad_field(name, used, "is an object or a list, so nothing can be filtered by it")
+            raise bad_field(name, used, "is an object or a list, so nothing can be filtered or ordered by it")
     for used in feed.writable if feed else ():
         if used in table.fields and used not in table.rename:
             raise bad_field(name, used, "is in `writable`, but only columns can be written")

@@ -48,6 +48,11 @@ class PositionFeed(Struct, kw_only=True):
     object: str = ""
     not_permitted_code: Annotated[str, Meta(min_length=1)] = "not_permitted"
     max_limit: Annotated[int, Meta(ge=1, le=100_000)] = 100
+    list_order: _Text | None = None  # a column or a field, after a "-" for the greatest first
+
+    @property
+    def ordered_by(self) -> list[str]:
+        return [self.list_order.removeprefix("-")] if self.list_order else []
 
 
 class Field(Struct, kw_only=True):

@@ -82,6 +82,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     fields: list[FieldSpec] = []
     filters: list[str] = []
     date_column: str | None = None
+    list_order: str | None = None
     polled: bool = False
     retention: float | None = None  # seconds; None for ever; 0 if nothing sets it (see State.retention)
     needs_key: bool = False
@@ -111,6 +112,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             fields=FieldSpec.of_all(table.fields),
             filters=list(dict.fromkeys(table.filters)),
             date_column=feed.date_column if feed else None,
+            list_order=table.position.list_order if table.position else None,
             polled=table.poll is not None,
             retention=float(table.retention) if table.retention else None if feed else 0.0,
             needs_key=bool(feed or table.position),
@@ -129,6 +131,15 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     def has_joins(self) -> bool:
         """Whether its rows may be made from other tables too."""
         return bool(self.fields or self.deleted_with or len(self.owner_path) > 1)
+
+    @property
+    def ordered_by(self) -> str | None:
+        return self.list_order and self.list_order.removeprefix("-")
+
+    @property
+    def rank_facet(self) -> int:
+        """The number of the facet that `list_order` adds."""
+        return len(self.filters) + bool(self.date_column)
 
     @property
     def digest(self) -> str:
@@ -180,10 +191,10 @@ def lay_out(
     """
     if spec.source_table:
         spec = _fit_memberships(spec, found, primary_key)
-    dated = [spec.date_column] if spec.date_column else []
+    indexed = filter(None, (*spec.filters, spec.date_column, spec.ordered_by))
     named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)
     field_names = {field.name for field in fields}
-    or_fields = [name for name in (*spec.filters, *dated, *spec.prefixes, *spec.strings) if name not in field_names]
+    or_fields = [name for name in (*indexed, *spec.prefixes, *spec.strings) if name not in field_names]
     require_columns(spec.table, (*named, *spec.owner_path[:1], *or_fields), found, field_names)
 
     try:

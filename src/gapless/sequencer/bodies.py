@@ -1,7 +1,7 @@
 """Reads keys and facets out of rendered rows, and cuts rows down to what may still be published."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -13,6 +13,7 @@ from gapless.errors import GaplessError
 from gapless.sequencer.reshaping import Reshaping
 from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
 from gapless.store.facets import ANY_VALUE, date_facet, facet
+from gapless.store.ranks import rank
 from gapless.store.row_keys import encode_part, key_json
 
 
@@ -26,10 +27,12 @@ class Bodies:
         self._key = [column.field for column in layout.key]
         self._facets = [(fields[name], facet) for name in spec.filters]
         self._facets += [(fields[spec.date_column], date_facet)] if spec.date_column else []
-        self._pick = _picker(tuple(dict.fromkeys([*self._key, *(field for field, _ in self._facets)])))
+        self._order = layout.column(spec.ordered_by) if spec.ordered_by else None
+        picked = [*self._key, *(field for field, _ in self._facets), *([self._order.field] if self._order else ())]
+        self._pick = _picker(tuple(dict.fromkeys(picked)))
         self._reshaping = Reshaping(before.columns, layout.columns, self._key)
         self.narrowed = self._reshaping.changes_something
-        self.facet_count = len(self._facets)
+        self.facet_count = len(self._facets) + bool(self._order)
 
     def read(self, bodies: list[bytes]) -> tuple[list[bytes], list[list[bytes | None]]]:
         """The rows' keys (none if the table is keyless), and a list of values for each facet."""
@@ -42,18 +45,22 @@ class Bodies:
                 hint='Give the row a key, or name other unique columns with pk = ["…"].',
             ) from None
         keys = parts[0] if len(parts) == 1 else list(map(b"".join, zip(*parts, strict=True)))
-        return keys, [list(map(convert, values[field])) for field, convert in self._facets]
+        facets = [list(map(convert, values[field])) for field, convert in self._facets]
+        if self._order:
+            rank_of = partial(rank, column=self._order, descending=self._spec.list_order != self._spec.ordered_by)
+            facets.append(list(map(rank_of, values[self._order.field], keys)))
+        return keys, facets
 
     def facets(self, bodies: list[bytes]) -> list[tuple[bytes | None, ...]]:
         """Each row's facets."""
-        return list(zip(*self.read(bodies)[1], strict=True)) if self._facets else [()] * len(bodies)
+        return list(zip(*self.read(bodies)[1], strict=True)) if self.facet_count else [()] * len(bodies)
 
     def tombstone_facets(self, bodies: list[bytes]) -> list[tuple[bytes | None, ...]]:
         """Nothing says what a key-only tombstone would have matched, so it matches every filter."""
         facets = self.facets(bodies)
         if not self._facets or len(self._key) == len(self._columns):
             return facets
-        matches_all = (ANY_VALUE, *[None] * (len(self._facets) - 1))
+        matches_all = (ANY_VALUE, *[None] * (self.facet_count - 1))
         key = set(self._key)
         return [matches_all if split_fields(b).keys() <= key else f for b, f in zip(bodies, facets, strict=True)]
 

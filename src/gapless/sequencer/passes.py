@@ -149,7 +149,7 @@ class Passes:
         stack.close()
         if starts_over(writer.state, spec, layout):
             writer.clear()
-        writer.set_facets(Bodies(spec, layout, layout).facet_count)
+        writer.set_facets(Bodies(spec, layout, layout).facet_count, len(spec.filters) if spec.list_order else None)
         snapshot = self._open_alone(spec, writer.state, stack)
         if key_fields(snapshot.layout) != key_fields(layout):
             raise TryAgainError(f"The key of table {self.table!r} is changing; a migration may be under way.")

@@ -121,4 +121,4 @@ def key_fields(layout: Layout) -> list[tuple[str, str]]:
 
 def _kept(spec: Spec) -> object:
     """The settings that shape stored versions without changing any live row."""
-    return spec.filters, spec.date_column, spec.whole_tombstones
+    return spec.filters, spec.date_column, spec.list_order, spec.whole_tombstones

@@ -1,4 +1,7 @@
-"""Facets: the values that filters compare, as the store indexes them. A table has one per filter, then its date."""
+"""Facets: the values that filters compare, as the store indexes them.
+
+A table has one for each filter, then its date, then its rank (see `ranks.py`).
+"""
 
 import hashlib
 import re

@@ -96,8 +96,11 @@ class Writer(Protocol):
     def forget(self, stamps: Sequence[int]) -> None:
         """Remove versions that have been replaced."""
 
-    def set_facets(self, count: int) -> None:
-        """Have this many indexed facets. New ones are null; what the dropped ones held is gone."""
+    def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
+        """Have this many indexed facets. New ones are null; what the dropped ones held is gone.
+
+        With `ranked_filters`, the last facet is a rank, and `ranks` can read it within so many of the first ones.
+        """
 
     def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
         """Add to these owners' counts of live rows, and note that they changed."""

@@ -137,7 +137,7 @@ class Page(Struct, kw_only=True):
     more: bool = False
     last_stamp: int = 0  # by_stamp only
     within: bytes = b""  # likewise; see Place
-    last_key: bytes = b""  # by_key only
+    last_key: bytes = b""  # lists only
 
 
 class Departure(NamedTuple):

@@ -3,7 +3,7 @@
 These are small reads of indexes. `access.merged_rows` puts pages together from them, in one way for every engine.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from gapless.store.model import Selection, Tally
@@ -26,6 +26,15 @@ class KeyRange(NamedTuple):
     owner: bytes
     after: bytes
     limit: int
+
+
+class RankRange(NamedTuple):
+    owner: bytes | None  # None for all owners, in each range of a call or in none
+    after: bytes
+    limit: int
+
+
+Ranked = tuple[bytes, int]  # a live row's rank and stamp
 
 
 class Stay(NamedTuple):
@@ -53,6 +62,9 @@ class OwnersView(Protocol):
 
     def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
         """The first live rows in each range, each as its key and its stamp."""
+
+    def ranks(self, ranges: Sequence[RankRange], facet: int, equal: Mapping[int, bytes]) -> list[list[Ranked]]:
+        """The first live rows in each range that match the filters. It walks the index of the first filter."""
 
     def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:
         """Every owner's versions of these keys that are current, or were until after `replaced_after`."""

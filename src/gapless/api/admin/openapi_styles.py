@@ -167,5 +167,6 @@ def _position(offer: Offer, feed: PositionFeed) -> Iterator[Operation]:
 
     page = record(data=rows, has_more=BOOLEAN, next_cursor=STRING_OR_NULL, next_since=STRING, meta=META)
     errors = {400: "invalid_limit or invalid_request."}
-    listing = described(f"List {feed.name}", page, errors, [_CURSOR, page_size], "PositionError")
+    parameters = [_CURSOR, page_size, *_filters(offer.served)]
+    listing = described(f"List {feed.name}", page, errors, parameters, "PositionError")
     yield Operation(quote(f"{feed.path}/{feed.list_name}"), "get", f"list {feed.name} {feed.list_name}", listing)

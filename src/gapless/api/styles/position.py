@@ -9,7 +9,7 @@ from starlette.responses import Response
 from gapless.access.grants import Grant
 from gapless.access.rows import Rows
 from gapless.api.request.call import Answer, Call
-from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, window_expired
+from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable, window_expired
 from gapless.api.request.query import Query, whole_number
 from gapless.api.request.reading import poll_rows, read_rows
 from gapless.api.styles.cursors import BadSealError, ForeignSealError, MisdirectedSealError
@@ -88,8 +88,10 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
 
 async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
     grant = call.admit(served.name, "position")
-    query = call.query(("cursor", "limit"))
-    limit, cursors, for_cursor = _limit(query, feed), call.service.cursors, ["list", served.name, grant.identity]
+    query = call.query(("cursor", "limit", *served.filters))
+    limit, cursors = _limit(query, feed), call.service.cursors
+    # Each of the last two is left out if it is empty, so that the cursors of release 0.1 stay good.
+    for_cursor = ["list", served.name, grant.identity, *filter(None, (served.conditions(query), feed.list_order))]
     began, after = None, b""
     if "cursor" in query:
         try:
@@ -100,9 +102,11 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
         await call.freshen([served.name])
 
     def read(rows: Rows) -> Response:
-        served.layout(rows.state)
+        selection = served.selection(rows.state, query)
+        if feed.list_order and feed.list_order != (rows.state.spec and rows.state.spec.list_order):
+            raise unavailable("The list's order is not ready yet. Please retry.")
         since = began or rows.state.horizon
-        page = rows.by_key(Selection(), _frame(feed), after=after, limit=limit)
+        page = (rows.by_rank if feed.list_order else rows.by_key)(selection, _frame(feed), after=after, limit=limit)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "position", 0, since, since)
         rest = {

@@ -1,6 +1,6 @@
 """Reads across owners, and the stays. As in `ranges.py`, each query is written to have one possible plan."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -8,14 +8,30 @@ import msgspec
 
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Selection, Tally
-from gapless.store.owners import FOR_EVER, Fetched, KeyRange, StampRange, Stay
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Ranked, RankRange, StampRange, Stay
 from gapless.store.postgres.database import Transaction
 from gapless.store.postgres.ranges import Index, Term, Values, array_text, facet_column, terms_of
+from gapless.store.ranks import RankScope
 
 _STAYS = "gapless_store.stays"
 _WANTED_OWNER = Term("owner", "wanted.whose", "wanted.whose")
 
 _decode_stamps = msgspec.json.Decoder(list[int]).decode
+
+
+def rank_index(scope: RankScope, facet: int) -> tuple[str, str]:
+    """An index's expression and condition.
+
+    Its parts are joined into one value, so that ORDER BY can name this index and no other. The count of facets is in
+    the condition so that, once the settings have changed, an index that was left behind holds nothing.
+    """
+    leading = [*(["owner"] if scope.owned else ()), *(() if scope.filter is None else [facet_column(scope.filter)])]
+    condition = [f"replaced IS NULL AND NOT deleted AND cardinality(facets) = {facet + 1}"]
+    return _joined(*leading, facet_column(facet)), " AND ".join(condition + [f"{c} IS NOT NULL" for c in leading])
+
+
+def _joined(*parts: str) -> str:
+    return "(" + r" || '\x00'::bytea || ".join(parts) + ")"
 
 
 class PostgresOwners:
@@ -72,6 +88,26 @@ class PostgresOwners:
             array_text(limits),
         )
         return [list(zip(keys or (), stamps or (), strict=True)) for keys, stamps in found]
+
+    def ranks(self, ranges: Sequence[RankRange], facet: int, equal: Mapping[int, bytes]) -> list[list[Ranked]]:
+        if not ranges:
+            return []
+        owners, starts, limits = zip(*ranges, strict=True)
+        values = Values([[owner or b"" for owner in owners], [*starts], array_text(limits)])
+        scope = RankScope(owners[0] is not None, next(iter(equal), None))
+        terms = [*([_WANTED_OWNER] if scope.owned else ()), *terms_of(Selection(equal={**equal}), values)]
+        leading = [f"{term.least}::bytea" for term in terms[: scope.owned + bool(equal)]]
+        entry, indexed = rank_index(scope, facet)
+        first, end = _joined(*leading, "wanted.after"), _joined(*leading, r"'\xff'::bytea")
+        conditions = " AND ".join([f"{entry} > {first} AND {entry} < {end}", indexed, *map(str, terms)])
+        found = self._query(
+            "SELECT ranks, stamps FROM unnest($1::bytea[], $2::bytea[], $3::bigint[]) AS wanted (whose, after, most),"
+            " LATERAL (SELECT array_agg(rank) AS ranks, array_agg(stamp) AS stamps FROM ("
+            f"  SELECT {facet_column(facet)} AS rank, stamp FROM {self._versions}"
+            f"  WHERE {conditions} ORDER BY {entry} LIMIT wanted.most) AS first) AS found",
+            *values,
+        )
+        return [list(zip(ranks or (), stamps or (), strict=True)) for ranks, stamps in found]
 
     def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:
         found = self._query(

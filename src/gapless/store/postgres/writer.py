@@ -12,9 +12,10 @@ import msgspec
 from gapless.errors import GaplessError
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.postgres.database import Rows, Transaction
-from gapless.store.postgres.owners import PostgresStays
+from gapless.store.postgres.owners import PostgresStays, rank_index
 from gapless.store.postgres.ranges import array_text, facet_column
 from gapless.store.postgres.view import LIVE, VERSION, decode_state
+from gapless.store.ranks import rank_scopes
 
 # Promoting a standby and recovering to a point in time both start a new timeline. Restoring a dump makes the tables
 # anew, in this cluster or another. A restart changes none of these, even after a crash.
@@ -132,22 +133,26 @@ class PostgresWriter:
     def forget(self, stamps: Sequence[int]) -> None:
         self._execute(f"DELETE FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
 
-    def set_facets(self, count: int) -> None:
-        if count == self._facets:
-            return
+    def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
         if count < self._facets:  # their indexes stay, and hold nothing
             self._execute(
                 f"UPDATE {self._versions} SET facets = nullif(facets[:$1], '{{}}') WHERE cardinality(facets) > $1",
                 count,
             )
-        for facet in range(self._facets, count):
+        plain = count if ranked_filters is None else count - 1
+        for facet in range(plain):
             column = facet_column(facet)
-            self._execute(
-                f"CREATE INDEX IF NOT EXISTS versions_{self._number}_facet_{facet}_idx"
-                f" ON {self._versions} ({column}, stamp) WHERE {column} IS NOT NULL"
-            )
-        self._execute("UPDATE gapless_store.tables SET facets = $2 WHERE name = $1", self._table, count)
-        self._facets = count
+            self._index(f"facet_{facet}_idx", f"{column}, stamp", f"{column} IS NOT NULL")
+        for scope in rank_scopes(ranked_filters):
+            self._index(f"{scope.name}_in_{plain}_idx", *rank_index(scope, plain))
+        if count != self._facets:
+            self._execute("UPDATE gapless_store.tables SET facets = $2 WHERE name = $1", self._table, count)
+            self._facets = count
+
+    def _index(self, name: str, columns: str, condition: str) -> None:
+        name = f"versions_{self._number}_{name}"
+        if self._query("SELECT to_regclass($1) IS NULL", f"gapless_store.{name}")[0][0]:  # which takes no lock
+            self._execute(f"CREATE INDEX {name} ON {self._versions} ({columns}) WHERE {condition}")
 
     def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
         if rows:

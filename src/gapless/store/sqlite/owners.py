@@ -1,7 +1,7 @@
 """Reads across owners, and the stays, in a table's file."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -10,9 +10,15 @@ import msgspec
 
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Selection, Tally
-from gapless.store.owners import FOR_EVER, Fetched, KeyRange, StampRange, Stay
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Ranked, RankRange, StampRange, Stay
+from gapless.store.ranks import RankScope
 
 _decode_stamps = msgspec.json.Decoder(list[int]).decode
+
+
+def rank_columns(scope: RankScope) -> list[str]:
+    """Those that come before the rank in its index."""
+    return [*(["owner"] if scope.owned else ()), *(() if scope.filter is None else [f"f{scope.filter}"])]
 
 
 class SqliteOwners:
@@ -50,6 +56,16 @@ class SqliteOwners:
             " WHERE owner = ? AND key > ? AND replaced IS NULL AND NOT deleted ORDER BY key LIMIT +?"
         )
         found: list[Any] = [self._db.execute(query, one).fetchall() for one in ranges]
+        return found
+
+    def ranks(self, ranges: Sequence[RankRange], facet: int, equal: Mapping[int, bytes]) -> list[list[Ranked]]:
+        scope = RankScope(any(one.owner is not None for one in ranges), next(iter(equal), None))
+        conditions = [f"f{facet} > ?2", *(f"f{other} = ?{n}" for n, other in enumerate(equal, 4))]
+        query = (
+            f"SELECT f{facet}, stamp FROM versions INDEXED BY {scope.name} WHERE replaced IS NULL AND NOT deleted"
+            f" AND {'owner = ?1' if scope.owned else 'true'} AND {' AND '.join(conditions)} ORDER BY f{facet} LIMIT +?3"
+        )
+        found: list[Any] = [self._db.execute(query, (*one, *equal.values())).fetchall() for one in ranges]
         return found
 
     def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:

@@ -9,7 +9,8 @@ import msgspec
 
 from gapless.db.sqlite import insert_rows
 from gapless.store.model import NewVersion, State, Version
-from gapless.store.sqlite.owners import SqliteStays
+from gapless.store.ranks import rank_scopes
+from gapless.store.sqlite.owners import SqliteStays, rank_columns
 from gapless.store.sqlite.view import VERSION, read_state
 
 _STAMPS = "(SELECT value FROM json_each(?))"
@@ -81,15 +82,23 @@ class SqliteWriter:
     def forget(self, stamps: Sequence[int]) -> None:
         self._db.execute(f"DELETE FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
 
-    def set_facets(self, count: int) -> None:
-        present = self._db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get
+    def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
+        db, plain = self._db, count if ranked_filters is None else count - 1
+        for (index,) in db.execute("SELECT name FROM sqlite_schema WHERE name GLOB 'ranks*'").fetchall():
+            db.execute(f"DROP INDEX {index!s}")
+        present = db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get
+        for facet in range(plain, present):
+            db.execute(f"DROP INDEX IF EXISTS by_f{facet}")
         for facet in range(count, present):
-            self._db.execute(f"DROP INDEX by_f{facet}; ALTER TABLE versions DROP COLUMN f{facet}")
+            db.execute(f"ALTER TABLE versions DROP COLUMN f{facet}")
         for facet in range(present, count):
-            self._db.execute(
-                f"ALTER TABLE versions ADD COLUMN f{facet} BLOB;"
-                f"CREATE INDEX by_f{facet} ON versions (f{facet}) WHERE f{facet} IS NOT NULL"
-            )
+            db.execute(f"ALTER TABLE versions ADD COLUMN f{facet} BLOB")
+        for facet in range(plain):
+            db.execute(f"CREATE INDEX IF NOT EXISTS by_f{facet} ON versions (f{facet}) WHERE f{facet} IS NOT NULL")
+        for scope in rank_scopes(ranked_filters):
+            leading = rank_columns(scope)
+            live = " AND ".join(["replaced IS NULL AND NOT deleted", *(f"{column} IS NOT NULL" for column in leading)])
+            db.execute(f"CREATE INDEX {scope.name} ON versions ({', '.join([*leading, f'f{plain}'])}) WHERE {live}")
 
     def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
         self._db.executemany(
