@@ -1,6 +1,7 @@
 """What members cost: a change of membership, an idle poll, and a whole feed."""
 
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ member_column = "user_id"
 [tables.flights]
 owner_column = "team"
 hidden = ["team"]
+category = "travel"
 [tables.flights.watermark]
 """
 
@@ -33,17 +35,26 @@ def _add_teams(source, team, shares):
 
 
 def _headers(server, owner):
-    return {"X-API-Key": server.key("--owner", owner, "--scope", "flights:read")}
+    return {"X-API-Key": server.key("--owner", owner, "--scope", "flights:read", "--category", "travel")}
 
 
-def _polls_a_second(server, headers):
+def _watermark_poll(client):
+    return "/flights", present(client), lambda answer: answer["data"]
+
+
+def _tables_poll(client):
+    [table] = client.json("/v1/changes", since=(datetime.now(UTC) - timedelta(days=1)).strftime("%FT%TZ"))
+    return "/v1/changes", {"since": table["last_sync_at"] + "Z"}, lambda answer: answer
+
+
+def _polls_a_second(server, headers, prepare):
     """One at a time, so that no two share their work. A stranger's row has changed since the checkpoint."""
     with closing(Client(server.port, headers)) as client, flights.connect(server.source.url) as db:
-        since = present(client)
+        path, since, news_in = prepare(client)
         db.execute("UPDATE flights SET minute = minute + 1 WHERE id = 1")
-        if client.json("/flights", **since)["data"]:
-            raise flights.WrongRowsError("A member was sent a stranger's row.")
-        return _POLLS / seconds(lambda: [client.get("/flights", **since) for _ in range(_POLLS)])
+        if news_in(client.json(path, **since)):
+            raise flights.WrongRowsError("A member heard of a stranger's row.")
+        return _POLLS / seconds(lambda: [client.get(path, **since) for _ in range(_POLLS)])
 
 
 def _compare_reads(lab, report):
@@ -53,12 +64,11 @@ def _compare_reads(lab, report):
         _add_teams(many, f"iif(id = 1, -1, id % {OWNERS})", [(0, 1), *((team, 2) for team in range(OWNERS))])
         with lab.gapless(single, _SETTINGS) as one_owner, lab.gapless(many, _SETTINGS) as server:
             member, member_of_one = _headers(server, "user_id=2"), _headers(server, "user_id=1")
-            polls = take_turns(
-                {n: (5, partial(_polls_a_second, server, h)) for n, h in enumerate((member, member_of_one))}
-            )
-            report.compare(
-                f"Idle polls by a member of {OWNERS:,} owners", "A member of one", *polls.values(), 0.333, "/s"
-            )
+            for style, prepare in (("watermark", _watermark_poll), ("tables", _tables_poll)):
+                polls = [partial(_polls_a_second, server, headers, prepare) for headers in (member, member_of_one)]
+                rates = take_turns({n: (5, poll) for n, poll in enumerate(polls)})
+                title = f"Idle polls in the {style} style by a member of {OWNERS:,} owners"
+                report.compare(title, "A member of one", *rates.values(), 0.333, "/s")
 
             feeds = watermark_feed(server.port, member), watermark_feed(one_owner.port, _headers(one_owner, "team=0"))
             for when in ("came before it joined", "changed since it joined"):

@@ -2,13 +2,13 @@
 
 import hashlib
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
 
 from gapless.access import members
+from gapless.access.cache import Cache
 from gapless.access.members import ALWAYS, Memberships
 from gapless.access.owners import MAX_OWNERS
 from gapless.config import Table
@@ -84,8 +84,8 @@ class Access(NamedTuple):
     ledger: State | None = None  # in which they were read
 
     @property
-    def owners(self) -> Sequence[bytes]:
-        return list(self.memberships.present) if self.memberships else self.grant.owners
+    def owners(self) -> Collection[bytes]:
+        return self.memberships.present if self.memberships else self.grant.owners
 
     @property
     def last_change(self) -> int:
@@ -102,9 +102,7 @@ class AccessReader:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._remembered: dict[object, tuple[object, Memberships]] = {}  # the oldest first
-        self._size = 0
-        self._guard = threading.Lock()
+        self._remembered = Cache[tuple[object, Memberships]](_REMEMBERED)
 
     def read(self, grant: Grant) -> Access:
         if grant.named > MAX_OWNERS:
@@ -119,26 +117,10 @@ class AccessReader:
             if sum(tally.rows for tally in tallies.values()) > MAX_OWNERS:
                 raise TooManyOwnersError
             version = view.state.floor, tallies
-            known, memberships = self._remembered.get(caller, (None, None))
+            known, memberships = self._remembered.get(caller) or (None, None)
             if memberships is None or known != version:
                 entries = (entry for member in tallies for entry in entries_of(view, member))
                 spans = [(entry.owner.encode(), span) for entry in entries for span in entry.spans]
                 memberships = Memberships([*spans, *((owner, ALWAYS) for owner in grant.owners)])
-                self._remember(caller, version, memberships)
+                self._remembered.put(caller, (version, memberships), len(memberships.spans))
             return Access(grant, memberships, view.state)
-
-    def _remember(self, caller: object, version: object, memberships: Memberships) -> None:
-        with self._guard:
-            self._forget(caller)
-            self._remembered[caller] = version, memberships
-            self._size += _weight(memberships)
-            while self._size > _REMEMBERED:
-                self._forget(next(iter(self._remembered)))
-
-    def _forget(self, caller: object) -> None:
-        if caller in self._remembered:
-            self._size -= _weight(self._remembered.pop(caller)[1])
-
-
-def _weight(memberships: Memberships) -> int:
-    return len(memberships.spans) + 10

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from gapless.access.grants import Access
 from gapless.access.rows import Rows, rows_for
-from gapless.api.request.call import Call, memberships_unknown
+from gapless.api.request.call import Call
+from gapless.api.request.caller import memberships_unknown
 from gapless.store.interface import View
 
 T = TypeVar("T")

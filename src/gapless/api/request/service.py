@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from gapless.access.audiences import SyncTimes
 from gapless.access.grants import AccessReader
 from gapless.access.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
@@ -56,6 +57,7 @@ class Service:
         self.accesses = AccessReader(self.store)
         self.open_runs = OpenRuns(self.store, self.config.snapshot_ttl)
         self.recorder = Recorder(sequencer)
+        self.sync_times = SyncTimes(self.store.syncs)
         self._webhooks = Sender(self.store, self.config)
         self.read_in: set[str] = set()  # tables known to have been, which they then stay
         # Apart, so that large pages cannot hold up keys and rate counts.

@@ -2,7 +2,7 @@
 
 import asyncio
 from base64 import b64decode
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -112,7 +112,7 @@ async def _check_references(served: Served, call: Call, changes: dict[str, Any],
     config, source = call.service.config, call.service.site.source
     loop = asyncio.get_running_loop()
 
-    def owners_in(table: str) -> Sequence[bytes]:
+    def owners_in(table: str) -> Collection[bytes]:
         """It is called in the thread that reads the source."""
         return asyncio.run_coroutine_threadsafe(call.access(table), loop).result().owners
 

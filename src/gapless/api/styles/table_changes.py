@@ -30,18 +30,11 @@ def _own_audience(call: Call, table: str) -> bytes:
     return key_audience(call.key.id) if grant.several else audience(grant.identity)
 
 
-async def _latest_times(call: Call, tables: list[str]) -> dict[str, int]:
-    """Joining or leaving an owner is a change to every table that has that owner."""
-    times = await call.service.lookup(call.service.store.syncs.times, list(await call.audiences(tables)))
-    ledgers = {table: ledger.table for table in tables if (ledger := call.grant(table).ledger)}
-    return {table: max(times[table], times.get(ledgers.get(table, ""), 0)) for table in tables if table in times}
-
-
 async def sync_times(call: Call, tables: list[str]) -> dict[str, int]:
     """The caller's last_sync_at for each of these tables that has been read in."""
     service, store = call.service, call.service.store
     while True:
-        times = await _latest_times(call, tables)
+        times = await service.lookup(service.sync_times.of, call.key, await call.caller.accesses(tables))
         stale = [table for table, time in times.items() if time <= store.now() - _RENEWAL]
         if not stale:
             break
