@@ -15,8 +15,8 @@ class Event(NamedTuple):
     """Joining or leaving an owner. In a feed, it stands for all of that owner's rows."""
 
     stamp: int
+    joining: bool
     owner: bytes
-    leaving: bool
 
 
 class Memberships:
@@ -31,8 +31,8 @@ class Memberships:
         self.present = {owner: spans[-1].joined for owner, spans in self.spans.items() if spans[-1].is_open}
         self.first_joined = min(self.present.values(), default=0)
         # Once the caller has left, no page shows that owner's rows, so its joining is no event any more.
-        joins = [Event(joined, owner, False) for owner, joined in self.present.items() if joined]
-        leaves = [Event(s.left, owner, True) for owner, spans in self.spans.items() for s in spans if not s.is_open]
+        joins = [Event(joined, True, owner) for owner, joined in self.present.items() if joined]
+        leaves = [Event(s.left, False, owner) for owner, spans in self.spans.items() for s in spans if not s.is_open]
         self._events = sorted(joins + leaves)
         self.changed = self._events[-1].stamp if self._events else 0
         self.last_left = max((event.stamp for event in leaves), default=0)
@@ -43,13 +43,13 @@ class Memberships:
             return self.present
         return {owner: joined for owner, joined in self.present.items() if joined <= stamp}
 
-    def events(self, start: tuple[int, bytes], upto: int) -> Iterator[Event]:
-        """From a stamp and an owner on. Of several leavings of one owner, the last stands for them all."""
+    def events(self, start: Event, upto: int) -> Iterator[Event]:
+        """From `start` on. Of several leavings of one owner, the last stands for them all."""
         for position in range(bisect_left(self._events, start), len(self._events)):
             event = self._events[position]
             if event.stamp > upto:
                 return
-            if not (event.leaving and any(event.stamp < span.left <= upto for span in self.spans[event.owner])):
+            if event.joining or not any(event.stamp < span.left <= upto for span in self.spans[event.owner]):
                 yield event
 
 

@@ -1,7 +1,8 @@
 """A table's rows as a caller with several owners sees them. Each row is stored once, under its own owner."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, chain, islice, takewhile
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from gapless.access import members
 from gapless.access.members import Memberships
 from gapless.access.ranked_rows import ranked_rows
-from gapless.access.timeline import JOINED, LEFT, Entry, Timeline, place_of
+from gapless.access.timeline import Stretch, Timeline
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
 from gapless.store.owners import FOR_EVER, Fetched
@@ -95,49 +96,67 @@ class MergedRows:
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
     ) -> Page:
-        entries = self._timeline(limit).entries(after, at, live=True, deleted=tombstones)
-        rows = (
-            (entry, entry[0], deleted, body)
-            for batch in self._batches(entries, limit)
-            for entry, (_, _, _, deleted, matches, body) in self._resolve(batch, selection, at, tombstones, bodies=True)
-            if matches
-        )
-        shown, page = page_of(rows, frame, limit)
-        last = place_of(shown[-1][0]) if shown else Place(0)
-        return replace(page, last_stamp=last.stamp, within=last.within)
+        stretches = self._timeline(limit).stretches(after, at, changes=True, joins=True, leaves=tombstones)
+        framed, room, last = list[bytes](), page_bytes.get(), Place(0)
+        for stretch, versions in self._resolved(stretches, selection, at, limit, tombstones=tombstones, bodies=True):
+            matching = [version for version in versions if version[4]] if selection.is_filtered else versions
+            shown = matching[: limit - len(framed)]
+            if self.state.may_overfill(limit):
+                sizes = list(accumulate(len(version[5]) for version in shown))
+                shown = shown[: max(bisect_right(sizes, room), not framed)]  # a row too large for any page goes alone
+                room -= sizes[len(shown) - 1] if shown else 0
+            if shown:
+                framed += frame.around([(stretch.stamp or v[0], v[3], v[5]) for v in shown])
+                last = stretch.place_of(*shown[-1][:2])
+            if more := len(shown) < len(matching):
+                break
+        else:
+            more = False
+        return Page(rows=b",".join(framed), count=len(framed), more=more, last_stamp=last.stamp, within=last.within)
 
     def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]:
         # A row that stops matching is a live version, so with filters those must be looked at too.
-        entries = self._timeline(limit).entries(after, at, live=selection.is_filtered, deleted=True)
+        stretches = self._timeline(limit).stretches(after, at, changes=selection.is_filtered, joins=False, leaves=True)
         gone = (
-            Departure(entry[0], key, place_of(entry).within)
-            for batch in self._batches((entry for entry in entries if entry[-1] != JOINED), limit)
-            for entry, (_, key, _, deleted, matches, _) in self._resolve(batch, selection, at, True, bodies=False)
+            Departure(stretch.stamp or stamp, key, stretch.place_of(stamp, key).within)
+            for stretch, versions in self._resolved(stretches, selection, at, limit, tombstones=True, bodies=False)
+            for stamp, key, _, deleted, matches, _ in versions
             if deleted or not matches
         )
         return list(islice(gone, limit))
 
-    def _resolve(
-        self, entries: list[Entry], selection: Selection, at: int, tombstones: bool, *, bodies: bool
-    ) -> list[tuple[Entry, Fetched]]:
-        """The version of each entry, leaving out those that the caller is not to be sent."""
-        stamps = [last for _, _, _, last, kind in entries if kind != LEFT]
-        fetched = {row[0]: row for row in self._view.owners.fetch(stamps, selection, at, bodies=bodies)}
-        resolved, deleted_keys = [], []
-        for entry in entries:
-            stamp, _, owner, last, kind = entry
-            row = (stamp, last, owner, True, True, self._key_only(last)) if kind == LEFT else fetched.get(last)
-            if row is None:
+    def _resolved(
+        self, stretches: Iterator[Stretch], selection: Selection, at: int, limit: int, *, tombstones: bool, bodies: bool
+    ) -> Iterator[tuple[Stretch, list[Fetched]]]:
+        """The versions of each stretch, leaving out those that the caller is not to be sent."""
+        for batch in _regrouped(stretches, self._batch_sizes(limit)):
+            resolved = list(zip(batch, self._versions(batch, selection, at, bodies=bodies), strict=True))
+            deleted_keys = [version[1] for _, versions in resolved for version in versions if version[3]]
+            if not deleted_keys:
+                yield from resolved
                 continue
-            if row[3]:
-                if kind == JOINED or not tombstones:  # what was deleted before the caller joined is not mentioned
-                    continue
-                deleted_keys.append(row[1])
-            resolved.append((entry, row))
-        if not deleted_keys:
-            return resolved
-        last_word = self._last_word(deleted_keys, selection, at)
-        return [(entry, row) for entry, row in resolved if not row[3] or last_word.get(row[1], 0) <= entry[0]]
+            last_word = self._last_word(deleted_keys, selection, at) if tombstones else {}
+            for stretch, versions in resolved:
+                if not tombstones or stretch.kind == "joined":  # what was deleted before the joining is not mentioned
+                    yield stretch, [version for version in versions if not version[3]]
+                else:
+                    yield (
+                        stretch,
+                        [v for v in versions if not v[3] or last_word.get(v[1], 0) <= (stretch.stamp or v[0])],
+                    )
+
+    def _versions(
+        self, batch: list[Stretch], selection: Selection, at: int, *, bodies: bool
+    ) -> Iterator[list[Fetched]]:
+        """A list for each stretch, from one statement."""
+        stamps = list(chain.from_iterable(stretch.entries for stretch in batch if stretch.kind != "left"))
+        fetched = self._view.owners.fetch(stamps, selection, at, bodies=bodies)
+        by_stamp = {version[0]: version for version in fetched} if len(batch) > 1 else None
+        for kind, entries, stamp, owner in batch:
+            if kind == "left":
+                yield [(stamp, key, owner, True, True, self._key_only(key) if bodies else b"") for key in entries]
+            else:
+                yield fetched if by_stamp is None else [by_stamp[entry] for entry in entries if entry in by_stamp]
 
     def _last_word(self, keys: list[bytes], selection: Selection, at: int) -> dict[bytes, int]:
         """For each key, the stamp before which a deletion must not be sent.
@@ -166,12 +185,30 @@ class MergedRows:
         return Timeline(self._view.owners, self._memberships, max(_SMALLEST_BATCH, min(limit + 1, _LARGEST_BATCH)))
 
     def _batches(self, items: Iterator[T], limit: int) -> Iterator[list[T]]:
+        return takewhile(bool, (list(islice(items, size)) for size in self._batch_sizes(limit)))
+
+    def _batch_sizes(self, limit: int) -> Iterator[int]:
         """The first is just enough for a page. If that was not enough, many do not match, so the rest are larger."""
         most = max(1, min(_LARGEST_BATCH, page_bytes.get() // (self.state.widest or 1)))
         size = min(limit + 1, most)
-        while batch := list(islice(items, size)):
-            yield batch
+        while True:
+            yield size
             size = min(2 * size, most)
+
+
+def _regrouped(stretches: Iterator[Stretch], sizes: Iterator[int]) -> Iterator[list[Stretch]]:
+    """Batches with these numbers of entries. A stretch is split where a batch ends."""
+    batch, room = list[Stretch](), next(sizes)
+    for stretch in stretches:
+        entries = stretch.entries
+        while entries:
+            batch.append(stretch._replace(entries=entries[:room]))
+            entries, room = entries[room:], room - len(batch[-1].entries)
+            if not room:
+                yield batch
+                batch, room = [], next(sizes)
+    if batch:
+        yield batch
 
 
 def seen_by_member(table: State, memberships: Memberships, ledger: State) -> State:

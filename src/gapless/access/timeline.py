@@ -1,13 +1,13 @@
 """The order of a feed for a caller with several owners: its owners' changes, and its joinings and leavings.
 
 Only indexes are read here, lazily, so a page costs about as much as it holds. `merged_rows` fetches the rows.
+At one stamp, the leavings come first, each in the order of keys; then the rows of all the owners that were joined.
 """
 
-import heapq
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby, islice
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain, groupby, islice
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,27 +19,37 @@ from gapless.store.owners import KeyRange, OwnersView, StampRange
 T = TypeVar("T", int, tuple[bytes, int])
 Owner = TypeVar("Owner")
 
-JOINED, LEFT, CHANGED = "joined", "left", "changed"
-
-# An entry of the feed, as a tuple that sorts in the feed's order:
-#   (its stamp, 0, the owner, the row's own stamp, JOINED)
-#   (its stamp, 0, the owner, the row's key, LEFT)
-#   (its stamp, 1, b"", the same stamp, CHANGED)
-Entry = tuple[int, int, bytes, Any, str]
-
 _FEW_OWNERS = 8  # whose ranges are cheaper to read than to rule out
 
 
+class Stretch(NamedTuple):
+    """Entries that follow each other in the feed, and are there for one reason. Python then handles them in bulk."""
+
+    kind: Literal["changed", "joined", "left"]
+    entries: list[Any]  # the stamps of versions or, for a leaving, the keys of rows
+    stamp: int = 0  # of the joining or leaving, which is then each entry's stamp in the feed
+    owner: bytes = b""  # that was left
+
+    def place_of(self, stamp: int, key: bytes) -> Place:
+        """How far the feed has been read, once it has given this version."""
+        if self.kind == "changed":
+            return Place(stamp)
+        within = _Within(True, b"", stamp) if self.kind == "joined" else _Within(False, self.owner, key)
+        return Place(self.stamp, msgspec.msgpack.encode(within))
+
+
 class _Within(NamedTuple):
-    """How far a feed has got among the rows of one event."""
+    """How far a feed has got among the rows of one stamp's events."""
 
+    joining: bool
     owner: bytes
-    last: int | bytes
+    last: Any
 
 
-def place_of(entry: Entry) -> Place:
-    stamp, _, owner, last, kind = entry
-    return Place(stamp, b"" if kind == CHANGED else msgspec.msgpack.encode(_Within(owner, last)))
+class _Joining(NamedTuple):
+    stamp: int
+    owners: list[bytes]
+    after: int  # the stamp of the last of their rows that has been read
 
 
 class Timeline:
@@ -50,14 +60,24 @@ class Timeline:
         self._memberships = memberships
         self._batch = batch
 
-    def entries(self, after: Place, at: int, *, live: bool, deleted: bool) -> Iterator[Entry]:
-        """Those that may be live rows, or deletions, or both. Some are of versions that have been replaced."""
+    def stretches(self, after: Place, at: int, *, changes: bool, joins: bool, leaves: bool) -> Iterator[Stretch]:
+        """Without `changes`, it has only the owners' deletions. Some entries are versions that have been replaced."""
         within = msgspec.msgpack.decode(after.within, type=_Within) if after.within else None
-        start = (after.stamp, within.owner) if within else (after.stamp + 1, b"")
-        events = (event for event in self._memberships.events(start, at) if (deleted if event.leaving else live))
-        resumed = {start: within.last} if within else {}
-        changes = self._changes(after.stamp - 1 if within else after.stamp, at, only_deleted=not live)
-        return heapq.merge(self._of_events(events, resumed), ((stamp, 1, b"", stamp, CHANGED) for stamp in changes))
+        start = Event(after.stamp, within.joining, within.owner) if within else Event(after.stamp + 1, False, b"")
+        events = (event for event in self._memberships.events(start, at) if (joins if event.joining else leaves))
+        changed = self._lists(self._changes(start.stamp - 1, at, only_deleted=not changes))
+
+        waiting: list[int] = []
+        for stretch in self._of_events(events, {start: within.last} if within else {}):
+            while (waiting := waiting or next(changed, [])) and (earlier := bisect_left(waiting, stretch.stamp)):
+                yield Stretch("changed", waiting[:earlier])
+                del waiting[:earlier]
+            yield stretch
+        yield from (Stretch("changed", stamps) for stamps in chain([waiting], changed) if stamps)
+
+    def _lists(self, entries: Iterator[Any]) -> Iterator[list[Any]]:
+        while some := list(islice(entries, self._batch)):
+            yield some
 
     def _changes(self, after: int, at: int, *, only_deleted: bool) -> Iterator[int]:
         """What came before a joining is part of that."""
@@ -65,12 +85,14 @@ class Timeline:
         if len(owners) > _FEW_OWNERS:
             recent = self._view.recent(max(after, self._memberships.first_joined), 4 * len(owners))
             owners = owners if recent is None else {owner: owners[owner] for owner in recent if owner in owners}
+        starts = {owner: max(after, joined) for owner, joined in owners.items() if max(after, joined) < at}
+        return self._stamps(starts, at, only_deleted=only_deleted)
 
+    def _stamps(self, starts: dict[bytes, int], upto: int, *, only_deleted: bool = False) -> Iterator[int]:
         def read(wanted: list[tuple[bytes, int, int]]) -> list[list[int]]:
-            ranges = [StampRange(owner, last, at, limit) for owner, last, limit in wanted]
+            ranges = [StampRange(owner, last, upto, limit) for owner, last, limit in wanted]
             return self._view.stamps(ranges, only_deleted=only_deleted)
 
-        starts = {owner: max(after, joined) for owner, joined in owners.items() if max(after, joined) < at}
         return merged(read, starts, self._batch)
 
     def by_key(self, after: bytes, owners: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
@@ -81,29 +103,36 @@ class Timeline:
 
         return merged(read, dict.fromkeys(owners, (after, 0)), self._batch)
 
-    def _of_events(self, events: Iterator[Event], resumed: Mapping[tuple[int, bytes], Any]) -> Iterator[Entry]:
-        for leaving, alike in groupby(events, lambda event: event.leaving):
-            if not leaving:
-                yield from self._joined(alike, resumed)
+    def _of_events(self, events: Iterator[Event], resumed: Mapping[Event, Any]) -> Iterator[Stretch]:
+        for joining, alike in groupby(events, lambda event: event.joining):
+            if joining:
+                yield from self._joined(
+                    _Joining(stamp, [event.owner for event in together], resumed.get(Event(stamp, True, b""), 0))
+                    for stamp, together in groupby(alike, lambda event: event.stamp)
+                )
                 continue
-            for stamp, owner, _ in alike:
-                spans = [span for span in self._memberships.spans[owner] if span.left <= stamp]
-                last = resumed.get((stamp, owner), b"")
-                yield from ((stamp, 0, owner, key, LEFT) for key in self.held(owner, spans, last) if key != last)
+            for event in alike:
+                spans = [span for span in self._memberships.spans[event.owner] if span.left <= event.stamp]
+                last = resumed.get(event, b"")
+                for keys in self._lists(key for key in self.held(event.owner, spans, last) if key != last):
+                    yield Stretch("left", keys, event.stamp, event.owner)
 
-    def _joined(self, joins: Iterator[Event], resumed: Mapping[tuple[int, bytes], Any]) -> Iterator[Entry]:
-        """One statement reads ever more owners, in case each has few rows."""
+    def _joined(self, joinings: Iterator[_Joining]) -> Iterator[Stretch]:
+        """Owners that were joined one by one may have few rows each, so one statement starts on ever more of them."""
         together = 1
-        while group := list(islice(joins, together)):
+        while group := list(islice(joinings, together)):
             limit = self._batch // len(group) + 1
-            ranges = [StampRange(owner, resumed.get((stamp, owner), 0), stamp, limit) for stamp, owner, _ in group]
-            for wanted, stamps in zip(ranges, self._view.stamps(ranges), strict=True):
-                while True:
-                    yield from [(wanted.upto, 0, wanted.owner, stamp, JOINED) for stamp in stamps]
-                    if len(stamps) < wanted.limit:
-                        break
-                    wanted = wanted._replace(after=stamps[-1], limit=self._batch)
-                    [stamps] = self._view.stamps([wanted])
+            lone = [StampRange(one.owners[0], one.after, one.stamp, limit) for one in group if len(one.owners) == 1]
+            beginnings = iter(self._view.stamps(lone))
+            for stamp, owners, after in group:
+                if len(owners) == 1:
+                    if stamps := next(beginnings):
+                        yield Stretch("joined", stamps, stamp)
+                    if len(stamps) < limit:
+                        continue
+                    after = stamps[-1]
+                for stamps in self._lists(self._stamps(dict.fromkeys(owners, after), stamp)):
+                    yield Stretch("joined", stamps, stamp)
             together = min(2 * together, self._batch // 8 + 1)
 
     def held(self, owner: bytes, spans: Sequence[Span], start: bytes) -> Iterator[bytes]:
@@ -126,6 +155,12 @@ def merged(
     To read a whole page of each would cost a thousand pages for a thousand owners. So each starts with its share of
     one, and an owner gets a larger helping whenever it is among those that hold the merge up.
     """
+    return chain.from_iterable(_merged_lists(read, starts, batch))
+
+
+def _merged_lists(
+    read: Callable[[list[tuple[Owner, T, int]]], list[list[T]]], starts: dict[Owner, T], batch: int
+) -> Iterator[list[T]]:
     last, helpings = dict(starts), dict.fromkeys(starts, batch // (len(starts) or 1) + 1)
     waiting: list[T] = []
     due = list(starts)
@@ -139,7 +174,7 @@ def merged(
         waiting.sort()
         # What an owner has yet to give comes after its last entry, so all up to the least of those is in order.
         ready = bisect_right(waiting, min(last.values())) if last else len(waiting)
-        yield from waiting[:ready]
+        yield waiting[:ready]
         del waiting[:ready]
 
         due, room = [], batch
