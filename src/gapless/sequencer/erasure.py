@@ -30,6 +30,9 @@ class Scope(NamedTuple):
 def erase_history(writer: Writer, scope: Scope) -> int:
     """Returns how many versions lost their content."""
     state = writer.state
+    if state.unfinished:  # nobody has read those rows, and the source may have lost some of them since
+        writer.clear()
+        writer.save(replace(state, unfinished=None))
     if not (state.spec and state.layout):
         return 0
     bodies = Bodies(state.spec, state.layout, state.layout)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from gapless.config.spec import Spec
 from gapless.errors import GaplessError, TryAgainError
 from gapless.sequencer import horizon, schedule
 from gapless.sequencer.bodies import Bodies
+from gapless.sequencer.first_read import FirstRead, TableLock
 from gapless.sequencer.publishing import Publisher, key_fields, starts_over
 from gapless.sequencer.syncs import announce
 from gapless.site import Site
@@ -109,10 +111,10 @@ class Passes:
         return passed.state
 
     def _run_alone(self, wait: float, forced: str | None, quick: bool, stop: threading.Event | None) -> Passed:
-        with self._store.write(self.table, wait) as writer, ExitStack() as stack:
-            state, began = writer.state, self._store.now()
-            spec = self.spec_for(state)
-            reason = schedule.rescan_reason(state, spec, writer.lineage, self.poll, began) or forced
+        with TableLock(self._store, self.table, wait) as lock, ExitStack() as stack:
+            writer, state, began = lock.writer, lock.writer.state, self._store.now()
+            spec = self.spec_for(lock.stored)
+            reason = schedule.rescan_reason(lock.stored, spec, writer.lineage, self.poll, began) or forced
             if spec.polled and not reason:
                 return self._save(writer, Passed(horizon.idle(state, began, SECOND)))
             snapshot = self._open_alone(spec, state, stack)
@@ -124,7 +126,14 @@ class Passes:
             if spec.ledger:  # let the present round end: see `memberships`
                 with self._store.cuts.lock(_ROUND_WAIT, after=FOR_EVER):
                     pass
-            return self._publish(writer, spec, snapshot, reason, began, stop)
+            if reason == schedule.FIRST_READ and _can_go_in_parts(writer, spec, snapshot, forced):
+                if FirstRead(lock, snapshot, partial(self._publisher, spec, snapshot, stop)).run():
+                    return self._save(lock.writer, _rescanned(lock.writer.state, snapshot, reason, began))
+                stack.close()
+                snapshot = self._open_alone(spec, lock.writer.state, stack)
+                if starts_over(lock.writer.state, spec, snapshot.layout):
+                    raise SnapshotOutdatedError(self.table)
+            return self._publish(lock.writer, spec, snapshot, reason, began, stop)
 
     def _open_alone(self, spec: Spec, state: State, stack: ExitStack) -> TableSnapshot:
         for pause in _PAUSES:
@@ -195,22 +204,24 @@ class Passes:
         began: int,
         stop: threading.Event | None,
     ) -> Passed:
-        def check_stopped() -> None:
-            if stop and stop.is_set():
-                raise StoppedError
-
         if not (reason or snapshot.queued):
             return self._save(writer, Passed(horizon.idle(writer.state, began, SECOND)))
         # A polled table, or a small one with no key, may be rescanned for the same reason all day.
         repeated = reason == writer.state.rescan_reason and (spec.polled or schedule.is_small(writer.state))
         if reason and not repeated and reason != schedule.FIRST_READ:
             log.info("Rescanning table %r, because %s.", self.table, reason)
-        publisher = Publisher(writer, spec, snapshot, self._store.now, check_stopped)
+        state = self._publisher(spec, snapshot, stop, writer).publish(rescan=bool(reason))
+        return self._save(writer, _rescanned(state, snapshot, reason, began) if reason else Passed(state, snapshot))
+
+    def _publisher(
+        self, spec: Spec, snapshot: TableSnapshot, stop: threading.Event | None, writer: Writer
+    ) -> Publisher:
+        def check_stopped() -> None:
+            if stop and stop.is_set():
+                raise StoppedError
+
         members_known = self._site.state(spec.ledger).horizon if spec.ledger else 0
-        state = publisher.publish(rescan=bool(reason), after=members_known)
-        if reason:
-            state = replace(state, rescanned=began, rescan_reason=reason)
-        return self._save(writer, Passed(state, snapshot, rescanned=bool(reason)))
+        return Publisher(writer, spec, snapshot, self._store.now, check_stopped, after=members_known)
 
     def _save(self, writer: Writer, passed: Passed) -> Passed:
         state = replace(passed.state, fault=None, missing=False)
@@ -230,6 +241,19 @@ class Passes:
                 return
             writer.save(state := horizon.expire(writer.state, self._store.now()))
         announce(self._store, self.table, state)
+
+
+def _rescanned(state: State, snapshot: TableSnapshot, reason: str, began: int) -> Passed:
+    return Passed(replace(state, rescanned=began, rescan_reason=reason), snapshot, rescanned=True)
+
+
+def _can_go_in_parts(writer: Writer, spec: Spec, snapshot: TableSnapshot, forced: str | None) -> bool:
+    """It takes a queue of keys. And a read that was begun can go on only if that explains all that happened since."""
+    state = writer.state
+    if spec.polled or not snapshot.layout.key:
+        return False
+    is_same = (state.spec, state.lineage) == (spec, writer.lineage)
+    return not state.layout or (is_same and not (forced or _found_reason(snapshot, state)))
 
 
 def _found_reason(snapshot: TableSnapshot, state: State) -> str | None:

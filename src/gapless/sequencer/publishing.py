@@ -12,7 +12,7 @@ from gapless.sequencer import horizon
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.diff import Diff
 from gapless.sequencer.scratch import Scratch
-from gapless.source.interface import TableSnapshot
+from gapless.source.interface import Batch, TableSnapshot
 from gapless.store.interface import Writer
 from gapless.store.model import State
 
@@ -23,17 +23,43 @@ _MANY_SPELLINGS = ("decimal", "float", "json", "any")  # types in which equal va
 
 class Publisher:
     def __init__(
-        self, writer: Writer, spec: Spec, snapshot: TableSnapshot, now: Clock, check_stopped: Callable[[], None]
+        self,
+        writer: Writer,
+        spec: Spec,
+        snapshot: TableSnapshot,
+        now: Clock,
+        check_stopped: Callable[[], None],
+        after: int,
     ) -> None:
-        """`check_stopped` is called between batches, and raises to end the pass."""
+        """It stamps later than `after`. `check_stopped` is called between batches, and raises to end the pass."""
         self._writer = writer
         self._spec = spec
         self._snapshot = snapshot
         self._now = now
         self._check_stopped = check_stopped
+        self._after = after
 
-    def publish(self, *, rescan: bool, after: int) -> State:
-        """Stamp the changes later than `after`. Returns the state to save."""
+    def publish(self, *, rescan: bool) -> State:
+        """Returns the state to save."""
+
+        def read(diff: Diff, state: State) -> bool:
+            with closing(self._snapshot):
+                return self._read_all(diff, state) if rescan else self._read_queued(diff, state)
+
+        return self._publish(read)
+
+    def add(self, batches: Iterable[Batch]) -> State:
+        """Publish some of the snapshot's rows, and leave it open."""
+
+        def read(diff: Diff, _: State) -> bool:
+            for batch in self._unless_stopped(batches):
+                diff.put(batch)
+            return False
+
+        return self._publish(read)
+
+    def _publish(self, read: Callable[[Diff, State], bool]) -> State:
+        """`read` gives rows to the diff, and returns whether all others are to be deleted."""
         spec, snapshot = self._spec, self._snapshot
         state = self._expire_if_needed()
         before = state.spec or spec
@@ -42,12 +68,10 @@ class Publisher:
             self._writer.stays.begin()
         elif before.ledger and not spec.ledger:
             self._writer.stays.clear()
-        first_stamp = max(horizon.next_stamp(state, self._now()), after + 1)
+        first_stamp = max(horizon.next_stamp(state, self._now()), self._after + 1)
         with closing(Scratch()) as scratch:
             diff = Diff(spec.table, self._writer, bodies, scratch, first_stamp)
-            incomplete = self._read_all(diff, state) if rescan else self._read_queued(diff, state)
-            snapshot.close()
-            if incomplete:
+            if read(diff, state):
                 self._finish(diff.delete_all_unseen())
             if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
                 self._finish(diff.move_rows_past_deletions())

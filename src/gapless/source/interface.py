@@ -77,7 +77,8 @@ class TableSnapshot(Protocol):
     def whole(self) -> str | None:
         """If only a rescan can tell what has changed, the reason. It follows "because"."""
 
-    def all_rows(self) -> Iterator[Batch]: ...
+    def all_rows(self, skip: int = 0) -> Iterator[Batch]:
+        """In any order. But a first read can go on after a crash only if the order is mostly the same each time."""
 
     def queued_rows(self) -> Iterator[Batch]: ...
 

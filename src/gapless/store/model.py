@@ -24,11 +24,19 @@ class Gap(NamedTuple):
     before: int
 
 
+class Unfinished(Struct):
+    """How far a table's first read has come."""
+
+    state: "State"  # as if the rows so far were all
+    reserved: int  # until this time, the read is left to the process that made its last part
+
+
 class State(Struct, kw_only=True):
     """All that is known of a table apart from its rows. It is stored as JSON, and changes with them."""
 
     spec: Spec | None = None  # the settings that the rows were rendered under
     layout: Layout | None = None  # None until the table has been read in
+    unfinished: Unfinished | None = None
     retired: list[str] = []  # digests of the specs that it had before
 
     horizon: int = 0  # every change is stamped up to here

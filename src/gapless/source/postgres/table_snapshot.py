@@ -58,14 +58,14 @@ class PostgresTableSnapshot:
                 raise read_error(error) from error
         raise TryAgainError(f"A pass over {self._plan.spec.table!r} gave way to a statement that needed its table.")
 
-    def _read(self, query: str, first: str = "") -> Iterator[Batch]:
+    def _read(self, query: str, first: str = "", skip: int = 0) -> Iterator[Batch]:
         """`first` is a statement to run beforehand, in the same round trip."""
         cursor, size = f"gapless_{next(self._cursors)}", BATCH_BYTES // _PIECE
         # A full piece means that more of its row follows, if only an empty piece.
         opening = (
             f"{first}; DECLARE {cursor} BINARY NO SCROLL CURSOR FOR"
             f" SELECT substr(body, generate_series(1, length(body) + 1, {_PIECE}), {_PIECE}), owner"
-            f" FROM ({query} OFFSET 0) AS whole_rows (body, owner);"
+            f" FROM ({query} OFFSET {skip:d}) AS whole_rows (body, owner);"
         )
         unfinished: list[bytes] = []
         while True:
@@ -85,9 +85,10 @@ class PostgresTableSnapshot:
     def _rows(self) -> str:
         return rendering.select(self._plan, self.layout.columns, self._plan.owner, self._plan.joined)
 
-    def all_rows(self) -> Iterator[Batch]:
+    def all_rows(self, skip: int = 0) -> Iterator[Batch]:
         self._bookmark = replace(self._bookmark, emptied=queue.START)  # also sweep out what a restore has left
-        return self._read(self._rows(), first="SET LOCAL enable_seqscan = on")
+        settings = "SET LOCAL enable_seqscan = on; SET LOCAL synchronize_seqscans = off"  # start at the first row
+        return self._read(self._rows(), first=settings, skip=skip)
 
     def queued_rows(self) -> Iterator[Batch]:
         for n, entries in self._changes.entries.items():

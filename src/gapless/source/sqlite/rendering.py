@@ -38,10 +38,11 @@ def read(
     owner: str,
     rest: str,
     parameters: Any = (),
+    skip: int = 0,
 ) -> Generator[Batch, None, None]:
     """Render `SELECT values rest`, within a transaction."""
     render = _renderer(tuple(columns))
-    done = 0
+    done = skip
     owner = f"CAST(CAST({owner} AS TEXT) AS BLOB)"  # in the database's own encoding
     if db.pragma("encoding") != "UTF-8":
         owner = f"gapless_utf8({owner})"

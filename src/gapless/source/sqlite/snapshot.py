@@ -107,18 +107,22 @@ class SqliteTableSnapshot:
         )
         return f"({' UNION ALL '.join(sides)})"
 
-    def _read(self, columns: Sequence[Column], values: Mapping[str, Value], owner: str, rest: str) -> Iterator[Batch]:
+    def _read(
+        self, columns: Sequence[Column], values: Mapping[str, Value], owner: str, rest: str, skip: int = 0
+    ) -> Iterator[Batch]:
         with translating("the source"):
-            yield from self._release.enter_context(closing(rendering.read(self._db, columns, values, owner, rest)))
+            batches = rendering.read(self._db, columns, values, owner, rest, skip=skip)
+            yield from self._release.enter_context(closing(batches))
 
-    def _rows(self, where: str) -> Iterator[Batch]:
-        return self._read(self.layout.columns, self._plan.values, self._plan.owner, f"FROM {self._plan.joined} {where}")
+    def _rows(self, where: str, skip: int = 0) -> Iterator[Batch]:
+        plan = self._plan
+        return self._read(self.layout.columns, plan.values, plan.owner, f"FROM {plan.joined} {where}", skip)
 
     def _keys(self, values: Mapping[str, Value], rest: str) -> Iterator[list[bytes]]:
         return (batch.bodies for batch in self._read(self.layout.key, values, "NULL", rest))
 
-    def all_rows(self) -> Iterator[Batch]:
-        return self._rows("")
+    def all_rows(self, skip: int = 0) -> Iterator[Batch]:
+        return self._rows("", skip)
 
     def queued_rows(self) -> Iterator[Batch]:
         for tap in self._taps:
