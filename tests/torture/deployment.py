@@ -1,5 +1,6 @@
 """Real `gapless serve` processes on one store, and a real `gapless mirror` that follows the first of them."""
 
+import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -16,6 +17,9 @@ RETENTION = {"accounts": 45 * DAY, "entries": 15}
 _CONFIG = f"""
 snapshot_ttl = "{SNAPSHOT_TTL}s"
 
+[references]
+"splits.entry_id" = "entries.id"
+
 [tables.accounts]
 category = "accounting"
 owner_column = "company_id"
@@ -30,6 +34,9 @@ hidden = ["secret"]
 deleted_when = "deleted_at IS NOT NULL"
 filters = ["account_id"]
 retention = "{RETENTION["entries"]}s"
+[tables.entries.fields]
+account_note = "account_id.note"
+splits = {{ children = "splits.entry_id", columns = ["id", "share"], order = ["-share"] }}
 [tables.entries.watermark]
 [tables.entries.position]
 """
@@ -114,7 +121,10 @@ class Deployment:
             db.execute("BEGIN")
             if not db.execute("SELECT 1 FROM sqlite_schema WHERE name = '_gapless_mirror'").fetchone():
                 return None
-            return {table: {row["id"]: dict(row) for row in db.execute(f"SELECT * FROM {table}")} for table in TABLES}
+            copy = {table: {row["id"]: dict(row) for row in db.execute(f"SELECT * FROM {table}")} for table in TABLES}
+        for entry in copy["entries"].values():
+            entry["splits"] = json.loads(entry["splits"])
+        return copy
 
     def logs(self):
         logs = [self.sites[0].folder / "mirror.log", *(site.log for site in self.sites)]

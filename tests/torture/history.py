@@ -11,14 +11,22 @@ PASSING_COLUMNS = ("colour", "tint")  # which migrations add, rename and drop
 _UNPUBLISHED = ("owner", "secret", "updated_at")
 _QUERIES = {
     "accounts": "SELECT company_id AS owner, * FROM accounts",
-    "entries": "SELECT company_id AS owner, entries.* FROM entries JOIN accounts ON accounts.id = account_id"
-    " WHERE deleted_at IS NULL",
+    "entries": "SELECT company_id AS owner, entries.*, note AS account_note"
+    " FROM entries JOIN accounts ON accounts.id = account_id WHERE deleted_at IS NULL",
 }
 
 
 def lasting(row):
     """A row without the columns that come and go."""
-    return frozenset(item for item in row.items() if item[0] not in PASSING_COLUMNS)
+    return frozenset((name, repr(value)) for name, value in row.items() if name not in PASSING_COLUMNS)
+
+
+def _splits(db):
+    """The children of each entry."""
+    splits = defaultdict(list)
+    for entry, id_, share in db.execute("SELECT entry_id, id, share FROM splits ORDER BY share DESC, id").fetchall():
+        splits[entry].append({"id": id_, "share": share})
+    return splits
 
 
 class History:
@@ -37,6 +45,7 @@ class History:
 
     def record(self, db, tables=TABLES):
         state = dict(self._states[-1]) if self._states else {}
+        splits = _splits(db)
         for table in tables:
             cursor = db.execute(_QUERIES[table])
             columns = [column[0] for column in cursor.description]
@@ -45,6 +54,8 @@ class History:
             before, now = state.get(table, {}), {}
             for values in cursor.fetchall():
                 row = {name: value for name, value in zip(columns, values, strict=True) if name not in _UNPUBLISHED}
+                if table == "entries":
+                    row["splits"] = splits[row["id"]]
                 old = before.get(row["id"])
                 now[row["id"]] = old if old == (values[0], row) else (values[0], row)
             for id_ in before.keys() | now.keys():

@@ -4,6 +4,8 @@ import re
 
 from torture.history import PASSING_COLUMNS, TABLES
 
+_NUMBERS = {"accounts": "balance", "entries": "amount", "splits": "share"}  # a published column of each table
+
 
 def change_a_column(app):
     """Add it; the next time, rename it; the time after, drop it."""
@@ -27,10 +29,11 @@ def rewrite_the_storage(app):
 
 
 def empty_and_refill(app):
+    table = app.random.choice(("entries", "splits"))
     app.commit(
-        f"CREATE TEMP TABLE kept AS SELECT * FROM entries WHERE id % 7 <> {app.random.randrange(7)}",
-        "DELETE FROM entries" if app.engine == "sqlite" else "TRUNCATE entries",
-        "INSERT INTO entries SELECT * FROM kept",
+        f"CREATE TEMP TABLE kept AS SELECT * FROM {table} WHERE id % 7 <> {app.random.randrange(7)}",
+        f"DELETE FROM {table}" if app.engine == "sqlite" else f"TRUNCATE {table}",
+        f"INSERT INTO {table} SELECT * FROM kept",
         "DROP TABLE kept",
     )
 
@@ -38,20 +41,19 @@ def empty_and_refill(app):
 def rebuild_a_table(app):
     """Copy, drop and rename, which loses the triggers."""
     if app.engine == "sqlite":
-        table = app.random.choice(TABLES)
+        table = app.random.choice(list(_NUMBERS))
         [(definition,)] = app.source.query(f"SELECT sql FROM sqlite_schema WHERE name = '{table}'")
         create = [re.sub(r"TABLE \S+", "TABLE fresh", definition, count=1)]
         app.execute("PRAGMA foreign_keys = OFF")
     else:
-        table = "entries"
-        create = [
-            "CREATE TABLE fresh (LIKE entries INCLUDING ALL)",
-            "ALTER TABLE fresh ADD FOREIGN KEY (account_id) REFERENCES accounts ON DELETE CASCADE",
-        ]
+        table = app.random.choice(("entries", "splits"))
+        create = [f"CREATE TABLE fresh (LIKE {table} INCLUDING ALL)"]
+        if table == "entries":
+            create.append("ALTER TABLE fresh ADD FOREIGN KEY (account_id) REFERENCES accounts ON DELETE CASCADE")
     app.commit(
         *create,
         f"INSERT INTO fresh SELECT * FROM {table}",
-        f"UPDATE fresh SET {'amount = amount' if table == 'entries' else 'balance = balance'} + 1 WHERE id % 3 = 0",
+        f"UPDATE fresh SET {_NUMBERS[table]} = {_NUMBERS[table]} + 1 WHERE id % 3 = 0",
         f"DROP TABLE {table}",
         f"ALTER TABLE fresh RENAME TO {table}",
     )
@@ -75,7 +77,7 @@ def write_behind_the_triggers(app):
         found = app.source.query("SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
         off, on = [f"DROP TRIGGER {name}" for name, _ in found], [sql for _, sql in found]
     else:
-        off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in TABLES]
+        off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in (*TABLES, "splits")]
         found = app.source.query("SELECT tgrelid::regclass::text, tgname FROM pg_trigger WHERE NOT tgisinternal")
         on = [f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {name}" for table, name in sorted(found)]
     app.commit(*off, *_unseen_writes(app), *on)
@@ -85,6 +87,7 @@ def _unseen_writes(app):
     return (
         f"UPDATE accounts SET company_id = company_id % 3 + 1 WHERE id % 4 = {app.random.randrange(4)}",
         f"DELETE FROM entries WHERE id % 9 = {app.random.randrange(9)}",
+        f"UPDATE splits SET entry_id = entry_id + 1 WHERE id % 5 = {app.random.randrange(5)}",
     )
 
 

@@ -2,17 +2,22 @@
 
 Each writer keeps to a lane: the ids that leave its number as their remainder. So open transactions never wait for
 each other, and one thread can choose the order of their commits. Lanes still meet: any entry may belong to a lasting
-account, which another writer moves meanwhile. No write depends on what an earlier one returned, or can fail.
+account, which another writer moves meanwhile, and any split to any entry. No write depends on what an earlier one
+returned, or can fail.
+
+The splits are not served. They are published as children of their entry.
 """
 
 LANES = 4
-LASTING_ACCOUNTS, ACCOUNTS, ENTRIES = 8, 20, 48
+LASTING_ACCOUNTS, ACCOUNTS, ENTRIES, SPLITS = 8, 20, 48, 40
 SECRET = "hush"
 
 SCHEMA = (
     "CREATE TABLE accounts (id integer PRIMARY KEY, company_id integer, balance integer, note text, secret text)",
     "CREATE TABLE entries (id integer PRIMARY KEY, account_id integer NOT NULL REFERENCES accounts ON DELETE CASCADE,"
     " amount integer, memo text, code integer UNIQUE, secret text, deleted_at text)",
+    "CREATE TABLE splits (id integer PRIMARY KEY, entry_id integer, share integer, code integer UNIQUE, secret text)",
+    *(f"INSERT INTO splits VALUES ({n}, {n // 2}, {n % 3}, NULL, '{SECRET}')" for n in range(SPLITS // 2)),
     *(
         f"INSERT INTO accounts VALUES ({n}, {n % 3 + 1}, 100, 'opened', '{SECRET}')"
         for n in range(LASTING_ACCOUNTS + LANES)
@@ -38,9 +43,17 @@ _PUT_ENTRY = (
     " SELECT {entry}, id, {number}, {text}, {code}, {secret} FROM accounts WHERE id = {parent}"
 )
 _UPSERT_ENTRY = f"INSERT {_PUT_ENTRY} ON CONFLICT (id) DO UPDATE SET memo = excluded.memo, deleted_at = NULL"
+_PUT_SPLIT = "INTO splits VALUES ({split}, {any_entry}, {number}, {code}, {secret})"
+_OF_SPLITS = (
+    f"INSERT {_PUT_SPLIT} ON CONFLICT (id) DO UPDATE SET share = excluded.share",
+    f"INSERT {_PUT_SPLIT} ON CONFLICT (id) DO UPDATE SET entry_id = excluded.entry_id",
+    "DELETE FROM splits WHERE id = {split}",
+    "UPDATE splits SET secret = {secret}, share = share WHERE {lane}",
+)
 
 OF_BOTH = (
     *OF_ACCOUNTS,
+    *_OF_SPLITS,
     *[_UPSERT_ENTRY] * 4,
     "DELETE FROM accounts WHERE id = {passing}",
     "DELETE FROM entries WHERE id = {entry}",
@@ -54,8 +67,8 @@ OF_BOTH = (
     "INSERT INTO entries SELECT * FROM kept; DROP TABLE kept",
 )
 
-# It evicts whichever row has the code, and no trigger fires for that one.
-OF_SQLITE = (*OF_BOTH, "REPLACE " + _PUT_ENTRY.replace("{code}", "{number} % 3"))
+# REPLACE evicts whichever row has the code, and no trigger fires for that one.
+OF_SQLITE = (*OF_BOTH, *("REPLACE " + put.replace("{code}", "{number} % 3") for put in (_PUT_ENTRY, _PUT_SPLIT)))
 
 
 def draw(random, templates, lane):
@@ -70,6 +83,8 @@ def draw(random, templates, lane):
         parent=random.choice((lasting, lasting, passing)),
         entry=random.randrange(lane, ENTRIES, LANES),
         other=random.randrange(lane, ENTRIES, LANES),
+        any_entry=random.randrange(ENTRIES),
+        split=random.randrange(lane, SPLITS, LANES),
         company=random.choice((1, 1, 2, 2, 3, "NULL")),
         number=random.randrange(1, 100),
         code="NULL",

@@ -20,7 +20,7 @@ THRESHOLDS = {
     "gapless.source.postgres.table_snapshot": {"_PIECE": 70},
     "gapless.source.postgres.triggers": {"MOST_KEYS": 12},
     "gapless.source.sqlite.capture": {"RING": 64, "_TRIM_EVERY": 8, "_QUEUES_AT_ONCE": 1},
-    "gapless.store.model": {"PAGE_BYTES": 8000},  # but a whole table must fit, for `Glance`
+    "gapless.store.model": {"PAGE_BYTES": 12_000},  # but a whole table must fit, for `Glance`
     "gapless.store.postgres.ranges": {"_FEW": 10},
     "gapless.store.postgres.view": {"_SLICE": 3},
     "gapless.store.sqlite.table_files": {"MOST_IDLE": 1},
