@@ -59,6 +59,7 @@ def test_demo_ends_exact_offers_requests_that_work_and_leaves_nothing(start_demo
     for _, _, header, url in requests:
         response = httpx2.get(url, headers=[header.split(": ")], trust_env=False)
         assert response.status_code == 200, response.text
+        assert ('"lines":[' in response.text) == ("/orders" in url)
 
     [(console, key)] = re.findall(r"at (\S+) with the key (\S+)", printed)
     assert "<title>Gapless" in httpx2.get(console, trust_env=False).text

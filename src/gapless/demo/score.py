@@ -1,5 +1,7 @@
 """Compares a copy with the source, cell by cell. It reads the files itself, and trusts neither server nor mirror."""
 
+import json
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +36,23 @@ def named_rows(db: apsw.Connection, query: str, *values: int) -> list[dict[str, 
 def read(path: Path, query: str) -> Rows:
     with closing(connect(path)) as db:
         return {row["id"]: row for row in named_rows(db, query)}
+
+
+def read_mirrored(path: Path, table: str) -> Rows:
+    """A mirror keeps the lines inside an order as JSON."""
+    rows = read(path, f"SELECT * FROM {table}")
+    if table == "orders":
+        for order in rows.values():
+            order["lines"] = json.loads(order["lines"])
+    return rows
+
+
+def with_lines(orders: Rows, lines: Rows) -> Rows:
+    """The orders as Gapless must publish them."""
+    by_order = defaultdict(list)
+    for key, line in sorted(lines.items()):
+        by_order[line["order_id"]].append({"id": key, "quantity": line["quantity"]})
+    return {key: {**order, "lines": by_order[key]} for key, order in orders.items()}
 
 
 def lines_with_no_order(lines: Rows, orders: Rows) -> set[int]:

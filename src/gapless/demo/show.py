@@ -22,7 +22,7 @@ _OPENING = f"""\
 Writers are changing a sample shop: some commit slowly, some delete, and one rewrites a single row all the time.
 Each order is committed together with its lines.
 Two copies follow it, each once a second:
-  Gapless     over HTTP, all the tables in one request
+  Gapless     over HTTP, all the tables in one request, and each order with its lines inside it
   updated_at  a poller with keyset paging, soft deletes and an overlap of {OVERLAP:g} s for late commits
 """
 

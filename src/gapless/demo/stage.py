@@ -57,10 +57,13 @@ class Stage:
         return _repeating([*writing, *customer, (self.mirror, POLL_EVERY), (self.poll, POLL_EVERY)])
 
     def scores(self) -> Iterator[score.Score]:
+        """The poller is asked only for rows. Gapless must also have the right lines inside each order."""
+        live = "SELECT * FROM {} WHERE deleted_at IS NULL"
+        rows = {table: score.read(self.source, live.format(table)) for table in shop.TABLES}
+        objects = {**rows, "orders": score.with_lines(rows["orders"], rows["lines"])}
         for table, poller in self._pollers.items():
-            truth = score.read(self.source, f"SELECT * FROM {table} WHERE deleted_at IS NULL")
-            ours = score.read(self.copy, f"SELECT * FROM {table}")
-            yield score.Score(table, len(truth), score.compare(truth, ours), score.compare(truth, poller.rows))
+            ours = score.compare(objects[table], score.read_mirrored(self.copy, table))
+            yield score.Score(table, len(rows[table]), ours, score.compare(rows[table], poller.rows))
 
 
 @contextmanager
