@@ -17,7 +17,7 @@ from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
 from gapless.source.plan import Relation
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
-from gapless.source.sqlite.snapshot import Bookmark, SqliteSnapshot
+from gapless.source.sqlite.snapshot import Bookmark, Memory, SqliteSnapshot
 
 _CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
 _SCRIPT = """\
@@ -36,6 +36,7 @@ class SqliteSource:
         self._file = File(path, self._what, self._open, size=64)
         # data_version means something only from one call to the next on the same connection.
         self._pulse = File(path, self._what, partial(self._open, wait=0), size=1)
+        self._memory = Memory()
         self._left_at: int | None = None  # the schema_version after our own last change
         self._pulsed: tuple[object, str] = None, ""  # that connection, and a name for it
 
@@ -105,7 +106,9 @@ class SqliteSource:
             return self._pulsed[1], db.execute("PRAGMA data_version").get
 
     def snapshot(self, store_id: str) -> SqliteSnapshot:
-        return SqliteSnapshot(self._file)
+        snapshot = SqliteSnapshot(self._file, self._memory)
+        self._memory = snapshot.memory
+        return snapshot
 
     def repair(self, spec: Spec, store_id: str) -> None:
         if self._is_calm():

@@ -6,6 +6,7 @@ is no longer there with its tag, the ring has overflowed or the file was restore
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from typing import Any
 
 import apsw
 
@@ -61,25 +62,23 @@ def is_sound(db: apsw.Connection, plan: Plan) -> bool:
     )
 
 
-def last_entries(db: apsw.Connection, tables: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """The number and tag of the last entry in each table's queue. Nothing, if the queues cannot be trusted."""
-    if not tables or db.pragma("journal_mode") != "wal":
-        return {}
-    found: dict[str, tuple[int, int]] = {}
-    try:
-        for start in range(0, len(tables), _QUEUES_AT_ONCE):
-            some = tuple(tables[start : start + _QUEUES_AT_ONCE])
-            found.update(zip(some, db.execute(_select_last_entries(some)), strict=True))
-    except apsw.SQLError:  # a queue is missing
-        return {}
-    return found
+def last_tags(db: apsw.Connection, tables: Sequence[str]) -> list[int | None]:
+    """The tag of the last entry in each table's queue. It is None where the queue cannot be trusted."""
+    if db.pragma("journal_mode") != "wal":
+        return [None] * len(tables)
+    tags: list[Any] = []
+    for start in range(0, len(tables), _QUEUES_AT_ONCE):
+        some = tuple(tables[start : start + _QUEUES_AT_ONCE])
+        try:
+            tags += db.execute(_select_last_tags(some)).fetchall()[0]
+        except apsw.SQLError:  # a queue is missing, so the schema has changed, and every table has work
+            return [None] * len(tables)
+    return tags
 
 
 @lru_cache(maxsize=256)
-def _select_last_entries(tables: tuple[str, ...]) -> str:
-    last = "(SELECT {} FROM {} ORDER BY seq DESC LIMIT 1)"
-    rows = (f"({last.format('seq', queue)}, {last.format('tag', queue)})" for queue in map(queue_name, tables))
-    return f"VALUES {', '.join(rows)}"
+def _select_last_tags(tables: tuple[str, ...]) -> str:
+    return f"SELECT {', '.join(f'(SELECT tag FROM {queue_name(table)} ORDER BY seq DESC LIMIT 1)' for table in tables)}"
 
 
 def statements(db: apsw.Connection, plan: Plan) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 
 import apsw
 import msgspec
@@ -18,16 +19,22 @@ class Bookmark(msgspec.Struct):
     seq: int = 0  # the last entry read
     tag: int = 0
 
-    @staticmethod
-    def parse(text: str) -> "Bookmark":
-        return _decode_bookmark(text or "{}")
+    @classmethod
+    def parse(cls, text: str) -> "Bookmark":
+        return msgspec.json.decode(text or "{}", type=cls)
 
 
-_decode_bookmark = msgspec.json.Decoder(Bookmark).decode
+@dataclass
+class Memory:
+    """What was found under one schema. It only saves work, which would otherwise grow with the number of tables."""
+
+    fingerprint: str = ""
+    plans: dict[str, Plan] = field(default_factory=dict)  # whose capture was sound
+    idle: dict[str, tuple[str, int]] = field(default_factory=dict)  # a bookmark with no work, and its entry's tag
 
 
 class SqliteSnapshot:
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, memory: Memory) -> None:
         with ExitStack() as stack:
             self._db = stack.enter_context(file.connection())
             stack.enter_context(transaction(self._db))
@@ -35,21 +42,34 @@ class SqliteSnapshot:
             self._fingerprint = f"{file.inode()}:{self._db.pragma('schema_version')}"
             self._release = stack.pop_all()
         self._file = file
+        self.memory = memory if memory.fingerprint == self._fingerprint else Memory(self._fingerprint)
 
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
-        bookmarks = {table.spec.table: Bookmark.parse(table.bookmark) for table in tables}
-        # After a change to the schema, a queue may not even exist.
-        intact = [name for name, bookmark in bookmarks.items() if bookmark.fingerprint == self._fingerprint]
         with self._file.translating():
-            last_entries = capture.last_entries(self._db, intact)
-        idle = {name for name, last in last_entries.items() if last == (bookmarks[name].seq, bookmarks[name].tag)}
-        return bookmarks.keys() - idle
+            tags = capture.last_tags(self._db, [table.spec.table for table in tables])
+        idle, work = self.memory.idle, set()
+        for (spec, text), tag in zip(tables, tags, strict=True):
+            if idle.get(spec.table) == (text, tag):
+                continue
+            bookmark = Bookmark.parse(text)
+            if (bookmark.fingerprint, bookmark.tag) == (self._fingerprint, tag):
+                idle[spec.table] = text, bookmark.tag
+            else:
+                work.add(spec.table)
+        return work
 
     def table(self, spec: Spec, bookmark: str) -> "SqliteTableSnapshot":
         with self._file.translating():
+            plan = self.memory.plans.pop(spec.table, None)
+            if plan and plan.spec == spec and capture.last_tags(self._db, [spec.table]) != [None]:
+                table = SqliteTableSnapshot(self._db, plan, self._fingerprint, bookmark)
+                if not table.whole:  # or else this may be another file's content, under the same fingerprint
+                    self.memory.plans[spec.table] = plan
+                    return table
             plan = planning.plan(self._db, spec)
             if not (spec.polled or capture.is_sound(self._db, plan)):
                 raise CaptureBrokenError(spec.table)
+            self.memory.plans[spec.table] = plan
             return SqliteTableSnapshot(self._db, plan, self._fingerprint, bookmark)
 
     def close(self) -> None:
