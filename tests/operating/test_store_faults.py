@@ -160,13 +160,20 @@ def test_locked_rate_counts_hold_up_no_other_request_and_are_made_up_for(site):
     assert await_saved_count(site, key) >= 4
 
 
-def test_damaged_rate_counts_start_again(site):
+@pytest.mark.parametrize("name", ["counts.db", "cuts.db"])
+def test_damaged_rate_counts_and_cuts_start_again(site, name):
     key = site.start().key("--type", "raw")
     site.kill()
-    for path in (site.folder / "gapless-store").glob("counts.db*"):
+    for path in (site.folder / "gapless-store").glob(f"{name}*"):
         path.write_bytes(b"\xa5" * 20_000)
 
-    assert name_of_first_bird(site.start(), key) == "wren"
+    site.source.execute("UPDATE birds SET name = 'rook'")
+
+    def is_fresh():
+        assert name_of_first_bird(site, key) == "rook"
+
+    site.start()
+    eventually(is_fresh)
     eventually(lambda: site.run("status"))
 
 

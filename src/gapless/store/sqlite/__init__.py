@@ -13,8 +13,8 @@ from pathlib import Path
 from gapless.clock import Clock, system_clock
 from gapless.db.sqlite import translate
 from gapless.errors import GaplessError
-from gapless.store.sqlite.counts_file import CountsFile
 from gapless.store.sqlite.cuts import SqliteCuts
+from gapless.store.sqlite.disposable import DisposableFile
 from gapless.store.sqlite.files import StoreFile
 from gapless.store.sqlite.metadata import SqliteKeys, SqliteNotes, SqliteSyncs
 from gapless.store.sqlite.table_files import TableFiles
@@ -35,11 +35,11 @@ class SqliteStore:
         self._folder = folder
         self._clock = clock or system_clock
         self._catalog = StoreFile(folder / "catalog.db", "catalog")
-        self._counts = CountsFile(folder / "counts.db", self._catalog)
+        self._counts = DisposableFile(folder / "counts.db", "counts", self._catalog)
         self._tables = TableFiles(folder, self._catalog, self._clock)
         self.keys = SqliteKeys(self._catalog, self._counts, self._clock)
         self.syncs = SqliteSyncs(self._catalog, self._clock)
-        self.cuts = SqliteCuts(StoreFile(folder / "cuts.db", "cuts", durable=False))
+        self.cuts = SqliteCuts(DisposableFile(folder / "cuts.db", "cuts", self._catalog))
         self.notes = SqliteNotes(self._counts)
         self.id, self.secret = self._identity()
         with suppress(GaplessError), self._counts.connection():  # make it now, while the disk has room

@@ -1,4 +1,4 @@
-"""The file of rate counts and notes. No feed depends on it, so a damaged one is simply begun again."""
+"""The files of rate counts and of cuts. No row or checkpoint depends on them, so a damaged one is begun again."""
 
 import logging
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ from gapless.store.sqlite.files import StoreFile
 log = logging.getLogger("gapless")
 
 
-class CountsFile(StoreFile):
-    def __init__(self, path: Path, catalog: File) -> None:
-        super().__init__(path, "counts", durable=False)
+class DisposableFile(StoreFile):
+    def __init__(self, path: Path, kind: str, catalog: File) -> None:
+        super().__init__(path, kind, durable=False)
         self._catalog = catalog
 
     @contextmanager
@@ -34,7 +34,7 @@ class CountsFile(StoreFile):
         # The catalog's lock lets one worker at a time do this, so that none removes another's new file.
         with self._catalog.connection() as db, transaction(db, write=True):
             if self.inode() == inode:
-                log.warning("The store's file %s is damaged. Rate counts and metrics start again from 0.", self.path)
+                log.warning("The store's file %s is damaged. An empty one takes its place.", self.path)
                 try:
                     remove(self.path)
                 except OSError as error:
