@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gapless.access.keys import KeyInfo, Keys
     from gapless.api.app import create_app
     from gapless.erasing import EraseResult, erase
-    from gapless.loading import LoadResult, load
+    from gapless.loading import LoadResult, load, load_all
     from gapless.mirroring import MirrorResult, VerifyResult, mirror, verify
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "create_app",
     "erase",
     "load",
+    "load_all",
     "mirror",
     "verify",
 ]
@@ -40,6 +41,7 @@ _HOMES = {
     "Keys": "gapless.access.keys",
     "KeyInfo": "gapless.access.keys",
     "load": "gapless.loading",
+    "load_all": "gapless.loading",
     "LoadResult": "gapless.loading",
     "mirror": "gapless.mirroring",
     "MirrorResult": "gapless.mirroring",

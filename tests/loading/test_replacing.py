@@ -198,7 +198,7 @@ def test_postgres_schemas_identities_and_types_with_no_equality(postgres_load):
     postgres_load("id;doc;at;n\n1;[1];(1,2);1.50\n2;[2];(1,2);2\n", table="billing.bills")
 
     assert counts(postgres_load("id;doc;at;n\n1;[1];(1,2);1.5\n2;[2];(1,3);2\n", table="billing.bills")) == (0, 1, 0)
-    assert "63 bytes" in postgres_load.refusal(f"id,{'n' * 64}\n1,2\n")
+    assert "63 bytes" in postgres_load.refusal("id\n1\n", table="n" * 64)
 
 
 def test_postgres_rows_in_other_partitions_are_not_mistaken_for_each_other(postgres_load):

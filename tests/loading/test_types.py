@@ -159,7 +159,7 @@ def test_type_decides_a_new_column_but_does_not_change_one(load):
 @pytest.mark.parametrize(
     ("cell", "declared", "reason"),
     [
-        ("1.005", "numeric(8, 2)", "rounded to 2"),
+        ("0.005", "numeric(8, 2)", "rounded to 2"),
         ("0.12345678901234567890", "double precision", "more digits"),
         ("70000", "smallint", "out of range"),
         ("long", "varchar(3)", "too long"),

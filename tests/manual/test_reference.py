@@ -8,7 +8,7 @@ import msgspec
 import gapless
 from gapless import config
 from gapless.cli.main import app
-from gapless.config.model import Api, Members, Webhooks
+from gapless.config.model import Api, Load, Members, Webhooks
 from support.site import GAPLESS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -61,7 +61,8 @@ def test_version_and_completion_work():
 def test_every_setting_and_public_name_is_documented():
     models = (config.Config, config.Table, config.WatermarkFeed, config.PositionFeed, config.Jwt, Api, Webhooks)
     settings = {field.name for model in (*models, Members) for field in msgspec.structs.fields(model)}
-    sections = {"auth", "tables", "watermark", "position", "api", "webhooks", "members"}
+    sections = {"auth", "tables", "watermark", "position", "api", "webhooks", "members", "load"}
+    assert [name for name in Load.__struct_fields__ if f"| `{name}` |" not in (DOCS / "load.md").read_text()] == []
     assert {name for name in settings if f"`{name}`" not in (DOCS / "configuration.md").read_text()} == sections
     assert all(getattr(gapless, name) and f"`{name}" in (DOCS / "python.md").read_text() for name in gapless.__all__)
 

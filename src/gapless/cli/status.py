@@ -43,6 +43,9 @@ def _print(report: "Report") -> None:
     from gapless.status import terminal
 
     print_table(terminal.TABLE_HEADER, terminal.table_rows(report))
+    if loads := terminal.load_rows(report):
+        print()
+        print_table(terminal.LOAD_HEADER, loads)
     if report.keys:
         print()
         print_table(terminal.KEY_HEADER, terminal.key_rows(report))

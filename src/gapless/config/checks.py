@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from gapless.config.field_checks import check_fields
+from gapless.config.load import check_load
 from gapless.config.model import Config, Jwt, Table
 from gapless.errors import ConfigError
 
@@ -20,6 +21,11 @@ def check(config: Config) -> None:
     for name, table in config.tables.items():
         _check_table(name, table)
         _check_columns(name, table)
+        if table.load:
+            try:
+                check_load(table.load)
+            except ConfigError as error:
+                raise ConfigError(f"Bad setting in [tables.{name}.load]: {error.message}", error.hint) from None
     _check_names(config)
     _check_paths(config)
     if config.auth.jwt:

@@ -55,6 +55,27 @@ class PositionFeed(Struct, kw_only=True):
         return [self.list_order.removeprefix("-")] if self.list_order else []
 
 
+class Load(Struct, kw_only=True):
+    """A table's `load` section. Besides the first two, these are the flags of `gapless load`."""
+
+    file: _Text | list[_Text] = []
+    expect_every: Duration | None = None
+    pk: str | list[str] = []
+    partition_by: str | list[str] = []
+    allow_shrink: bool = False
+    encoding: str | None = None
+    delimiter: str | None = None
+    quote: str | None = None
+    header: list[str] = []
+    skip: int | None = None
+    sheet: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    types: dict[str, str] = {}
+    nulls: str | list[str] = []
+    booleans: dict[str, str | list[str]] = {}
+
+
 class Field(Struct, kw_only=True):
     """One of a table's `fields`. `parent` or `children` says where to go, if anywhere, and the rest what to publish."""
 
@@ -135,6 +156,7 @@ class Table(Struct, kw_only=True, dict=True):
     tombstones: Literal["row", "key"] = "row"
     watermark: WatermarkFeed | None = None
     position: PositionFeed | None = None
+    load: Load | None = None
 
     @property
     def owner_name(self) -> str | None:

@@ -1,5 +1,8 @@
 """What sources, stores and destinations share: quoting, connecting and the translation of driver errors."""
 
+from collections.abc import Container
+from itertools import count
+
 
 def quote(*names: str) -> str:
     """A (qualified) identifier, as SQLite, PostgreSQL and DuckDB all read it."""
@@ -9,6 +12,14 @@ def quote(*names: str) -> str:
 def literal(text: str) -> str:
     """A string constant, for the places in SQL that take no parameter."""
     return "'" + text.replace("'", "''") + "'"
+
+
+def free_name(wanted: str, taken: Container[str], max_bytes: int) -> str:
+    """A column's name, cut to fit. If it is in `taken`, which is in lower case, it gets a number: `name_2`."""
+    stem = wanted.replace("\0", "_").encode() or b"_"
+    suffixes = (f"_{number}" if number > 1 else "" for number in count(1))
+    names = (stem[: max_bytes - len(end)].decode(errors="ignore") + end for end in suffixes)
+    return next(name for name in names if name.lower() not in taken)
 
 
 def is_postgres(location: str) -> bool:

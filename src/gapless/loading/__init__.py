@@ -1,10 +1,20 @@
-"""Replaces a source table's rows with a file's, writing only the rows that differ.
+"""Replaces the rows of source tables with those of files, writing only the rows that differ.
 
-`formats` reads the file once, into a `spool` of text cells. `plan` matches its columns to the table's, `inference`
-settles each one's type and spelling, and `values` converts the cells. `targets` stages the rows in the source and
-applies the difference in one transaction. `run` does these in order.
+    run           `load` and `load_all`: all their tables in one transaction
+    table_load    the steps for one table, and the problems that they find:
+      options       its settings and flags
+      formats       read each file once, into a `spool` of text cells
+      plan          matches the files' columns to the table's
+      inference     settles each one's type and spelling
+      values        converts the cells, which `parsing` reads
+      targets       stage the rows in the source, and apply the difference
+    announcing    tells the store how it went
+
+The rule throughout: a value or a row changes its meaning only when the file or a setting says so. Otherwise it stays
+as it was, or a message names the cause and the flag.
 """
 
-from gapless.loading.run import LoadResult, load
+from gapless.loading.run import LoadResult, load, load_all
+from gapless.loading.table_load import RefusedError
 
-__all__ = ["LoadResult", "load"]
+__all__ = ["LoadResult", "RefusedError", "load", "load_all"]

@@ -6,6 +6,8 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from functools import lru_cache
 
+from gapless.loading.amounts import split_amount
+
 # Two-digit years are left out: their century, and often the order of the parts, would be a guess.
 DATE_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d"),
@@ -13,12 +15,22 @@ DATE_FORMATS = (
 )
 MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "\\n", "nan"})
 ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+# A line that is written as in the countries with decimal commas.
+SIGN_OF_DECIMAL_COMMAS = re.compile(
+    r"""^[^0-9\n]{0,5}(?:
+        [0-9][0-9.\ \xa0\u202f]*+,(?:[0-9]{1,2}|[0-9]{4,}|-)      # 1.250,50
+        | (?:0|[0-9]{4,}|[0-9]{1,3}(?:\.[0-9]{3})+),[0-9]{3}       # 0,125
+        | [0-9]{1,3}\.[0-9]{3}(?:\.[0-9]{3}|\s?€|\s?EUR)           # 1.250.000
+        | [0-9]{1,2}\.[0-9]{1,2}\.[0-9]{4}(?:\ [0-9:]+)?           # 25.12.2026
+    )[^0-9\n]{0,5}$""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 # The plain forms are most of any export, and take a short cut.
 PLAIN_INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
 _PLAIN_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,17}|0)\.[0-9]{1,30}")
 _PLAIN_TIMESTAMP = re.compile(ISO_DATE.pattern + r"[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?Z?")
-_CODE = re.compile(r"-?0[0-9].*|\+[0-9 ]+|[0-9]+[eE][0-9]+")  # 00601, +4930123456, 12E3
+CODE = re.compile(r"-?0[0-9].*|\+[0-9 ]+|[0-9]+[eE][0-9]+")  # 00601, +4930123456, 12E3
 _NOT_FINITE = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE)
 _NUMBER = {
     mark: re.compile(
@@ -37,14 +49,20 @@ class CodeError(ValueError):
     """The text would read as a number, but it would lose a zero or a sign that may matter."""
 
 
+class AmountError(ValueError):
+    """The text would read as a number, but it would lose its currency, or its brackets would become a minus."""
+
+
 @dataclass(frozen=True)
 class Spelling:
     """How one column writes its values."""
 
     decimal: str = "."
     date_format: str = "%Y-%m-%d"
-    trusted: bool = False  # the user or the file has named its type, so 007 is the number 7
+    is_number: bool = False  # the user has said so. Then 007 is 7, and ($7) is -7.
     missing: frozenset[str] = MISSING
+    true: frozenset[str] = frozenset()  # the user's words, in lower case
+    false: frozenset[str] = frozenset()
 
     def is_missing(self, text: str) -> bool:
         return len(text) < 5 and text.lower() in self.missing
@@ -56,8 +74,12 @@ class Spelling:
         if (self.decimal == "." and _PLAIN_DECIMAL.fullmatch(text)) or _NOT_FINITE.fullmatch(text):
             return Decimal(text)
         if not (match := _NUMBER[self.decimal].fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))):
-            raise ValueError
-        if not self.trusted and _CODE.fullmatch(text):
+            amount = split_amount(text)
+            if amount and amount.number != text and not self.is_number:
+                raise AmountError
+            if not (amount and (match := _NUMBER[self.decimal].fullmatch(amount.number))):
+                raise ValueError
+        if not self.is_number and CODE.fullmatch(text):
             raise CodeError
         sign, whole, fraction, exponent = match.groups("")
         whole = sign + re.sub(r"\D", "", whole)

@@ -1,17 +1,20 @@
-"""Matches a file's columns to a table's, and turns its cells into that table's rows."""
+"""Matches the files' columns to a table's, and turns their cells into that table's rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from gapless.db import free_name
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.loading.inference import AmbiguousError, Judge
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table, fold
 from gapless.loading.options import Options
-from gapless.loading.spool import Field, Sheet, shown
+from gapless.loading.spool import Cell, Field, File, Sheet, shown
 from gapless.loading.targets import Batch, Target
 from gapless.loading.values import Converter, MisfitError
 
 _REMEMBERED = 300_000  # converted values, over all columns
+_FLAGS = dict.fromkeys(NUMBERS, "--decimal") | dict.fromkeys(MOMENTS, "--date-format")
+_FLAGS[Kind.BOOLEAN] = "--true and --false"
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,18 @@ class _Pair:
 class Plan:
     """`table` is the table as the load will leave it, less the columns that the source computes itself."""
 
-    def __init__(self, sheet: Sheet, target: Target, existing: Table | None, pk: Sequence[str], options: Options):
+    def __init__(self, sheet: Sheet, target: Target, pk: Sequence[str], options: Options):
         self._sheet, self._target, self._options = sheet, target, options
+        existing = target.existing
         held = existing.columns if existing else ()
-        if not sheet.fields and not sheet.size:  # JSON with no records has no header to go by
-            for column in held:
-                sheet.add_field(column.name)
-        if not sheet.fields:
+        fields = list(sheet.fields.values())
+        if not fields and not sheet.size:  # JSON with no records has no header to go by
+            fields = [Field(column.name) for column in held]
+        if not fields:
             raise GaplessError(f"{sheet.name} names no columns.", hint="Load a file that has rows.")
-        self._fields = self._by_name()
         columns = {fold(column.name): column for column in held}
+        self._names = self._column_names(fields, columns)
+        self._fields = {fold(self._names[field.name]): field for field in fields}  # by their columns' folded names
         self._check_covered(held, columns)
         self._types = {self._named(name, "--type"): kind for name, kind in options.types.items()}
 
@@ -44,88 +49,116 @@ class Plan:
                 f"The primary key of {target.name!r} is ({', '.join(existing.key)}), and a load does not change it.",
                 hint="Leave out --pk, or drop the table to start again.",
             )
+        partition = list(dict.fromkeys(self._named(name, "--partition-by") for name in options.partition_by))
+        if existing and (new := [name for name in partition if name not in columns]):
+            raise ConfigError(
+                f"Table {target.name!r} has no column {new[0]!r} yet, so its rows are in no partition.",
+                hint="Load all of its rows once without --partition-by.",
+            )
         wanted = [name for name in self._fields if name not in columns or not columns[name].generated]
-        pairs = {name: self._pair(name, columns.get(name), is_key=name in key) for name in wanted}
-        if computed := [name for name in key if name not in pairs]:
+        if computed := [name for name in (*key, *partition) if name not in wanted]:
             raise ConfigError(f"Column {computed[0]!r} is generated, so a load cannot match rows by it.")
+        pairs = {name: self._pair(name, columns.get(name), is_key=name in (*key, *partition)) for name in wanted}
         self._pairs = list(pairs.values())
         self.table = Table(tuple(pair.column for pair in self._pairs), tuple(pairs[name].column.name for name in key))
+        self.partition_by = [pairs[name].column.name for name in partition]
 
-    def batches(self) -> Iterator[Batch]:
-        for lines, columns in self._sheet.batches([pair.field for pair in self._pairs]):
-            yield [lines, *map(self._convert, self._pairs, columns)]
+    def batches(self, file: File) -> Iterator[Batch]:
+        for positions, columns in file.batches([pair.field for pair in self._pairs]):
+            yield [positions, *(self._convert(*each, file) for each in zip(self._pairs, columns, strict=True))]
 
-    def assumptions(self) -> Iterator[str]:
+    def warn_of_assumptions(self) -> None:
         """What converting the rows took for granted."""
-        for assumption in sorted({each for pair in self._pairs for each in pair.converter.assumptions}):
-            names = [repr(pair.field.name) for pair in self._pairs if assumption in pair.converter.assumptions]
-            yield f"{self._sheet.name}: {assumption} in {', '.join(names)}."
+        if nulling := [pair for pair in self._pairs if pair.converter.nulled]:
+            words = sorted({word for pair in nulling for word in pair.converter.nulled})
+            self._sheet.warnings.add(
+                "nulls",
+                f"{self._sheet.name}: {' or '.join(map(repr, words))} is read as null in {_listed(nulling)}. "
+                "Confirm that with --null.",
+            )
+        if unzoned := [pair for pair in self._pairs if pair.converter.assumed_utc]:
+            message = f"{self._sheet.name}: times with no offset are read as UTC in {_listed(unzoned)}."
+            self._sheet.warnings.add("UTC", message)
 
-    def _by_name(self) -> dict[str, Field]:
-        fields: dict[str, Field] = {}
-        for field in self._sheet.fields:
-            if not field.name or "\0" in field.name:
-                raise GaplessError(f"{self._sheet.name}: {field.name!r} cannot be the name of a column.")
-            if (first := fields.setdefault(fold(field.name), field)) is not field:
-                raise GaplessError(
-                    f"{self._sheet.name} has the columns {first.name!r} and {field.name!r}, which count as one name.",
-                    hint="Rename one. If the header is further down, pass --skip.",
-                )
-        return fields
+    def _column_names(self, fields: list[Field], columns: dict[str, Column]) -> dict[str, str]:
+        """A field's column has its name, unless the source would not allow that."""
+        database = self._target.database
+        names = {field.name: field.name for field in fields}
+        unfit = [n for n in names if len(n.encode()) > database.longest_name or n in database.reserved_names]
+        taken = {name.lower() for name in (*database.reserved_names, *(names.keys() - unfit))}
+        for name in sorted(unfit, key=fold):  # so that the order of the file's columns makes no difference
+            names[name] = free_name(name, taken, database.longest_name)
+            taken.add(names[name].lower())
+        if any(fold(names[name]) not in columns for name in unfit):
+            renamed = ", ".join(f"{name!r} is called {names[name]!r}" for name in unfit)
+            self._sheet.warnings.add("names", f"{self._sheet.name}: to be a name that the source allows, {renamed}.")
+        if len(set(map(fold, names.values()))) < len(names):
+            raise GaplessError(f"{self._sheet.name} has two long names that are one when cut.", hint="Rename one.")
+        return names
 
     def _check_covered(self, held: Sequence[Column], columns: dict[str, Column]) -> None:
         if twins := [column.name for column in held if columns[fold(column.name)] is not column]:
             raise GaplessError(f"{self._target.name!r} has two columns that a file would both call {twins[0]!r}.")
         if missing := [c.name for c in held if fold(c.name) not in self._fields and not c.generated]:
             new = ", ".join(repr(field.name) for name, field in self._fields.items() if name not in columns)
+            has_no_header = self._sheet.family == "grid" and not self._fields.keys() & columns.keys()
             raise GaplessError(
                 f"{self._sheet.name} lacks these columns of {self._target.name!r}: {', '.join(map(repr, missing))}."
                 + (f" It has these that the table does not: {new}." if new else ""),
-                hint="Add them to the file, even if empty, or drop or rename them in the table.",
+                hint="If it has no header, name each column with --header. Otherwise check its --delimiter and --skip."
+                if has_no_header
+                else "Add them to the file, even if empty, or drop or rename them in the table.",
             )
 
     def _named(self, name: str, flag: str) -> str:
+        """A flag may name a column as the files do, or as the table does."""
+        if field := self._sheet.fields.get(fold(name)):
+            return fold(self._names[field.name])
         if fold(name) not in self._fields:
-            known = [field.name for field in self._sheet.fields]
-            raise ConfigError(f"{self._sheet.name} has no column {name!r} ({flag}).", hint=nearest(name, known))
+            raise ConfigError(f"{self._sheet.name} has no column {name!r} ({flag}).", hint=nearest(name, self._names))
         return fold(name)
 
     def _pair(self, name: str, column: Column | None, *, is_key: bool) -> _Pair:
         field, asked = self._fields[name], self._types.get(name)
-        judge = Judge(self._sheet, field, self._options, exact=self._target.database.exact)
+        judge = Judge(self._sheet, field, self._options, asked, exact=self._target.database.exact)
         kind = (column and column.kind) or self._target.stored_as(asked or judge.kind(is_key=is_key))
-        if asked and self._target.stored_as(asked) != kind:
+        # To name any type of number says that the cells are numbers. The column's own type holds.
+        if asked and asked != kind and not (asked == Kind.DECIMAL and kind in NUMBERS):
             raise ConfigError(
                 f"Column {field.name!r} of {self._target.name!r} is {kind}, and --type does not change a column.",
                 hint="Alter the column, or drop the table to start again.",
             )
         try:
-            spelling = replace(judge.spelling(kind), trusted=asked == kind)
+            spelling = judge.spelling(kind, column)
         except AmbiguousError as doubt:
             raise GaplessError(str(doubt)) from None
-        if not column and len(field.name.encode()) > (longest := self._target.database.longest_name):
-            raise GaplessError(f"The source needs names of 1 to {longest} bytes, and {field.name!r} is not.")
-        column = column or self._target.new_column(field.name, kind)
+        column = column or self._target.new_column(self._names[field.name], kind)
         column = replace(column, required=column.required or is_key)
-        return _Pair(field, column, kind, Converter(column, kind, spelling))
+        return _Pair(field, column, kind, Converter(column, kind, spelling, rounds=asked == Kind.FLOAT))
 
-    def _convert(self, pair: _Pair, cells: list[str | None]) -> Sequence[object]:
+    def _convert(self, pair: _Pair, cells: list[Cell], file: File) -> Sequence[object]:
         values: Sequence[object] = cells
-        if pair.kind != Kind.TEXT:
-            if len(pair.converter) * len(self._pairs) > _REMEMBERED or pair.kind in (Kind.JSON, Kind.BYTES):
+        if pair.kind != Kind.TEXT or pair.column.makes_numbers or (file.has_number_cells and bytes in map(type, cells)):
+            if len(pair.converter) * len(self._pairs) > _REMEMBERED or pair.kind in (Kind.JSON, Kind.BYTES, Kind.TEXT):
                 pair.converter.clear()
             try:
                 values = list(map(pair.converter.__getitem__, cells))
             except MisfitError as misfit:
-                flag = "--decimal" if pair.kind in NUMBERS else "--date-format" if pair.kind in MOMENTS else None
+                flag = f" say how it is written with {_FLAGS[pair.kind]}," if pair.kind in _FLAGS else ""
                 raise GaplessError(
-                    f"{self._sheet.find(pair.field, misfit.text)}: {shown(misfit.text)} {misfit.reason}.",
-                    hint=f"The column is {pair.kind}: mend the cell"
-                    + (f", say how it is written with {flag}," if flag and not self._sheet.typed else "")
-                    + " or change the column's type.",
+                    f"{self._sheet.find(pair.field, misfit.cell, file)}: {shown(misfit.cell)} {misfit.reason}.",
+                    hint=misfit.hint
+                    or f"The column is {pair.kind}: mend the cell,{flag} make it null with --null, "
+                    "or change the column's type.",
                 ) from None
         if pair.column.required and None in values:
-            role = "is part of the key" if pair.column.name in self.table.key else "is NOT NULL"
-            place = self._sheet.find(pair.field, cells[values.index(None)])
+            role = "is NOT NULL"
+            if pair.column.name in (*self.table.key, *self.partition_by):
+                role = "is part of the key" if pair.column.name in self.table.key else "names the row's partition"
+            place = self._sheet.find(pair.field, cells[values.index(None)], file)
             raise GaplessError(f"{place}: the cell has no value, but the column {role}.", "Fill it or remove the row.")
         return values
+
+
+def _listed(pairs: Sequence[_Pair]) -> str:
+    return ", ".join(repr(pair.field.name) for pair in pairs)

@@ -3,6 +3,8 @@
 import sys
 from typing import Self
 
+from gapless.text import printable
+
 
 class Bar:
     """Draws on stderr if that is a terminal, and leaves nothing behind."""
@@ -12,9 +14,10 @@ class Bar:
         self._step = ""
         if wanted and sys.stderr.isatty():
             from rich.console import Console
-            from rich.progress import BarColumn, Progress, TimeElapsedColumn
+            from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-            columns = ("{task.description}", BarColumn(), "{task.completed:,} rows", TimeElapsedColumn())
+            step = TextColumn("{task.description}", markup=False)  # it holds a table's name
+            columns = (step, BarColumn(), "{task.completed:,} rows", TimeElapsedColumn())
             self._display = Progress(*columns, console=Console(stderr=True), transient=True)
 
     def __enter__(self) -> Self:
@@ -33,5 +36,5 @@ class Bar:
             self._step = step
             for task in self._display.task_ids:
                 self._display.remove_task(task)
-            self._display.add_task(step, total=total)
+            self._display.add_task(printable(step), total=total)
         self._display.update(self._display.task_ids[0], completed=rows)

@@ -1,28 +1,27 @@
-"""A load from start to finish."""
+"""A load from start to finish: one transaction, however many tables it has."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryFile
+from typing import Any
 
 from gapless import sqlite_process
 from gapless.config import Config, read_config
-from gapless.db.merge import Changes
+from gapless.config.model import Load
 from gapless.errors import ConfigError, GaplessError
-from gapless.loading.formats import read_file
-from gapless.loading.kinds import Table
-from gapless.loading.options import Options, kind_named
-from gapless.loading.plan import Plan
+from gapless.loading.announcing import announce_refusal, announce_success
+from gapless.loading.options import Options
 from gapless.loading.progress import Bar
-from gapless.loading.spool import Sheet, shown
-from gapless.loading.targets import Batch, RejectedError, Target, open_database
-from gapless.sequencer import note_load
+from gapless.loading.table_load import RefusedError, TableLoad
+from gapless.loading.targets import Database, open_database
+
+_Path = str | os.PathLike[str]
+_in_a_child_if_open = sqlite_process.if_open(lambda arguments: read_config(arguments["config"]).source)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadResult:
-    """What a load did. In a table with no key, a row that differs counts as one removed and one added."""
+    """What a load did to a table. If that has no key, a row that differs counts as one removed and one added."""
 
     table: str
     rows: int
@@ -32,113 +31,117 @@ class LoadResult:
     warnings: tuple[str, ...]
 
 
-@sqlite_process.if_open(lambda arguments: read_config(arguments["config"]).source)
 def load(
-    file: str | os.PathLike[str],
+    file: _Path | Sequence[_Path] | None,
     table: str,
     *,
-    config: str | os.PathLike[str] = "gapless.toml",
+    config: _Path = "gapless.toml",
     pk: str | Sequence[str] = (),
-    allow_shrink: bool = False,
+    partition_by: str | Sequence[str] = (),
+    allow_shrink: bool | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
+    quote: str | None = None,
+    header: Sequence[str] = (),
     decimal: str | None = None,
     date_format: str | None = None,
     skip: int | None = None,
     sheet: str | None = None,
     types: Mapping[str, str] | None = None,
+    nulls: str | Sequence[str] = (),
+    booleans: Mapping[str, str | Sequence[str]] | None = None,
     progress: bool = False,
 ) -> LoadResult:
-    """Replace the rows of a table in the configuration's source with those of a file, atomically.
+    """Replace the rows of a table in the configuration's source with those of some files, atomically.
 
-    The arguments are the flags of `gapless load`; `progress` draws its bar on a terminal. If this raises a
-    `GaplessError`, nothing has changed.
+    `file` is a path or a pattern, a list of them, or None for the table's `load.file`. The other arguments are the
+    flags of `gapless load`, and win over the table's settings; `progress` draws the bar on a terminal. If this raises
+    a `GaplessError`, no table has changed.
     """
-    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
-    kinds = {column: kind_named(name) for column, name in (types or {}).items()}
-    options = Options(encoding, delimiter, decimal, date_format, skip, sheet, kinds)
-    settings, path = read_config(config), Path(file)
-    if not table.strip() or not table.isprintable() or table.lower().startswith(("_gapless", "gapless.")):
-        raise ConfigError(f"{table!r} cannot be the name of a loaded table.", hint="Choose another.")
+    flags = {
+        "pk": pk,
+        "partition_by": partition_by,
+        "allow_shrink": allow_shrink,
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "quote": quote,
+        "header": header,
+        "decimal": decimal,
+        "date_format": date_format,
+        "skip": skip,
+        "sheet": sheet,
+        "types": types,
+        "nulls": nulls,
+        "booleans": booleans,
+    }
+    files = [file] if isinstance(file, str | os.PathLike) else file
+    patterns = None if files is None else [os.fspath(each) for each in files]
+    [result] = _run(config, {table: patterns}, flags, progress)
+    return result
 
+
+def load_all(*, config: _Path = "gapless.toml", progress: bool = False, **flags: Any) -> list[LoadResult]:
+    """Load every table that has a `load.file`, in one transaction.
+
+    It takes the keywords of `load`, which then hold for every table. If it raises a `GaplessError`, no table has
+    changed, and the message has a line for each problem.
+    """
+    if unknown := flags.keys() - (set(Load.__struct_fields__) - {"file", "expect_every"}):
+        raise TypeError(f"load_all() got an unexpected keyword argument {unknown.pop()!r}")
+    tables = [name for name, table in read_config(config).tables.items() if table.load and table.load.file]
+    if not tables:
+        raise ConfigError("No table has a file to load.", hint='Set `file = "…"` in [tables.NAME.load].')
+    return _run(config, dict.fromkeys(tables), flags, progress)
+
+
+@_in_a_child_if_open
+def _run(
+    config: _Path, patterns: Mapping[str, list[str] | None], flags: Mapping[str, Any], progress: bool
+) -> list[LoadResult]:
+    Options.of(Load(), flags)  # a bad flag is no table's problem
+    settings = read_config(config)
+    loads = [TableLoad(settings, name, given, flags) for name, given in patterns.items()]
     try:
-        with TemporaryFile() as spool, Bar(progress) as bar:
-            cells = Sheet(path.name, spool, lambda rows: bar.show("Reading", rows))
-            read_file(path, cells, options)
-            with open_database(settings.source) as database:
-                target = Target(database, table, 0)
-                key = [pk] if isinstance(pk, str) else pk
-                changes = _replace(target, cells, key, options, settings, bar, allow_shrink=allow_shrink)
-                served = [name for name in settings.tables if database.sql_name(name) == target.sql]
-    except OSError as error:
-        raise GaplessError(f"Cannot load {path.name}: {error}.") from None
-
-    warnings = (*cells.warnings, *_announce(settings, table, served))
-    return LoadResult(table=table, rows=cells.size, **changes._asdict(), warnings=warnings)
+        with open_database(settings.source) as database, Bar(progress) as bar:
+            _replace_all(database, loads, bar)
+    except GaplessError as error:
+        announce_refusal(settings, loads, error)
+        raise
+    return _results(settings, loads)
 
 
-def _replace(
-    target: Target, sheet: Sheet, pk: Sequence[str], options: Options, config: Config, bar: Bar, *, allow_shrink: bool
-) -> Changes:
-    bar.show("Judging types", sheet.size)
-    existing = target.existing
-    plan = Plan(sheet, target, existing, pk or _default_key(target.name, existing, config), options)
+def _replace_all(database: Database, loads: list[TableLoad], bar: Bar) -> None:
+    for number, each in enumerate(loads):
+        each.stage(database, number, bar)
+    staged = [each for each in loads if not each.problems]
+    tables: dict[str, str] = {}
+    for each in staged:
+        if (other := tables.setdefault(each.target.sql, each.name)) != each.name:
+            raise ConfigError(f"{other!r} and {each.name!r} are one table, and both have a `load.file`.", "Keep one.")
 
-    try:
-        target.create_stage(plan.table)
-        target.fill_stage(_counted(plan.batches(), sheet.size, bar))
-        target.finish_stage()
-    except RejectedError as rejected:
-        raise GaplessError(f"{sheet.place(rejected.position, rejected.column)}: {rejected.reason}.") from None
-    sheet.warnings += plan.assumptions()
-    if repeated := target.repeated_key():
-        first, again, values = repeated
-        key = ", ".join(f"{name} = {shown(value)}" for name, value in zip(plan.table.key, values, strict=True))
-        raise GaplessError(
-            f"{sheet.place(again)}: the key {key} is also on {sheet.unit} {first}.",
-            hint="Remove one of the rows, or name more columns with --pk.",
-        )
+    bar.show("Writing", sum(each.rows for each in staged))
+    if staged == loads:  # or else nothing will be written, and we look only for more problems to report
+        database.lock([each.target.lock for each in loads])
+    for each in staged:
+        each.compare()
+    _refuse_if_any_has_problems(loads)
 
-    bar.show("Writing", sheet.size)
-    target.database.lock([target.lock])
-    target.check_unaltered()
-    held = target.held()
-    if target.shrinkage(held, sheet.size) and not allow_shrink:
-        raise GaplessError(
-            f"{sheet.name} would take {target.name!r} from {held:,} rows to {sheet.size:,}, as a cut-off export would.",
-            hint="If over half of the rows are really gone, pass --allow-shrink.",
-        )
-    target.reshape()
-    [changes] = target.database.apply([target.write(held)])
-    target.check_count(sheet.size)
-    return changes
+    for each in loads:
+        each.target.reshape()
+    writes = [each.target.write(each.held) for each in loads]
+    for each, changes in zip(loads, database.apply(writes), strict=True):
+        each.verify(changes, tables)
+    _refuse_if_any_has_problems(loads)
 
 
-def _default_key(name: str, existing: Table | None, config: Config) -> Sequence[str]:
-    settings = config.tables.get(name)
-    key = (existing and existing.key) or (settings and settings.pk) or ()
-    if not key and not existing and settings and (settings.watermark or settings.position):
-        raise ConfigError(
-            f"Table {name!r} has a row feed, which could not tell its rows apart without a key.",
-            hint="Name its unique columns with --pk.",
-        )
-    return key
+def _refuse_if_any_has_problems(loads: list[TableLoad]) -> None:
+    if problems := [problem for each in loads for problem in each.problems]:
+        raise problems[0] if len(problems) == 1 else RefusedError(problems)
 
 
-def _counted(batches: Iterator[Batch], total: int, bar: Bar) -> Iterator[Batch]:
-    done = 0
-    for batch in batches:
-        yield batch
-        done += len(batch[0])
-        bar.show("Checking", done, total)
-
-
-def _announce(config: Config, table: str, served: list[str]) -> Iterator[str]:
-    """Tell the store of a load that has committed. Whatever goes wrong now is only a warning."""
-    if not served:
-        yield f"Table {table!r} is not in the configuration, so it will not be served. Add it under [tables]."
-    for name in served:
-        try:
-            note_load(config, name)
-        except (GaplessError, OSError) as error:
-            yield f"The rows are loaded, but the store was not told, so last_sync_at may lag: {error}"
+def _results(config: Config, loads: list[TableLoad]) -> list[LoadResult]:
+    announce_success(config, loads)
+    return [
+        LoadResult(table=each.name, rows=each.rows, **each.changes._asdict(), warnings=tuple(each.warnings))
+        for each in loads
+    ]

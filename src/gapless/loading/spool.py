@@ -1,106 +1,246 @@
-"""A file's cells as text, kept on disk so that they can be read many times in bounded memory."""
+"""The cells of a table's files, kept on disk so that they can be read many times in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import filterfalse, islice
-from typing import IO, Any
+from tempfile import TemporaryFile
+from typing import Any, Literal
 
 from msgspec import msgpack
 
 from gapless.errors import GaplessError
-from gapless.loading.kinds import Kind
+from gapless.loading.kinds import Kind, fold
+from gapless.loading.parsing import SIGN_OF_DECIMAL_COMMAS
+from gapless.loading.warnings import Warnings, named
 
 MAX_COLUMNS = 1000
 _BATCH_ROWS = 500  # few enough that a batch stays in the processor's cache from one step to the next
 _BATCH_BYTES = 4_000_000
 _REMEMBERED = 50_000
 
-Row = tuple[int, Sequence[str | None]]  # where it is in the file, and its cells
-_Extent = tuple[int, int]
+# Text is as someone wrote it. Bytes are a fraction that the file stores as a number, such as b"1.125": its point is
+# a decimal point, however the text around it is written.
+Cell = str | bytes | None
+Row = tuple[int, Sequence[Cell]]  # where it is in the file, and its cells
+# What a format says of its values. A grid says nothing, JSON tells 12 from "12", and Parquet's columns have types.
+Family = Literal["grid", "JSON", "Parquet"]
 
 
 @dataclass
 class Field:
-    """One column of the file."""
+    """One column of the files."""
 
     name: str
-    kind: Kind | None = None  # if the file itself says
-    mixed: bool = False  # the file gives some of its values as strings, and some not
+    kinds: set[Kind] = field(default_factory=set)  # of its values, if the format says
     has_commas: bool = False
-    extents: dict[int, _Extent] = field(default_factory=dict, repr=False)  # by batch; a JSON field can appear late
+    may_have_points: bool = False
 
 
-class Sheet:
-    """Cells are stored in batches of rows, column by column, so that one column can be judged without the rest."""
+class File:
+    """What a reader fills. Cells are stored in batches, column by column, so one column can be judged alone."""
 
-    def __init__(self, name: str, spool: IO[bytes], on_rows: Callable[[int], None]) -> None:
+    def __init__(self, sheet: "Sheet", name: str) -> None:
         self.name = name
         self.fields: list[Field] = []
         self.size = 0
-        self.warnings: list[str] = []
-        self.unit = "line"  # what the file's positions count
-        self.typed = False  # whether the format tells 12 from "12"
+        self.unit = "line"  # what its rows are counted in
+        self.family: Family = "grid"
         self.delimiter: str | None = None
-        self.decimal_commas_likely = False
-        self._spool = spool
-        self._on_rows = on_rows
-        self._batches: list[_Extent] = []
+        self.has_number_cells = False  # whether any may be bytes
+        self.known_names = sheet.known_names
+        # A row's position is its line plus the start, so that no two rows of a table's files have the same.
+        self.start: int = sheet.files[-1].end if sheet.files else 0
+        self.end: int = self.start
+        self._sheet = sheet
+        self._numbers: dict[str, int] = {}  # of its fields, by folded name
+        self._batches: list[array[int]] = []  # where in the spool its positions begin, then each column, then its end
 
-    def add_field(self, name: str, kind: Kind | None = None) -> None:
+    def add_field(self, name: str, kinds: Iterable[Kind] = ()) -> None:
+        if not name or "\0" in name:
+            raise GaplessError(f"{self.name}: {name!r} cannot be the name of a column.")
+        if fold(name) in self._numbers:
+            first = self.fields[self._numbers[fold(name)]]
+            raise GaplessError(
+                f"{self.name} has two columns that count as one name: {first.name!r} and {name!r}.",
+                hint="Rename one. If the header is further down, pass --skip; if there is none, --header.",
+            )
         if len(self.fields) == MAX_COLUMNS:
-            raise GaplessError(f"{self.name} has more than {MAX_COLUMNS:,} columns, which is the limit.")
-        self.fields.append(Field(name, kind))
+            raise _too_wide(self.name)
+        self._numbers[fold(name)] = len(self.fields)
+        self.fields.append(Field(name, set(kinds)))
 
-    def fill(self, rows: Iterable[Row]) -> None:
-        """Store rows. Those of JSON may grow longer, as fields are added on the way."""
-        rows, wanted = iter(rows), 1
-        while batch := list(islice(rows, wanted)):
-            start, width = self._spool.tell(), len(self.fields)
-            lines, cells = zip(*batch, strict=True)
-            if min(map(len, cells)) < width:
-                cells = tuple([*row, *[None] * (width - len(row))] for row in cells)
-            for each, column in zip(self.fields, zip(*cells, strict=True), strict=True):
-                each.extents[len(self._batches)] = self._write(column)
-                each.has_commas = each.has_commas or "," in "".join(filter(None, column))
-            self._batches.append(self._write(lines))
-            self.size += len(batch)
-            self._on_rows(self.size)
-            fitting = _BATCH_BYTES * len(batch) // (self._spool.tell() - start)
-            wanted = max(1, min(4 * wanted, fitting, _BATCH_ROWS))
+    def has(self, name: str) -> bool:
+        return fold(name) in self._numbers
 
-    def batches(self, fields: Sequence[Field]) -> Iterator[tuple[list[int], list[list[str | None]]]]:
-        """Each batch's lines, and the cells of these fields."""
-        for number, extent in enumerate(self._batches):
-            lines = self._read(extent)
-            yield lines, [self._read(f.extents[number]) if number in f.extents else [None] * len(lines) for f in fields]
-
-    def values(self, of: Field) -> Iterator[str]:
-        """A field's values in the order of the file, without nulls and without most repeats."""
-        seen: set[str | None] = {None}
-        for extent in of.extents.values():
-            fresh = dict.fromkeys(filterfalse(seen.__contains__, self._read(extent)))
-            yield from fresh
-            if len(seen) < _REMEMBERED and extent[1] < _BATCH_BYTES // 10:
-                seen.update(fresh)
-
-    def find(self, of: Field, text: str | None) -> str:
-        """Where a value first appears, for a message."""
-        line = next(lines[cells.index(text)] for lines, (cells,) in self.batches([of]) if text in cells)
-        return self.place(line, of.name)
+    def warn(self, kind: str, message: str) -> None:
+        self._sheet.warnings.add(kind, message, "file", self.name)
 
     def place(self, line: int, column: str | None = None) -> str:
         return f"{self.name}, {self.unit} {line}" + (f", column {column!r}" if column else "")
 
-    def _write(self, cells: Sequence[object]) -> _Extent:
-        return self._spool.tell(), self._spool.write(msgpack.encode(cells))
+    def fill(self, rows: Iterable[Row]) -> None:
+        """Store rows. Those of JSON may grow longer, as fields are added on the way."""
+        rows, wanted, spool = iter(rows), 1, self._sheet.spool
+        while batch := list(islice(rows, wanted)):
+            lines, cells = zip(*batch, strict=True)
+            if min(map(len, cells)) < len(self.fields):
+                cells = tuple([*row, *[None] * (len(self.fields) - len(row))] for row in cells)
+            offsets = array("Q", [spool.tell()])
+            positions = [self.start + line for line in lines] if self.start else lines
+            for encoded in (msgpack.encode(positions), *map(self._encode, self.fields, zip(*cells, strict=True))):
+                offsets.append(offsets[-1] + spool.write(encoded))
+            self._batches.append(offsets)
+            self.size, self.end = self.size + len(batch), positions[-1]
+            self._sheet.on_rows(self._sheet.size + self.size)
+            fitting = _BATCH_BYTES * len(batch) // (offsets[-1] - offsets[0])
+            wanted = max(1, min(4 * wanted, fitting, _BATCH_ROWS))
 
-    def _read(self, extent: _Extent) -> list[Any]:
-        self._spool.seek(extent[0])
-        cells: list[Any] = msgpack.decode(self._spool.read(extent[1]))
+    def batches(self, fields: Sequence[Field]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+        """Each batch's positions, and the cells of these fields."""
+        numbers = [self._numbers.get(fold(each.name)) for each in fields]
+        for offsets in self._batches:
+            positions = self._read(offsets, 0)
+            yield positions, [self._column(offsets, number) or [None] * len(positions) for number in numbers]
+
+    def column(self, of: Field) -> Iterator[list[Cell]]:
+        """A field's cells, a batch at a time."""
+        number = self._numbers.get(fold(of.name))
+        return (self._column(offsets, number) for offsets in self._batches)
+
+    def forget_cells(self) -> None:
+        self._batches.clear()
+
+    def _encode(self, of: Field, cells: Sequence[Cell]) -> bytes:
+        if (nulls := self._sheet.nulls) and not nulls.isdisjoint(cells):
+            cells = [None if cell in nulls else cell for cell in cells]
+        encoded = msgpack.encode(cells)
+        of.may_have_points = of.may_have_points or b"." in encoded
+        if not of.has_commas and b"," in encoded:
+            of.has_commas = any("," in cell for cell in cells if isinstance(cell, str))
+        return encoded
+
+    def _column(self, offsets: Sequence[int], number: int | None) -> list[Cell]:
+        """Empty if the batch came before the field first appeared."""
+        return self._read(offsets, number + 1) if number is not None and number + 2 < len(offsets) else []
+
+    def _read(self, offsets: Sequence[int], part: int) -> list[Any]:
+        self._sheet.spool.seek(offsets[part])
+        cells: list[Any] = msgpack.decode(self._sheet.spool.read(offsets[part + 1] - offsets[part]))
         return cells
+
+
+class Sheet:
+    """The files of one table, as one. Their columns match by name."""
+
+    def __init__(self, known_names: Iterable[str], nulls: Collection[str], on_rows: Callable[[int], None]) -> None:
+        """`known_names` are those of the table's columns, which help to find the header."""
+        self.files: list[File] = []
+        self.fields: dict[str, Field] = {}  # by folded name
+        self.size = 0
+        self.has_number_cells = False
+        self.warnings = Warnings()
+        self.known_names = set(map(fold, known_names))
+        self.nulls = {*nulls, *(text.encode() for text in nulls)}
+        self.on_rows = on_rows
+        self.spool = TemporaryFile()  # noqa: SIM115
+
+    @property
+    def name(self) -> str:
+        first, *others = self.files
+        return f"{first.name} (and {len(others)} more)" if others else first.name
+
+    @property
+    def family(self) -> Family:
+        return self.files[0].family
+
+    def add(self, file: File) -> None:
+        """Take in a file that has been read to its end."""
+        if self.files and file.family != self.family:
+            raise GaplessError(
+                f"{file.name} and {self.files[0].name} are in formats that cannot be loaded as one.",
+                hint="Give a table files of one format.",
+            )
+        if len(self.fields.keys() | {fold(each.name) for each in file.fields}) > MAX_COLUMNS:
+            raise _too_wide(file.name)
+        for each in file.fields:
+            merged = self.fields.setdefault(fold(each.name), Field(each.name))
+            merged.kinds |= each.kinds
+            merged.has_commas |= each.has_commas
+            merged.may_have_points |= each.may_have_points
+        self.files.append(file)
+        self.size += file.size
+        self.has_number_cells |= file.has_number_cells
+
+    def check_has_all_columns(self, file: File) -> None:
+        """JSON may leave out a field that is null, but a header that lacks a column is a mistake."""
+        lacking = [each.name for each in self.fields.values() if not file.has(each.name)]
+        if lacking and self.family != "JSON":
+            other = next(other for other in self.files if other.has(lacking[0]))
+            raise GaplessError(
+                f"{file.name} lacks {named('column', lacking)}, unlike {other.name}.",
+                hint="Files that are loaded as one need the same columns, in any order.",
+            )
+
+    def values(self, of: Field) -> Iterator[Any]:
+        """A field's cells in the order of the files, without nulls and without most repeats."""
+        seen: set[Cell] = {None}
+        room = 10 * _BATCH_BYTES
+        for file in self.files:
+            for cells in file.column(of):
+                fresh: dict[Any, None] = dict.fromkeys(filterfalse(seen.__contains__, cells))
+                yield from fresh
+                if len(seen) < _REMEMBERED and (room := room - sum(map(len, fresh))) > 0:
+                    seen.update(fresh)
+
+    @cached_property
+    def decimal_commas_likely(self) -> bool:
+        """Spreadsheets part cells with semicolons where the comma is the decimal mark. Other cells may show it too."""
+        return any(file.delimiter == ";" for file in self.files) or any(
+            SIGN_OF_DECIMAL_COMMAS.search("\n".join([cell for cell in cells if isinstance(cell, str)]))
+            for file in self.files
+            for each in file.fields
+            if each.has_commas or each.may_have_points
+            for cells in file.column(each)
+        )
+
+    def find(self, of: Field, cell: Cell, within: File | None = None) -> str:
+        """Where a value first appears, for a message. Text also finds the number that is written so."""
+        forms = [cell, cell.replace(",", ".").encode()] if isinstance(cell, str) else [cell]
+        position = next(
+            positions[cells.index(form)]
+            for form in forms
+            for file in ([within] if within else self.files)
+            for positions, (cells,) in file.batches([of])
+            if form in cells
+        )
+        return self.place(position, of.name)
+
+    def file_at(self, position: int) -> File:
+        return self.files[bisect_left(self.files, position, key=lambda file: file.end)]
+
+    def place(self, position: int, column: str | None = None) -> str:
+        file = self.file_at(position)
+        return file.place(position - file.start, column)
+
+    def close(self) -> None:
+        """The cells go. What a message needs to name a place stays."""
+        self.spool.close()
+        for file in self.files:
+            file.forget_cells()
+
+
+def text_of(cell: str | bytes, decimal: str = ".") -> str:
+    return cell if isinstance(cell, str) else cell.decode().replace(".", decimal)
 
 
 def shown(value: object) -> str:
     """A cell as a message quotes it."""
-    text = str(value)
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def _too_wide(name: str) -> GaplessError:
+    return GaplessError(f"{name} has more than {MAX_COLUMNS:,} columns, which is the limit.")

@@ -1,6 +1,10 @@
 """Converts a cell to a column's type, and refuses it if anything would be lost."""
 
+import math
+import re
+import shlex
 import sys
+from array import array
 from base64 import b64decode
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time
@@ -8,11 +12,15 @@ from decimal import Decimal
 
 import msgspec
 
+from gapless.loading.amounts import split_amount
 from gapless.loading.kinds import INT64, Column, Kind
-from gapless.loading.parsing import CodeError, Spelling
+from gapless.loading.parsing import CODE, AmountError, CodeError, Spelling
+from gapless.loading.spool import Cell, text_of
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_NUMERAL = re.compile(r"[+-]?[0-9]++(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?")
 _EXPECTED = {
+    Kind.TEXT: "text that this column can keep",
     Kind.BOOLEAN: "true or false",
     Kind.INTEGER: "a whole number",
     Kind.DECIMAL: "a number",
@@ -28,47 +36,66 @@ _EXPECTED = {
 class MisfitError(Exception):
     """A cell that its column cannot hold. `reason` completes a sentence that starts with the cell."""
 
-    def __init__(self, text: str, reason: str) -> None:
-        self.text = text
-        self.reason = reason
+    def __init__(self, cell: Cell, reason: str, hint: str | None = None) -> None:
+        self.cell, self.reason, self.hint = cell, reason, hint
 
 
 class _LossError(Exception):
-    """The value is of the right family, but would not survive."""
+    """The value is of the right family, but would not survive. Its arguments are the reason, and perhaps a hint."""
 
 
-class Converter(dict[str | None, object]):
+class Converter(dict[Cell, object]):
     """Maps a column's cells to what the drivers take. Exports repeat their values, so it remembers them."""
 
-    def __init__(self, column: Column, kind: Kind, spelling: Spelling) -> None:
-        self.assumptions: set[str] = set()
+    def __init__(self, column: Column, kind: Kind, spelling: Spelling, *, rounds: bool) -> None:
+        self.nulled: set[str] = set()  # words such as NA that it took for null
+        self.assumed_utc = False
         self._column = column
         self._kind = kind
         self._spelling = spelling
+        self._rounds = rounds
+        self._currency: str | None = None
+        self._booleans = _BOOLEANS | dict.fromkeys(spelling.true, True) | dict.fromkeys(spelling.false, False)
         self._convert: Callable[[str], object] = getattr(self, f"_{kind}")
 
-    def __missing__(self, text: str | None) -> object:
+    def __missing__(self, cell: Cell) -> object:
         value = None
+        text = text_of(cell, self._spelling.decimal) if isinstance(cell, bytes) else cell
         if text is not None and not self._spelling.is_missing(text):
             try:
                 value = self._convert(text)
-            except CodeError:
-                reason = f"would lose a zero, a sign or a letter as a number (--type COL={self._kind} allows that)"
-                raise MisfitError(text, reason) from None
+            except (CodeError, AmountError) as error:
+                reason = "would lose a zero, a sign or a letter as a number"
+                if isinstance(error, AmountError):
+                    reason = "has a currency or an accountant's sign"
+                flag = shlex.quote(f"{self._column.name}={Kind.DECIMAL if self._kind == Kind.FLOAT else self._kind}")
+                raise MisfitError(cell, reason, f"To read it as a number, pass --type {flag}.") from None
             except _LossError as loss:
-                raise MisfitError(text, str(loss)) from None
+                raise MisfitError(cell, *loss.args) from None
             except (ValueError, KeyError, OverflowError, RecursionError, msgspec.DecodeError):
-                raise MisfitError(text, f"is not {_EXPECTED[self._kind]}") from None
+                raise MisfitError(cell, f"is not {_EXPECTED[self._kind]}") from None
         elif text:
-            self.assumptions.add(f"{text!r} is read as null")
-        self[text] = value
+            self.nulled.add(text)
+        self[cell] = value
         return value
 
     def _boolean(self, text: str) -> bool:
-        return _BOOLEANS[text.lower()]
+        return self._booleans[text.lower()]
+
+    def _number(self, text: str) -> int | Decimal:
+        number = self._spelling.number(text)
+        may_have_currency = self._spelling.is_number and not (text[0].isdigit() and text[-1].isdigit())
+        if may_have_currency and (amount := split_amount(text)) and amount.currency:
+            self._currency = self._currency or amount.currency
+            if amount.currency != self._currency:
+                raise _LossError(
+                    f"is in another currency than the column's earlier cells, which are in {self._currency}",
+                    "Export the currency as a column of its own, or load this one as text.",
+                )
+        return number
 
     def _integer(self, text: str) -> int:
-        number = self._spelling.number(text)
+        number = self._number(text)
         if (whole := int(number)) != number:
             raise ValueError
         if whole not in INT64:
@@ -76,16 +103,19 @@ class Converter(dict[str | None, object]):
         return whole
 
     def _decimal(self, text: str) -> str:
-        digits = format(Decimal(self._spelling.number(text)), "f")
+        digits = format(Decimal(self._number(text)), "f")
         if self._column.places is not None and len(digits.partition(".")[2].rstrip("0")) > self._column.places:
             raise _LossError(f"would be rounded to {self._column.places} decimal places")
         return digits
 
     def _float(self, text: str) -> float:
-        number = self._spelling.number(text)
-        if not self._spelling.trusted and not fits_float(text, self._spelling):
-            raise _LossError("has more digits than a float keeps (--type COL=float rounds it)")
-        return float(number)
+        number = float(self._number(text))
+        if self._rounds:
+            return number
+        if not fits_float(text, self._spelling) or (self._column.is_single and not _fits_single(number)):
+            flag = shlex.quote(f"{self._column.name}=float")
+            raise _LossError("has more digits than the column's floats keep", f"To round it, pass --type {flag}.")
+        return number
 
     def _date(self, text: str) -> str:
         moment = self._moment(text)
@@ -104,22 +134,40 @@ class Converter(dict[str | None, object]):
         if moment.tzinfo:
             moment = moment.astimezone(UTC)
         else:
-            self.assumptions.add("times with no offset are read as UTC")
+            self.assumed_utc = True
         return moment.isoformat().removesuffix("+00:00") + "Z"
 
     def _json(self, text: str) -> str:
         msgspec.json.decode(text, type=msgspec.Raw)
-        return text
+        return self._text(text)
 
     def _bytes(self, text: str) -> bytes:
         return b64decode(text, validate=True)
 
     def _text(self, text: str) -> str:
+        if self._column.makes_numbers and _NUMERAL.fullmatch(text):
+            is_whole = text.removeprefix("-").isdigit() and len(text) < 21 and int(text) in INT64
+            if CODE.fullmatch(text) or not (is_whole or fits_float(text, Spelling(is_number=True))):
+                raise _LossError(
+                    f"would lose a digit or a sign, since a {self._column.declared} column makes it a number",
+                    "Give the column the type TEXT.",
+                )
         return text
 
     def _moment(self, text: str) -> datetime:
         moment: date = self._spelling.moment(text)
-        return moment if isinstance(moment, datetime) else datetime.combine(moment, time())
+        if not isinstance(moment, datetime):
+            return datetime.combine(moment, time())
+        if self._column.places is not None and moment.microsecond % 10 ** (6 - self._column.places):
+            raise _LossError(f"would be rounded to {self._column.places} decimal places of a second")
+        return moment
+
+
+def _fits_single(number: float) -> bool:
+    """Whether a float of 32 bits gives back as many digits as the number has."""
+    [single] = array("f", [number])
+    digits = len(Decimal(repr(number)).normalize().as_tuple().digits)
+    return not math.isfinite(number) or float(f"{single:.{digits}g}") == number
 
 
 def fits_float(text: str, spelling: Spelling) -> bool:

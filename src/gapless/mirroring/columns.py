@@ -1,9 +1,10 @@
 """A mirrored table's columns, in terms that no engine owns."""
 
 from collections.abc import Iterable, Mapping
-from itertools import count
 
 from msgspec import Struct
+
+from gapless.db import free_name
 
 TEMPORAL = ("date", "time", "timestamp", "timestamptz")
 _DECLARABLE = {"integer", "float", "decimal", "boolean", "text", "bytes", "json", *TEMPORAL}
@@ -49,10 +50,7 @@ def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:
     taken = {name.lower() for name in (STEP, STATE, *naming.reserved, *(column.name for column in shape.columns))}
     for field in fields:
         if field not in columns:
-            stem = field.replace("\0", "_").encode() or b"_"
-            suffixes = (f"_{number}" if number > 1 else "" for number in count(1))
-            names = (stem[: naming.max_bytes - len(end)].decode(errors="ignore") + end for end in suffixes)
-            columns[field] = CopyColumn(field, next(name for name in names if name.lower() not in taken))
+            columns[field] = CopyColumn(field, free_name(field, taken, naming.max_bytes))
             taken.add(columns[field].name.lower())
     return Shape(tuple(columns.values()), shape.key)
 

@@ -6,9 +6,8 @@ store holds, doing anything twice is harmless.
 
 import logging
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import suppress
 
-from gapless.config import Config
 from gapless.config.members import followed
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer import schedule
@@ -93,6 +92,12 @@ class Sequencer:
         after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, forced=schedule.REQUESTED))
         return after.rows, after.changes - before.changes
 
+    def note_load(self, table: str) -> None:
+        """A load has committed. That moves `last_sync_at` even if no row changed."""
+        if self.site.config.tables[table].poll:
+            self.rescan(table)
+        self.site.store.syncs.record(table, [EVERYONE])
+
     def start(self) -> None:
         self.scheduler.start()
 
@@ -114,11 +119,3 @@ class Sequencer:
     def close(self) -> None:
         self.scheduler.stop()
         self.site.close()
-
-
-def note_load(config: Config, table: str) -> None:
-    """A load has committed. That moves `last_sync_at` even if no row changed."""
-    with closing(Sequencer(Site(config), serving=False)) as sequencer:
-        if config.tables[table].poll:
-            sequencer.rescan(table)
-        sequencer.site.store.syncs.record(table, [EVERYONE])

@@ -16,6 +16,7 @@ from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
 from gapless.status.lag import Lags
+from gapless.status.loads import add_loads, overdue_loads, refused_loads
 from gapless.status.report import CheckpointStatus, KeyStatus, Report, Rescan, TableStatus, WebhookStatus
 from gapless.status.terminal import span
 from gapless.store.model import ApiKey, State, Usage, Webhook
@@ -46,6 +47,7 @@ def collect(site: Site) -> Report:
             table = TableStatus(name=name, state="fault", fault=str(error))
         tables.append(table)
 
+    add_loads(store, tables)
     now, usage = store.now(), store.keys.usage([key.id for key in lags.keys])
     outbox = Outbox(store)
     keys = [_key(key, usage.get(key.id), lags.by_key[key.id], outbox, now) for key in lags.keys]
@@ -56,11 +58,12 @@ def collect(site: Site) -> Report:
         problems.append(f"{error} Until then, each table is served as it last was.")
     problems += [_about(table) for table in tables if table.state in ("fault", "stalled") and table.fault != outage]
     problems += find_lookalikes(site.config, site.source) if not outage else []
+    problems += overdue_loads(site.config, tables, now)
     return Report(
         ok=not problems,
         time=to_datetime(now),
         problems=problems,
-        warnings=[*_table_warnings(tables, now), *_key_warnings(keys, now)],
+        warnings=[*refused_loads(tables, now), *_table_warnings(tables, now), *_key_warnings(keys, now)],
         source_reachable=not outage,
         store_bytes=store.size(),
         tables=tables,

@@ -28,6 +28,10 @@ _OF_TABLE = (
     ("last_change", "table_last_change_timestamp_seconds", "When a change was last published."),
     ("last_pass", "table_last_pass_timestamp_seconds", "When it was last passed, or found idle."),
 )
+_OF_LOAD = (
+    ("last_load", "table_last_load_timestamp_seconds", "When a load of files last succeeded."),
+    ("last_refusal", "table_last_load_refusal_timestamp_seconds", "When a load of files was last refused."),
+)
 _OF_KEY = (
     ("last_request", "key_last_request_timestamp_seconds", "When the key was last used."),
     ("rate_used", "key_rate_used", "Requests in the key's present hour."),
@@ -58,7 +62,7 @@ def render(report: Report, counts: Counter[Series]) -> bytes:
 def _of_report(report: Report) -> Iterator[Metric]:
     keys = [key for key in report.keys if key.state == "active"]
     yield from _gauges(_OF_REPORT, [], [([], report)])
-    yield from _gauges(_OF_TABLE, ["table"], [([table.name], table) for table in report.tables])
+    yield from _gauges(_OF_TABLE + _OF_LOAD, ["table"], [([table.name], table) for table in report.tables])
     yield from _gauges(_OF_KEY, ["key"], [([key.name], key) for key in keys])
     yield from _gauges(_OF_WEBHOOK, ["key"], [([key.name], key.webhook) for key in keys if key.webhook])
     yield from _gauges(_OF_CHECKPOINT, ["key", "table"], [([k.name, c.table], c) for k in keys for c in k.checkpoints])

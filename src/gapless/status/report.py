@@ -24,6 +24,9 @@ class TableStatus(Struct, kw_only=True):
     awaits_rescan: str | None = None  # why it needs one that has not ended
     backlog: int | None = None  # None for a polled table, and for one that cannot be read
     fault: str | None = None  # with the remedy
+    last_load: datetime | None = None  # of files, by `gapless load`
+    last_refusal: datetime | None = None
+    refusal: str | None = None  # where and why, with no cell of the file
 
 
 class CheckpointStatus(Struct, kw_only=True):

@@ -6,6 +6,7 @@ from gapless.access.key_settings import owner_pairs
 from gapless.status.report import KeyStatus, Report, Rescan
 
 TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG", "LAST RESCAN")
+LOAD_HEADER = ("LOADED TABLE", "LAST LOAD", "LAST REFUSAL")
 KEY_HEADER = ("KEY", "STATE", "OWNERS", "LAST REQUEST", "LAG", "CHECKPOINT EXPIRES", "RATE USED", "WEBHOOK")
 
 
@@ -33,6 +34,11 @@ def table_rows(report: Report) -> list[tuple[str, ...]]:
 
 def _rescan(rescan: Rescan, report: Report) -> str:
     return _ago(rescan.began, report) + (f", because {rescan.reason}" if rescan.reason else "")
+
+
+def load_rows(report: Report) -> list[tuple[str, ...]]:
+    loaded = [table for table in report.tables if table.last_load or table.last_refusal]
+    return [(table.name, _ago(table.last_load, report), _ago(table.last_refusal, report)) for table in loaded]
 
 
 def key_rows(report: Report) -> list[tuple[str, ...]]:

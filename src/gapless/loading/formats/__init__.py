@@ -1,16 +1,16 @@
-"""One reader for each format. A reader fills a sheet, and knows nothing of the table."""
+"""One reader for each format. A reader fills a `File` with cells, and judges no types."""
 
 import zlib
 from gzip import BadGzipFile
 from pathlib import Path
 
-from gapless.errors import ConfigError, GaplessError
+from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.loading.formats.delimited import read_delimited
 from gapless.loading.formats.parquet import read_parquet
 from gapless.loading.formats.records import read_json, read_json_lines
 from gapless.loading.formats.workbook import read_workbook
 from gapless.loading.options import Options
-from gapless.loading.spool import Sheet
+from gapless.loading.spool import File
 
 _READERS = {
     ".json": read_json,
@@ -23,16 +23,23 @@ _READERS = {
 _UNREAD = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst", ".xml", ".pdf", ".db", ".sqlite"}
 
 
-def read_file(path: Path, sheet: Sheet, options: Options) -> None:
+def read_file(path: Path, file: File, options: Options) -> None:
     """The name's ending gives the format. Exports are called .txt, .dat and much else, so CSV is the default."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if not path.exists() or path.is_dir():
-        raise ConfigError(f"There is no file at {str(path)!r}.")
     if suffix in _UNREAD:
         raise ConfigError(
-            f"Cannot load a {suffix} file.", hint="Save or unpack it as CSV, JSON, JSON Lines, Parquet or xlsx."
+            f"Cannot load {file.name}, a {suffix} file.",
+            hint="Save or unpack it as CSV, JSON, JSON Lines, Parquet or xlsx.",
         )
+    before = _version(path)
     try:
-        _READERS.get(suffix, read_delimited)(path, sheet, options)
+        _READERS.get(suffix, read_delimited)(path, file, options)
     except (EOFError, BadGzipFile, zlib.error):
-        raise GaplessError(f"{sheet.name} is cut short, or is not gzip data.", hint="Export it again.") from None
+        raise GaplessError(f"{file.name} is cut short, or is not gzip data.", hint="Export it again.") from None
+    if _version(path) != before:
+        raise TryAgainError(f"{file.name} changed while it was read.", hint="Load it when its export has finished.")
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    """None for a pipe."""
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None

@@ -11,49 +11,70 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from gapless.errors import GaplessError
 from gapless.loading.formats.grid import read_grid
+from gapless.loading.formats.header import sort_of
 from gapless.loading.formats.opening import MAX_TEXT, lines_of
-from gapless.loading.options import Options
-from gapless.loading.spool import Row, Sheet
+from gapless.loading.kinds import fold
+from gapless.loading.options import NO_DELIMITER, Options
+from gapless.loading.spool import File, Row
 
 _DELIMITERS = "\t;,|"  # on a tie, the earlier wins
 _SAMPLE_LINES = 200
-_DECIMAL_COMMA = re.compile(r"-?[0-9][0-9. ]*,[0-9]{1,2}")
 
 
-def read_delimited(path: Path, sheet: Sheet, options: Options) -> None:
+def read_delimited(path: Path, file: File, options: Options) -> None:
     options.refuse("a CSV file", "sheet")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
-    lines = islice(lines_of(path, sheet, options), options.skip, None)
+    lines = islice(lines_of(path, file, options), options.skip, None)
     sample = list(islice(lines, _SAMPLE_LINES))
-    delimiter = sheet.delimiter = options.delimiter or max(_DELIMITERS, key=lambda each: _fit(sample, each))
-    # Spreadsheets separate with semicolons where the comma is taken as the decimal mark.
-    sheet.decimal_commas_likely = delimiter == ";" or any(
-        _DECIMAL_COMMA.fullmatch(cell) for row in _split(sample, delimiter) for cell in row
+    file.delimiter = options.delimiter or _find_delimiter(sample, file, options)
+    # A program that quotes even the header means its quotes.
+    trusts_quotes = options.quote is not None or any(line.startswith('"') for line in sample[:1])
+    read_grid(_rows(chain(sample, lines), file, file.delimiter, options, trusts_quotes=trusts_quotes), file, options)
+
+
+def _reader(lines: Iterable[str], delimiter: str, options: Options) -> Any:
+    quote = None if options.quote == "none" else options.quote or '"'
+    return csv.reader(
+        lines,
+        delimiter=delimiter,
+        quotechar=quote,
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+        skipinitialspace=" " not in (delimiter, quote),
+        strict=True,
     )
-    read_grid(_rows(chain(sample, lines), delimiter, options.skip or 0, sheet), sheet, options)
 
 
-def _split(sample: list[str], delimiter: str) -> Iterator[list[str]]:
-    with suppress(csv.Error):  # a wrong delimiter, or a fault that the real reading will report
-        yield from csv.reader(sample, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _find_delimiter(sample: list[str], file: File, options: Options) -> str:
+    def fit(delimiter: str) -> tuple[int, int]:
+        """How many rows of the sample it splits alike, and into how many cells."""
+        widths: Counter[int] = Counter()
+        with suppress(csv.Error):  # a wrong delimiter, or a fault that the real reading will report
+            for row in _reader(sample, delimiter, options):
+                widths[len(row)] += 1
+        if options.header and widths[len(options.header)]:
+            return _SAMPLE_LINES + widths[len(options.header)], len(options.header)
+        split = ((rows, width) for width, rows in widths.items() if width > 1)
+        return max(split, default=(0, int(delimiter == ",")))
+
+    if not options.header and len(file.known_names) == 1 and sample and fold(sample[0]) in file.known_names:
+        return NO_DELIMITER
+    return max((each for each in _DELIMITERS if each != options.quote), key=fit)
 
 
-def _fit(sample: list[str], delimiter: str) -> tuple[int, int]:
-    """How well a delimiter explains the sample: how many rows it splits alike, and into how many cells."""
-    widths = Counter(len(row) for row in _split(sample, delimiter) if len(row) > 1)
-    return max(((rows, width) for width, rows in widths.items()), default=(0, int(delimiter == ",")))
-
-
-def _rows(lines: Iterable[str], delimiter: str, skipped: int, sheet: Sheet) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
-    line = skipped + 1
+def _rows(lines: Iterable[str], file: File, delimiter: str, options: Options, *, trusts_quotes: bool) -> Iterator[Row]:
+    reader = _reader(lines, delimiter, options)
+    line = first = (options.skip or 0) + 1
     try:
         for row in reader:
+            following = first + reader.line_num
+            if following > line + 1 and not trusts_quotes:
+                _check_for_swallowed_rows(row, line, following - 1, file, delimiter)
             yield line, [cell.strip() or None for cell in row]
-            line = skipped + reader.line_num + 1
+            line = following
     except csv.Error as error:
         if "limit" in str(error):
             reason = f"a cell runs past the limit of {MAX_TEXT:,} characters"
@@ -62,7 +83,28 @@ def _rows(lines: Iterable[str], delimiter: str, skipped: int, sheet: Sheet) -> I
         else:
             reason = "a quoted cell goes on after its closing quote"
         raise GaplessError(
-            f"{sheet.place(line)}: {reason}.",
-            hint=f'Check that the file is whole, that a quote inside quotes is written "", and that {delimiter!r} '
-            "is its --delimiter.",
+            f"{file.place(line)}: {reason}.",
+            hint="If the file's quotes are ordinary text, pass --quote none. Otherwise check that it is whole, "
+            f"that a quote inside quotes is doubled, and that {delimiter!r} is its --delimiter.",
         ) from None
+
+
+def _check_for_swallowed_rows(row: list[str], line: int, last_line: int, file: File, delimiter: str) -> None:
+    """A stray quote, and another some lines on, make one cell of all that is between them.
+
+    The sign of that is that each of the lines would be a whole row if the quotes were text.
+    """
+    number, cell = next((number, cell) for number, cell in enumerate(row) if "\n" in cell or "\r" in cell)
+    first, *between, last = (piece.split(delimiter) for piece in re.split(r"\r\n|\r|\n", cell))
+    first, last = [*row[:number], *first], [*last, *row[number + 1 :]]
+    if any(len(cells) != len(row) for cells in (first, *between, last) if cells != [""]):
+        return
+    message = (
+        f"{file.place(line)}: a quote opens here and closes on line {last_line}, which makes one row of lines that "
+        "each look like a row."
+    )
+    hint = "If the quotes are ordinary text, pass --quote none. If they enclose one cell, pass --quote '\"'."
+    has_like_values = any(sort_of(a.strip()) and sort_of(b.strip()) for a, b in zip(first, last, strict=False))
+    if has_like_values or delimiter == "\t":
+        raise GaplessError(message, hint)
+    file.warn("stray quote", f"{message} {hint}")

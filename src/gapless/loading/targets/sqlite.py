@@ -9,7 +9,7 @@ import apsw
 
 from gapless.db import quote
 from gapless.db.merge import Changes
-from gapless.db.sqlite import connect, insert_columns, transaction, translating
+from gapless.db.sqlite import connect, insert_columns, translating
 from gapless.db.sqlite_owner import refuse_to_lock_out_owner
 from gapless.loading.kinds import Column, Kind, Table
 from gapless.loading.targets.database import LOCK_WAIT, Batch, Database, Lock, Write, broken_rule, not_a_table
@@ -91,7 +91,7 @@ class SqliteDatabase:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        with translating("the temporary folder"), transaction(self._db):
+        with translating(f"the source {self._path}"), self._db:  # a savepoint
             yield
 
     def create_stage(self, stage: str, table: Table) -> None:

@@ -38,7 +38,7 @@ _DESCRIBE = """
 
 
 class Postgres(Destination):
-    naming = Naming(63, ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"))
+    naming = Naming(postgres.LONGEST_NAME, postgres.SYSTEM_COLUMNS)
     row_ids = ("ctid",)
 
     def __init__(self, url: str) -> None:

@@ -47,8 +47,11 @@ class Report {
 
   lastLoad({ last_load, last_refusal }) {
     const isRefused = last_refusal && !(Date.parse(last_load) >= Date.parse(last_refusal));
-    if (isRefused) return [element("small", element("span", `load refused ${this.when(last_refusal)}`, "warn"))];
-    return last_load ? [element("small", `loaded ${this.when(last_load)}`)] : [];
+    const refused = element("span", `load refused ${this.when(last_refusal)}`, isRefused ? "warn" : "");
+    return [
+      ...(last_load ? [element("small", `loaded ${this.when(last_load)}`)] : []),
+      ...(last_refusal ? [element("small", refused)] : []),
+    ];
   }
 
   listKeys() {

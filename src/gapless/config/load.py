@@ -1,0 +1,69 @@
+"""How a table is loaded from files: its `[tables.NAME.load]` section, or the flags of `gapless load`."""
+
+import io
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from gapless.config.model import Load
+from gapless.errors import ConfigError, nearest
+
+TYPES = ("boolean", "integer", "decimal", "float", "date", "timestamp", "timestamptz", "json", "bytes", "text")
+
+
+def listed(value: str | Sequence[str] | None) -> list[str]:
+    """A setting that takes a list also takes one item alone."""
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+def check_load(load: Load) -> None:
+    """The messages name flags, which have the names of the settings."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), load.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"--encoding {load.encoding!r} is not a text encoding.", hint="Common ones are cp1252 and utf-16."
+        ) from None
+    if load.quote not in (None, "none") and not _is_mark(load.quote):
+        raise ConfigError(f"--quote takes one character, or the word none, not {load.quote!r}.")
+    if load.delimiter not in (None, "tab", "\\t", "none") and not _is_mark(load.delimiter):
+        raise ConfigError(f"--delimiter takes one character, or the word tab or none, not {load.delimiter!r}.")
+    if load.delimiter == (load.quote or '"') != "none":
+        raise ConfigError(f"{load.delimiter!r} cannot be both the --delimiter and the --quote.")
+    if load.decimal not in (None, ".", ","):
+        raise ConfigError(f"--decimal takes a point or a comma, not {load.decimal!r}.")
+    if load.skip is not None and not 0 <= load.skip <= 1_000_000:
+        raise ConfigError("--skip takes the number of lines above the header, from 0 to 1,000,000.")
+    if load.date_format is not None and not _spells_a_date(load.date_format):
+        raise ConfigError(
+            f"--date-format {load.date_format!r} does not spell a year, a month and a day.",
+            hint="Write it with strptime's codes, as in %d/%m/%Y.",
+        )
+    for name in load.types.values():
+        if name.strip().lower() not in TYPES:
+            raise ConfigError(f"--type knows no type {name!r}.", hint=nearest(name, TYPES))
+    if not all(name.strip() for name in listed(load.header)):
+        raise ConfigError("--header takes a name for every column, and one is empty.")
+    _check_booleans(load)
+
+
+def _check_booleans(load: Load) -> None:
+    if unknown := load.booleans.keys() - {"true", "false"}:
+        raise ConfigError(f"`booleans` takes the words for true and false, not for {unknown.pop()!r}.")
+    true, false = ({word.strip().lower() for word in listed(load.booleans.get(value))} for value in ("true", "false"))
+    if "" in true | false:
+        raise ConfigError("--true and --false each take a word. An empty cell is always null.")
+    if both := true & false:
+        raise ConfigError(f"{both.pop()!r} cannot be both --true and --false.")
+
+
+def _is_mark(text: str | None) -> bool:
+    return text is not None and len(text) == 1 and text not in "\r\n\0"
+
+
+def _spells_a_date(date_format: str) -> bool:
+    probe = datetime(2026, 11, 23, tzinfo=UTC)
+    try:
+        return datetime.strptime(probe.strftime(date_format), date_format).date() == probe.date()
+    except (ValueError, re.error):  # a code that is given twice fails as a regular expression
+        return False

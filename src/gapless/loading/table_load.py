@@ -1,0 +1,217 @@
+"""The steps of a load for one table. Each notes its problems and lets the others go on, so one run finds them all."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from gapless.config import Config, Table
+from gapless.config.load import listed
+from gapless.config.model import Load
+from gapless.db.merge import Changes
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.loading.formats import read_file
+from gapless.loading.options import Options
+from gapless.loading.plan import Plan
+from gapless.loading.progress import Bar
+from gapless.loading.spool import File, Sheet, shown
+from gapless.loading.targets import Batch, Database, RejectedError, Target
+from gapless.loading.warnings import Warnings
+
+
+class RefusedError(GaplessError):
+    """Several problems, one on each line."""
+
+    def __init__(self, problems: Sequence[GaplessError]) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+        codes = {problem.exit_code for problem in problems}
+        self.exit_code = codes.pop() if len(codes) == 1 else GaplessError.exit_code
+
+
+class TableLoad:
+    target: Target  # these two are set by `stage`, if it finds no problem
+    _sheet: Sheet
+
+    def __init__(self, config: Config, name: str, patterns: list[str] | None, flags: Mapping[str, Any]) -> None:
+        """With no `patterns`, the files are those of the table's settings."""
+        if not name.strip() or not name.isprintable() or name.lower().startswith(("_gapless", "gapless.")):
+            raise ConfigError(f"{name!r} cannot be the name of a loaded table.", hint="Choose another.")
+        self.name = name
+        self.served = [name] if name in config.tables else []  # the configuration's names for this table
+        self.problems: list[GaplessError] = []
+        self.warnings = Warnings()
+        self.rows = 0  # in the files
+        self.held = 0  # in the table, of those that the files replace
+        self.changes = Changes(0, 0, 0)
+        self._config, self._patterns, self._flags = config, patterns, flags
+
+    def stage(self, database: Database, number: int, bar: Bar) -> None:
+        """Read the files, and check all that can be checked without the table's rows."""
+        with self._noting_problems():
+            with database.attempt():
+                self.target = Target(database, self.name, number)
+                self.served += self._other_names(database)
+            sections = [self._config.tables[name] for name in self.served]
+            settings = next((section.load for section in sections if section.load), Load())
+            self._options = Options.of(settings, self._flags)
+            paths = self._paths(settings)
+
+            known = [column.name for column in self.target.existing.columns] if self.target.existing else []
+            sheet = Sheet(known, self._options.nulls, lambda rows: bar.show(f"Reading {self.name}", rows))
+            with closing(sheet):
+                self._sheet, self.warnings = sheet, sheet.warnings
+                self._read(paths)
+                if sheet.files:
+                    self._fill_stage(self._options.pk or self._default_key(sections), bar)
+
+    def compare(self) -> None:
+        """Check that the files would not destroy rows that should stay."""
+        with self._noting_problems(), self.target.database.attempt():
+            self.target.check_unaltered()
+            self.held = self.target.held()
+            if not self._options.allow_shrink and (shrinkage := self.target.shrinkage(self.held, self.rows)):
+                what, which = repr(self.name), ""
+                if shrinkage.partition:
+                    what = f"a partition of {what}"
+                    which = f": {_spelled(self.target.partition_by, shrinkage.partition)}"
+                raise GaplessError(
+                    f"{self._sheet.name} would take {what} from {shrinkage.held:,} rows to {shrinkage.staged:,}, "
+                    f"as a cut-off export would{which}.",
+                    hint="If over half of the rows are really gone, pass --allow-shrink.",
+                )
+            if position := self.target.key_of_another_partition():
+                raise GaplessError(
+                    f"{self._sheet.place(position)}: in {self.name!r}, this key belongs to a row with another "
+                    f"{', '.join(self.target.partition_by)}, which these files do not replace.",
+                    hint="If the row has moved, load the files of both partitions together. If keys repeat between "
+                    "partitions, the table's key needs the --partition-by column too.",
+                )
+
+    def verify(self, changes: Changes, loaded: Mapping[str, str]) -> None:
+        """Check what was written. `loaded` has the name of each of the load's tables, by its name in SQL."""
+        # The source does not count the rows that a foreign key deleted for us.
+        self.changes = changes._replace(removed=self.held + changes.added - self.rows)
+        with self._noting_problems():
+            if orphan := self.target.orphan(loaded):
+                raise GaplessError(
+                    f"{self._sheet.place(orphan.position, ', '.join(orphan.columns))}: this foreign key refers to a "
+                    f"row that {loaded[orphan.parent]!r} would not have.",
+                    hint="Add that row, or remove this one.",
+                )
+            self.target.check_count(self.rows)
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except RejectedError as rejected:
+            place = self._sheet.place(rejected.position, rejected.column)
+            self.problems.append(GaplessError(f"{place}: {rejected.reason}."))
+        except OSError as error:
+            self.problems.append(GaplessError(f"Cannot load {self.name!r}: {error}."))
+        except GaplessError as error:
+            if isinstance(error, TryAgainError) and error.__cause__:  # the source's, so no other step would work
+                raise
+            self.problems.append(error.with_traceback(None))
+            error.__context__ = None  # or its frames would keep a file's cells in memory
+
+    def _other_names(self, database: Database) -> list[str]:
+        """Such as `Orders` in SQLite, or `public.orders` in PostgreSQL."""
+        last_part = self.name.lower().rpartition(".")[2]
+        alike = [name for name in self._config.tables if name.lower().rpartition(".")[2] == last_part]
+        return [name for name in alike if name != self.name and database.sql_name(name) == self.target.sql]
+
+    def _paths(self, settings: Load) -> list[Path]:
+        patterns, folder = self._patterns, Path()
+        if patterns is None:
+            patterns, folder = listed(settings.file), Path(self._config.file).parent
+        if not patterns:
+            raise ConfigError(
+                f"No file was given for table {self.name!r}.",
+                hint="Name a file and then the table, or set `file` in [tables.NAME.load].",
+            )
+        paths: dict[Path, Path] = {}
+        for pattern in patterns:
+            with self._noting_problems():
+                paths |= {path.resolve(): path for path in _matches(pattern, folder, self.name)}
+        return list(paths.values())
+
+    def _read(self, paths: list[Path]) -> None:
+        names_differ = len({path.name for path in paths}) == len(paths)
+        for path in paths:
+            with self._noting_problems():
+                file = File(self._sheet, path.name if names_differ else str(path))
+                read_file(path, file, self._options)
+                self._sheet.add(file)
+        self.rows = self._sheet.size
+
+    def _default_key(self, sections: list[Table]) -> Sequence[str]:
+        existing = self.target.existing
+        key = (existing and existing.key) or next((section.pk for section in sections if section.pk), ())
+        if not key and not existing and any(section.watermark or section.position for section in sections):
+            raise ConfigError(
+                f"Table {self.name!r} has a row feed, which could not tell its rows apart without a key.",
+                hint="Name its unique columns with --pk.",
+            )
+        return key
+
+    def _fill_stage(self, key: Sequence[str], bar: Bar) -> None:
+        whole = []
+        for file in self._sheet.files:
+            with self._noting_problems():
+                self._sheet.check_has_all_columns(file)
+                whole.append(file)
+        if not whole:
+            return
+        bar.show(f"Judging the types of {self.name}", self.rows)
+        plan = Plan(self._sheet, self.target, key, self._options)
+        self.target.create_stage(plan.table, plan.partition_by)
+        done = 0
+
+        def counted(batches: Iterator[Batch]) -> Iterator[Batch]:
+            nonlocal done
+            for batch in batches:
+                yield batch
+                done += len(batch[0])
+                bar.show(f"Checking {self.name}", done, self.rows)
+
+        for file in whole:
+            with self._noting_problems():
+                self.target.fill_stage(counted(plan.batches(file)))
+        plan.warn_of_assumptions()
+        self.target.finish_stage()
+        self._note_repeated_keys()
+
+    def _note_repeated_keys(self) -> None:
+        """The first in each file."""
+        after = 0
+        while after < self._sheet.files[-1].end and (repeat := self.target.repeated_key(after)):
+            file = self._sheet.file_at(repeat.again)
+            first = self._sheet.place(repeat.first).removeprefix(f"{file.name}, ")
+            self.problems.append(
+                GaplessError(
+                    f"{self._sheet.place(repeat.again)}: the key {_spelled(self.target.table.key, repeat.key)} "
+                    f"is also on {first}.",
+                    hint="Remove one of the rows, or name more columns with --pk.",
+                )
+            )
+            after = file.end
+
+
+def _matches(pattern: str, folder: Path, table: str) -> list[Path]:
+    """A file of that very name, or else the files that it matches as a pattern."""
+    pattern = os.path.expanduser(pattern)
+    if (path := folder / pattern).exists() and not path.is_dir():
+        return [path]
+    paths = (folder / name for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True)))
+    # Beside a workbook that is open, Excel keeps a lock file whose name starts with ~$.
+    if found := [path for path in paths if not path.is_dir() and not path.name.startswith("~$")]:
+        return found
+    raise ConfigError(f"There is no file at {str(path)!r} for table {table!r}.")
+
+
+def _spelled(columns: Sequence[str], values: Sequence[object]) -> str:
+    return ", ".join(f"{name} = {shown(value)}" for name, value in zip(columns, values, strict=True))

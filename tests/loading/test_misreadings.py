@@ -1,0 +1,350 @@
+"""A value or a row changes its meaning only when the file or a setting says so."""
+
+import csv
+import datetime as dt
+import io
+import itertools
+import re
+import zipfile
+
+import duckdb
+import openpyxl
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import gapless
+
+
+def export(*cells):
+    return "id\tv\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
+
+
+def workbook(*rows, change=lambda worksheet: None):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    change(book.active)
+    book.save(saved)
+    return saved.getvalue()
+
+
+def with_xml_replaced(content, old, new):
+    saved = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as before, zipfile.ZipFile(saved, "w") as after:
+        for name in before.namelist():
+            after.writestr(name, re.sub(old, new, before.read(name)))
+    return saved.getvalue()
+
+
+# Numbers
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("u.xlsx", workbook(["id", "v"], [1, 1.125], [2, "2,5"], [3, 3.375])),
+        ("u.jsonl", '{"id":1,"v":1.125}\n{"id":2,"v":"2,5"}\n{"id":3,"v":3.375}'),
+    ],
+    ids=["workbook", "JSON"],
+)
+def test_a_value_that_is_stored_as_a_number_is_never_parsed_again(sqlite_load, name, content):
+    sqlite_load("id,v\n1,0.5\n")
+
+    sqlite_load(content, name)
+
+    assert sqlite_load.column("v") == [1.125, 2.5, 3.375]
+
+
+@pytest.mark.parametrize("other", ["1.250,50", "4,50 €", "0,125", "1.250.000", "25.12.2026"])
+def test_a_point_is_in_doubt_if_any_cell_shows_decimal_commas(sqlite_load, other):
+    rows = [["id", "v", "w"], *([n, "1.500", None] for n in range(300)), [300, "2.000", other]]
+
+    assert "--decimal" in sqlite_load.warnings(workbook(*rows), "u.xlsx")
+    assert sqlite_load.column("v")[0] == "1.500"
+
+
+@pytest.mark.parametrize("declared", ["int", "numeric(10, 2)"])
+def test_a_point_is_in_doubt_if_the_column_has_no_room_for_three_places(load, declared):
+    load.source.execute(f"CREATE TABLE units (id int, v {declared})")
+
+    assert "2000 (pass --decimal ,)" in load.refusal(export("2.000"))
+    assert "2000 (pass --decimal ,)" in load.refusal('[{"id": 1, "v": "2.000"}]', "u.json")
+    load('[{"id": 1, "v": 2.000}]', "u.json")
+    assert load.column("v") == [2]
+
+
+@pytest.mark.parametrize("codes", [["1.10", "1.9"], ["1.000", "2.000"], ["123 456 789", "987 654 321"]])
+def test_a_key_that_looks_like_a_number_keeps_its_spelling(sqlite_load, codes):
+    sqlite_load(export(*codes), pk="v")
+
+    assert sqlite_load.column("v") == codes
+
+
+def test_two_spellings_of_one_number_may_be_versions(sqlite_load):
+    assert "'1.10' and '1.1' are read as the same" in sqlite_load.warnings(export("1.1", "1.9", "1.10"))
+
+
+AMOUNTS = {
+    "4,50 €": 4.5,
+    "$89.99": 89.99,
+    "301,50-": -301.5,
+    "(12.00)": -12,
+    "($1,234.50)": -1234.5,
+    "-$5": -5,
+    "$-5": -5,
+    "1.250,-": 1250,
+    "EUR 1.250,5-": -1250.5,
+    "Fr.5": 5,
+    "CHF 1'250.50": 1250.5,
+    "12.50+": 12.5,
+}
+
+
+@pytest.mark.parametrize("cell", AMOUNTS)
+def test_an_amount_is_a_number_only_if_its_type_says_so(sqlite_load, cell):
+    assert "--type v=decimal" in sqlite_load.warnings(export(cell), table="unsure")
+    assert sqlite_load.rows("v", "unsure") == [(cell,)]
+
+    assert sqlite_load.warnings(export(cell), types={"v": "decimal"}) == ""
+    assert sqlite_load.column("v") == [AMOUNTS[cell]]
+    assert "--type v=decimal" in sqlite_load.refusal()
+
+
+@pytest.mark.parametrize(
+    ("cells", "named"),
+    [
+        (["5 €", "6", "7 EUR", "$8"], "line 5, column 'v': '$8' is in another currency"),
+        (["1.500 €"], "--decimal"),
+        (["(-5)"], "not a number"),
+        (["12%"], "not a number"),
+        (["5 CR"], "not a number"),
+    ],
+)
+def test_an_amount_that_is_in_doubt_is_refused(sqlite_load, cells, named):
+    assert named in sqlite_load.refusal(export(*cells), types={"v": "decimal"})
+
+
+def test_sqlite_is_not_left_to_turn_a_code_into_a_number(sqlite_load):
+    sqlite_load.source.execute("CREATE TABLE units (id int, v STRING)")
+
+    assert "'00601' would lose a digit" in sqlite_load.refusal(export("601", "00601"))
+
+
+@pytest.mark.parametrize(
+    ("declared", "fits", "rounded"),
+    [("real", "0.1", "0.123456789"), ("timestamp(0)", "2026-03-04 10:00:01", "2026-03-04 10:00:00.6")],
+)
+def test_postgres_is_not_left_to_round(postgres_load, declared, fits, rounded):
+    postgres_load.source.execute(f"CREATE TABLE units (id int, v {declared})")
+
+    assert "line 3, column 'v'" in postgres_load.refusal(export(fits, rounded))
+
+
+# Rows
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(sqlite_load, delimiter):
+    titles = ['"Big', "b", 'Single 12"', "d"]
+    content = export(*titles).replace("\t", delimiter)
+
+    assert re.search("line 2: .* line 4.*--quote none", sqlite_load.refusal(content))
+    assert sqlite_load(content, table="quoted", quote='"').rows == 2
+    sqlite_load(content, quote="none")
+    assert sqlite_load.column("v") == titles
+
+
+def test_an_address_of_several_lines_is_one_cell(sqlite_load):
+    assert sqlite_load.warnings('id,v\n1,"5 Main St\nSpringfield"\n') == ""
+    assert "--quote" in sqlite_load.warnings('id,v\n1,"5 Main St\nSpringfield, IL"\n')
+    assert sqlite_load.column("v") == ["5 Main St\nSpringfield, IL"]
+
+
+@pytest.mark.parametrize("value", ["2026-03-04", "12.50", "$5", "ada@example.com", "true", "4 Mar 2026", "1990"])
+def test_a_first_row_of_values_is_not_taken_for_the_header(sqlite_load, value):
+    content = f"Ada,{value}\nBob,{value}\n"
+
+    assert "--header" in sqlite_load.refusal(content)
+    assert sqlite_load(content, header=["name", "v"]).rows == 2
+    assert "is a header" in sqlite_load.refusal(f"name,v\n{content}", header=["name", "v"])
+
+
+def test_years_may_head_columns_and_are_confirmed_by_the_table(sqlite_load):
+    content = "region,2025,2026\nNorth,15,17.5\n"
+
+    assert "--skip 0" in sqlite_load.warnings(content)
+    assert sqlite_load.warnings(content) == ""
+
+
+@pytest.mark.parametrize("delimiter", ";|\t")
+def test_one_column_is_not_split_at_what_its_values_hold(sqlite_load, delimiter):
+    values = [f"blue{delimiter}green", f"red{delimiter}pink", f"tan{delimiter}grey"]
+    content = "\n".join(["tags", *values])
+
+    assert "--delimiter none" in sqlite_load.refusal(content)
+    sqlite_load(content, delimiter="none")
+    assert sqlite_load(content).added == 0
+    assert sqlite_load.rows() == [(value,) for value in values]
+
+
+@pytest.mark.parametrize("last", ["Total,30", "Summe:,30", "Grand total,30", ",30", "name,v"])
+def test_a_row_of_totals_or_a_second_header_is_named(sqlite_load, last):
+    assert re.search(
+        "line 4 (looks like a row of totals|repeats)", sqlite_load.warnings(f"name,v\na,10\nb,20\n{last}\n")
+    )
+
+
+def test_names_that_postgres_would_not_take_are_cut_and_match_again_in_any_order(postgres_load):
+    first, second = "é" * 40 + "1", "é" * 40 + "2"
+
+    assert "is called" in postgres_load.warnings(f"id,{first},{second},xmin\n1,a,b,c\n", pk="id")
+    assert postgres_load.source.columns("units") == ["id", "é" * 31, "é" * 30 + "_2", "xmin_2"]
+    again = postgres_load(f"xmin,{second},{first},id\nc,b,a,1\n", types={first: "text"})
+    assert (again.changed, len(again.warnings)) == (0, 1)  # that the table is not served
+
+
+def test_there_is_one_warning_of_each_kind_and_it_names_its_columns(sqlite_load):
+    names = [f"c{n}" for n in range(235)]
+    sqlite_load.configure("[tables.units]")
+
+    empty, nulls = sqlite_load(f"a,b,{','.join(names)}\n1,NULL{',' * 235}\nNA,2{',' * 235}\n").warnings
+
+    assert re.findall("'(c[0-9]+)'", empty) == names and "'NA' or 'NULL' is read as null in 'a', 'b'" in nulls
+
+
+# Formats
+
+
+def test_a_workbooks_durations_read_as_they_are_shown(sqlite_load):
+    lengths = [dt.timedelta(hours=37.5), dt.timedelta(minutes=-90), dt.timedelta(seconds=1.5)]
+
+    sqlite_load(workbook(["id", "v"], *enumerate(lengths)), "u.xlsx")
+
+    assert sqlite_load.column("v") == ["37:30:00", "-1:30:00", "0:00:01.5"]
+
+
+FORMULA = workbook(["id", "v"], [1, "=1+1"])
+DOUBTFUL = {
+    "a formula with no value": (FORMULA, "never calculated"),
+    "a formula with a placeholder": (with_xml_replaced(FORMULA, rb"<v ?/>|<v></v>", b"<v>0</v>"), "never calculated"),
+    "a long id": (workbook(["id", "v"], [1, 1234567890123456789]), "over 15 digits"),
+    "an old date": (workbook(["id", "v"], [1, dt.date(1850, 1, 1)]), "before 1900"),
+    "merged cells": (workbook(["id", "v"], [1, "a"], [2], change=lambda cells: cells.merge_cells("B2:B3")), "merged"),
+}
+
+
+@pytest.mark.parametrize("case", DOUBTFUL)
+def test_a_cell_that_may_not_be_what_its_author_saw_is_named(sqlite_load, case):
+    content, reason = DOUBTFUL[case]
+
+    assert re.search(f"cell B2 [^.]*{reason}.* the column 'v'", sqlite_load.warnings(content, "u.xlsx"))
+
+
+def test_a_calculated_formula_gives_its_value(sqlite_load):
+    assert sqlite_load.warnings(with_xml_replaced(FORMULA, rb"<v ?/>|<v></v>", b"<v>2</v>"), "u.xlsx") == ""
+    assert sqlite_load.column("v") == [2]
+
+
+def test_a_parquet_decimal_that_would_be_rounded_is_refused(sqlite_load):
+    path = sqlite_load.folder / "u.parquet"
+    with duckdb.connect() as db:
+        db.sql("SELECT 1 AS id, 1.5::DECIMAL(38, 1) AS v").write_parquet(str(path))
+    # DuckDB writes no wider decimal, so change the precision in the schema, where it stands twice.
+    path.write_bytes(path.read_bytes().replace(b"\x15\x02\x15\x4c", b"\x15\x02\x15\x4e"))
+
+    assert "over 38 digits in the column 'v'" in sqlite_load.refusal(None, "u.parquet")
+    sqlite_load(None, "u.parquet", types={"v": "float"})
+    assert sqlite_load.column("v") == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("u.json", '[{"v": NaN}]', "no NaN"),
+        ("u.json", '[{"v": 1,}]', "no comma after"),
+        ("u.json", '[\n{"v": 1},\n]', "line 3, is not valid JSON: JSON allows no comma"),
+        ("u.json", '// export\n[{"v": "http://a"}]', "no comments"),
+        ("u.json", "[{'v': 1}]", "double quotes"),
+        ("u.json", "[{v: 1}]", "around a field's name"),
+        ("u.json", '[{"v": "it\'s", "w": None}]', "lower case"),
+        ("u.json", '[{"v": 007}]', "start with a zero"),
+        ("u.json", '[{"v": "C:\\data"}]', "lone backslash"),
+        ("u.json", '[{"v": "a\nb"}]', "does not end on its line"),
+        ("u.jsonl", '{"v": -Infinity}', "no NaN or Infinity"),
+        ("u.jsonl", '[{"v": 1}]', "the ending .json"),
+        ("u.jsonl", '[\n{"v": 1}\n]', "the ending .json"),
+        ("u.jsonl", '{\n"v": 1\n}', "the ending .json"),
+        ("u.jsonl", '{"v": 1},\n{"v": 2}', "no comma after a line"),
+        ("u.jsonl", '{"v": "\\ud83d"}', "half of a character"),
+    ],
+)
+def test_an_everyday_mistake_in_json_is_named(sqlite_load, name, content, cause):
+    assert cause in sqlite_load.refusal(content, name)
+
+
+def test_a_json_name_that_is_given_twice_is_named(sqlite_load):
+    assert "line 2: an object has one name twice" in sqlite_load.warnings('{"v":"a:b"}\n{"v":"a","v":"b"}', "u.jsonl")
+
+
+# What a writer wrote is what gets loaded, unless a message says otherwise.
+
+WORDS = st.text("ab1.,;|\t\n\"'$-", min_size=1, max_size=6).map(lambda text: f"x{text}x")
+COLUMNS = st.one_of(
+    st.lists(st.none() | values, min_size=3, max_size=3)
+    for values in (
+        st.integers(-(10**14), 10**14),
+        st.integers(-(10**7), 10**7).map(lambda thousandths: thousandths / 1000),
+        st.booleans(),
+        st.dates(dt.date(1901, 1, 1)),
+        st.datetimes(dt.datetime(1901, 1, 1), dt.datetime(2100, 1, 1)).map(lambda at: at.replace(microsecond=0)),
+        WORDS,
+        st.integers(0, 999).map("0{}".format),
+    )
+)
+
+
+def write_csv(path, rows, delimiter):
+    with path.open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("id", "a", "b"), *rows])
+
+
+def write_with_duckdb(path, rows, _):
+    with duckdb.connect(config={"threads": 1}) as db:
+        query = "SELECT unnest($1) AS id, unnest($2) AS a, unnest($3) AS b"
+        db.execute(f"COPY ({query}) TO '{path}'", [list(column) for column in zip(*rows, strict=True)])
+
+
+WRITERS = {
+    "csv.csv": write_csv,
+    "openpyxl.xlsx": lambda path, rows, _: path.write_bytes(workbook(("id", "a", "b"), *rows)),
+    **{f"duckdb.{ending}": write_with_duckdb for ending in ("csv", "jsonl", "parquet")},
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_what_a_writer_wrote_is_loaded_or_a_message_names_the_flag(sqlite_load, name):
+    tables, exact = (f"t{n}" for n in itertools.count()), []
+
+    def plain(value):
+        return value.isoformat().removesuffix("T00:00:00") if isinstance(value, dt.date) else value
+
+    @given(COLUMNS, COLUMNS, st.sampled_from(",;\t|"))
+    @settings(max_examples=30, suppress_health_check=list(HealthCheck))
+    def check(a, b, delimiter):
+        rows, table = list(zip(range(3), a, b, strict=True)), next(tables)
+        WRITERS[name](sqlite_load.folder / name, rows, delimiter)
+        try:
+            message = sqlite_load.warnings(None, name, table=table)
+        except gapless.GaplessError as error:
+            assert "--quote" in str(error)
+            return
+        loaded = [
+            [cell.removesuffix("T00:00:00") if isinstance(cell, str) else cell for cell in row]
+            for row in sqlite_load.rows(table=table)
+        ]
+        exact.append(loaded == [list(map(plain, row)) for row in rows])
+        assert exact[-1] or "--decimal" in message
+
+    check()
+    assert sum(exact) >= 20
