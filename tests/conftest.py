@@ -1,4 +1,5 @@
 import os
+import shutil
 from contextlib import ExitStack, closing
 
 import pytest
@@ -34,6 +35,22 @@ def cluster(require):
     made = Cluster()
     yield made
     made.remove()
+
+
+@pytest.fixture(scope="module")
+def chromium(require):
+    from selenium import webdriver
+
+    hint = "Chromium is not installed (on Debian, apt-get install chromium chromium-driver)"
+    options = webdriver.ChromeOptions()
+    options.binary_location = require(shutil.which("chromium"), hint)
+    for flag in ("headless", "disable-gpu", "disable-background-networking", "disable-component-update"):
+        options.add_argument(f"--{flag}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # it refuses to start as root otherwise
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(require(shutil.which("chromedriver"), hint))) as driver:
+        yield driver
 
 
 @pytest.fixture(scope="session")

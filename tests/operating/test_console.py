@@ -1,10 +1,6 @@
 """The console, in a real Chromium."""
 
-import os
-import shutil
-
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -20,20 +16,6 @@ OVERLAPPING_LABELS = """
     const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
     return labels.filter(a => labels.some(b => a !== b && overlap(box(a), box(b)))).map(label => label.textContent);
 """
-
-
-@pytest.fixture(scope="module")
-def chromium(require):
-    hint = "Chromium is not installed (on Debian, apt-get install chromium chromium-driver)"
-    options = webdriver.ChromeOptions()
-    options.binary_location = require(shutil.which("chromium"), hint)
-    for flag in ("headless", "disable-gpu", "disable-background-networking", "disable-component-update"):
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:  # it refuses to start as root otherwise
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(require(shutil.which("chromedriver"), hint))) as driver:
-        yield driver
 
 
 class Page:

@@ -17,6 +17,7 @@ from gapless.api.request.errors import unavailable
 from gapless.api.request.pipeline import Pipeline, new_request_id, route_path
 from gapless.api.request.routes import Routes
 from gapless.api.request.service import Service
+from gapless.api.styles import shape
 from gapless.config import Config, checks, read_config
 from gapless.errors import GaplessError
 from gapless.sequencer import Sequencer
@@ -64,7 +65,7 @@ class Application:
                 allow_origins=config.cors_origins,
                 allow_methods=("GET", "HEAD", "PATCH", "POST"),
                 allow_headers=("Authorization", "X-API-Key", "If-None-Match"),
-                expose_headers=_EXPOSED + _EXPOSED_RATE,
+                expose_headers=_EXPOSED + _EXPOSED_RATE + shape.HEADERS,
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,7 +10,7 @@ from gapless.api.admin import discovery, keys, openapi, operating
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, Wording, as_position, as_problem, as_watermark
 from gapless.api.request.service import Service
-from gapless.api.styles import by_id, position, sync, table_changes, table_pages, watermark
+from gapless.api.styles import by_id, position, shape, sync, table_changes, table_pages, watermark
 from gapless.api.styles.served import Served
 from gapless.api.styles.sync_tables import Directory
 from gapless.config import Config
@@ -50,6 +50,7 @@ class Routes:
         self._add("/v1/raw/tables", table_changes.raw_tables)
         directory = Directory(tables)
         self._exact[sync.PATH] = Route({"POST": partial(sync.respond, directory)}, as_watermark)
+        self._add(shape.PATH, partial(shape.respond, directory), as_watermark)
         self._add("/_gapless/feeds", partial(discovery.feeds, tables))
         self._exact[keys.PATH] = Route({"GET": keys.list_keys, "POST": keys.create}, as_watermark)
         self._below[f"{keys.PATH}/"] = Route(dict.fromkeys(keys.METHODS, keys.one_key), as_watermark)

@@ -13,7 +13,7 @@ from gapless.api.request.errors import ApiError, bad_parameter, encode, json_res
 from gapless.api.request.query import MAX_WAIT
 from gapless.api.styles import sync_checkpoints, sync_run
 from gapless.api.styles.cursors import BadSealError, Cursors
-from gapless.api.styles.sync_run import RunLostError, RunPage
+from gapless.api.styles.sync_run import PageSize, RunLostError, RunPage
 from gapless.api.styles.sync_tables import Directory, Wanted
 from gapless.errors import nearest
 from gapless.store.row_keys import key_json
@@ -83,7 +83,7 @@ class _Sync:
         self._cursors: Cursors = call.service.cursors
         self._tables = tables
         self._checkpoints = checkpoints
-        self._limit = limit
+        self._size = PageSize(limit)
         self._admitted = call.key
         self._held: list[int] | None = None
         self._stale_at_first: list[str] | None = None
@@ -99,7 +99,7 @@ class _Sync:
             self._held = await sync_checkpoints.stamps_of(call, self._tables, self._checkpoints)
         run = await sync_run.plan(call, self._tables, self._held)
         run.total = await sync_run.count_whole(call, self._tables, run)
-        page = await sync_run.first_page(call, self._tables, run, self._limit)
+        page = await sync_run.first_page(call, self._tables, run, self._size)
         if self._stale_at_first is None:
             self._stale_at_first = page.run.stale
         # A table that falls behind holds the others back, so the client must get the chance to go on without it.
@@ -109,7 +109,7 @@ class _Sync:
     async def later_page(self, cursor: str) -> Response:
         try:
             run = sync_run.decode_run(self._cursors.open(self._for_cursor(), cursor).rest)
-            return self._response(await sync_run.next_page(self._call, self._tables, run, self._limit))
+            return self._response(await sync_run.next_page(self._call, self._tables, run, self._size))
         except (BadSealError, RunLostError):
             message = "This cursor cannot go on, or was not issued for this body. Start the run again."
             raise ApiError(404, "resource_missing", message, param="cursor") from None

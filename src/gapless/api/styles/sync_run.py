@@ -21,7 +21,7 @@ from gapless.api.request.service import Service
 from gapless.api.styles.changes import Changes, read_changes
 from gapless.api.styles.sync_tables import Wanted
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.model import State
+from gapless.store.model import PAGE_BYTES, State
 
 
 class RunLostError(Exception):
@@ -49,6 +49,11 @@ class Run(Struct, array_like=True):
 
 
 decode_run = msgspec.msgpack.Decoder(Run).decode
+
+
+class PageSize(NamedTuple):
+    rows: int  # and deleted keys
+    bytes: int = PAGE_BYTES
 
 
 class RunPage(NamedTuple):
@@ -87,17 +92,17 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
     return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
 
 
-async def first_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+async def first_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
     try:
-        return await _read(call, tables, run, limit)
+        return await _read(call, tables, run, size)
     except RunLostError:  # a table expired after the run was planned
         raise unavailable() from None
 
 
-async def next_page(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+async def next_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
     if run.position == len(tables):
         run = await _catch_up(call, tables, run)
-    return await _read(call, tables, run, limit)
+    return await _read(call, tables, run, size)
 
 
 async def count_whole(call: Call, tables: Sequence[Wanted], run: Run) -> int:
@@ -140,15 +145,15 @@ async def _catch_up(call: Call, tables: Sequence[Wanted], run: Run) -> Run:
     return Run(spans, later.stale, run.total)
 
 
-async def _read(call: Call, tables: Sequence[Wanted], run: Run, limit: int) -> RunPage:
+async def _read(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
     unread = [n for n, span in enumerate(run.spans) if span.after < span.at and n >= run.position]
     if not unread:
         return RunPage({}, replace(run, position=len(tables)), run.torn)
     due = {position: await call.access(tables[position].served.name) for position in unread}
 
     def fill() -> RunPage:
-        with room_for_a_page() as most_bytes:
-            page = _fill_page(call.service, tables, run, due, limit, most_bytes)
+        with room_for_a_page(size.bytes) as most_bytes:
+            page = _fill_page(call.service, tables, run, due, size.rows, most_bytes)
         if page.more and not run.resume and run.position == 0:
             call.service.open_runs.note(span.at for span in run.spans if span.after < span.at)
         return page
