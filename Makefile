@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASE := 86b3a35
 
-.PHONY: docs install demo test torture lint constraints bench bench-publish
+.PHONY: docs install demo mail clients test torture lint constraints bench bench-publish
 
 install: .venv/installed
 
@@ -14,8 +14,18 @@ install: .venv/installed
 demo: install
 	$(BIN)/gapless demo
 
-test: install
+mail: install
+	$(BIN)/python examples/mail/app.py $(PORT)
+
+test: install $(if $(shell command -v npm),clients)
 	$(BIN)/pytest -n 4 $(ARGS)
+
+# The JavaScript libraries that the tests run against Gapless. Gapless itself needs no Node.js.
+clients: tests/clients/node_modules/installed
+
+tests/clients/node_modules/installed: tests/clients/package.json
+	cd tests/clients && npm install --no-package-lock --ignore-scripts --no-audit --no-fund --loglevel error
+	touch $@
 
 # Three runs side by side: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
 torture: install

@@ -1,0 +1,92 @@
+"""The example in examples/mail, started as the manual says, in a real Chromium."""
+
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import httpx2
+import pytest
+from selenium.webdriver.common.by import By
+
+from support.postgres import free_port
+from support.site import eventually, kill
+
+APP = Path(__file__).parents[2] / "examples/mail/app.py"
+SUBJECT = '<img src=x onerror="document.title=1"> Help'
+WHERE_IT_IS = """
+    const [user, subject] = arguments;
+    const place = (one) => `${one.closest("article").querySelector("h3").textContent}/${one.closest("ul").className}`;
+    return [...document.querySelectorAll(`#${user} .subject`)].filter((one) => one.textContent === subject).map(place);
+"""
+
+
+@pytest.fixture
+def app():
+    port = free_port()
+    process = subprocess.Popen([sys.executable, APP, str(port)], stdout=subprocess.PIPE, start_new_session=True)
+    (watchdog := threading.Timer(300, kill, [process])).start()
+    process.url = f"http://127.0.0.1:{port}"
+
+    def is_up():
+        try:
+            assert httpx2.get(f"{process.url}/sync/_gapless/health", trust_env=False).status_code == 200
+        except httpx2.TransportError as error:
+            raise AssertionError from error
+
+    with process:
+        try:
+            eventually(is_up, 90)
+            yield process
+        finally:
+            watchdog.cancel()
+            kill(process)
+
+
+def test_messages_arrive_move_and_vanish_live_for_those_who_share_the_mailbox(app, chromium):
+    def find(user, selector):
+        return chromium.find_element(By.CSS_SELECTOR, f"#{user} {selector}")
+
+    def press(user, button):
+        path = f"//*[@id='{user}']//li[.//*[contains(text(), '> Help')]]/button[text()='{button}']"
+        chromium.find_element(By.XPATH, path).click()
+
+    def is_in(subject=SUBJECT, **places):
+        def check():
+            assert {user: "".join(chromium.execute_script(WHERE_IT_IS, user, subject)) for user in places} == places
+
+        eventually(check, 60)
+
+    chromium.get(app.url)
+    is_in("Lunch on Friday?", Ada="Ada/inbox", Ben="")
+    is_in("Where is my parcel?", Ada="Support/inbox", Ben="Support/inbox")
+    find("Ben", "[name=subject]").send_keys(SUBJECT + "\n")
+    is_in(Ada="Support/inbox", Ben="Support/inbox")
+    press("Ada", "Archive")
+    is_in(Ada="Support/archive", Ben="Support/archive")
+
+    find("Ada", ".share:not([hidden])").click()
+    is_in(Ada="Support/archive", Ben="")
+    assert "Support" not in find("Ben", ".mailboxes").text
+    press("Ada", "To inbox")
+    is_in(Ada="Support/inbox", Ben="")
+    find("Ada", ".share:not([hidden])").click()
+    is_in(Ada="Support/inbox", Ben="Support/inbox")
+
+    find("Ben", ".online").click()
+    press("Ada", "Delete")
+    is_in(Ada="", Ben="Support/inbox")
+    find("Ben", ".online").click()
+    is_in(Ada="", Ben="")
+
+    def is_live():
+        assert find("Ben", ".status").text == "Live"
+
+    find("Ben", ".online").click()
+    find("Ben", ".online").click()
+    eventually(is_live)  # though there may be no news
+    assert chromium.get_log("browser") == []
+
+    app.send_signal(signal.SIGINT)  # with both long polls open
+    assert app.wait(30) == 0
