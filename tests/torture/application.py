@@ -115,13 +115,14 @@ class Application:
             self._write(lane)
         self._end(lane)
 
-    def touch(self):
-        """Commit a change to each table that no earlier state can be taken for."""
+    def touch(self, *statements):
+        """Commit a change to each table that no earlier state can be taken for, with these statements."""
         mark = f"'touched {self.judge.history.latest}'"
         self.commit(
             f"UPDATE accounts SET note = {mark} WHERE id = 0",
             f"INSERT INTO entries (id, account_id, memo) VALUES (0, 0, {mark})"
             " ON CONFLICT (id) DO UPDATE SET memo = excluded.memo, deleted_at = NULL",
+            *statements,
         )
 
     def foreign_commits(self):

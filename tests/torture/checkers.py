@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torture.clock import DAY
 from torture.deployment import RETENTION, SNAPSHOT_TTL
-from torture.history import EVERYONE, TABLES, History, lasting
+from torture.history import EVERYONE, MEMBER, TABLES, History, lasting
 from torture.writes import SECRET
 
 GUARANTEES = tuple(f"G{n}" for n in range(1, 9))
@@ -32,6 +32,7 @@ class Moment(NamedTuple):
     forward: int
     expiries: int
     out_of_reach: bool = False
+    mixed: bool = False  # a member's stale answer, whose rows and memberships may be of different states
 
 
 def _difference(held, true):
@@ -57,15 +58,22 @@ class Judge:
         if not holds and guarantee in self._enforced:
             raise ViolationError(guarantee, complaint())
 
-    def moment(self, table, asked, *, said_stale):
+    def moment(self, table, asked, *, said_stale, reader=EVERYONE):
         """Of the answer, just received, to a request sent at `asked`. Only one that says so may be stale."""
         if not said_stale:
             return self.now(asked)
         latest, out_of_reach = self.history.latest, table in self.out_of_reach
+        if reader == MEMBER:
+            self.was_put_off()
+            return Moment(0, latest, 0, 0, 0, self.expiries, out_of_reach, mixed=True)
         return self._last_pass[table]._replace(latest=latest, expiries=self.expiries, out_of_reach=out_of_reach)
 
     def now(self, asked):
         return self._exactly(self.history.latest, asked)
+
+    def last_seen_passes(self):
+        """A sync does not move an idle table's horizon, so its checkpoints may be as old as these."""
+        return dict(self._last_pass)
 
     def _exactly(self, state, asked):
         return Moment(state, state, asked, self._clock.highest, self._clock.forward, self.expiries)
@@ -96,6 +104,8 @@ class Judge:
 
     def no_gaps(self, client, moment):
         """G1. A client that has been told of everything holds the rows of a state of the source."""
+        if moment.mixed:
+            return
         state = self._state_of(client, client.rows, moment)
         self._require("G1", state is not None, self._complaint(client, client.rows, moment, "has caught up wrongly"))
         self._fresh(client, client.rows, moment, state)
@@ -109,7 +119,7 @@ class Judge:
             )
 
     def was_put_off(self):
-        """G2. A sync client was told that a table is behind, which `seldom_slow` allows only now and then."""
+        """G2. A client was told that a table is behind, which `seldom_slow` allows only now and then."""
         self.tally["stale while out of reach" if self.out_of_reach else "stale after 2 s"] += 1
 
     def seldom_slow(self):
@@ -133,6 +143,9 @@ class Judge:
 
     def one_instant(self, client, rows, began, *, always=False):
         """G3. A run shows the state at its first page. A column that is dropped meanwhile leaves that state too."""
+        if began.mixed or (self.history.has_left(client.reader, began.latest) and not always):
+            self.tally["runs in which a member left"] += not began.mixed
+            return
         if self._outlasted_snapshot(began) and not always:
             self.tally["runs that outlasted snapshot_ttl"] += 1
             return
@@ -170,8 +183,9 @@ class Judge:
         self.tally["instants of all tables"] += 1
 
     def needed_restart(self, client, began):
-        """G3. A run is refused only if it has outlasted its snapshot."""
-        self._require("G3", self._outlasted_snapshot(began), lambda: f"{client} lost its snapshot of {began}")
+        """G3. A run is refused only if it has outlasted its snapshot, or if a member has left an owner meanwhile."""
+        needed = self._outlasted_snapshot(began) or self.history.has_left(client.reader, began.earliest)
+        self._require("G3", needed, lambda: f"{client} lost its snapshot of {began}")
         self.tally["runs refused as too old"] += 1
 
     def only_real_changes(self, client, ids, since, moment):
@@ -202,9 +216,21 @@ class Judge:
     def owners_apart(self, client, response, rows=(), ids=()):
         """G7. No hidden column, and no id or content that was never the reader's."""
         self._require("G7", SECRET not in response.text, lambda: f"{client} got a hidden column: {response.text}")
+        rows = list(rows)
+        ids = [*ids, *(row["id"] for row in rows if len(row) == 1)]  # a tombstone that has only its key
+        rows = [row for row in rows if len(row) > 1]
+        if client.reader == MEMBER and "Gapless-Stale-Since" not in response.headers:
+            self.nothing_after_leaving(client, rows)
         for sent in (*rows, *ids):
             seen = self.history.could_see(client.table, client.reader, sent)
             self._require("G7", seen, lambda sent=sent: f"{client} got {sent}, which was never its to see")
+
+    def nothing_after_leaving(self, client, rows):
+        """G7. No page, not even a later one of an earlier run, shows a row of a company that the member has left."""
+        for row in rows:
+            holds = self.history.is_of_a_present_company(client.table, row)
+            self._require("G7", holds, lambda row=row: f"{client} got {row}, of a company that it is not in")
+            self.tally["rows sent to a member"] += 1
 
     def own_count(self, client, total, rows):
         """G7. A total counts the reader's rows alone."""

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from torture.clock import DAY
+from torture.history import MEMBER
 
 _OF_THE_PROTOCOL = ("deleted", "updated_at", "object")
 
@@ -15,6 +16,10 @@ def content(row):
 
 def _error_code(response):
     return response.json()["error"]["code"] if response.is_error else None
+
+
+class PutOffError(Exception):
+    """A member got 503, since its memberships were behind. Its client is as it was before the request."""
 
 
 class Client:
@@ -32,8 +37,12 @@ class Client:
         response = self.servers.get(self, self.reader, path, headers, **params)
         self.judge.tally["requests"] += 1
         self.judge.note(f"{self}: {response.status_code} in {time.monotonic() - asked:.2f} s for {path} {[*params]}")
+        said_stale = "Gapless-Stale-Since" in response.headers
+        if self.reader == MEMBER and response.status_code == 503 and said_stale:
+            self.judge.was_put_off()
+            raise PutOffError
         self.judge.answered(self, response, *statuses)
-        return response, self.judge.moment(self.table, asked, said_stale="Gapless-Stale-Since" in response.headers)
+        return response, self.judge.moment(self.table, asked, said_stale=said_stale, reader=self.reader)
 
 
 class Glance(Client):

@@ -8,7 +8,7 @@ from contextlib import closing
 from support.site import Site, kill
 from torture.backups import FolderBackup, PostgresBackup
 from torture.clock import DAY, Clock
-from torture.history import EVERYONE, READERS, TABLES
+from torture.history import EVERYONE, MEMBER, READERS, TABLES
 
 WORKERS = 2
 SNAPSHOT_TTL = 4  # seconds, so that old versions are pruned all the time
@@ -19,6 +19,12 @@ snapshot_ttl = "{SNAPSHOT_TTL}s"
 
 [references]
 "splits.entry_id" = "entries.id"
+
+[[members]]
+table = "shares"
+owner_column = "company_id"
+member_column = "login"
+deleted_when = "revoked IS NOT NULL"
 
 [tables.accounts]
 category = "accounting"
@@ -62,7 +68,8 @@ class Deployment:
 
     def _key(self, reader):
         scopes = [flag for table in TABLES for flag in ("--scope", f"{table}:read")]
-        owned = ["--category", "accounting", "--owner", f"company_id={reader}", *scopes]
+        owner = f"{'login' if reader == MEMBER else 'company_id'}={reader}"
+        owned = ["--category", "accounting", "--owner", owner, *scopes]
         return self.sites[0].key(*(["--type", "raw"] if reader == EVERYONE else owned))
 
     @property

@@ -2,10 +2,13 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from itertools import product
 
 TABLES = ("accounts", "entries")
 EVERYONE = "raw"
-READERS = (EVERYONE, 1, 2)  # a raw key, and two of the three companies
+OWNERS = (1, 2)  # two of the three companies
+MEMBER = "ann"  # a user, whose companies the table `shares` lists
+READERS = (EVERYONE, *OWNERS, MEMBER)
 PASSING_COLUMNS = ("colour", "tint")  # which migrations add, rename and drop
 
 _UNPUBLISHED = ("owner", "secret", "updated_at")
@@ -14,6 +17,7 @@ _QUERIES = {
     "entries": "SELECT company_id AS owner, entries.*, note AS account_note"
     " FROM entries JOIN accounts ON accounts.id = account_id WHERE deleted_at IS NULL",
 }
+_SHARES = f"SELECT * FROM shares WHERE login = '{MEMBER}' AND company_id IS NOT NULL"
 
 
 def lasting(row):
@@ -29,6 +33,10 @@ def _splits(db):
     return splits
 
 
+def _any_between(states, after, upto):
+    return bisect_right(states, upto) > bisect_right(states, after)
+
+
 class History:
     """States are numbered from 0. A table's state maps each id to the row's owner and published content."""
 
@@ -36,6 +44,8 @@ class History:
         self._states = []
         self._changes = defaultdict(list)  # (table, reader, id or None for any): the states that changed it
         self._shown = defaultdict(set)  # (table, reader): every id and content that it could ever see
+        self._companies = []  # the member's, in each state
+        self._joined_or_left, self._left = [], []  # the states in which it did
         self._columns = {}
         self._reshaped = {}
 
@@ -46,6 +56,7 @@ class History:
     def record(self, db, tables=TABLES):
         state = dict(self._states[-1]) if self._states else {}
         splits = _splits(db)
+        self._record_companies(db)
         for table in tables:
             cursor = db.execute(_QUERIES[table])
             columns = [column[0] for column in cursor.description]
@@ -65,24 +76,46 @@ class History:
             state.setdefault(table, now)
         self._states.append(state)
 
+    def _record_companies(self, db):
+        before = self._companies[-1] if self._companies else set()
+        now = {company for _, company, _, revoked in db.execute(_SHARES).fetchall() if not revoked}
+        if now != before:
+            self._joined_or_left.append(len(self._states))
+        if before - now:
+            self._left.append(len(self._states))
+        for table, company in product(TABLES, now - before):  # a member may learn what came before it joined
+            self._shown[table, MEMBER] |= self._shown[table, company]
+        self._companies.append(now)
+
+    def _readers(self, version):
+        owner = version[0]
+        return {EVERYONE, owner, *[MEMBER] * (owner in self._companies[-1])}
+
     def _note_change(self, table, id_, old, new):
-        for reader in {EVERYONE, *(version[0] for version in (old, new) if version)}:
+        for reader in {reader for version in (old, new) if version for reader in self._readers(version)}:
             self._changes[table, reader, id_].append(len(self._states))
             self._changes[table, reader, None].append(len(self._states))
-        for reader in (EVERYONE, new[0]) if new else ():
+        for reader in self._readers(new) if new else ():
             self._shown[table, reader] |= {id_, lasting(new[1])}
 
     def view(self, table, reader, state=-1):
         """The rows that a reader may see, by id."""
-        return {id_: row for id_, (owner, row) in self._states[state][table].items() if reader in (EVERYONE, owner)}
+        owners = self._companies[state] if reader == MEMBER else {reader}
+        return {id_: row for id_, (owner, row) in self._states[state][table].items() if {EVERYONE, owner} & owners}
 
     def changed(self, table, reader, id_, after, upto):
         """Whether a row (or, for None, any row) changed for a reader between two states."""
-        states = self._changes[table, reader, id_]
-        return bisect_right(states, upto) > bisect_right(states, after)
+        joined_or_left = reader == MEMBER and _any_between(self._joined_or_left, after, upto)
+        return joined_or_left or _any_between(self._changes[table, reader, id_], after, upto)
+
+    def has_left(self, reader, after):
+        return reader == MEMBER and _any_between(self._left, after, self.latest)
 
     def could_see(self, table, reader, id_or_row):
         return (lasting(id_or_row) if isinstance(id_or_row, dict) else id_or_row) in self._shown[table, reader]
+
+    def is_of_a_present_company(self, table, row):
+        return any(self.could_see(table, company, row) for company in self._companies[-1])
 
     def reshaped(self, table, after):
         return self._reshaped[table] > after

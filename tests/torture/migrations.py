@@ -77,7 +77,7 @@ def write_behind_the_triggers(app):
         found = app.source.query("SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
         off, on = [f"DROP TRIGGER {name}" for name, _ in found], [sql for _, sql in found]
     else:
-        off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in (*TABLES, "splits")]
+        off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in (*TABLES, "splits", "shares")]
         found = app.source.query("SELECT tgrelid::regclass::text, tgname FROM pg_trigger WHERE NOT tgisinternal")
         on = [f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {name}" for table, name in sorted(found)]
     app.commit(*off, *_unseen_writes(app), *on)
@@ -86,6 +86,7 @@ def write_behind_the_triggers(app):
 def _unseen_writes(app):
     return (
         f"UPDATE accounts SET company_id = company_id % 3 + 1 WHERE id % 4 = {app.random.randrange(4)}",
+        "UPDATE shares SET company_id = company_id % 3 + 1 WHERE id = 0",
         f"DELETE FROM entries WHERE id % 9 = {app.random.randrange(9)}",
         f"UPDATE splits SET entry_id = entry_id + 1 WHERE id % 5 = {app.random.randrange(5)}",
     )

@@ -6,12 +6,13 @@ again. What the servers and the mirror do in the background is not under the see
 
 import math
 import time
+from contextlib import suppress
 from random import Random
 
 from torture.application import Application
 from torture.checkers import Judge, ViolationError
-from torture.clients import STYLES, Glance
-from torture.history import EVERYONE, READERS, TABLES
+from torture.clients import STYLES, Glance, PutOffError
+from torture.history import EVERYONE, OWNERS, READERS, TABLES
 from torture.sync_clients import Mirror, Sync
 from torture.upsets import UPSETS
 from torture.writes import ACCOUNTS
@@ -66,7 +67,7 @@ class Torture:
         self.app.end_all()
         self._catch_up()
         # Amid all the other writes, a reader would seldom have a visit with nothing of its own to hear.
-        for owner in READERS[1:]:
+        for owner in OWNERS:
             self.app.commit(f"UPDATE accounts SET balance = balance + 1 WHERE company_id = {owner}")
             self.look("accounts")
             self._catch_up()
@@ -74,8 +75,9 @@ class Torture:
 
     def _catch_up(self):
         for client in self.clients:
-            while not client.turn(limit=100):
-                pass
+            with suppress(PutOffError):
+                while not client.turn(limit=100):
+                    pass
 
     def play(self, share=1.0):
         """A stretch of ordinary life, or a share of one."""
@@ -100,11 +102,12 @@ class Torture:
         committed = self.app.step()
         if not self.servers.running:
             return
-        if committed and look < 0.2:
-            self._glances[table, reader].row(id_)
-        elif committed and look < 0.7:
-            self.look(table)
-        client.turn(limit)
+        with suppress(PutOffError):
+            if committed and look < 0.2:
+                self._glances[table, reader].row(id_)
+            elif committed and look < 0.7:
+                self.look(table)
+            client.turn(limit)
 
     def look(self, table):
         """Read a whole table in one page."""

@@ -2,7 +2,7 @@
 
 import time
 
-from torture.history import EVERYONE, TABLES
+from torture.history import EVERYONE, MEMBER, TABLES
 
 
 class Sync:
@@ -35,7 +35,7 @@ class Sync:
             self.tables, self._checkpoints = self._draft, page["checkpoints"]
 
     def run_unjudged(self):
-        """A whole run, for a thread that may be ahead of the history. Returns its first page, or None for a 503."""
+        """A whole run, for a thread that may be ahead of the history. Returns its first page, or None if put off."""
         pages, self._cursor = [], None
         while not pages or self._cursor:
             response = self._request(limit=1000)
@@ -43,7 +43,7 @@ class Sync:
                 return None
             self._apply(response.raise_for_status().json())
             pages.append(response.json())
-        return pages[0]
+        return None if self.reader == MEMBER and any(page["stale"] for page in pages) else pages[0]
 
     def turn(self, limit):
         judge, asked = self.judge, time.monotonic()
@@ -62,13 +62,17 @@ class Sync:
         page = response.json()
         if not self._cursor:
             self._began, self._was_fresh = judge.now(asked), not page["stale"]
+            self._passes = judge.last_seen_passes()
         self._judge_page(response, page)
         self._apply(page)
         if page["has_more"]:
             return False
-        judge.same_instant(self, self.tables, self._began.latest if self._was_fresh else 0)
+        if self.reader == MEMBER and (page["stale"] or not self._was_fresh):  # see `Moment.mixed`
+            self._was_fresh = False
+        else:
+            judge.same_instant(self, self.tables, self._began.latest if self._was_fresh else 0)
         if self._was_fresh:
-            self._since = self._began
+            self._since, self._passes_since = self._began, self._passes
         else:
             judge.was_put_off()
         return True
@@ -81,7 +85,7 @@ class Sync:
                 ids = [row["id"] for row in changes["rows"]] + changes["deleted"]
                 self.judge.only_real_changes(part, ids, self._since, self.judge.now(time.monotonic()))
             elif self._since and not self._cursor:
-                self.judge.needed_rebuild(part, self._since)
+                self.judge.needed_rebuild(part, self._passes_since[table])
 
 
 class _OneTable:

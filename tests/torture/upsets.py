@@ -3,13 +3,14 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import wraps
 
 from torture import migrations
 from torture.backups import PostgresBackup, SqliteBackup
+from torture.clients import PutOffError
 from torture.clock import DAY
-from torture.history import EVERYONE, TABLES
+from torture.history import EVERYONE, MEMBER, TABLES
 from torture.sync_clients import Sync
 
 
@@ -68,7 +69,16 @@ def race_the_passes(run):
 
 def race_the_cuts(run):
     """Commits that change every table land in the middle of rounds, while a sync client asks for one after another."""
-    client, history, done = Sync(run.servers, run.judge, EVERYONE), run.judge.history, threading.Event()
+    _race_a_sync_client(run, EVERYONE)
+
+
+def race_the_memberships(run):
+    """The same for a member, whom many of those commits move to another company."""
+    _race_a_sync_client(run, MEMBER)
+
+
+def _race_a_sync_client(run, reader):
+    client, history, done = Sync(run.servers, run.judge, reader), run.judge.history, threading.Event()
     held = []  # to be judged once the history is complete
 
     def sync_again_and_again():
@@ -82,7 +92,8 @@ def race_the_cuts(run):
         syncing = threads.submit(sync_again_and_again)
         try:
             for _ in range(60):
-                run.app.touch()
+                move = f"UPDATE shares SET company_id = {run.random.randint(1, 3)}, login = '{MEMBER}', revoked = NULL"
+                run.app.touch(*[move] * (run.random.random() < 0.3))
                 time.sleep(run.random.uniform(0, 0.01))
         finally:
             done.set()
@@ -110,6 +121,21 @@ def take_a_table_away(run):
         app.end_all()
         app.tables = TABLES
         app.commit("ALTER TABLE away RENAME TO entries")
+    run.recover(run.judge.heals_itself)
+
+
+def take_the_memberships_away(run):
+    """The member is shown nothing later, whatever happens meanwhile."""
+    app = run.app
+    run.judge.out_of_reach.add("shares")
+    app.commit("ALTER TABLE shares RENAME revoked TO ended")
+    app.commit(f"UPDATE shares SET company_id = {run.random.randint(1, 3)}")
+    for client in run.clients:
+        if client.reader == MEMBER:
+            app.touch()
+            with suppress(PutOffError):
+                client.turn(limit=100)
+    app.commit("ALTER TABLE shares RENAME ended TO revoked")
     run.recover(run.judge.heals_itself)
 
 
@@ -222,7 +248,9 @@ UPSETS = (
     flood,
     race_the_passes,
     race_the_cuts,
+    race_the_memberships,
     take_a_table_away,
+    take_the_memberships_away,
     restore_the_source,
     set_the_clock_ahead,
     set_the_clock_back,

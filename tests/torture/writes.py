@@ -18,6 +18,8 @@ SCHEMA = (
     " amount integer, memo text, code integer UNIQUE, secret text, deleted_at text)",
     "CREATE TABLE splits (id integer PRIMARY KEY, entry_id integer, share integer, code integer UNIQUE, secret text)",
     *(f"INSERT INTO splits VALUES ({n}, {n // 2}, {n % 3}, NULL, '{SECRET}')" for n in range(SPLITS // 2)),
+    "CREATE TABLE shares (id integer PRIMARY KEY, company_id integer, login text, revoked text)",
+    "INSERT INTO shares VALUES (0, 1, 'ann', NULL), (1, 2, 'ann', NULL), (2, 3, 'bob', NULL)",
     *(
         f"INSERT INTO accounts VALUES ({n}, {n % 3 + 1}, 100, 'opened', '{SECRET}')"
         for n in range(LASTING_ACCOUNTS + LANES)
@@ -36,6 +38,8 @@ OF_ACCOUNTS = (
     "UPDATE accounts SET balance = balance - {number} WHERE id = {account};"
     "UPDATE accounts SET balance = balance + {number} WHERE id = {own_lasting}",
     "UPDATE accounts SET secret = {secret}, note = note WHERE {lane}",
+    "INSERT INTO shares VALUES ({share}, {company}, {login}, {revoked}) ON CONFLICT (id)"
+    " DO UPDATE SET company_id = excluded.company_id, login = excluded.login, revoked = excluded.revoked",
 )
 
 _PUT_ENTRY = (
@@ -57,6 +61,7 @@ OF_BOTH = (
     *[_UPSERT_ENTRY] * 4,
     "DELETE FROM accounts WHERE id = {passing}",
     "DELETE FROM entries WHERE id = {entry}",
+    "DELETE FROM shares WHERE id = {share} AND {number} < 30",
     "UPDATE entries SET deleted_at = {text} WHERE id = {entry}",
     "UPDATE entries SET deleted_at = NULL WHERE id = {entry}",
     "UPDATE entries SET account_id = {lasting}, memo = {text} WHERE id = {entry}",
@@ -86,6 +91,9 @@ def draw(random, templates, lane):
         any_entry=random.randrange(ENTRIES),
         split=random.randrange(lane, SPLITS, LANES),
         company=random.choice((1, 1, 2, 2, 3, "NULL")),
+        share=lane,
+        login=random.choice(("'ann'", "'ann'", "'ann'", "'bob'")),
+        revoked=random.choice(("NULL", "NULL", "NULL", "'yes'")),
         number=random.randrange(1, 100),
         code="NULL",
         text=f"'{random.getrandbits(32):x}'",

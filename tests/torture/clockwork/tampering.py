@@ -8,18 +8,23 @@ from importlib.machinery import PathFinder
 # Each size at which Gapless takes another path. The torture test's tables have a few dozen rows, its transactions a
 # few writes and its pages 2 to 100 rows, so with these both sides of each are reached.
 THRESHOLDS = {
+    "gapless.access.audiences": {"_FEW_OWNERS": 1},
+    "gapless.access.merged_rows": {"_SMALLEST_BATCH": 2, "_LARGEST_BATCH": 7},
+    "gapless.access.timeline": {"_FEW_OWNERS": 1},
     "gapless.api.request.compression": {"_LARGE": 300, "_WORTH_A_THREAD": 1000},
     "gapless.api.request.long_poll": {"_MANY": 4},
     "gapless.api.request.sending": {"PIECE": 1000},
     "gapless.db.sqlite": {"_MOST_VALUES": 100},
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
     "gapless.mirroring.feeds": {"_PAGE_ROWS": 16},
+    "gapless.sequencer.memberships": {"_BATCH": 1},
     "gapless.sequencer.pruning": {"_MOST_ROWS": 20},
     "gapless.sequencer.schedule": {"SMALL": 22},
     "gapless.source.interface": {"BATCH_BYTES": 1000, "BATCH_ROWS": 8},
     "gapless.source.postgres.table_snapshot": {"_PIECE": 70},
     "gapless.source.postgres.triggers": {"MOST_KEYS": 12},
     "gapless.source.sqlite.capture": {"RING": 64, "_TRIM_EVERY": 8, "_QUEUES_AT_ONCE": 1},
+    "gapless.store.ledger": {"_PAGE": 2},
     "gapless.store.model": {"PAGE_BYTES": 12_000},  # but a whole table must fit, for `Glance`
     "gapless.store.postgres.ranges": {"_FEW": 10},
     "gapless.store.postgres.view": {"_SLICE": 3},

@@ -112,7 +112,7 @@ class Call:
     def stale_headers(self) -> dict[str, str]:
         if self._asked is None and not self.stale:  # a later page, which waits for no pass
             self._note_stale(self._admitted)
-        since = min(filter(None, self.stale.values()), default=None)
+        since = min(filter(None, [*self.stale.values(), *self.caller.behind.values()]), default=None)
         return {STALE_HEADER: stale_text(since)} if since else {}
 
     async def answer(

@@ -23,6 +23,7 @@ class Caller:
         self._grants: dict[str, Grant] = {}
         self._accesses: dict[str, Access] = {}  # by ledger, as read since the memberships were last freshened
         self._asked: dict[str, float] = {}  # for each hidden table, what `Service.freshen` last gave
+        self.behind: dict[str, int] = {}  # the hidden tables that were last found stale, and how far each is complete
 
     def grant(self, table: str) -> Grant:
         if table not in self._grants:
@@ -63,6 +64,7 @@ class Caller:
         if hidden[0] not in self._asked:  # a later page waits for no pass over its table, but must see a leaving
             self._asked |= dict.fromkeys(hidden, await service.freshen(hidden, advance=False))
         behind = service.sequencer.scheduler.freshness.stale(hidden, self._asked[hidden[0]])
+        self.behind = {name: since for name, since in self.behind.items() if name not in hidden} | behind
         for members in service.config.tables[table].members:
             longest = _LONGEST_UNRECORDED + micros(members.poll or 0)
             if members.name in behind and service.store.now() - behind[members.name] > longest:
