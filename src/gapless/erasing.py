@@ -14,7 +14,6 @@ import msgspec
 
 from gapless.access.grants import spellings
 from gapless.config import Config, read_config
-from gapless.config.members import is_hidden
 from gapless.config.spec import Layout
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.sequencer import COMMAND_WAIT, Sequencer, erasure, schedule
@@ -112,9 +111,9 @@ def _erase_table(sequencer: Sequencer, name: str, scope: Scope) -> ErasedTable:
 def _drop(site: Site, name: str, *, whole: bool) -> ErasedTable:
     """For a table that the configuration does not have."""
     state = site.state(name)
-    if not state.horizon or is_hidden(name):
+    if not state.horizon or name in _in_use(site.config):
         known = [*site.config.tables, *_abandoned(site)]
-        raise ConfigError(f"Neither the configuration nor the store has a table {name!r}.", hint=nearest(name, known))
+        raise ConfigError(f"There is no table {name!r} to erase from.", hint=nearest(name, known))
     if not whole:
         raise ConfigError(
             f"Table {name!r} is no longer configured, so it can only be erased wholly.", hint="Name no key or owner."
@@ -167,10 +166,13 @@ def _row_keys(table: str, layout: Layout, ids: Sequence[str]) -> set[bytes]:
     return keys
 
 
+def _in_use(config: Config) -> set[str]:
+    return {*config.tables, *(name for members in config.members for name in (members.name, members.ledger))}
+
+
 def _abandoned(site: Site) -> list[str]:
     """The tables that the store has, and the configuration no longer does."""
-    stored = site.store.syncs.tables_after(0)
-    return sorted(name for name in stored if name not in site.config.tables and not is_hidden(name))
+    return sorted(site.store.syncs.tables_after(0).keys() - _in_use(site.config))
 
 
 def _warnings(site: Site, table: str | None) -> list[str]:

@@ -1,10 +1,13 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from uuid import uuid4
 
+import apsw
 import jwt
 import pytest
 
+import gapless
 from gapless import ConfigError
 from gapless.access import grants
 from gapless.status.collecting import collect
@@ -140,6 +143,15 @@ def test_memberships_add_up_and_one_lasts_while_any_row_says_so(api):
         all_hear(clients, *news)
 
 
+def test_a_member_may_be_found_through_a_foreign_key(api):
+    api.source.execute("CREATE TABLE users (id integer PRIMARY KEY, login text)", "INSERT INTO users VALUES (5, 'ann')")
+    settings = MEMBERS.replace('"user_id"', '"user_id.login"') + '[references]\n"shares.user_id" = "users.id"'
+    post_office(api, settings + MAIL)
+    clients = followers(api, api.key(owners={"login": "ann"}, **GRANTS))
+    api.source.execute("UPDATE users SET login = 'bea'", "INSERT INTO users VALUES (6, 'ann')")
+    all_hear(clients, -10, 20, 21, 22)
+
+
 def test_a_key_may_have_owners_of_its_own_and_be_several_members(sqlite_api):
     post_office(sqlite_api)
     clients = followers(sqlite_api, sqlite_api.key(owners={"box": "3", "user_id": ["5", "6"]}, **GRANTS))
@@ -266,6 +278,70 @@ def test_memberships_may_come_from_a_polled_view(api):
     api.travel(seconds=11)
     eventually(lambda: _equal(listed(api, key), [20, 21, 22]))
     all_hear(clients, 20, 21, 22)
+
+
+def test_memberships_that_ended_before_the_retention_are_forgotten_at_the_members_next_change(sqlite_api):
+    api = sqlite_api
+    key = post_office(api)
+    clients = followers(api, key)
+    for days, statement, news in [
+        (0, join(2), [20, 21, 22]),
+        (0, leave(2), [-20, -21, -22]),
+        (30, leave(1), [-10]),
+        (30, join(3), [30]),
+    ]:
+        api.travel(days=days)
+        api.source.execute(statement)
+        all_hear(clients, *news)
+    assert listed(api, key, updated_after=0) == [10, 30]
+
+
+def test_a_member_of_many_owners_hears_in_the_tables_style_of_its_own_changes_alone(api):
+    key = post_office(api)
+    api.source.execute(*map(join, range(4, 30)))
+    since = api.ago(days=1)
+    for statement, is_news in [
+        ("SELECT 1", True),
+        ("UPDATE mail SET body = '' WHERE box = 2", False),
+        ("INSERT INTO mail (id, box) VALUES (40, 17)", True),
+        (join(17, user=6), False),
+        (join(2), True),
+        ("UPDATE mail SET body = 'x' WHERE box = 2", True),
+        (leave(2), True),
+        ("UPDATE mail SET body = 'y' WHERE box = 2", False),
+    ]:
+        api.source.execute(statement)
+        changed = api.read("/v1/changes", key, since=since)
+        assert bool(changed) == is_news, statement
+        since = changed[0]["last_sync_at"] + "Z" if changed else since
+
+
+def test_a_member_can_point_a_row_only_at_rows_of_its_present_owners(sqlite_api):
+    api = sqlite_api
+    api.source.execute("CREATE TABLE notes (id integer PRIMARY KEY, user_id integer, about integer REFERENCES mail)")
+    api.source.execute("INSERT INTO notes VALUES (1, 5, NULL)")
+    notes = '[tables.notes]\nowner_column = "user_id"\n[tables.notes.watermark]\nwritable = ["about"]'
+    post_office(api, MEMBERS + MAIL + notes)
+    key = api.key(owners={"user_id": "5"}, scopes=["notes:write"])
+
+    def point_at(id_):
+        return api.http.patch("/notes/1", json={"about": id_}, headers={"X-API-Key": key}).status_code
+
+    assert (point_at(10), point_at(20)) == (200, 400)
+    api.source.execute(join(2))
+    assert point_at(20) == 200
+    api.source.execute(leave(2))
+    assert point_at(21) == 400
+
+
+def test_a_members_mirror_follows_its_joining_and_leaving(sqlite_api, tmp_path):
+    api, copy = sqlite_api, tmp_path / "copy.db"
+    key = post_office(api)
+    for statement, ids in [("SELECT 1", [10]), (join(2), [10, 20, 21, 22]), (leave(1), [20, 21, 22])]:
+        api.source.execute(statement)
+        gapless.mirror(api.url, copy, api_key=key)
+        with closing(apsw.Connection(str(copy))) as db:
+            assert [id_ for (id_,) in db.execute("SELECT id FROM mail ORDER BY id")] == ids
 
 
 def test_a_member_of_too_many_owners_is_refused_until_it_has_fewer(sqlite_api, monkeypatch):

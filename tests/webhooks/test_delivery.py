@@ -71,6 +71,24 @@ def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, rece
 
 
 @on_sqlite
+def test_a_member_is_called_when_it_joins_or_leaves_and_for_changes_in_between(api, receiver):
+    api.source.execute("CREATE TABLE staff (org integer, user_id integer)")
+    api.serve(SETTINGS + '[[members]]\ntable = "staff"\nowner_column = "org"\nmember_column = "user_id"')
+    api.keys.create("ann", owners={"user_id": 5}, scopes=["invoices:read"])
+    api.keys.set_webhook("ann", f"{receiver.url}/ann")
+    subscribe(api, receiver, "acme", 7, ["invoices:read"])
+    changes = ("INSERT INTO staff VALUES (7, 5)", "INSERT INTO bills VALUES (1, 7)", "DELETE FROM staff")
+    for calls, statement in enumerate(changes, 1):
+        api.source.execute(statement)
+        assert receiver.wait_for("/ann", calls)[-1].tables == ["invoices"]
+
+    for id_ in (2, 3):
+        bill(api, id_, 7)
+        receiver.wait_for("/acme", id_)
+    assert len(receiver.calls("/ann")) == 3
+
+
+@on_sqlite
 def test_a_stream_of_changes_is_joined_into_calls_a_second_apart(api, receiver):
     subscribe(api, receiver, "acme", 7)
     ids = iter(range(10_000))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gapless.access.cache import Cache
-from gapless.access.grants import Access
+from gapless.access.grants import Access, Grant
 from gapless.sequencer.syncs import EVERYONE, audience, key_audience
 from gapless.store.interface import Syncs
 from gapless.store.model import ApiKey
@@ -17,12 +17,14 @@ _REMEMBERED = 200_000  # audiences in one worker
 
 def audiences(key: ApiKey, table: str, access: Access) -> list[Audience]:
     """For a table that the key may read."""
-    grant = access.grant
-    owners = [None] if grant.identity is None else access.owners
-    found = [(table, group) for group in (EVERYONE, key_audience(key.id), *map(audience, owners))]
-    if grant.ledger:  # where a member hears of its own joining and leaving
-        found += [(grant.ledger.table, group) for group in (EVERYONE, *map(audience, grant.members))]
-    return found
+    owners = [None] if access.grant.identity is None else access.owners
+    groups = (EVERYONE, key_audience(key.id), *map(audience, owners))
+    return [*((table, group) for group in groups), *ledger_audiences(access.grant)]
+
+
+def ledger_audiences(grant: Grant) -> list[Audience]:
+    """Where a member hears of its own joining and leaving."""
+    return [(grant.ledger.table, group) for group in (EVERYONE, *map(audience, grant.members))] if grant.ledger else []
 
 
 def all_audiences(key: ApiKey, accesses: Mapping[str, Access]) -> set[Audience]:

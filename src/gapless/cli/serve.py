@@ -44,15 +44,16 @@ def serve(host: str, port: int, workers: int, take_over: bool, no_install: bool,
 @_tables_argument
 @config_option
 def rescan(tables: Sequence[str], config: Path) -> None:
-    """Compare the store with the source now, and mend it."""
+    """Compare the store with the source now, and mend it. That includes these tables' memberships."""
     from gapless.config import read_config
     from gapless.sequencer import Sequencer
     from gapless.site import Site
 
     settings, failures = read_config(config), []
     names = settings.select(tables)
+    memberships = sorted({members.name for name in names for members in settings.tables[name].members})
     with closing(Sequencer(Site(settings), serving=False)) as sequencer:
-        for name in names:
+        for name in (*memberships, *names):
             passes = sequencer.passes[name]
             if passes.spec_for(sequencer.site.state(name)) != passes.spec:
                 say(f"{name}: the file's settings are not those in force. `gapless serve` adopts them as it starts.")

@@ -12,7 +12,7 @@ def is_hidden(table: str) -> bool:
     return table.startswith("[[members]] ")
 
 
-def membership_spec(members: Members) -> Spec:
+def membership_spec(config: Config, members: Members) -> Spec:
     """The membership table is followed like a served one, but hidden, and each row belongs to its member."""
     return Spec(
         table=members.name,
@@ -20,6 +20,7 @@ def membership_spec(members: Members) -> Spec:
         pk=members.pk,
         columns=[members.owner_column],
         owner_path=members.member_column.split("."),
+        references=config.references if "." in members.member_column else {},
         deleted_when=members.deleted_when,
         polled=members.poll is not None,
         retention=_RETENTION,
@@ -29,7 +30,7 @@ def membership_spec(members: Members) -> Spec:
 def followed(config: Config) -> dict[str, tuple[Spec, float | None]]:
     """Every table that the store follows, served or hidden, with its spec and the seconds between its polls."""
     served = {name: (Spec.of(config, name), table.poll) for name, table in config.tables.items()}
-    return {**served, **{members.name: (membership_spec(members), members.poll) for members in config.members}}
+    return served | {members.name: (membership_spec(config, members), members.poll) for members in config.members}
 
 
 def link_members(config: Config) -> None:

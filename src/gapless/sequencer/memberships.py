@@ -54,6 +54,12 @@ class _Row(NamedTuple):
     body: bytes
 
 
+class _Times(NamedTuple):
+    floor: int  # a leaving up to here brings no deletions any more
+    until: int  # no later row was shown to a member who is leaving now
+    stamp: int  # of what is recorded now
+
+
 def ledger_spec(members: Sequence[Members]) -> Spec:
     """What a ledger is made from. A server whose settings give another must not trust it."""
     made_from = sorted(f"{one.name} as {one.member_name}" for one in members)
@@ -90,6 +96,7 @@ class Ledger:
         """
         covered = max(states[name].horizon for name in self.tables)
         marks = {name: _Mark.of(states[name]) for name in self.sources}
+        floor = min(states[name].floor for name in self.served)
         bookmark = msgspec.json.encode(marks).decode()
 
         def is_settled(state: State) -> bool:
@@ -102,13 +109,14 @@ class Ledger:
             if state.spec != self.spec and self.spec.digest in state.retired and not self._adopt:
                 return False  # another server's settings are in force, and this one refuses members
             if not is_settled(state):
-                writer.save(state := replace(self._record(writer, marks, covered), bookmark=bookmark))
+                writer.save(state := replace(self._record(writer, marks, covered, floor), bookmark=bookmark))
         self._adopt, self.last_change = False, max(state.changed, state.renewed)
         has_news = announce(self._store, self.name, state)
         self._settled = state
         return has_news
 
-    def _record(self, writer: Writer, marks: Mapping[str, _Mark], covered: int) -> State:
+    def _record(self, writer: Writer, marks: Mapping[str, _Mark], covered: int, floor: int) -> State:
+        """`floor` is the stamp up to which every served table has forgotten its deletions."""
         before, now = writer.state, self._store.now()
         if before.spec:
             state = replace(before, horizon=max(covered, before.horizon + 1), clock=now)
@@ -124,7 +132,7 @@ class Ledger:
         members, changes = list(changed), before.changes
         for start in range(0, len(members), _BATCH):
             batch = {member: changed[member] for member in members[start : start + _BATCH]}
-            changes = self._update(writer, batch, until=before.horizon, stamp=state.horizon, changes=changes)
+            changes = self._update(writer, batch, _Times(floor, before.horizon, state.horizon), changes)
 
         retired = {*before.retired, *([before.spec.digest] if before.spec else [])} - {self.spec.digest}
         changed_at = state.horizon if changes > before.changes else before.changed
@@ -151,26 +159,31 @@ class Ledger:
         return owners
 
     def _update(
-        self, writer: Writer, batch: Mapping[bytes, tuple[str, bytes] | None], *, until: int, stamp: int, changes: int
+        self, writer: Writer, batch: Mapping[bytes, tuple[str, bytes] | None], times: _Times, changes: int
     ) -> int:
         """Bring these members' entries in line. `changes` counts all entries ever written, and numbers them."""
+        floor, until, stamp = times
         joined = self._owners_of(batch)
         with self._store.read(self.name) as view:
             rows = list(_live_rows(view, list(batch)))
         written: list[tuple[bytes, Entry]] = []
-        replaced = []
+        replaced, ended_long_ago = [], []
         for row in rows:
             entry = decode_entry(row.body)
             belongs = entry.owner in joined[row.owner]
             joined[row.owner].discard(entry.owner)
             if belongs != entry.spans[-1].is_open:
                 entry.spans.append(Span(stamp) if belongs else Span(entry.spans.pop().joined, until, stamp))
-                written.append((row.owner, entry))
+                written.append((row.owner, Entry(entry.owner, [span for span in entry.spans if span.left > floor])))
                 replaced.append(row.stamp)
+            elif entry.spans[-1].left <= floor:
+                ended_long_ago.append(row)
         written += [(member, Entry(owner, [Span(stamp)])) for member in joined for owner in sorted(joined[member])]
         if not written:
             return changes
 
+        changed = {member for member, _ in written}  # what the others read must stay the same
+        replaced += [row.stamp for row in ended_long_ago if row.owner in changed]
         if replaced:  # no reader needs an old entry, since the new one has its history
             writer.replace(replaced, stamp)
             writer.forget(replaced)

@@ -1,12 +1,12 @@
 """Which keys may see something that has changed. It reads the sync times that also wake long polls."""
 
 from collections import defaultdict
-from contextlib import suppress
 
-from gapless.access.audiences import audiences
+from gapless.access.audiences import Audience, audiences, ledger_audiences
 from gapless.access.grants import AccessReader, TooManyOwnersError, grant_of
 from gapless.access.permissions import may_read
 from gapless.config import Config
+from gapless.config.members import is_hidden
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 
@@ -21,29 +21,41 @@ class News:
         self._store = store
         self._config = config
         self._accesses = AccessReader(store)
-        self._listeners: dict[str, dict[tuple[str, bytes], list[ApiKey]]] = {}  # by table, then by audience
+        self._listeners: dict[str, dict[Audience, list[ApiKey]]] = {}  # by table, then by audience
 
     def after(self, time: int) -> dict[str, set[str]]:
         """By each key's id, the tables in which something has changed for it since a sync time."""
         changes = set(self._store.syncs.after(time, _ALL))
-        tables = {table for table, _ in changes}
-        if tables - self._config.tables.keys():  # memberships, which change who listens to any table
-            tables, self._listeners = set(self._config.tables), {}
+        changed = {name for name, _ in changes}
+        of_ledgers = {(name, group) for name, group in changes if is_hidden(name)}
         heard = defaultdict(set)
-        for table in tables:
+        for table, settings in self._config.tables.items():
+            if not (table in changed or (settings.members and settings.members[0].ledger in changed)):
+                continue
+            if any(
+                audience in self._listeners.get(table, ()) for audience in of_ledgers
+            ):  # one of our keys joined or left
+                del self._listeners[table]
             listeners = self._listeners_of(table)
             for audience in changes & listeners.keys():
                 for key in listeners[audience]:
                     heard[key.id].add(table)
         return heard
 
-    def _listeners_of(self, table: str) -> dict[tuple[str, bytes], list[ApiKey]]:
+    def _listeners_of(self, table: str) -> dict[Audience, list[ApiKey]]:
         if table not in self._listeners:
             listeners = defaultdict(list)
             for key in self.keys:
-                if may_read(key, table, settings := self._config.tables[table]):
-                    with suppress(TooManyOwnersError):  # it can read nothing
-                        for audience in audiences(key, table, self._accesses.read(grant_of(key, settings))):
-                            listeners[audience].append(key)
+                for audience in self._audiences(key, table):
+                    listeners[audience].append(key)
             self._listeners[table] = listeners
         return self._listeners[table]
+
+    def _audiences(self, key: ApiKey, table: str) -> list[Audience]:
+        if not may_read(key, table, self._config.tables[table]):
+            return []
+        grant = grant_of(key, self._config.tables[table])
+        try:
+            return audiences(key, table, self._accesses.read(grant))
+        except TooManyOwnersError:  # it can read nothing until it has left some
+            return ledger_audiences(grant)
