@@ -99,4 +99,4 @@ def test_the_server_keeps_to_its_openapi_description(api, tmp_path):
     command += ["--exclude-checks", "positive_data_acceptance", "--generation-database", "none"]
     api.app._release_waiting()
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0 and "Tested: 15" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 16" in done.stdout, done.stdout + done.stderr

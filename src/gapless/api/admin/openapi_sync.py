@@ -1,18 +1,38 @@
-"""The OpenAPI operations that take a table by its name."""
+"""The OpenAPI operations that take a table by its name: sync, and shapes."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gapless.api.admin.discovery import Offer
-from gapless.api.admin.operations import BAD_BODY, Operation, described
-from gapless.api.admin.schemas import BOOLEAN, INTEGER, STRING, STRING_OR_NULL, Json, Named, array, closed, record, row
+from gapless.api.admin.operations import BAD_BODY, INVALID, Operation, as_json, described
+from gapless.api.admin.schemas import (
+    BOOLEAN,
+    INTEGER,
+    STRING,
+    STRING_OR_NULL,
+    Json,
+    Named,
+    array,
+    closed,
+    parameter,
+    record,
+    row,
+)
 from gapless.api.request.query import MAX_WAIT
-from gapless.api.styles import sync
+from gapless.api.styles import shape, sync
 
 _HOW_TO_SYNC = """\
 Name the tables, each with its last checkpoint. While `has_more` is true, send the same body with `cursor`. On each \
 page, remove the keys in `deleted` and then upsert the `rows`. For a table in `reset`, also remove the rows that the \
 run did not bring. Commit all of that with the last page's `checkpoints`."""
+
+_SHAPE_HEADERS = {
+    "electric-handle": "Names the client's copy. Send it back as handle.",
+    "electric-offset": "Send it back as offset.",
+    "electric-schema": "The columns' types, as JSON. A live answer lacks it.",
+    "electric-cursor": "It differs each time.",
+    "electric-up-to-date": "Sent on a run's last page.",
+}
 
 
 def operations(offered: Sequence[Offer]) -> Iterator[Operation]:
@@ -25,6 +45,7 @@ def operations(offered: Sequence[Offer]) -> Iterator[Operation]:
     }
     if tables:
         yield Operation(sync.PATH, "post", "sync tables", _sync(tables))
+        yield Operation(shape.PATH, "get", "get shape", _shape(tables))
 
 
 def _sync(tables: dict[str, Offer]) -> Json:
@@ -73,3 +94,33 @@ def _changes(name: str, offer: Offer) -> Json:
     rows = array(row(offer.served.table.api_name, offer.layout.columns if offer.layout else ()))
     deleted = {**array({}), "description": "Keys. A composite key is an array."}
     return Named(f"{name} changes", record(rows=rows, deleted=deleted))
+
+
+def _shape(tables: dict[str, Offer]) -> Json:
+    filters = sorted({field for offer in tables.values() for field in offer.served.filters} - {*shape.PARAMETERS})
+    parameters = [
+        parameter("table", "The table's name.", {**STRING, "enum": [*tables]}, required=True),
+        parameter("offset", "-1 at first, and then the last electric-offset.", required=True),
+        parameter("handle", "The last electric-handle."),
+        parameter("live", f"Waits up to {shape.LIVE_SECONDS} seconds while there is nothing to report.", BOOLEAN),
+        *(
+            parameter(field, "Keeps the rows with exactly this value, if the table has this filter.")
+            for field in filters
+        ),
+    ]
+    about = {"operation": {"enum": ["insert", "update", "delete"]}, "control": {"enum": ["up-to-date", "must-refetch"]}}
+    message = record(headers={"type": "object", "properties": about})
+    message["properties"] |= {
+        "key": STRING,
+        "value": {"type": "object", "description": "Values are PostgreSQL's text."},
+    }
+    messages = array(Named("shape message", message))
+    operation = described("One table, for Electric's clients", messages, {400: INVALID}, parameters, "WatermarkError")
+    headers = {name: {"description": text, "schema": STRING} for name, text in _SHAPE_HEADERS.items()}
+    operation["responses"]["200"]["headers"] = headers
+    operation["responses"]["409"] = {
+        "description": "must-refetch: drop the copy, and start again from -1.",
+        "headers": {"electric-handle": headers["electric-handle"]},
+        "content": as_json(messages),
+    }
+    return operation
