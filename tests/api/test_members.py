@@ -10,6 +10,7 @@ import pytest
 import gapless
 from gapless import ConfigError
 from gapless.access import grants
+from gapless.sequencer import memberships
 from gapless.status.collecting import collect
 from support.post_office import (
     ALL_STYLES,
@@ -342,6 +343,40 @@ def test_a_members_mirror_follows_its_joining_and_leaving(sqlite_api, tmp_path):
         gapless.mirror(api.url, copy, api_key=key)
         with closing(apsw.Connection(str(copy))) as db:
             assert [id_ for (id_,) in db.execute("SELECT id FROM mail ORDER BY id")] == ids
+
+
+def test_memberships_that_take_many_rounds_to_record_arrive_whole_and_hold_up_no_other_caller(api, monkeypatch):
+    key = post_office(api)
+    clients, owner = followers(api, key), api.key(owners={"box": "1"}, **GRANTS)
+    monkeypatch.setattr(memberships, "_BATCH", 1)
+    monkeypatch.setattr(memberships, "_LONGEST", 0)
+    api.source.execute("BEGIN", join(2), leave(1), *(join(1, user=user) for user in range(10, 30)), "COMMIT")
+    api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
+    page = api.get("/mail/11", owner)
+    assert page.status_code == 200 and "Gapless-Stale-Since" not in page.headers
+
+    api.source.execute(join(3))
+    eventually(lambda: _equal(api.get("/mail/30", key).status_code, 200))
+    all_hear(clients, -10, 20, 21, 22, 30)
+    assert listed(api, api.key(owners={"user_id": "29"}, **GRANTS)) == [10, 11]
+
+
+def test_memberships_that_were_half_recorded_under_other_settings_give_nobody_access(sqlite_api, monkeypatch):
+    api, key = sqlite_api, post_office(sqlite_api)
+    api.source.execute("CREATE TABLE guests (box integer, user_id integer)")
+    api.source.execute(*(f"INSERT INTO guests VALUES (3, {user})" for user in range(5, 500)))
+    guests = '[[members]]\ntable = "guests"\nowner_column = "box"\nmember_column = "user_id"\n'
+    ledger = api.sequencer.site.config.members[0].ledger
+    recorded = api.sequencer.site.state(ledger).changes
+    with monkeypatch.context() as slowly:
+        slowly.setattr(memberships, "_BATCH", 1)
+        slowly.setattr(memberships, "_LONGEST", 0)
+        api.serve(guests + MEMBERS + MAIL)
+        eventually(lambda: _equal(api.sequencer.site.state(ledger).changes >= recorded + 2, True))
+        api.serve(MEMBERS + MAIL)
+    eventually(lambda: _equal(api.get("/mail/10", key).status_code, 200))
+    api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
+    assert listed(api, key) == [10, 11]
 
 
 def test_a_member_of_too_many_owners_is_refused_until_it_has_fewer(sqlite_api, monkeypatch):

@@ -111,7 +111,7 @@ class AccessReader:
             return Access(grant, members.fixed(grant.owners) if grant.several else None)
         caller = grant.ledger.table, grant.identity
         with self._store.read(grant.ledger.table) as view:
-            if view.state.spec != grant.ledger:  # it is not made yet, or not from these settings
+            if view.state.spec != grant.ledger or not view.state.bookmark:  # it is not yet made from these settings
                 return Access(grant, members.fixed(grant.owners), State())
             tallies = view.owners.tallies(grant.members)
             if sum(tally.rows for tally in tallies.values()) > MAX_OWNERS:

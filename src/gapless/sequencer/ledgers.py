@@ -32,7 +32,7 @@ class Ledgers:
     def settle(self, left_out: set[str], requests: Iterable[Collection[str]], began: Moment) -> bool:
         """Call it after a round's passes, and before its cut. Returns whether there was news for any member.
 
-        A ledger that cannot be written puts its hidden tables in `left_out`, so that members' answers are stale.
+        A ledger that is not up to date puts its hidden tables in `left_out`, so that members' answers are stale.
         """
         has_news = False
         for ledger in self._all:
@@ -45,6 +45,8 @@ class Ledgers:
                 for source in sources:
                     self._tables.did_not_pass(source, error, began)
                 left_out.update(source.name for source in sources if not source.polled)
+            if ledger.is_behind:
+                left_out.update(ledger.sources)
 
         # Only for those who ask. Otherwise each change of membership would write to every table with that owner.
         for names in requests:

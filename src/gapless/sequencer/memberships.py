@@ -10,8 +10,11 @@ Three rules put them on one scale:
 
 So no membership lands behind a checkpoint. What the round itself changed counts as before a joining, and as after a
 leaving, since nobody knows which came first, and the member was shown none of it.
+
+A great many changes take several rounds, so that they hold up no table. The horizon stays where it is until the last.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -32,6 +35,16 @@ from gapless.store.model import Selection, State
 from gapless.store.owners import FOR_EVER, KeyRange
 
 _BATCH = 1000  # members
+_LONGEST = 0.5  # seconds of a round, after which it takes no further batch
+
+
+class _Who(NamedTuple):
+    name: str  # such as user_id
+    value: bytes
+
+
+# A member's id in the ledger, and who that is. It is None if no membership table has the member any more.
+_Member = tuple[bytes, _Who | None]
 
 
 class _Mark(Struct, array_like=True):
@@ -52,6 +65,14 @@ class _Row(NamedTuple):
     stamp: int
     owner: bytes  # in the store's sense: a member
     body: bytes
+
+
+class _Backlog(NamedTuple):
+    """Work that a round left over. Only this process knows of it: another would start again, which does no harm."""
+
+    bookmark: str  # the ledger's, when the work began
+    marks: dict[str, _Mark]  # how far the ledger will have read, once these members are done
+    members: list[_Member]
 
 
 class _Times(NamedTuple):
@@ -77,6 +98,7 @@ class Ledger:
         self.tables = [*tables, *self.sources]  # all whose horizons it must cover
         self.last_change = 0  # a member's run must get this far to include every joining and leaving
         self._settled = State()  # as we last left it
+        self._backlog: _Backlog | None = None
         self._store = store
         self._members = members
         self._adopt = adopt
@@ -88,6 +110,11 @@ class Ledger:
             if table.members:
                 owned[table.owner_name].append(name)
         return [cls(store, config.tables[names[0]].members, names, adopt=adopt) for names in owned.values()]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `settle` has left work for the next round."""
+        return self._backlog is not None
 
     def settle(self, states: Mapping[str, State]) -> bool:
         """Record the memberships, and return whether there was news for any member.
@@ -104,63 +131,93 @@ class Ledger:
 
         if is_settled(self._settled):
             return False
+        backlog, self._backlog = self._backlog, None  # after a failure, the work starts again
         with self._store.write(self.name, wait=0) as writer:
             state = writer.state
             if state.spec != self.spec and self.spec.digest in state.retired and not self._adopt:
                 return False  # another server's settings are in force, and this one refuses members
-            if not is_settled(state):
-                writer.save(state := replace(self._record(writer, marks, covered, floor), bookmark=bookmark))
-        self._adopt, self.last_change = False, max(state.changed, state.renewed)
+            if is_settled(state):
+                backlog = None
+            else:
+                before = self._under_our_settings(state)
+                work = self._work(before, backlog, marks)
+                state, done = self._record(writer, before, work.members, covered, floor)
+                if done == len(work.members) and work.marks == marks:
+                    state, backlog = replace(state, spec=self.spec, bookmark=bookmark), None
+                else:  # the entries are kept, but no member reads as far as their stamp
+                    state = replace(before, changes=state.changes, changed=state.changed)
+                    backlog = work._replace(members=work.members[done:])
+                writer.save(state)
+        self._adopt, self._backlog = False, backlog
+        if backlog:
+            return False
+        self.last_change = max(state.changed, state.renewed)
         has_news = announce(self._store, self.name, state)
         self._settled = state
         return has_news
 
-    def _record(self, writer: Writer, marks: Mapping[str, _Mark], covered: int, floor: int) -> State:
-        """`floor` is the stamp up to which every served table has forgotten its deletions."""
-        before, now = writer.state, self._store.now()
-        if before.spec:
-            state = replace(before, horizon=max(covered, before.horizon + 1), clock=now)
-        else:  # new, or lost: no checkpoint from before can be honoured
-            state = replace(horizon.expire(before, now, covered), fault=None)
-        read = _decode_marks(before.bookmark) if before.spec == self.spec else {}
-        is_whole = not read or any(read[name].floor != mark.floor for name, mark in marks.items())
+    def _under_our_settings(self, state: State) -> State:
+        """A ledger that was made from other `[[members]]` loses its bookmark. Nobody trusts it until it has one."""
+        if not state.spec or state.spec == self.spec:
+            return state
+        retired = {*state.retired, state.spec.digest} - {self.spec.digest}
+        return replace(state, spec=self.spec, retired=sorted(retired), bookmark="")
 
-        changed = self._changed_members(dict.fromkeys(marks, 0) if is_whole else {n: read[n].changed for n in marks})
-        if is_whole:
+    def _work(self, state: State, backlog: _Backlog | None, marks: dict[str, _Mark]) -> _Backlog:
+        """The members to look at next."""
+        read = _decode_marks(state.bookmark) if state.bookmark else {}
+        if backlog and backlog.bookmark == state.bookmark:
+            if backlog.members:
+                return backlog
+            read = backlog.marks
+        if read and all(read[name].floor == mark.floor for name, mark in marks.items()):
+            changed = self._changed_members({name: read[name].changed for name in marks})
+        else:
             with self._store.read(self.name) as view:
-                changed = {**dict.fromkeys(view.owners_changed(0)), **changed}
-        members, changes = list(changed), before.changes
-        for start in range(0, len(members), _BATCH):
-            batch = {member: changed[member] for member in members[start : start + _BATCH]}
+                known = dict.fromkeys(view.owners_changed(0))
+            changed = known | self._changed_members(dict.fromkeys(marks, 0))
+        return _Backlog(state.bookmark, marks, list(changed.items()))
+
+    def _record(
+        self, writer: Writer, before: State, members: Sequence[_Member], covered: int, floor: int
+    ) -> tuple[State, int]:
+        """Returns the state with a new horizon, and for how many of the members there was time."""
+        now, deadline = self._store.now(), time.monotonic() + _LONGEST
+        stamp = max(covered, before.horizon + 1, before.changed + 1)
+        if before.spec:
+            state = replace(before, horizon=stamp, clock=now)
+        else:  # new, or lost: no checkpoint from before can be honoured
+            state = replace(horizon.expire(before, now, stamp), fault=None)
+
+        done, changes = 0, before.changes
+        while done < len(members) and (not done or time.monotonic() < deadline):
+            batch = dict(members[done : done + _BATCH])
             changes = self._update(writer, batch, _Times(floor, before.horizon, state.horizon), changes)
+            done += len(batch)
+        changed = state.horizon if changes > before.changes else before.changed
+        return replace(state, changes=changes, changed=changed), done
 
-        retired = {*before.retired, *([before.spec.digest] if before.spec else [])} - {self.spec.digest}
-        changed_at = state.horizon if changes > before.changes else before.changed
-        return replace(state, spec=self.spec, retired=sorted(retired), changes=changes, changed=changed_at)
-
-    def _changed_members(self, after: Mapping[str, int]) -> dict[bytes, tuple[str, bytes] | None]:
-        """Each one's id in the ledger, with its name and value."""
-        changed: dict[bytes, tuple[str, bytes] | None] = {}
+    def _changed_members(self, after: Mapping[str, int]) -> dict[bytes, _Who | None]:
+        """By their ids in the ledger. `after` has a stamp for each hidden table."""
+        changed: dict[bytes, _Who | None] = {}
         for members in self._members:
             with self._store.read(members.name) as view:
                 for value in view.owners_changed(after[members.name]):
-                    changed[member_id(members.member_name, value)] = members.member_name, value
+                    changed[member_id(members.member_name, value)] = _Who(members.member_name, value)
         return changed
 
-    def _owners_of(self, batch: Mapping[bytes, tuple[str, bytes] | None]) -> defaultdict[bytes, set[str]]:
+    def _owners_of(self, batch: Mapping[bytes, _Who | None]) -> defaultdict[bytes, set[str]]:
         """What the membership tables say now. Reading all of a member's rows makes repeated ones harmless."""
         owners: defaultdict[bytes, set[str]] = defaultdict(set)
         for members in self._members:
-            ids = {who[1]: member for member, who in batch.items() if who and who[0] == members.member_name}
+            ids = {who.value: member for member, who in batch.items() if who and who.name == members.member_name}
             with self._store.read(members.name) as view:
                 for row in _live_rows(view, list(ids)):
                     if (owner := _text(split_fields(row.body)[members.owner_column])) is not None:
                         owners[ids[row.owner]].add(owner)
         return owners
 
-    def _update(
-        self, writer: Writer, batch: Mapping[bytes, tuple[str, bytes] | None], times: _Times, changes: int
-    ) -> int:
+    def _update(self, writer: Writer, batch: Mapping[bytes, _Who | None], times: _Times, changes: int) -> int:
         """Bring these members' entries in line. `changes` counts all entries ever written, and numbers them."""
         floor, until, stamp = times
         joined = self._owners_of(batch)

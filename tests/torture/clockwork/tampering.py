@@ -17,7 +17,7 @@ THRESHOLDS = {
     "gapless.db.sqlite": {"_MOST_VALUES": 100},
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
     "gapless.mirroring.feeds": {"_PAGE_ROWS": 16},
-    "gapless.sequencer.memberships": {"_BATCH": 1},
+    "gapless.sequencer.memberships": {"_BATCH": 1, "_LONGEST": 0},
     "gapless.sequencer.pruning": {"_MOST_ROWS": 20},
     "gapless.sequencer.schedule": {"SMALL": 22},
     "gapless.source.interface": {"BATCH_BYTES": 1000, "BATCH_ROWS": 8},

@@ -6,6 +6,7 @@ from starlette.responses import Response
 
 from gapless.access.rows import Rows
 from gapless.api.request.call import Call
+from gapless.api.request.caller import memberships_unknown
 from gapless.api.request.errors import ApiError, encode, json_response
 from gapless.api.request.reading import read_rows
 from gapless.api.styles.cursors import BadSealError
@@ -64,6 +65,8 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
             raise ApiError(400, "unavailable", f"Table '{served.table.api_name}' is not ready: it has not synced.")
         members_known = resumed.members_known if resumed else rows.members_known
         has_left = rows.left_after(members_known)
+        if has_left and not resumed:  # the leaving is part of a great many changes that are still being recorded
+            raise memberships_unknown()
         rows.pin(members_known)
         state, now = rows.state, service.store.now()
         selection = served.selection(state, query)
