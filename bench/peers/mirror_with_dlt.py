@@ -51,6 +51,7 @@ def mirror(url, dest):
         destination, file_format = dlt.destinations.duckdb(str(dest)), "parquet"
     else:
         destination, file_format = dlt.destinations.sqlalchemy(f"sqlite:///{dest}"), None
+        os.environ["LOAD__WORKERS"] = "1"  # more would only wait for each other's lock, and time out
     pipeline = dlt.pipeline("mirror", str(dest.parent / "pipelines"), destination=destination, dataset_name="main")
     pipeline.run(rest_api_source({"client": client, "resources": [resource]}), loader_file_format=file_format)
     kept.write_text(seen[0])
