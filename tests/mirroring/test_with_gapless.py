@@ -170,3 +170,38 @@ def test_follow_is_woken_by_a_change_in_any_style_and_keeps_other_mirrors_out(sh
     assert contents(sqlite_copy) == contents(shop.source)
     with pytest.raises(gapless.TryAgainError, match="Another mirror"):
         gapless.mirror(shop.url, sqlite_copy.url, api_key=key)
+
+
+def test_objects_keep_their_nested_values_as_json_and_verify_agrees(api, make_database):
+    api.source.execute(
+        "CREATE TABLE vendors (id integer PRIMARY KEY, name text)",
+        "CREATE TABLE orders (id integer PRIMARY KEY, vendor_id integer REFERENCES vendors)",
+        "CREATE TABLE lines (id bigint PRIMARY KEY, order_id integer REFERENCES orders, weight double precision)",
+        "INSERT INTO vendors VALUES (1, 'Zoë \"Z\"')",
+        "INSERT INTO orders VALUES (1, 1), (2, NULL), (3, NULL)",
+        "INSERT INTO lines VALUES (9007199254740993, 1, 0.1), (2, 1, 1e23)",
+    )
+    key = api.serve("""
+        [tables.orders]
+        columns = ["id"]
+        prefixes = { id = "ord_" }
+        [tables.orders.fields]
+        vendor = { parent = "vendor_id", columns = ["name"] }
+        lines = { children = "lines.order_id", columns = ["id", "weight"] }
+    """).key(raw=True)
+    copies = [make_database(engine, "copy") for engine in ("sqlite", "duckdb", "postgres")]
+    for copy in copies:
+        gapless.mirror(api.url, copy.url, api_key=key)
+    api.source.execute("UPDATE lines SET order_id = 2 WHERE id = 2", "DELETE FROM orders WHERE id = 3")
+
+    for copy in copies:
+        result = gapless.mirror(api.url, copy.url, api_key=key)
+
+        assert (result.added, result.changed, result.removed) == (0, 2, 1)
+        assert copy.query("SELECT id, vendor ->> 'name', CAST(lines -> 0 ->> 'id' AS text) FROM orders ORDER BY 1") == [
+            ("ord_1", 'Zoë "Z"', "9007199254740993"),
+            ("ord_2", None, "2"),
+        ]
+        assert gapless.verify(api.url, copy.url, api_key=key).tables["orders"].status == "exact"
+        copy.execute("UPDATE orders SET lines = '[]' WHERE id = 'ord_2'")
+        assert gapless.verify(api.url, copy.url, api_key=key).tables["orders"].count == 1
