@@ -174,7 +174,7 @@ class Client:
 
     def _download(
         self, url: httpx2.URL, headers: dict[str, str], content: bytes | None, wait: int
-    ) -> tuple[httpx2.Response, bytearray]:
+    ) -> tuple[httpx2.Response, bytes]:
         deadline = time.monotonic() + RESPONSE_SECONDS
         method, silence = "POST" if content else "GET", SILENCE_SECONDS + wait
         for _ in range(_MAX_REDIRECTS):
@@ -187,14 +187,15 @@ class Client:
                 if response.next_request:
                     url = response.next_request.url
                     continue
-                body = bytearray()
+                chunks, size = [], 0
                 for chunk in response.iter_bytes():
-                    body += chunk
-                    if len(body) > MAX_RESPONSE_BYTES:
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    if size > MAX_RESPONSE_BYTES:
                         raise GaplessError(f"{shown(url)} sent more than {MAX_RESPONSE_BYTES >> 20} MiB at once.")
                     if time.monotonic() > deadline:
                         raise _Transient(f"took more than {RESPONSE_SECONDS:.0f} seconds over one answer")
-                return response, body
+                return response, b"".join(chunks)
         raise GaplessError(f"{shown(url)} redirects without end.")
 
     def _note_headers(self, headers: httpx2.Headers) -> float | None:
@@ -206,7 +207,7 @@ class Client:
             self._skew = date - time.time()
         return date
 
-    def _failure(self, response: httpx2.Response, body: bytearray) -> Exception:
+    def _failure(self, response: httpx2.Response, body: bytes) -> Exception:
         status, text = response.status_code, self._scrub(body[:65536].decode(errors="replace"))
         said = f"answered {status} {httpx2.codes.get_reason_phrase(status)}{_explanation(text)}"
         if status in (408, 429) or status >= 500:
@@ -230,7 +231,7 @@ class Client:
         return text.replace(self._secret, "…") if len(self._secret) > 3 else text
 
 
-def _decode(request: Request, body: bytearray) -> Any:
+def _decode(request: Request, body: bytes) -> Any:
     try:
         return msgspec.json.decode(_without_lone_surrogates(body), type=request.reply)
     except msgspec.ValidationError as error:
@@ -243,9 +244,9 @@ def _decode(request: Request, body: bytearray) -> Any:
         raise GaplessError(f"{shown(request.url)} sent JSON nested more than {MAX_NESTING} deep.") from None
 
 
-def _without_lone_surrogates(body: bytearray) -> bytes | bytearray:
+def _without_lone_surrogates(body: bytes) -> bytes:
     """JSON can spell half of an emoji, which no database can store as text. It becomes U+FFFD."""
-    if not _SURROGATE.search(body):
+    if b"\\" not in body or not _SURROGATE.search(body):  # the first test is ten times as fast
         return body
     return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["lone"] else escape[0], body)
 

@@ -1,6 +1,7 @@
 """The one loop over a run's pages. It fetches the next page while the caller writes this one."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -12,6 +13,8 @@ from gapless.mirroring.client import Client, Refusal, Reply, Request, shown
 from gapless.mirroring.styles import Step
 
 T = TypeVar("T")
+
+_TIME_TO_SEND = 0.001  # seconds
 
 
 class RefusedStep(Exception):
@@ -69,6 +72,9 @@ class Pager:
                     )
                 visited.add(asked)
                 arrival = in_background(partial(self.fetch, delivery.next)).result
+                # Decoding a page holds the GIL for long stretches. Let the request go out first, so that the server
+                # makes the next page meanwhile.
+                time.sleep(_TIME_TO_SEND)
             yield delivery
             if not delivery.next:
                 return
