@@ -32,6 +32,12 @@ THRESHOLDS = {
     "gapless.store.sqlite.view": {"_FEW": 10},
     "gapless.store.stretches": {"_WORTHWHILE": 5},
 }
+# And each time after which it does. A pass here takes from a few milliseconds to a few dozen.
+THRESHOLDS |= {
+    "gapless.sequencer.first_read": {"SHORTEST_PART": 0},
+    "gapless.sequencer.rounds": {"LONGEST_PASS": 0.04, "_SLOW_PASS": 0.005, "_SLOW_BUDGET": 0.01},
+    "gapless.sequencer.upkeep": {"_GRACE": 2, "_BUSY": 2000},
+}
 
 
 def shrink_thresholds():
