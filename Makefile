@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASE := 86b3a35
 
+# The tests and the benchmarks start many processes, and with this set, each would compile Gapless anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: docs install demo mail clients test torture lint constraints bench bench-publish
 
 install: .venv/installed
