@@ -79,5 +79,5 @@ def test_a_pause_after_a_failure_grows_with_its_cost_up_to_a_limit():
 
 
 def test_many_tables_take_turns_at_upkeep_but_each_has_several_within_its_retention(specs):
-    periods = [schedule.upkeep_period(specs["birds"], 600, count) for count in (1, 1000, 100_000)]
+    periods = [schedule.upkeep_period(specs["birds"], 600, count) for count in (1, 250, 100_000)]
     assert periods == [30, 250, 900]

@@ -99,8 +99,8 @@ def pause_after_failure(seconds_spent: float, *, cheap: bool) -> float:
 def upkeep_period(spec: Spec, snapshot_ttl: float, table_count: int) -> float:
     """Seconds between two visits to an idle table, which move its horizon and prune it.
 
-    Many tables take turns, a few each second. The horizon must still move several times within the retention, or the
+    Many tables take turns, one each second. The horizon must still move several times within the retention, or the
     checkpoints of a quiet table would expire at its next change.
     """
-    period = max(min(30.0, snapshot_ttl / 2), table_count / 4)
+    period = max(min(30.0, snapshot_ttl / 2), table_count)
     return max(1.0, min(period, spec.retention / 4)) if spec.retention else period

@@ -41,7 +41,7 @@ def sample_if_due(
             with store.read(table) as view:
                 state = view.state
         changes += state.changes
-        lags.survey(table, is_stale=bool(state.fault) or table in stale)
+        lags.survey(table, state, is_stale=bool(state.fault) or table in stale)
     lags.note()
     active = (key for key in lags.keys if key_state(key, now) == "active")
     lag = max((found.lag_seconds for key in active for found in lags.by_key[key.id]), default=0)

@@ -19,7 +19,7 @@ from gapless.config import Config
 from gapless.status import checkpoints
 from gapless.status.checkpoints import Checkpoint
 from gapless.status.report import CheckpointStatus
-from gapless.store.interface import Store, View
+from gapless.store.interface import Store
 from gapless.store.model import ApiKey, State
 
 _KIND = _NAME = "up to date"
@@ -47,33 +47,31 @@ class Lags:
             if key and table and not permissions.denial(key, checkpoint.table, table, checkpoint.style):
                 self._readers[checkpoint.table].append((key, checkpoint))
 
-    def survey(self, table: str, *, is_stale: bool) -> None:
-        if table in self._readers:
-            with self._store.read(table) as view:
-                self._survey(table, view, is_stale)
-
-    def _survey(self, table: str, view: View, is_stale: bool) -> None:
+    def survey(self, table: str, state: State, *, is_stale: bool) -> None:
+        """The table is opened only if it has changed since some checkpoint, or has members."""
         now = self._store.now()
         last_changes: dict[bytes | None, int] = {}  # many keys may have the same owner
-        for key, checkpoint in self._readers[table]:
+        for key, checkpoint in self._readers.get(table, ()):
             stamp, deletions = checkpoint.held()
             mid_walk = stamp < deletions
             noted_stamp, noted_time = self._noted.get(checkpoint.name, (0, 0))
             grant = grant_of(key, self._config.tables[table])
-            if (grant.ledger or view.state.changed > stamp) and grant.identity not in last_changes:
-                last_changes[grant.identity] = self._last_change(view, grant)
+            if (grant.ledger or state.changed > stamp) and grant.identity not in last_changes:
+                last_changes[grant.identity] = self._last_change(table, grant)
             if not (mid_walk or is_stale) and last_changes.get(grant.identity, 0) <= stamp:
                 up_to_date = now
             else:
                 up_to_date = min(now, noted_time if noted_stamp == stamp else stamp)
             self._found[checkpoint.name] = stamp, up_to_date
-            self.by_key[key.id].append(_status(checkpoint, view.state, now, lag=now - up_to_date))
+            self.by_key[key.id].append(_status(checkpoint, state, now, lag=now - up_to_date))
 
-    def _last_change(self, view: View, grant: Grant) -> int:
+    def _last_change(self, table: str, grant: Grant) -> int:
         try:
-            return rows_for(view, self._accesses.read(grant)).last_change()
+            access = self._accesses.read(grant)
         except TooManyOwnersError:  # it can read nothing, so it falls behind
             return self._store.now()
+        with self._store.read(table) as view:
+            return rows_for(view, access).last_change()
 
     def note(self) -> None:
         if self._found or self._noted:
