@@ -11,6 +11,7 @@ from gapless.status import checkpoints, counters, history
 from gapless.status.checkpoints import Checkpoint, Checkpoints
 from gapless.status.recorder import tidy
 from gapless.store import open_store
+from gapless.store.model import ApiKey
 
 CONFIG = Config(source="unused", tables={"birds": Table()})
 SERIES = ("requests", "/birds", 200)
@@ -55,9 +56,9 @@ def test_history_keeps_one_hour(store, clock):
 def test_latest_checkpoint_wins_whichever_worker_writes_last(store, clock):
     key, _ = api_keys.create(store, CONFIG, "acme")
     slow, quick = Checkpoints(store), Checkpoints(store)
-    slow.see(key.id, Checkpoint("birds", "watermark", 0, 1, 1))
+    slow.see(key, Checkpoint("birds", "watermark", 0, 1, 1))
     clock[0] += 1
-    quick.see(key.id, Checkpoint("birds", "watermark", 1, 2, 2))
+    quick.see(key, Checkpoint("birds", "watermark", 1, 2, 2))
 
     quick.flush()
     slow.flush()
@@ -68,8 +69,9 @@ def test_latest_checkpoint_wins_whichever_worker_writes_last(store, clock):
 def test_tokens_deleted_keys_and_dropped_tables_leave_no_checkpoint(store):
     (kept, _), (deleted, _) = api_keys.create(store, CONFIG, "kept"), api_keys.create(store, CONFIG, "deleted")
     worker = Checkpoints(store)
-    for key_id, table in ((kept.id, "birds"), (kept.id, "dropped"), (deleted.id, "birds"), ("jwt:1", "birds")):
-        worker.see(key_id, Checkpoint(table, "watermark", 0, 1, 1))
+    token = ApiKey(id="jwt:1", name="a token")
+    for key, table in ((kept, "birds"), (kept, "dropped"), (deleted, "birds"), (token, "birds")):
+        worker.see(key, Checkpoint(table, "watermark", 0, 1, 1))
     worker.flush()
     assert len(list(checkpoints.read(store))) == 3
 

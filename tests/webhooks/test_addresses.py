@@ -32,6 +32,7 @@ def test_a_url_that_is_plainly_not_public_needs_allow_private(start):
 def test_what_is_no_web_address_is_refused_in_any_case():
     for url in (
         *("", "example.com", "ftp://example.com", "https://", "https://a..b", "https://example.com:99999", 7),
+        *("https://[your-host]/hook", "https://a]b.example", "https://{host}/hook", "https://a\\b.example"),
         *("https://me:pw@example.com", "https://example.com/\r\nX: y", "https://example.com/" + "a" * 2000),
     ):
         with pytest.raises(ConfigError, match="url: Must"):

@@ -74,8 +74,9 @@ def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, rece
 def test_a_member_is_called_when_it_joins_or_leaves_and_for_changes_in_between(api, receiver):
     api.source.execute("CREATE TABLE staff (org integer, user_id integer)")
     api.serve(SETTINGS + '[[members]]\ntable = "staff"\nowner_column = "org"\nmember_column = "user_id"')
-    api.keys.create("ann", owners={"user_id": 5}, scopes=["invoices:read"])
-    api.keys.set_webhook("ann", f"{receiver.url}/ann")
+    for name, user in (("ann", 5), ("bob", 6)):
+        api.keys.create(name, owners={"user_id": user}, scopes=["invoices:read"])
+        api.keys.set_webhook(name, f"{receiver.url}/{name}")
     subscribe(api, receiver, "acme", 7, ["invoices:read"])
     changes = ("INSERT INTO staff VALUES (7, 5)", "INSERT INTO bills VALUES (1, 7)", "DELETE FROM staff")
     for calls, statement in enumerate(changes, 1):
@@ -85,7 +86,7 @@ def test_a_member_is_called_when_it_joins_or_leaves_and_for_changes_in_between(a
     for id_ in (2, 3):
         bill(api, id_, 7)
         receiver.wait_for("/acme", id_)
-    assert len(receiver.calls("/ann")) == 3
+    assert (len(receiver.calls("/ann")), receiver.calls("/bob")) == (3, [])
 
 
 @on_sqlite
@@ -142,21 +143,6 @@ def test_a_failing_webhook_shows_in_status_and_the_metrics_until_it_recovers(api
     assert (eventually(lambda: shows("ok"), 60).warnings, failures()) == ([], 0)
 
 
-@on_sqlite
-def test_a_member_is_called_on_joining_and_leaving_and_in_between_for_its_owners_rows(api, receiver):
-    api.source.execute("CREATE TABLE staff (org integer, person integer, PRIMARY KEY (org, person))")
-    api.serve(f'{SETTINGS}[[members]]\ntable = "staff"\nowner_column = "org"\nmember_column = "person"')
-    for name, person in (("ada", 1), ("bob", 2)):
-        api.keys.create(name, owners={"person": person}, scopes=["*:read"])
-        api.keys.set_webhook(name, f"{receiver.url}/{name}")
-
-    steps = ("INSERT INTO staff VALUES (7, 1)", "INSERT INTO bills VALUES (1, 7)", "DELETE FROM staff")
-    for calls, statement in enumerate(steps, 1):
-        api.source.execute(statement)
-        assert receiver.wait_for("/ada", calls)[-1].tables == ["invoices"]
-    assert receiver.calls("/bob") == []
-
-
 def test_pauses_grow_to_an_hour_and_no_further():
     pauses = [Delivery("", failures=failures).pause for failures in (0, 1, 2, 3, 12, 10_000)]
     assert pauses == [SECOND, 2 * SECOND, 4 * SECOND, 8 * SECOND, HOUR, HOUR]
@@ -202,3 +188,22 @@ def test_a_thousand_receivers_that_hang_or_flood_delay_no_feed_and_no_other_rece
     receiver.wait_for("/acme")
 
     assert len(receiver.calls("/hang")) == 900  # so none of them had timed out and been tried again
+
+
+def test_receivers_that_hang_leave_a_server_with_few_open_files_enough_for_its_feeds(sqlite_site, receiver):
+    site = sqlite_site
+    site.source.execute("CREATE TABLE rates (id integer PRIMARY KEY)")
+    site.configure("[webhooks]\nallow_private = true\n[tables.rates.watermark]")
+    keys = gapless.Keys(site.config)
+    for n in range(200):
+        secret = keys.create(f"key {n}", scopes=["rates:read"])
+        keys.set_webhook(f"key {n}", f"{receiver.url}/hang")
+    receiver.answers["/hang"] = "hang"
+    site.command = ["sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", *site.command]
+    site.start()
+
+    site.source.execute("INSERT INTO rates VALUES (1)")
+    receiver.wait_for("/hang", 100)
+    for id_ in range(2, 22):
+        site.source.execute(f"INSERT INTO rates VALUES ({id_})")
+        assert site.http.get(f"/rates/{id_}", headers={"X-API-Key": secret, "Connection": "close"}).status_code == 200

@@ -1,5 +1,6 @@
 """Where a webhook may point. A customer chooses its URL, and must not reach the operator's own network through it."""
 
+import re
 import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
@@ -9,6 +10,7 @@ from gapless.access.key_settings import BadSettingError
 
 MAX_URL = 2000
 
+_HOST = re.compile(rb"[A-Za-z0-9_.:-]+")  # a name, once it is in ASCII, or an address
 _GLOBAL_IPV6 = ip_network("2000::/3")
 # The last 32 bits of these are an IPv4 address, which is where the call ends up: mapped, and NAT64.
 _CARRY_IPV4 = (ip_network("::ffff:0:0/96"), ip_network("64:ff9b::/96"))
@@ -50,7 +52,7 @@ def _parse(text: object) -> httpx2.URL | None:
     except (httpx2.InvalidURL, ValueError):
         return None
     has_port = url.port is None or 0 < url.port < 2**16
-    return url if url.scheme in ("http", "https") and url.raw_host and has_port else None
+    return url if url.scheme in ("http", "https") and _HOST.fullmatch(url.raw_host) and has_port else None
 
 
 def literal_addresses(host: str) -> list[str]:

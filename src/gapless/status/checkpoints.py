@@ -10,6 +10,7 @@ from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.status.report import Style
 from gapless.store.interface import Store
+from gapless.store.model import ApiKey
 
 _KIND = "checkpoints"
 
@@ -49,9 +50,10 @@ class Checkpoints:
         self._seen: dict[tuple[str, str], Checkpoint] = {}
         self._unconfirmed: list[Checkpoint] = []
 
-    def see(self, key_id: str, checkpoint: Checkpoint) -> None:
-        checkpoint.key_id, checkpoint.time = key_id, self._store.now()
-        self._seen[key_id, checkpoint.table] = checkpoint
+    def see(self, key: ApiKey, checkpoint: Checkpoint) -> None:
+        if not key.is_token:  # tokens are not followed, since there is no end to their number
+            checkpoint.key_id, checkpoint.time = key.id, self._store.now()
+            self._seen[key.id, checkpoint.table] = checkpoint
 
     def flush(self) -> None:
         """Another worker may write an older sighting over ours, so each stays until we have read it, or a newer."""
@@ -62,11 +64,10 @@ class Checkpoints:
         self._unconfirmed = list(due.values())
         if not due:
             return
-        keys = {key.id for key in self._store.keys.all()}  # tokens are not followed: they are without number
-        stored, now, newer = self._store.notes.get(_KIND), self._store.now(), []
+        stored, now, newer = self._store.notes.get(_KIND, [*due]), self._store.now(), []
         for name, checkpoint in due.items():
             earlier = _decode(stored[name]) if name in stored else None
-            if checkpoint.key_id in keys and not (earlier and checkpoint.time <= earlier.time <= now):
+            if not (earlier and checkpoint.time <= earlier.time <= now):
                 newer.append(checkpoint.following(earlier) if earlier else checkpoint)
         if newer:
             self._store.notes.put(_KIND, {checkpoint.name: msgspec.json.encode(checkpoint) for checkpoint in newer})

@@ -5,6 +5,7 @@ it has checked. And it must stop reading at a fixed size, or a receiver that nev
 """
 
 import asyncio
+import logging
 import os
 import socket
 import ssl
@@ -20,6 +21,8 @@ import standardwebhooks
 from gapless.access.addresses import checked_url, is_public, literal_addresses
 from gapless.errors import ConfigError
 from gapless.store.model import Webhook
+
+log = logging.getLogger("gapless")
 
 TIMEOUT = 10.0  # seconds for a whole call
 _CONNECT_TIMEOUT = 3.0  # for each address of a name but its last
@@ -72,6 +75,9 @@ class Courier:
             return "Its answer is not HTTP."
         except (_FailedError, ConfigError) as error:
             return str(error)
+        except Exception:  # whatever one receiver causes must not stop the calls to the others
+            log.exception("A call to a webhook failed unexpectedly.")
+            return "The call could not be made. The server's log says why."
         if 300 <= status < 400:
             return f"It answered {status}, and redirects are not followed."
         return None if 200 <= status < 300 else f"It answered {status}."

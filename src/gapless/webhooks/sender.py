@@ -1,6 +1,7 @@
 """The thread that sends the webhooks. Every worker has one, and all but the holder of the lease only stand by."""
 
 import logging
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -66,6 +67,17 @@ class Sender:
             self._turn = None
         with suppress(GaplessError):  # then it runs out by itself
             self._lease.release()
+
+
+def _most_calls() -> int:
+    """Under way at once. Each holds a socket, and the feeds must not run out of those when receivers hang."""
+    if sys.platform != "win32":
+        import resource
+
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if open_files != resource.RLIM_INFINITY:
+            return open_files // 2
+    return sys.maxsize
 
 
 class _Call(NamedTuple):
@@ -140,8 +152,11 @@ class _Turn:
         due = [key for key in idle if self._outbox.get(key).is_due(now) and key_state(key, now) == "active"]
         # Receivers that work go first, and among them those that have waited longest.
         due.sort(key=lambda key: (self._outbox.get(key).failures > 0, self._outbox.get(key).tried))
+        most = _most_calls()
         for key in due[:_CALLS_A_STEP]:
-            self._start_call(key)
+            # Those that are failing leave half of the sockets to those that work.
+            if len(self._calls) < (most // 2 if self._outbox.get(key).failures else most):
+                self._start_call(key)
 
     def _start_call(self, key: ApiKey) -> None:
         assert key.webhook

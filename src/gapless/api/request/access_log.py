@@ -36,7 +36,7 @@ class AccessLog:
         seconds = time.monotonic() - log_entry.began
         self._recorder.count(log_entry.route, status, None if log_entry.long_poll else seconds)
         if log_entry.key and log_entry.checkpoint and status == 200 and log_entry.method == "GET":
-            self._recorder.checkpoints.see(log_entry.key.id, log_entry.checkpoint)
+            self._recorder.checkpoints.see(log_entry.key, log_entry.checkpoint)
         elif log_entry.refusal or log_entry.method == "PATCH":
             self._log(log_entry, status, seconds)
 

@@ -124,7 +124,7 @@ def note_checkpoints(call: Call, tables: Sequence[Wanted], page: RunPage) -> Non
         for wanted, span in zip(tables, page.run.spans, strict=True):
             if span.at != span.held:
                 checkpoint = Checkpoint(wanted.served.name, "sync", span.held, span.at, span.at)
-                call.service.recorder.checkpoints.see(call.key.id, checkpoint)
+                call.service.recorder.checkpoints.see(call.key, checkpoint)
 
 
 def _require_key(wanted: Wanted, state: State) -> None:
