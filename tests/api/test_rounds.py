@@ -5,9 +5,11 @@ import threading
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from gapless.config import read_config
 from gapless.sequencer import Sequencer, schedule
+from gapless.sequencer.syncs import EVERYONE
 from gapless.site import Site
 from gapless.status.collecting import collect
 from gapless.store.model import Frame, Selection
@@ -149,6 +151,47 @@ def test_slow_views_hold_up_neither_a_write_nor_the_rescan_of_a_large_table(shop
     eventually(lambda: _assert_rows(shop, "orders", 0))
     several_asleep()
     shop.source.execute("UPDATE naps SET seconds = 0", f"SELECT pg_cancel_backend(pid) {sleepers}")
+
+
+@on_postgres
+def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop):
+    slow = ["heavy_1", "heavy_2"]
+    shop.source.execute(
+        "CREATE FUNCTION nap(seconds float) RETURNS boolean IMMUTABLE LANGUAGE plpgsql"
+        " AS 'BEGIN PERFORM pg_sleep(seconds); RETURN false; END'",
+        *(f"CREATE TABLE {name} AS SELECT 1 AS id, 0::float AS seconds, 0 AS writes" for name in slow),
+    )
+    shop.serve(SHOP + "".join(f'[tables.{name}]\npk = ["id"]\ndeleted_when = "nap(seconds)"\n' for name in slow))
+    shop.sequencer.scheduler.listen(1)  # as a long poll does
+
+    def changes(table):
+        return shop.sequencer.site.state(table).changes
+
+    def write_until_published(table, count):
+        shop.source.execute(*(f"UPDATE {name} SET seconds = 0.3, writes = writes + 1" for name in slow))
+        assert changes(table) >= count
+
+    eventually(lambda: write_until_published("heavy_1", 2))
+    shop.source.execute("INSERT INTO lines VALUES (2)")
+    eventually(lambda: write_until_published("lines", 2))
+    so_far = changes("heavy_2")
+    eventually(lambda: write_until_published("heavy_2", so_far + 1))
+
+
+def test_a_poll_that_another_worker_made_does_not_count_against_the_next_requests_patience(sqlite_api):
+    sqlite_api.source.execute("CREATE TABLE notes (id int PRIMARY KEY)")
+    site = sqlite_api.serve('[tables.notes]\npoll = "1h"').sequencer.site
+    table = sqlite_api.sequencer.scheduler.tables.all["notes"]
+
+    def is_waiting(expected):
+        assert not table.attempt and bool(table.busy_since) == expected
+
+    with site.store.write("notes", wait=5) as other_worker:
+        sqlite_api.travel(seconds=3600)
+        eventually(lambda: is_waiting(True))
+        other_worker.save(replace(other_worker.state, rescanned=sqlite_api.now()))
+    site.store.syncs.record("notes", [EVERYONE])
+    eventually(lambda: is_waiting(False))
 
 
 def _assert_rows(shop, table, count):

@@ -4,7 +4,7 @@ Each table that it passes, or finds idle, shows that one instant at its horizon.
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
 
@@ -32,6 +32,7 @@ class Round:
         self._alone = alone
         self._began = began
         self._budget = _SLOW_BUDGET
+        self._has_snapshot = True
         self.unfinished = False  # whether another round should follow at once
         # A table that needs more than a routine rescan is out, unless this round passes it.
         self.left_out = {
@@ -41,21 +42,34 @@ class Round:
         }
 
     def run(self, due: Mapping[str, Due], advance: Collection[str], urgency: Callable[[str], float]) -> None:
-        """Pass the tables that are `due` or have work, most urgent first. Then move the horizons in `advance`."""
+        """Pass the tables that are `due` or have work, as far as time allows. Then move the horizons in `advance`."""
         tables = self._tables
         if tables.watched:
             with ExitStack() as stack:
                 snapshot = stack.enter_context(closing(self._site.source.snapshot(self._site.store.id)))
                 work = snapshot.with_work(list(tables.watched.values())) - self.left_out
                 self.left_out |= work
-                for name in sorted(work.union(due), key=lambda name: (urgency(name), name not in work, name)):
-                    if self._budget <= 0:
-                        self.unfinished = True
-                        break
-                    self._pass(tables.all[name], snapshot, due.get(name, Due(Place.ROUND)), stack)
+                for line in self._lines(work, due, urgency):
+                    for table in line:
+                        if self._has_snapshot and (self._budget > 0 or table is line[0]):
+                            self._pass(table, snapshot, due.get(table.name, Due(Place.ROUND)), stack)
+                        else:
+                            self.unfinished = True
         for name in advance:
             if name not in self.left_out and tables.all[name].lags(self._began.time):
                 self._advance(tables.all[name])
+
+    def _lines(self, work: Set[str], due: Collection[str], urgency: Callable[[str], float]) -> list[list[Table]]:
+        """The tables to pass, in two lines. The head of each is passed even if the budget is spent, so none starves.
+
+        Those that were slow last time come second, so that they keep no other out of the round, and they take turns.
+        """
+        wanting = (self._tables.all[name] for name in sorted({*work, *due}))
+        free = [table for table in wanting if not table.attempt or table.attempt.is_waiting()]
+        free.sort(key=lambda table: table.last_turn)
+        quick = [table for table in free if not table.was_slow]
+        quick.sort(key=lambda table: (urgency(table.name), table.name not in work))
+        return [quick, [table for table in free if table.was_slow]]
 
     def horizons(self) -> dict[str, int]:
         horizons = dict(self._tables.horizons)
@@ -69,19 +83,19 @@ class Round:
         return {name: reason for name in self.left_out & due.keys() if (reason := due[name].reason)}
 
     def _pass(self, table: Table, snapshot: Snapshot, due: Due, stack: ExitStack) -> None:
-        if table.attempt and not table.attempt.is_waiting():
-            return
         known, began = table.state, Moment(time.monotonic(), self._began.time)
 
         def run(attempt: Attempt) -> Passed:
             return table.passes.run_in_round(snapshot, known, began.time, reason=due.reason, stop=attempt.stop)
 
         attempt = Attempt(self._alone.pools[Place.ROUND], run, due, self._began)
-        if not wait([attempt.outcome], LONGEST_PASS).done:
+        has_ended = wait([attempt.outcome], LONGEST_PASS).done
+        spent, routine = time.monotonic() - began.ticks, False
+        table.last_turn, table.was_slow = began.ticks, spent >= _SLOW_PASS
+        if not has_ended:
             self._leave_alone(table, attempt, stack)
             return
 
-        spent, routine = time.monotonic() - began.ticks, False
         try:
             passed = attempt.outcome.result()
         except CaptureBrokenError:  # a repair may wait for locks
@@ -91,7 +105,7 @@ class Round:
         except Exception as error:
             self._tables.did_not_pass(table, error, began)
         else:
-            routine = not passed.rescanned and spent < _SLOW_PASS
+            routine = not (passed.rescanned or table.was_slow)
             table.rescan_asked &= not passed.rescanned
             self._tables.succeeded(table, passed, began)
             self.left_out.discard(table.name)
@@ -102,7 +116,7 @@ class Round:
 
     def _leave_alone(self, table: Table, attempt: Attempt, stack: ExitStack) -> None:
         """The pass keeps the snapshot, so the round can read nothing more."""
-        self._budget, self.unfinished = 0, True
+        self._has_snapshot, self.unfinished = False, True
         if attempt.outcome.cancel():  # it never began, since every thread is held up
             return
         release = stack.pop_all()

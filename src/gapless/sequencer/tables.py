@@ -50,6 +50,8 @@ class Table:
     recent: Recent = field(default_factory=Recent)
     attempt: Attempt | None = None  # a pass outside the rounds, waiting or running
     rescan_asked: bool = False
+    last_turn: float = 0.0  # when a round last began a pass over it
+    was_slow: bool = False  # whether that pass was
     completed: Moment = field(default_factory=Moment)  # when the last good pass outside the rounds began
     busy_since: float | None = None  # since when it has needed a pass, and has neither had one nor failed
     retry_at: float = 0.0
@@ -134,7 +136,9 @@ class Tables:
             if due := schedule.due(table.state, spec, self.lineage, table.passes.poll, recent, now):
                 self.due[name] = due
             else:
-                self.due.pop(name, None)
+                was_due = self.due.pop(name, None)
+                if was_due and (spec.polled or was_due.reason in schedule.ROUTINE):
+                    table.busy_since = None  # another worker may have made the pass that it waited for
                 if spec.polled:
                     self.unreported.discard(name)
         self._unplanned = set()
