@@ -262,6 +262,33 @@ def test_a_table_at_fault_holds_back_only_those_who_ask_for_it(api):
     assert both.sync()[0]["changes"] == {}  # it is not taken back to the older instant
 
 
+def test_tables_that_were_behind_by_turns_are_stale_and_not_refused(sqlite_api):
+    api = sqlite_api
+    key = shop(api)
+    api.source.execute("CREATE TABLE crates (id integer PRIMARY KEY)", "INSERT INTO crates VALUES (1)")
+    api.serve(SETTINGS + '[tables.crates]\ncategory = "stock"\nshared = true')
+    old, new = (SyncClient(api, key, goods={}, crates={}) for _ in range(2))
+    old.sync()
+    for change in ("goods RENAME TO away", "crates RENAME TO gone", "away RENAME TO goods"):
+        api.source.execute(f"ALTER TABLE {change}")
+        SyncClient(api, key, orders={}).sync()  # so that a round sees each state
+    api.source.execute("DELETE FROM goods WHERE id = 2")
+    eventually(lambda: _is_fresh(SyncClient(api, key, goods={})))
+
+    assert "Gapless-Stale-Since" in old.post().headers
+    assert (old.sync()[0]["stale"], old.ids("goods")) == (["crates"], [1, 2])  # it stays at its own instant
+    assert (new.sync()[0]["stale"], new.ids("crates")) == (["crates"], [1])
+
+    api.source.execute("ALTER TABLE gone RENAME TO crates")
+    for client in (old, new):
+        eventually(lambda client=client: _is_fresh(client))
+        assert (client.ids("goods"), client.ids("crates")) == ([1], [1])
+
+
+def _is_fresh(client):
+    assert client.sync()[0]["stale"] == []
+
+
 def test_only_the_tables_that_changed_are_opened(sqlite_api, monkeypatch):
     api = sqlite_api
     client = everything(api, shop(api))

@@ -80,7 +80,7 @@ def test_the_healthy_tables_go_ahead_and_the_others_catch_up_once_mended(api, br
 
 @only_sqlite
 def test_a_table_that_was_added_since_another_broke_is_not_held_back_by_it(api, broken, sqlite_site):
-    """No instant has both, so the server refuses to sync them together."""
+    """No instant has both."""
     api.source.execute("CREATE TABLE later (id integer PRIMARY KEY)", "INSERT INTO later VALUES (1)")
     api.serve('[tables.later]\n[tables.bad]\ncolumns = ["id", "note"]')
 

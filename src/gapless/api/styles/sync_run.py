@@ -68,15 +68,14 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
     This goes by states that are in memory, so an idle table is never opened.
     """
     instant = await call.instant([wanted.served.name for wanted in tables])
-    if instant.horizons is None:
-        for wanted in tables:  # to name the one that is not ready
-            _require_key(wanted, instant.states[wanted.served.name])
+    if instant.horizons is None and not instant.stale:
         raise unavailable("These tables have not been recorded together yet. Please retry.")
 
-    spans, reachable = [], True
+    spans, reachable = [], instant.horizons is not None
     for wanted, checkpoint in zip(tables, held, strict=True):
         name = wanted.served.name
-        at, state = instant.horizons[name], instant.states[name]
+        state = instant.states[name]
+        at = instant.horizons[name] if instant.horizons else state.horizon
         if state.horizon < checkpoint or (instant.stale and checkpoint < state.changed):
             state = await call.state(name)  # the one in memory may be too old to tell
         _require_key(wanted, state)
@@ -86,7 +85,7 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
             at, reachable = state.horizon, False
         at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
         spans.append(Span(checkpoint, checkpoint if checkpoint < state.changed else at, at))
-    if not reachable:  # that instant has been pruned, so a client stays at its own while a table is behind
+    if not reachable:  # that instant is pruned or unknown, so a client stays at its own while a table is behind
         spans = [Span(span.held, span.held, span.held) if span.held else span for span in spans]
     stale = set(instant.stale)
     return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
