@@ -5,7 +5,7 @@ from contextlib import closing
 import apsw
 import pytest
 
-from gapless.source.sqlite.capture import RING
+from gapless.source.sqlite.capture import RING, queue_name
 from support.rig import ids, only
 
 pytestmark = only("sqlite")
@@ -96,6 +96,15 @@ def test_triggers_that_were_dropped_and_put_back_hide_nothing(source, birds):
     source.execute(f"DROP TRIGGER {name}", "DELETE FROM birds WHERE id = 1", sql)
 
     assert ids(birds.sync().deleted) == [1]
+
+
+def test_a_ring_that_is_gone_makes_no_work_for_the_other_tables(source, birds):
+    source.execute("CREATE TABLE cages (id integer PRIMARY KEY)")
+    birds.follow("[tables.birds.watermark]\n[tables.cages]")
+    source.execute("DROP TABLE cages", f"DROP TABLE {queue_name('cages')}")
+    birds.sync()
+
+    assert birds.with_work() == {"cages"}
 
 
 def test_a_write_into_a_blob_arrives_with_the_daily_rescan(source, birds):

@@ -66,14 +66,17 @@ def last_tags(db: apsw.Connection, tables: Sequence[str]) -> list[int | None]:
     """The tag of the last entry in each table's queue. It is None where the queue cannot be trusted."""
     if db.pragma("journal_mode") != "wal":
         return [None] * len(tables)
-    tags: list[Any] = []
+    tags: list[int | None] = []
     for start in range(0, len(tables), _QUEUES_AT_ONCE):
-        some = tuple(tables[start : start + _QUEUES_AT_ONCE])
-        try:
-            tags += db.execute(_select_last_tags(some)).fetchall()[0]
-        except apsw.SQLError:  # a queue is missing, so the schema has changed, and every table has work
-            return [None] * len(tables)
+        tags += _read_last_tags(db, tuple(tables[start : start + _QUEUES_AT_ONCE]))
     return tags
+
+
+def _read_last_tags(db: apsw.Connection, tables: tuple[str, ...]) -> Sequence[Any]:
+    try:
+        return db.execute(_select_last_tags(tables)).fetchall()[0]
+    except apsw.SQLError:  # a queue is missing, perhaps for good. Find out which, or all would have work for ever.
+        return [None] if len(tables) == 1 else [_read_last_tags(db, (table,))[0] for table in tables]
 
 
 @lru_cache(maxsize=256)
