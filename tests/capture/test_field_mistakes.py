@@ -39,6 +39,7 @@ MISFITS = {
     '{ children = "eggs.bird_id", columns = ["id"], prefixes = { idd = "e_" } }': "Did you mean 'id'?",
     '{ children = "eggs.bird_id", columns = ["id"], fields = { id = "grams" } }': "publish 'id' twice",
     '{ children = "eggs.bird_id", columns = ["id"], deleted_when = "name IS NULL" }': "on table 'eggs'",
+    '{ children = "eggs.bird_id", columns = ["id"], deleted_when = "\\"gram\\" > 1" }': "Did you mean 'grams'?",
     '{ children = "eggs.bird_id", sql = "grams + 1" }': "Use an aggregate",
     '{ children = "eggs.bird_id", sql = "sum(gram)" }': "Did you mean 'grams'?",
     '{ sql = "max(id)" }': "cannot be evaluated",
@@ -52,6 +53,14 @@ def test_each_field_that_does_not_fit_the_database_is_named_with_its_remedy(refu
     for n, (line, expected) in enumerate(zip(lines.splitlines(), MISFITS.values(), strict=True)):
         assert line.startswith(f"Field 'f{n}' of table 'birds'")
         assert expected in line
+
+
+@only("sqlite")
+def test_a_tables_condition_may_have_text_in_double_quotes_but_not_in_the_place_of_its_column(source, rig, refusal):
+    assert "no such column: gone" in refusal("""[tables.birds]\ndeleted_when = '"gone" IS NOT NULL'""")
+    source.execute("INSERT INTO birds (id, name) VALUES (1, 'dodo'), (2, 'wren')")
+    rig.start("""[tables.birds]\ndeleted_when = 'name = "dodo"'""")
+    assert [bird["name"] for bird in rig.sync().put] == ["wren"]
 
 
 @only("sqlite")

@@ -4,7 +4,7 @@ from typing import Any
 
 import apsw
 
-from gapless.config.expressions import tokens
+from gapless.config.expressions import columns_in, tokens
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import ConfigError
@@ -14,13 +14,34 @@ from gapless.source.sqlite import catalog
 
 
 def plan(db: apsw.Connection, spec: Spec) -> Plan:
-    return make_plan(spec, SqliteCatalog(db, watching=not spec.polled))
+    return make_plan(spec, SqliteCatalog(db, watching=not spec.polled, as_written=_may_quote_text(db, spec)))
+
+
+def _may_quote_text(db: apsw.Connection, spec: Spec) -> str | None:
+    """Release 0.1 let a table's `deleted_when` be `state = "gone"`. That still works, while it reads some column."""
+    if spec.source_table or '"' not in (condition := spec.deleted_when or ""):
+        return None
+    table = catalog.describe(db, spec.relation)
+    return condition if table and columns_in(condition, "", table.columns) else None
+
+
+def _with_strict_names(query: str) -> str:
+    """SQLite takes a "name" that is no column for text, and a condition on a renamed column would then go on quietly
+    with another meaning. It never does that with a `name`.
+    """
+    for token in reversed(tokens(query)):
+        if token.kind == "quoted" and query[token.start] == '"':
+            name = query[token.start + 1 : token.end - 1].replace('""', '"').replace("`", "``")
+            query = f"{query[: token.start]}`{name}`{query[token.end :]}"
+    return query
 
 
 class SqliteCatalog:
-    def __init__(self, db: apsw.Connection, *, watching: bool) -> None:
+    def __init__(self, db: apsw.Connection, *, watching: bool, as_written: str | None = None) -> None:
+        """A query that has the condition `as_written` is evaluated by SQLite's own lax rules."""
         self._db = db
         self._watching = watching
+        self._as_written = as_written
 
     def names(self) -> list[str]:
         return catalog.names(self._db)
@@ -54,15 +75,11 @@ class SqliteCatalog:
         """Each value says what it is."""
 
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
-        # SQLite would take a mistyped "column" for text, and we would publish that.
-        known = {name.lower() for name in (*relation.columns, catalog.native(relation).name)}
-        for token in tokens(sql):
-            if token.kind == "quoted" and token.value not in known:
-                raise BadSqlError(f"no such column: {sql[token.start : token.end]}")
         return Scalar(f"({sql}\n)", declared or "any")
 
     def evaluate(self, query: str) -> Any:
+        is_lax = self._as_written is not None and f"({self._as_written}\n)" in query
         try:
-            return self._db.execute(query).get
+            return self._db.execute(query if is_lax else _with_strict_names(query)).get
         except (apsw.SQLError, apsw.BindingsError) as error:
             raise BadSqlError(str(error)) from None
