@@ -281,6 +281,16 @@ def test_tombstones_and_old_versions_follow_new_settings_at_every_depth(source, 
     assert not any(word in str(aviary.history()) for word in ("grams", "Ada", "Bo"))
 
 
+def test_children_that_a_new_condition_leaves_out_stay_in_no_tombstone(source, aviary):
+    source.execute(
+        "DELETE FROM eggs", "DELETE FROM diets", "UPDATE birds SET mother = NULL", "DELETE FROM birds WHERE id = 1"
+    )
+    aviary.sync()
+    assert "grams" in str(aviary.history())
+    aviary.follow(FIELDS.replace('["id", "grams"]', '["id", "grams"], deleted_when = "id > 0"'))
+    assert "grams" not in str(aviary.history())
+
+
 def test_a_polled_view_can_have_fields_through_references(source, aviary):
     source.execute("CREATE VIEW wrens AS SELECT id FROM birds WHERE name = 'wren'")
     aviary.follow("""

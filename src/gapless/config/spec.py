@@ -45,7 +45,7 @@ class FieldSpec(Struct, kw_only=True, omit_defaults=True):
     @property
     def origin(self) -> str:
         """A field whose origin has changed is another field, and its old values may be ones to hide."""
-        return msgspec.json.encode([self.parent, self.children, self.value, self.sql]).decode()
+        return msgspec.json.encode([self.parent, self.children, self.value, self.sql, self.deleted_when]).decode()
 
     def publishes(self, column: str) -> bool:
         return column in (self.columns or ())
