@@ -224,7 +224,9 @@ def test_a_joining_is_not_lost_while_the_table_is_in_a_long_pass(api):
     ],
 )
 def test_while_memberships_cannot_be_read_members_see_nothing_new_and_then_nothing(api, damage, repair):
-    key = post_office(api)
+    key = post_office(
+        api, MEMBERS.replace('"revoked = 1"', """'"revoked" = 1'""") + MAIL
+    )  # SQLite can take it for text
     owner = api.key(owners={"box": "1"}, **GRANTS)
     [client] = followers(api, key, [WatermarkFollower])
     api.source.execute("BEGIN", leave(1), damage, "INSERT INTO mail (id, box) VALUES (11, 1)", "COMMIT")
@@ -233,6 +235,8 @@ def test_while_memberships_cannot_be_read_members_see_nothing_new_and_then_nothi
     page = api.get("/mail", key, **client.checkpoint)
     assert page.json()["data"] == [] and "Gapless-Stale-Since" in page.headers
     assert api.get("/mail/11", key).status_code == api.get("/mail", key).status_code == 503
+    assert api.http.patch("/mail/10", json={"body": "late"}, headers={"X-API-Key": key}).status_code == 503
+    assert api.http.post("/_gapless/sync", json={"tables": {"mail": {}}}, headers={"X-API-Key": key}).status_code == 503
     assert "shares" in " ".join(collect(api.sequencer.site).problems)
 
     api.travel(seconds=61)
@@ -267,6 +271,42 @@ def test_members_can_be_added_narrowed_and_removed_over_restarts(api):
     all_hear(clients, -10)
     api.serve(MAIL)
     assert api.get("/mail", key).status_code == 403
+
+
+def test_a_table_that_gets_members_again_tells_nobody_of_rows_made_after_leaving(api):
+    key = post_office(api)
+    api.source.execute(join(2))
+    [before] = followers(api, key, [WatermarkFollower])
+    api.serve(MAIL)
+    api.source.execute(leave(2), "INSERT INTO mail (id, box) VALUES (23, 2)")
+    listed(api, api.key(owners={"box": "2"}, **GRANTS))
+    api.serve(MEMBERS + MAIL)
+
+    assert listed(api, key, updated_after=0) == [10]
+    assert api.get("/mail", key, starting_after=23).status_code == 404
+    assert api.get("/mail", key, **before.checkpoint).json()["error"]["code"] == "sync_window_expired"
+    clients = followers(api, key)
+    api.source.execute(leave(1))
+    all_hear(clients, -10)
+
+
+def test_a_deletion_that_leaving_kept_out_of_a_run_comes_for_as_long_as_the_checkpoint_is_good(sqlite_api):
+    api = sqlite_api
+    key = post_office(api, MEMBERS + MAIL.replace("filters", 'retention = "10d"\nfilters'))
+    api.source.execute(join(2))
+    [client] = followers(api, key, [WatermarkFollower])
+    api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1), (12, 1)")
+    listed(api, key)
+    api.source.execute("DELETE FROM mail WHERE id = 20")
+    listed(api, key)
+    api.travel(days=6)
+    assert client.step()
+    api.source.execute(leave(2))
+    client.sync()
+    api.travel(days=6)
+    listed(api, key)
+    api.prune("mail")
+    assert client.sync() == [-20, -21, -22]
 
 
 def test_memberships_may_come_from_a_polled_view(api):
@@ -434,6 +474,8 @@ def test_a_uuid_is_the_same_owner_however_it_is_written(api):
         ('member_column = "user_id"', 'member_column = "box"', "both their owner and their member"),
         ('owner_column = "box"', 'owner_column = "revoked"', "no table has that owner"),
         ("revoked = 1", "ended = 1", "deleted_when"),
+        ("revoked = 1", "revoked < unixepoch()", "reads the clock"),
+        ("revoked = 1", "user_id IN (SELECT id FROM mail)", "reads another table"),
         ("[[members]]", MEMBERS + "[[members]]", "name the same columns"),
     ],
 )

@@ -36,6 +36,12 @@ class Memberships:
         self._events = sorted(joins + leaves)
         self.changed = self._events[-1].stamp if self._events else 0
         self.last_left = max((event.stamp for event in leaves), default=0)
+        self._ended = sorted((s.until, s.left) for spans in self.spans.values() for s in spans if not s.is_open)
+
+    def last_left_before(self, stamp: int) -> int:
+        """The last leaving of an owner whose rows the caller had stopped being shown before this stamp."""
+        earlier = bisect_left(self._ended, (stamp, 0))
+        return self._ended[earlier - 1][1] if earlier else 0
 
     def owners_at(self, stamp: int) -> Mapping[bytes, int]:
         """Those of the present owners that the caller had joined by then."""

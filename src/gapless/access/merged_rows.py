@@ -182,7 +182,8 @@ class MergedRows:
         return msgspec.json.encode(dict(zip(fields, map(Raw, key_parts(key)), strict=True)))
 
     def _timeline(self, limit: int) -> Timeline:
-        return Timeline(self._view.owners, self._memberships, max(_SMALLEST_BATCH, min(limit + 1, _LARGEST_BATCH)))
+        batch = max(_SMALLEST_BATCH, min(limit + 1, _LARGEST_BATCH))
+        return Timeline(self._view.owners, self._memberships, batch, self.state.stays_since)
 
     def _batches(self, items: Iterator[T], limit: int) -> Iterator[list[T]]:
         return takewhile(bool, (list(islice(items, size)) for size in self._batch_sizes(limit)))
@@ -217,7 +218,8 @@ def seen_by_member(table: State, memberships: Memberships, ledger: State) -> Sta
         table,
         layout=table.layout if table.spec and table.spec.ledger else None,  # until then, it keeps no stays
         horizon=min(table.horizon, ledger.horizon),
-        floor=max(table.floor, ledger.floor),
+        # Nothing says which rows it held in an owner that it left before there were stays, so it must start again.
+        floor=max(table.floor, ledger.floor, memberships.last_left_before(table.stays_since)),
         born=max(table.born, ledger.born),
         changed=max(table.changed, memberships.changed),
     )

@@ -55,10 +55,11 @@ class _Joining(NamedTuple):
 class Timeline:
     """`batch` is about how many entries the reader will want."""
 
-    def __init__(self, view: OwnersView, memberships: Memberships, batch: int) -> None:
+    def __init__(self, view: OwnersView, memberships: Memberships, batch: int, stays_since: int) -> None:
         self._view = view
         self._memberships = memberships
         self._batch = batch
+        self._stays_since = stays_since
 
     def stretches(self, after: Place, at: int, *, changes: bool, joins: bool, leaves: bool) -> Iterator[Stretch]:
         """Without `changes`, it has only the owners' deletions. Some entries are versions that have been replaced."""
@@ -137,7 +138,9 @@ class Timeline:
 
     def held(self, owner: bytes, spans: Sequence[Span], start: bytes) -> Iterator[bytes]:
         """From `start` on, the keys of the rows that an owner had at some time in these spans."""
-        after, previous, more = (start, -1), None, True
+        # For an earlier span, the stays would include rows that were made after it had ended.
+        spans = [span for span in spans if span.until >= self._stays_since]
+        after, previous, more = (start, -1), None, bool(spans)
         while more:
             stays = self._view.stays(owner, after, self._batch)
             for key, came, went in stays:

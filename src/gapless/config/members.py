@@ -1,5 +1,6 @@
 """`[[members]]`: checks them, and says which tables of the store they need."""
 
+from gapless.config.expressions import objection
 from gapless.config.model import Config, Members
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, nearest
@@ -61,6 +62,12 @@ def _check(members: Members, owners: list[str]) -> None:
                 f"{which} call their {setting} {name!r}, which could be any table's.",
                 hint=f'Say what keys call it, as in {setting} = "user_id".',
             )
+    # No trigger fires when such a condition comes true, so the member would keep its access until the daily rescan.
+    if members.deleted_when is not None and members.poll is None and (reason := objection(members.deleted_when)):
+        raise ConfigError(
+            f"{which} have a `deleted_when` that {reason}.",
+            hint='Use only that table\'s own columns, or have it read again on a schedule, with poll = "1m".',
+        )
     if members.owner_name == members.member_name:
         raise ConfigError(
             f"{which} call both their owner and their member {members.owner_name!r}.",

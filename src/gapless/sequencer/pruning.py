@@ -40,7 +40,9 @@ def prune(site: Site, table: str, *, settled: int | None = None, needed: Sequenc
         deleted = min(state.floor, horizon.forgettable(state, state.horizon))
         count, latest = writer.prune(kept[0].first, deleted, batch)
         if state.spec and state.spec.ledger:
-            writer.stays.prune(deleted, batch)
+            # A run from which a member's leaving withheld a deletion still gives a checkpoint, good for a whole
+            # `retention`. Only the stay can then tell the next run of that row, so it is kept for twice as long.
+            writer.stays.prune(horizon.forgettable(state, deleted), batch)
         pruned = max(state.pruned, latest)
         state = replace(state, pruned=pruned, gaps=[gap for gap in state.gaps if gap.before > pruned])
 

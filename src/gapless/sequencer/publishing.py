@@ -64,11 +64,12 @@ class Publisher:
         state = self._expire_if_needed()
         before = state.spec or spec
         bodies = Bodies(spec, snapshot.layout, state.layout or snapshot.layout)
+        first_stamp = max(horizon.next_stamp(state, self._now()), self._after + 1)
         if spec.ledger and not before.ledger:
             self._writer.stays.begin()
+            state = replace(state, stays_since=max(state.horizon, self._after) + 1)
         elif before.ledger and not spec.ledger:
             self._writer.stays.clear()
-        first_stamp = max(horizon.next_stamp(state, self._now()), self._after + 1)
         with closing(Scratch()) as scratch:
             diff = Diff(spec.table, self._writer, bodies, scratch, first_stamp)
             if read(diff, state):

@@ -46,6 +46,7 @@ class State(Struct, kw_only=True):
     pruned: int = 0  # snapshots before here may lack versions
     gaps: list[Gap] = []  # and so may those within these
     swept: int = 0  # versions that were replaced up to here have been looked at for gaps
+    stays_since: int = 0  # if it had rows before it had members, its stays say nothing of the time before this
     changed: int = 0  # the horizon of the last pass that changed a row
     renewed: int = 0  # the horizon of the last pass that every reader must hear of
     clock: int = 0  # what the clock said when the horizon last moved

@@ -14,6 +14,7 @@ from gapless.access import permissions
 from gapless.access.references import check_references
 from gapless.access.rows import Rows
 from gapless.api.request.call import Call
+from gapless.api.request.caller import memberships_unknown
 from gapless.api.request.errors import ApiError, encode, json_response
 from gapless.api.request.reading import read_rows
 from gapless.api.styles import patches
@@ -77,6 +78,8 @@ async def patch_row(served: Served, call: Call) -> Response:
     call.query()
     document = await patches.read_body(call.request)
     version, state = await _live(served, call)
+    if call.caller.behind:  # it may have left this owner, and a write cannot be taken back as a stale row can
+        raise memberships_unknown()
     owner = None if grant.identity is None else version.owner
     layout, service = served.layout(state), call.service
     values = patches.values_for(document, served.table, layout)

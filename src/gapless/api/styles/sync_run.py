@@ -6,6 +6,7 @@ takes a newer instant and goes through the tables again, which brings every row 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -13,9 +14,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gapless.access.grants import Access
-from gapless.access.rows import rows_for
+from gapless.access.rows import Rows, rows_for
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, unavailable
+from gapless.api.request.reading import read_rows
 from gapless.api.request.sending import room_for_a_page
 from gapless.api.request.service import Service
 from gapless.api.styles.changes import Changes, read_changes
@@ -107,14 +109,11 @@ async def next_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSi
 async def count_whole(call: Call, tables: Sequence[Wanted], run: Run) -> int:
     """The rows in the tables that come whole."""
     whole = [wanted for wanted, span in zip(tables, run.spans, strict=True) if not span.after]
-    accesses = [await call.access(wanted.served.name) for wanted in whole]
 
-    def count(wanted: Wanted, access: Access) -> int:
-        with call.service.store.read(wanted.served.name) as view:
-            rows = rows_for(view, access)
-            return rows.count(wanted.selection(rows.state))
+    def count(wanted: Wanted, rows: Rows) -> int:
+        return rows.count(wanted.selection(rows.state))
 
-    return await call.service.in_thread(sum, map(count, whole, accesses)) if whole else 0
+    return sum([await read_rows(call, wanted.served.name, partial(count, wanted)) for wanted in whole])
 
 
 def note_checkpoints(call: Call, tables: Sequence[Wanted], page: RunPage) -> None:
