@@ -30,7 +30,9 @@ from gapless.store.interface import RoundRunningError
 log = logging.getLogger("gapless")
 
 # Seconds between steps. While a request waits they are short, and shorter still if a look costs no round trip.
-_TICK, _EAGER_TICK, _EAGER_LOCAL_TICK = 1.0, 0.012, 0.004
+_TICK, _EAGER_TICK, _EAGER_LOCAL_TICK = 1.0, 0.012, 0.006
+# Changes come in bursts, so the steps are shortest for a second after one.
+_BURST_TICK, _BURST = 0.002, 1.0
 _LOCK_WAIT = 0.5  # seconds, for another worker's round
 _BRIEF_FAILURE = 1.0  # seconds. Requests wait out a lock or a lost connection that lasts no longer.
 
@@ -59,6 +61,7 @@ class Scheduler:
         self._requests = Requests(self.tables)
         self._step_began: float | None = None
         self._failing_since = 0.0
+        self._burst_ends = 0.0
         self._settled: _Settled | None = None
         self._last_sync = 0
         self._thread = threading.Thread(target=self._loop, name="gapless scheduler", daemon=True)
@@ -158,6 +161,8 @@ class Scheduler:
         with self._changed:
             if self.failure:
                 tick = _BRIEF_FAILURE / 10 if self._requests.waiting else _TICK
+            elif self._listeners and time.monotonic() < self._burst_ends:
+                tick = _BURST_TICK
             elif self._requests.waiting or self._listeners or self._upkeep.backlog:
                 tick = _EAGER_LOCAL_TICK if self._site.source.local else _EAGER_TICK
             else:
@@ -271,5 +276,6 @@ class Scheduler:
         self.freshness.note_check(began, round_.left_out)
         if has_news:
             self.on_news()
+            self._burst_ends = time.monotonic() + _BURST
         self._dispatch(began)
         return round_.unfinished
