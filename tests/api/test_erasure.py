@@ -7,8 +7,10 @@ import pytest
 
 import gapless
 from gapless.erasing import erase_from
+from gapless.store.chunks import zstd
 from support.post_office import EXACT_FEEDS, GRANTS, MAIL, MEMBERS, WatermarkFollower, post_office
 from support.site import kill
+from support.versions import chunk_texts, chunks
 
 
 def erase(api, table=None, ids=None, owner=None):
@@ -18,6 +20,10 @@ def erase(api, table=None, ids=None, owner=None):
 
 def stored(api):
     """All that the store holds of the table: for SQLite, every byte of every file."""
+    return b"".join(chunk_texts(api.config.store)) + raw_bytes(api)
+
+
+def raw_bytes(api):
     if api.source.engine == "sqlite":
         return b"".join(path.read_bytes() for path in Path(api.config.store).iterdir() if path.suffix != ".db-shm")
     dump = subprocess.run(["pg_dump", api.config.store], capture_output=True, text=True, check=True).stdout
@@ -44,6 +50,22 @@ def test_erasing_an_owner_leaves_its_content_nowhere_and_every_client_still_gets
     assert "JANE" not in api.get("/mail", raw, updated_after=0).text
     assert [sorted(client.sync()) for client in clients] == [[-21, -20, 22]] * 3 + [[-21, -20]]
     assert erase(api, owner="box=2") == [("mail", 0, 1)]
+
+
+def test_compressed_content_is_erased_and_its_neighbours_stay(api):
+    post_office(api)
+    raw = api.key(raw=True)
+    rows = ", ".join(f"({n}, {n % 2}, '{'JANE' if n % 2 else 'JOE'}')" for n in range(100, 200))
+    for statement in (f"INSERT INTO mail (id, box, body) VALUES {rows}", "DELETE FROM mail WHERE body = 'JANE'"):
+        api.source.execute(statement)
+        api.read("/mail", raw)
+    assert b"".join(chunk_texts(api.config.store)).count(b"JANE") == 100
+    old_chunks = [chunk for chunk in chunks(api.config.store) if b"JANE" in zstd.decompress(chunk)]
+
+    erase(api, owner="box=1")
+
+    assert b"JANE" not in stored(api) and not any(chunk[:100] in raw_bytes(api) for chunk in old_chunks)
+    assert api.get("/mail", raw, limit=1000).text.count("JOE") == 50
 
 
 def test_erasing_keys_takes_their_history_with_every_owner_and_no_other(api):

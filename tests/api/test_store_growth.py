@@ -100,7 +100,7 @@ def test_a_failure_to_prune_is_logged_once_and_tried_again_and_the_feed_goes_on(
     api.source.execute("UPDATE notes SET text = 'second'")
 
     def logged():
-        assert "Cannot prune table 'notes'" in caplog.text and "not now" in caplog.text
+        assert "Cannot tidy the store of table 'notes'" in caplog.text and "not now" in caplog.text
 
     eventually(logged)
     api.source.execute("UPDATE notes SET text = 'third'")
@@ -111,4 +111,4 @@ def test_a_failure_to_prune_is_logged_once_and_tried_again_and_the_feed_goes_on(
 
     in_store("DROP TRIGGER refuse")
     eventually(pruned)
-    assert caplog.text.count("Cannot prune") == 1
+    assert caplog.text.count("Cannot tidy") == 1

@@ -79,7 +79,7 @@ def test_damage_deep_in_a_file_fails_one_read_and_every_worker_then_has_the_new_
     other = opened(location)
     assert stored(other, limit=1) == [1]
 
-    overwrite(file_of(location), 20 * 8192, 4 * 8192)
+    overwrite(file_of(location), file_of(location).stat().st_size - 4 * 8192, 4 * 8192)
 
     with pytest.raises(TryAgainError, match="damaged"):
         stored(store, limit=2000)

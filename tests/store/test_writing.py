@@ -205,4 +205,4 @@ def test_size_grows_with_the_rows(store):
 
     fill(store, [version(stamp, body=b'{"n":"%s"}' % (b"x" * 1000)) for stamp in range(1, 1001)])
 
-    assert 0 < empty < store.size() - 1_000_000
+    assert 0 < empty < store.size() - 100_000

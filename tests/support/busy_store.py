@@ -11,14 +11,15 @@ from collections import deque
 from gapless.errors import GaplessError
 from gapless.store import open_store
 from gapless.store.model import State
+from gapless.store.postgres.database import _translating
 
-BODY = b"x" * 7000
+BODY = b"x" * 20_000  # too large to be compressed
 # A result with an end might fit in the sockets' buffers, which grow with use. PostgreSQL would then never wait.
 ENDLESS = "SELECT repeat('x', 7000), generate_series(1, 1e15::bigint)"
 
 
 def copy(writer, first):
-    writer.append([(stamp, b"%d" % stamp, None, False, None, BODY) for stamp in range(first, first + 2000)])
+    writer.append([(stamp, b"%d" % stamp, None, False, None, BODY) for stamp in range(first, first + 700)])
 
 
 def hold_lock(store, activity):
@@ -29,7 +30,8 @@ def hold_lock(store, activity):
             if activity == "copy":
                 copy(writer, turn * 2000)
             elif activity == "result":
-                deque(writer._transaction.stream(ENDLESS), maxlen=0)
+                with _translating(db := writer._transaction._db):
+                    deque(db.cursor().stream(ENDLESS), maxlen=0)
             else:
                 writer.fetch([1])
             time.sleep(0.05 if activity == "idle" else 0)

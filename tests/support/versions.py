@@ -1,8 +1,14 @@
 """Short ways to put versions in a store and read them back, with no sequencer."""
 
 import json
+from contextlib import closing
+from pathlib import Path
 
+import apsw
+
+from gapless.store.chunks import zstd
 from gapless.store.model import Frame, Selection
+from support.database import Database
 
 END = 2**62
 
@@ -35,3 +41,24 @@ def by_key(view, *, after=b"", limit=1000, **selection):
 def stored(store, table="birds", **options):
     with store.read(table) as view:
         return numbers(by_stamp(view, **options))
+
+
+def on_chunks(location, statement):
+    """Run a statement in which {} stands for the table of chunks."""
+    if str(location).startswith("postgres"):
+        return Database(location).query(statement.format("gapless_store.chunks"))
+    rows = []
+    for file in Path(location).glob("table-*.db"):
+        with closing(apsw.Connection(str(file))) as db:  # another copy of SQLite would break the store's locks
+            db.set_busy_timeout(10_000)
+            rows += db.execute(statement.format("chunks"))
+    return rows
+
+
+def chunks(location):
+    """All of a store's chunks, whether or not a version refers to them."""
+    return [data for (data,) in on_chunks(location, "SELECT data FROM {}")]
+
+
+def chunk_texts(location):
+    return [zstd.decompress(chunk) for chunk in chunks(location)]

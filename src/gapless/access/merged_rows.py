@@ -13,6 +13,7 @@ from gapless.access import members
 from gapless.access.members import Memberships
 from gapless.access.ranked_rows import ranked_rows
 from gapless.access.timeline import Stretch, Timeline
+from gapless.store.framing import joined
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
 from gapless.store.owners import FOR_EVER, Fetched
@@ -97,22 +98,22 @@ class MergedRows:
         self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
     ) -> Page:
         stretches = self._timeline(limit).stretches(after, at, changes=True, joins=True, leaves=tombstones)
-        framed, room, last = list[bytes](), page_bytes.get(), Place(0)
+        rows, room, last = list[tuple[int, bool, bytes]](), page_bytes.get(), Place(0)
         for stretch, versions in self._resolved(stretches, selection, at, limit, tombstones=tombstones, bodies=True):
             matching = [version for version in versions if version[4]] if selection.is_filtered else versions
-            shown = matching[: limit - len(framed)]
+            shown = matching[: limit - len(rows)]
             if self.state.may_overfill(limit):
                 sizes = list(accumulate(len(version[5]) for version in shown))
-                shown = shown[: max(bisect_right(sizes, room), not framed)]  # a row too large for any page goes alone
+                shown = shown[: max(bisect_right(sizes, room), not rows)]  # a row too large for any page goes alone
                 room -= sizes[len(shown) - 1] if shown else 0
             if shown:
-                framed += frame.around([(stretch.stamp or v[0], v[3], v[5]) for v in shown])
+                rows += [(stretch.stamp or v[0], v[3], v[5]) for v in shown]
                 last = stretch.place_of(*shown[-1][:2])
             if more := len(shown) < len(matching):
                 break
         else:
             more = False
-        return Page(rows=b",".join(framed), count=len(framed), more=more, last_stamp=last.stamp, within=last.within)
+        return Page(rows=joined(frame, rows), count=len(rows), more=more, last_stamp=last.stamp, within=last.within)
 
     def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]:
         # A row that stops matching is a live version, so with filters those must be looked at too.
@@ -237,5 +238,4 @@ def page_of(rows: Iterable[_Row], frame: Frame, limit: int) -> tuple[list[_Row],
         if more := len(shown) == limit or (size > page_bytes.get() and len(shown) > 0):
             break
         shown.append(row)
-    framed = frame.around([(stamp, deleted, body) for _, stamp, deleted, body in shown])
-    return shown, Page(rows=b",".join(framed), count=len(shown), more=more)
+    return shown, Page(rows=joined(frame, [row[1:] for row in shown]), count=len(shown), more=more)

@@ -1,8 +1,9 @@
 """Compares rows from the source with the store, and stamps and writes those that differ."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, repeat
+from typing import TypeVar
 
 from gapless.errors import GaplessError
 from gapless.sequencer.bodies import Bodies
@@ -11,6 +12,10 @@ from gapless.source.interface import Batch
 from gapless.store.interface import Writer
 from gapless.store.model import NewVersion, Version
 from gapless.store.row_keys import key_json
+
+T = TypeVar("T")
+
+_MOST_ROWS, _MOST_BYTES = 4000, 2**24  # of stored versions that are read at once
 
 
 class Diff:
@@ -36,15 +41,23 @@ class Diff:
             raise self._repeated(Counter(keys).most_common(1)[0][0])
         self.widest = max(self.widest, *map(len, batch.bodies))
         self._bodies.refuse_long_lists(batch.bodies)
-        held = self._writer.current(keys)
-        if held:
-            self._compare(held, zip(keys, batch.owners, batch.bodies, *facets, strict=True), batch.may_repeat)
+        for part in self._parts(keys, self._writer.current_sizes):
+            self._put(keys[part], batch.owners[part], batch.bodies[part], [f[part] for f in facets], batch.may_repeat)
+
+    def _put(
+        self,
+        keys: list[bytes],
+        owners: Sequence[bytes | None],
+        bodies: list[bytes],
+        facets: list[list[bytes | None]],
+        may_repeat: bool,
+    ) -> None:
+        if held := self._writer.current(keys):
+            self._compare(held, zip(keys, owners, bodies, *facets, strict=True), may_repeat)
         else:  # all new, as in every batch of a first read
             stamps = count(self.last_stamp + 1)
-            self._append(
-                list(zip(stamps, keys, batch.owners, repeat(False), repeat(None), batch.bodies, *facets, strict=False)),
-                Counter(batch.owners),
-            )
+            versions = zip(stamps, keys, owners, repeat(False), repeat(None), bodies, *facets, strict=False)
+            self._append(list(versions), Counter(owners))
 
     def _compare(self, held: list[Version], rows: Iterator[NewVersion], may_repeat: bool) -> None:
         newest = {version.key: version for version in held if version.outdated is None}
@@ -87,11 +100,11 @@ class Diff:
 
     def keep(self, keys: list[bytes]) -> None:
         """The source still has the rows with these key-only bodies."""
-        self._scratch.see([version.stamp for version in self._live(keys)])
+        self._scratch.see(self._live_stamps(keys))
 
     def delete_unseen(self, keys: list[bytes]) -> None:
         """Delete the rows with these key-only bodies, unless they were put."""
-        self._delete(self._scratch.unseen([version.stamp for version in self._live(keys)]))
+        self._delete(self._scratch.unseen(self._live_stamps(keys)))
 
     def delete_all_unseen(self) -> Iterator[None]:
         """Yields after each batch."""
@@ -128,21 +141,39 @@ class Diff:
             yield
 
     def _batches(self, select: Callable[[int, int, int], list[int]], after: int, upto: int) -> Iterator[list[int]]:
-        stamps, size = [after], max(1, min(4000, 2**25 // (self.widest or 1)))
-        while stamps := select(stamps[-1], upto, size):
-            yield stamps
+        stamps = [after]
+        while stamps := select(stamps[-1], upto, _MOST_ROWS):
+            for part in self._parts(stamps, self._writer.sizes):
+                yield stamps[part]
 
-    def _live(self, keys: list[bytes]) -> list[Version]:
-        held = self._writer.current(list(set(self._bodies.read(keys)[0])))
-        return [version for version in held if not version.deleted and version.stamp < self._first]
+    def _parts(self, wanted: list[T], sizes_of: Callable[[list[T]], dict[T, int]]) -> Iterator[slice]:
+        """Cuts a list of keys or stamps into parts whose stored bodies fit in memory."""
+        start = total = 0
+        if len(wanted) * self.widest > _MOST_BYTES:
+            sizes = sizes_of(wanted)
+            for end, one in enumerate(wanted):
+                if total > _MOST_BYTES:
+                    yield slice(start, end)
+                    start, total = end, 0
+                total += sizes.get(one, 0)
+        yield slice(start, None)
+
+    def _live_stamps(self, bodies: list[bytes]) -> list[int]:
+        keys = list(set(self._bodies.read(bodies)[0]))
+        return [
+            version.stamp
+            for part in self._parts(keys, self._writer.current_sizes)
+            for version in self._writer.current(keys[part])
+            if not version.deleted and version.stamp < self._first
+        ]
 
     def _delete(self, stamps: list[int]) -> None:
-        if stamps:
-            gone = self._writer.fetch(stamps)
+        for part in self._parts(stamps, self._writer.sizes) if stamps else ():
+            gone = self._writer.fetch(stamps[part])
             self._deletions += len(gone)
             tallies: Counter[bytes | None] = Counter()
             tallies.subtract(version.owner for version in gone)
-            self._writer.replace(stamps, self._first)
+            self._writer.replace(stamps[part], self._first)
             self._append(self._tombstones(gone, self.last_stamp + 1, outdated=None), tallies)
 
     def _tombstones(self, gone: list[Version], stamp: int, outdated: int | None) -> list[NewVersion]:

@@ -18,7 +18,7 @@ from gapless.site import Site
 from gapless.store.interface import Writer
 from gapless.store.model import Gap, State
 
-_MOST_ROWS, _MOST_BYTES = 4000, 2**25  # in one transaction
+_FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 200, 4000, 2**25  # in one transaction
 _MOST_GAPS = 200  # in a table's state, which every read decodes
 
 
@@ -35,7 +35,7 @@ def prune(site: Site, table: str, *, settled: int | None = None, needed: Sequenc
         if settled is None:
             settled = horizon.next_stamp(state, site.store.now()) - micros(site.config.snapshot_ttl)
         kept = _merged([*needed, Period(min(settled, state.horizon), state.horizon)])
-        batch = max(1, min(_MOST_ROWS, _MOST_BYTES // (state.widest or 1)))
+        batch = min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_BYTES // (state.widest or 1)))
 
         deleted = min(state.floor, horizon.forgettable(state, state.horizon))
         count, latest = writer.prune(kept[0].first, deleted, batch)

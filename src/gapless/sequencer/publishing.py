@@ -56,7 +56,8 @@ class Publisher:
                 diff.put(batch)
             return False
 
-        return self._publish(read)
+        state = self._publish(read)
+        return replace(state, packed=state.horizon)  # whole batches are compressed as they are written
 
     def _publish(self, read: Callable[[Diff, State], bool]) -> State:
         """`read` gives rows to the diff, and returns whether all others are to be deleted."""
@@ -87,6 +88,7 @@ class Publisher:
             horizon.advance(replace(state, spec=spec), end, now),
             layout=snapshot.layout,
             retired=sorted({*state.retired, before.digest} - {spec.digest}) if before != spec else state.retired,
+            packed=state.packed if state.layout else end,
             changed=end if diff.changes else state.changed,
             renewed=end if before.address != spec.address else state.renewed,
             rows=state.rows + diff.rows,

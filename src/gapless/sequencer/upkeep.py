@@ -11,6 +11,7 @@ from gapless.clock import micros
 from gapless.errors import GaplessError
 from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.open_runs import OpenRuns, Period
+from gapless.sequencer.packing import needs_upgrade, pack
 from gapless.sequencer.pruning import prune
 from gapless.sequencer.tables import Table, Tables
 from gapless.site import Site
@@ -69,6 +70,8 @@ class Upkeep:
     def _last_sighting(self, table: Table, now: float) -> _Sighting:
         if table.name not in self._sightings:
             self._sightings[table.name] = _Sighting(now, table.state.horizon, table.state.changes)
+            if needs_upgrade(table.state):
+                self.backlog[table.name] = table
         return self._sightings[table.name]
 
     def take_turns(self, names: Sequence[str], seconds: float) -> None:
@@ -116,13 +119,16 @@ class Upkeep:
         site, name = self._site, table.name
         try:
             needed = [*runs(), *self._in_cuts(table)]
-            more = prune(site, name, settled=self._settled(table), needed=needed) or site.store.shrink(name)
+            more = prune(site, name, settled=self._settled(table), needed=needed)
+            more = more or pack(site, name) or site.store.shrink(name)
         except PassRunningError:
             return False
         except Exception as error:  # the feeds go on, and its next turn tries again
             if self._failures.get(name) != str(error):
                 self._failures[name] = str(error)
-                log.warning("Cannot prune table %r: %s", name, error, exc_info=not isinstance(error, GaplessError))
+                log.warning(
+                    "Cannot tidy the store of table %r: %s", name, error, exc_info=not isinstance(error, GaplessError)
+                )
             return False
         self._failures.pop(name, None)
         return more

@@ -83,7 +83,16 @@ class Writer(Protocol):
 
     def fetch(self, stamps: Sequence[int]) -> list[Version]: ...
 
+    def sizes(self, stamps: Sequence[int]) -> dict[int, int]:
+        """The bytes in each of these versions' bodies."""
+
+    def current_sizes(self, keys: Sequence[bytes]) -> dict[bytes, int]:
+        """For each of these keys that has any, the bytes in the bodies that `current` would give."""
+
     def append(self, versions: Sequence[NewVersion]) -> None: ...
+
+    def pack(self, after: int, upto: int) -> None:
+        """Compress the loose bodies in a range of stamps. No read gives another answer for it."""
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         """Mark versions as replaced, and as outdated unless they are already."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gapless.clock import SECOND
 from gapless.config.model import DEFAULT_RETENTION
 from gapless.config.spec import Layout, Spec
 
@@ -47,6 +46,8 @@ class State(Struct, kw_only=True):
     gaps: list[Gap] = []  # and so may those within these
     swept: int = 0  # versions that were replaced up to here have been looked at for gaps
     stays_since: int = 0  # if it had rows before it had members, its stays say nothing of the time before this
+    packed: int = 0  # those stamped up to here have been compressed, if they could be; 0 as release 0.1 left it
+    upgrade_left: int = 0  # about how many of that release's are still to be
     changed: int = 0  # the horizon of the last pass that changed a row
     renewed: int = 0  # the horizon of the last pass that every reader must hear of
     clock: int = 0  # what the clock said when the horizon last moved
@@ -130,14 +131,6 @@ class Frame(Struct, frozen=True):
 
     opening: bytes | None = None  # replaces the "{"
     closing: tuple[bytes, bytes] | None = None  # for a live and a deleted row: then the stamp's second and "}" follow
-
-    def around(self, rows: Iterable[tuple[int, bool, bytes]]) -> list[bytes]:
-        """The same in Python, for rows given as their stamp, whether they are deleted, and their body."""
-        if closing := self.closing:
-            bodies = [b"%s%s%d}" % (body[:-1], closing[deleted], stamp // SECOND) for stamp, deleted, body in rows]
-        else:
-            bodies = [body for _, _, body in rows]
-        return [self.opening + body[1:] for body in bodies] if self.opening else bodies
 
 
 class Page(Struct, kw_only=True):

@@ -17,20 +17,21 @@ THRESHOLDS = {
     "gapless.db.sqlite": {"_MOST_VALUES": 100},
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
     "gapless.mirroring.feeds": {"_PAGE_ROWS": 16},
+    "gapless.sequencer.diff": {"_MOST_BYTES": 500},
     "gapless.sequencer.memberships": {"_BATCH": 1, "_LONGEST": 0},
+    "gapless.sequencer.packing": {"_FEWEST": 6, "_MOST": 20},
     "gapless.sequencer.pruning": {"_MOST_ROWS": 20},
     "gapless.sequencer.schedule": {"SMALL": 22},
     "gapless.source.interface": {"BATCH_BYTES": 1000, "BATCH_ROWS": 8},
     "gapless.source.postgres.table_snapshot": {"_PIECE": 70},
     "gapless.source.postgres.triggers": {"MOST_KEYS": 12},
     "gapless.source.sqlite.capture": {"RING": 64, "_TRIM_EVERY": 8, "_QUEUES_AT_ONCE": 1},
+    "gapless.store.chunks": {"_FEWEST": 3, "_CHUNK_BYTES": 300, "_STEP": 5},
     "gapless.store.ledger": {"_PAGE": 2},
     "gapless.store.model": {"PAGE_BYTES": 12_000},  # but a whole table must fit, for `Glance`
     "gapless.store.postgres.ranges": {"_FEW": 10},
-    "gapless.store.postgres.view": {"_SLICE": 3},
     "gapless.store.sqlite.table_files": {"MOST_IDLE": 1},
     "gapless.store.sqlite.view": {"_FEW": 10},
-    "gapless.store.stretches": {"_WORTHWHILE": 5},
 }
 # And each time after which it does. A pass here takes from a few milliseconds to a few dozen.
 THRESHOLDS |= {

@@ -17,12 +17,10 @@ from gapless.store.postgres.view import FIND_TABLE, PostgresView
 from gapless.store.postgres.writer import LINEAGE, PostgresWriter
 
 # A reader takes no lock that matters, but the snapshot of a frozen one would hold back VACUUM.
-# With that much work_mem, the largest page is joined without a temporary file.
 _BEGIN_READ = f"""
     BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
     SET LOCAL idle_in_transaction_session_timeout = '30s';
     SET LOCAL lock_timeout = 0;
-    SET LOCAL work_mem = '80MB';
     {PLAIN_PLANS}
 """
 
@@ -40,7 +38,7 @@ class PostgresStore:
         self.id, self.secret = database.id, database.secret
         self._clock = clock or database.clock.now
         # Each kind of work has connections of its own, so that slow passes starve neither reads nor rate counts.
-        self._reads = ConnectionPool(database, size=shares.pages, for_pages=True)
+        self._reads = ConnectionPool(database, size=shares.pages)
         self._catalog = ConnectionPool(database, size=shares.lookups)
         passes = ConnectionPool(database, size=shares.passes + 1)  # a round holds one more, for its lock
         self._locks = PassLocks(passes=passes, heartbeats=ConnectionPool(database, size=1))

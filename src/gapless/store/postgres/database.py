@@ -12,7 +12,6 @@ from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, connect, copying, is_idle, translate
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.store.postgres.clock import NOW, DatabaseClock, ticks
-from gapless.store.postgres.memory import keep_memory
 from gapless.store.postgres.migrations import migrate, refuse_newer
 
 Rows = list[tuple[Any, ...]]
@@ -120,10 +119,6 @@ class Transaction:
         with _translating(self._db):
             return self._db.execute(statement, values, binary=True).fetchall()
 
-    def stream(self, statement: str, *values: Any) -> Iterator[tuple[Any, ...]]:
-        with _translating(self._db):
-            yield from self._db.cursor().stream(statement, values, binary=True)
-
     def copy(self, target: str, types: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         with _translating(self._db), copying(self._db, target, binary=True) as copy:
             copy.set_types(types)
@@ -140,17 +135,9 @@ class Transaction:
 class ConnectionPool:
     """A bounded pool of connections for one kind of work."""
 
-    def __init__(self, database: Database, size: int, *, for_pages: bool = False) -> None:
+    def __init__(self, database: Database, size: int) -> None:
         self._database = database
-        self._for_pages = for_pages
-        self._pool = Pool(self._connect, is_idle, size)
-
-    def _connect(self) -> Connection:
-        db = connect(self._database.url)
-        if self._for_pages:
-            with _translating(db):
-                keep_memory(db)
-        return db
+        self._pool = Pool(lambda: connect(database.url), is_idle, size)
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Selection, Tally
 from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Ranked, RankRange, StampRange, Stay
@@ -35,7 +36,8 @@ def _joined(*parts: str) -> str:
 
 
 class PostgresOwners:
-    def __init__(self, transaction: Transaction, number: int) -> None:
+    def __init__(self, transaction: Transaction, number: int, chunks: Chunks) -> None:
+        self._chunks = chunks
         self._query = transaction.query
         self._number = number
         self._versions = f"gapless_store.versions_{number}"
@@ -123,14 +125,14 @@ class PostgresOwners:
         matches = "true"
         if terms := terms_of(Selection(equal=filters.equal, between=filters.between), values):
             matches = f"({' AND '.join(map(str, terms))} OR {facet_column(0)} = {values(ANY_VALUE)}) IS TRUE"
-        body = "unclosed || '}'::bytea" if bodies else "''::bytea"
+        body = "unclosed || '}'::bytea, place" if bodies else "''::bytea"
         found: list[Any] = self._query(
             f"SELECT stamp, key, owner, deleted, {matches}, {body} FROM unnest($1::bigint[]) AS wanted,"
             f" LATERAL (SELECT * FROM {self._versions} WHERE stamp = wanted LIMIT 1) AS version"
             " WHERE replaced IS NULL OR replaced > $2",
             *values,
         )
-        return found
+        return self._chunks.filled(found) if bodies else found
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         found = self._query(

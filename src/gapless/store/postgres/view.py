@@ -1,77 +1,49 @@
-"""Reads pages from a table's versions. PostgreSQL joins the bytes, so Python handles no single row."""
+"""Reads pages from a table's versions. PostgreSQL lists a page's places in one value, and not row by row."""
 
 from collections.abc import Sequence
-from functools import partial
-from itertools import chain, starmap
+from itertools import starmap
 from typing import Any
 
 import msgspec
 
-from gapless.clock import SECOND
+from gapless.store.chunks import Chunks
+from gapless.store.framing import ENDING
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.owners import PostgresOwners
 from gapless.store.postgres.ranges import WHOLE, Index, Term, Values, narrowest, terms_of
-from gapless.store.stretches import Stretch, completed, may_stretch
 
 FIND_TABLE = "SELECT number, facets, state FROM gapless_store.tables WHERE name = %(table)s"
 VERSION = "stamp, key, owner, deleted, outdated, unclosed || '}'::bytea"
+SIZE = "coalesce(size, length(unclosed) + 1)"
 LIVE = "replaced IS NULL AND NOT deleted"
 TOMBSTONES = Index(None, "+stamp", "deleted")
 
-# A page comes in slices, so that one is on its way while the next is joined, and no connection is left
-# with buffers the size of a page.
-_SLICE = 250
 _PAGE = """
-    WITH RECURSIVE slices (rows, total, last) AS (
-        SELECT NULL::bytea, 0::bigint, $1::{type}
-        UNION ALL
-        SELECT slice.rows, total + slice.count, slice.last
-        FROM slices, LATERAL (
-            SELECT string_agg({item}, '}},') AS rows, count(*), (array_agg(place))[count(*)] AS last
-            FROM (
-                SELECT {order} AS place, stamp, deleted, unclosed {following} LIMIT least({size}, {limit} - total)
-            ) AS items
-        ) AS slice
-        WHERE total < {limit} AND total % {size} = 0 AND slice.count > 0
-    )
-    SELECT rows, total, CASE WHEN total = {limit} THEN (SELECT true {following} LIMIT 1) END, last
-    FROM slices WHERE total > 0
-"""
-# Its parameters are the stamps to start after and to end at, and the page's limit.
-_STRETCH = """
-    WITH bounds AS MATERIALIZED (
-        SELECT stamp AS first, {closing} || '}},'::bytea AS separator, least(
-            stamp + $3 - 1,
-            (stamp / {second} + 1) * {second},
-            (SELECT stamp {tombstones} LIMIT 1),
-            (SELECT stamp FROM {versions} WHERE stamp <= $2 ORDER BY stamp DESC LIMIT 1)
-        ) AS stop
-        FROM {versions} WHERE stamp > $1 AND stamp <= $2 ORDER BY stamp LIMIT 1
-    )
-    SELECT rows, separator, count, stop - 1
-    FROM bounds, generate_series(first, stop - 1, {size}) AS place, LATERAL (
-        SELECT string_agg(unclosed, separator) AS rows, count(*)
-        FROM (
-            SELECT unclosed FROM {versions}
-            WHERE stamp >= place AND stamp < least(place + {size}, stop) AND (outdated IS NULL OR outdated > $2)
-            ORDER BY stamp
-        ) AS items
-    ) AS slice
+    SELECT places::text, endings::text, loose, last, count = {limit} AND (SELECT true {rest} LIMIT 1)
+    FROM (
+        SELECT json_agg(coalesce(place, 0)) AS places, json_agg({ending}) AS endings,
+            array_agg(unclosed || '}}'::bytea) FILTER (WHERE place IS NULL) AS loose,
+            count(*), (array_agg({order}))[count(*)] AS last
+        FROM (SELECT key, stamp, deleted, place, unclosed {first} LIMIT {limit}) AS items
+    ) AS page
     WHERE count > 0
 """
 
+_decode_numbers = msgspec.json.Decoder(list[int]).decode
 decode_state = msgspec.json.Decoder(State).decode
 
 
 class PostgresView:
     def __init__(self, transaction: Transaction, found: Rows) -> None:
         number, _, state = found[0] if found else (0, 0, b"{}")
-        self._query, self._stream = transaction.query, transaction.stream
+        self._query = transaction.query
         self._versions = f"gapless_store.versions_{number}"
         self._owners = f"gapless_store.owners_{number}"
         self.state = decode_state(state)
-        self.owners = PostgresOwners(transaction, number)
+        self._chunks = Chunks(PostgresChunkTable(transaction, number))
+        self.owners = PostgresOwners(transaction, number, self._chunks)
 
     def tally(self, owner: bytes | None) -> Tally:
         if owner is None:
@@ -82,24 +54,6 @@ class PostgresView:
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
     ) -> Page:
-        stretch = self._stretch(frame, after, at, limit) if may_stretch(self.state, selection, frame, limit) else None
-        return completed(stretch, partial(self._by_stamp, selection, frame, at, tombstones), after, limit)
-
-    def _stretch(self, frame: Frame, after: int, at: int, limit: int) -> Stretch | None:
-        values = Values([after, at, limit])
-        query = _STRETCH.format(
-            closing=_closing(values(frame.closing[0])) if frame.closing else "''",
-            versions=self._versions,
-            tombstones=TOMBSTONES.walk(self._versions, [], "stamp", "$1"),
-            second=SECOND,
-            size=_SLICE,
-        )
-        if not (slices := list(self._stream(query, *values))):
-            return None
-        rows, separators, counts, ends = zip(*slices, strict=True)
-        return Stretch([*chain.from_iterable(zip(rows, separators, strict=True))], sum(counts), ends[0])
-
-    def _by_stamp(self, selection: Selection, frame: Frame, at: int, tombstones: bool, after: int, limit: int) -> Page:
         indexes, conditions = _current_at(selection, at, values := Values([after]))
         if not tombstones:
             conditions.append("NOT deleted")
@@ -148,9 +102,9 @@ class PostgresView:
         # No index serves IS NOT DISTINCT FROM, which leaves the key's.
         whose = "outdated IS NULL" if owner is None else f"owner IS NOT DISTINCT FROM {values(owner)}"
         found = self._query(
-            f"SELECT {VERSION} FROM {self._versions} WHERE key = $1 AND replaced IS NULL AND {whose}", *values
+            f"SELECT {VERSION}, place FROM {self._versions} WHERE key = $1 AND replaced IS NULL AND {whose}", *values
         )
-        return Version(*found[0]) if found else None
+        return Version(*self._chunks.filled(found)[0]) if found else None
 
     def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
         values = Values([after])
@@ -179,23 +133,17 @@ class PostgresView:
     ) -> tuple[bytes, int, bool, Any]:
         """The first of `values` is the stamp or key to start after."""
         index = self._choose(indexes, order, "$1", values)
+        first = index.rows(self._versions, conditions, order, "$1")
         if self.state.may_overfill(limit):
-            first = index.rows(self._versions, conditions, order, "$1")
-            sizes = self._query(f"SELECT length(unclosed) + 1 {first} LIMIT {limit:d}", *values)
-            limit = fitting(size for (size,) in sizes)
+            limit = fitting(size for (size,) in self._query(f"SELECT {SIZE} {first} LIMIT {limit:d}", *values))
 
-        query = _PAGE.format(
-            item=_framed(frame, values),
-            order=order,
-            type="bigint" if order == "stamp" else "bytea",
-            following=index.rows(self._versions, conditions, order, "slices.last"),
-            limit=limit,
-            size=_SLICE if index.gives(order) else limit,  # what needs a sort is sorted once
-        )
-        if not (slices := list(self._stream(query, *values))):
+        rest = index.rows(self._versions, conditions, order, "page.last")
+        query = _PAGE.format(order=order, ending=ENDING, first=first, rest=rest, limit=limit)
+        if not (found := self._query(query, *values)):
             return b"", 0, False, None
-        _, count, more, last = slices[-1]
-        return b"},".join([rows for rows, *_ in slices[:-1]] + [slices[-1][0] + b"}"]), count, bool(more), last
+        [(places, endings, loose, last, more)] = found
+        places = _decode_numbers(places)
+        return self._chunks.page(frame, places, loose or (), _decode_numbers(endings)), len(places), bool(more), last
 
 
 def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Index], list[Term | str]]:
@@ -206,18 +154,3 @@ def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Ind
         indexes.insert(0, Index(None, "stamp"))
     end = "outdated" if selection.owner is None else "replaced"
     return indexes, [*terms, f"stamp <= {horizon}", f"({end} IS NULL OR {end} > {horizon})"]
-
-
-def _closing(start: str) -> str:
-    return f"({start} || (stamp / {SECOND})::text::bytea)"
-
-
-def _framed(frame: Frame, values: Values) -> str:
-    """A row, but for its last brace."""
-    item = "unclosed"
-    if frame.closing:
-        live, dead = map(values, frame.closing)
-        item += " || " + _closing(f"CASE WHEN deleted THEN {dead} ELSE {live} END")
-    if frame.opening:
-        item = f"{values(frame.opening)} || substr({item}, 2)"
-    return item

@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 
 from gapless.errors import GaplessError
+from gapless.store.chunks import BODY, LARGEST, Chunks
 from gapless.store.model import NewVersion, State, Version
+from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.owners import PostgresStays, rank_index
 from gapless.store.postgres.ranges import array_text, facet_column
-from gapless.store.postgres.view import LIVE, VERSION, decode_state
+from gapless.store.postgres.view import LIVE, SIZE, VERSION, decode_state
 from gapless.store.ranks import rank_scopes
 
 # Promoting a standby and recovering to a point in time both start a new timeline. Restoring a dump makes the tables
@@ -28,9 +30,9 @@ LINEAGE = """
 # An owner and a key share one index entry, which PostgreSQL limits to about 2,700 bytes.
 LONGEST = {"key": 2048, "owner": 512}
 
-_COLUMNS = "stamp, key, owner, deleted, outdated, unclosed, facets"
-_TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "bytea[]"]
-_BODY = Version._fields.index("body")
+_CURRENT = "key = ANY ($1) AND replaced IS NULL"
+_COLUMNS = "stamp, key, owner, deleted, outdated, unclosed, facets, replaced, place, size"
+_TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "bytea[]", "int8", "int8", "int4"]
 
 
 class PostgresWriter:
@@ -44,12 +46,14 @@ class PostgresWriter:
         self.state = decode_state(state)
         self.lineage = lineage
         self.stays = PostgresStays(transaction, self._number)
+        self._chunk_table = PostgresChunkTable(transaction, self._number)
+        self._chunks = Chunks(self._chunk_table)
 
     def _create(self) -> tuple[Any, ...]:
         [(number, facets, state)] = self._query(
             "INSERT INTO gapless_store.tables (name) VALUES ($1) RETURNING number, facets, state", self._table
         )
-        # Bodies stay uncompressed while they fit a block, since every read would have to unpack them.
+        # Loose bodies stay uncompressed while they fit a block, since every read would have to unpack them.
         self._execute(
             f"CREATE TABLE gapless_store.versions_{number} (LIKE gapless_store.versions_0 INCLUDING ALL)"
             " WITH (toast_tuple_target = 8160, autovacuum_vacuum_scale_factor = 0.05);"
@@ -60,10 +64,12 @@ class PostgresWriter:
     def current(self, keys: Sequence[bytes]) -> list[Version]:
         if not keys:
             return []
-        found = self._query(
-            f"SELECT {VERSION} FROM {self._versions} WHERE key = ANY ($1) AND replaced IS NULL", [*keys]
-        )
-        return list(starmap(Version, found))
+        found = self._query(f"SELECT {VERSION}, place FROM {self._versions} WHERE {_CURRENT}", [*keys])
+        return list(starmap(Version, self._chunks.filled(found)))
+
+    def current_sizes(self, keys: Sequence[bytes]) -> dict[bytes, int]:
+        query = f"SELECT key, sum({SIZE}) FROM {self._versions} WHERE {_CURRENT} GROUP BY key"
+        return dict(self._query(query, [*keys])) if keys else {}
 
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps(LIVE, after, upto, limit)
@@ -83,8 +89,13 @@ class PostgresWriter:
         return self._query(f"SELECT stamp, replaced {first}", after, upto, limit)
 
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
-        found = self._query(f"SELECT {VERSION} FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
-        return list(starmap(Version, found))
+        return list(starmap(Version, self._chunks.filled(self._select(f"{VERSION}, place", stamps))))
+
+    def sizes(self, stamps: Sequence[int]) -> dict[int, int]:
+        return dict(self._select(f"stamp, {SIZE}", stamps))
+
+    def _select(self, columns: str, stamps: Sequence[int]) -> Rows:
+        return self._query(f"SELECT {columns} FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
 
     def append(self, versions: Sequence[NewVersion]) -> None:
         if not versions:
@@ -97,8 +108,23 @@ class PostgresWriter:
                     f"and a PostgreSQL store takes up to {longest:,}.",
                     hint=f"Shorten it, choose other {part} columns, or use the SQLite store, which has no such limit.",
                 )
-        rows = ((*version[:_BODY], version[_BODY][:-1], [*version[_BODY + 1 :]] or None) for version in versions)
-        self._transaction.copy(f"{self._versions} ({_COLUMNS})", _TYPES, rows)
+        self._insert([(*version[: BODY + 1], [*version[BODY + 1 :]] or None, None) for version in versions])
+
+    def pack(self, after: int, upto: int) -> None:
+        loose = self._query(
+            f"DELETE FROM {self._versions} WHERE stamp > $1 AND stamp <= $2"
+            f" AND place IS NULL AND length(unclosed) < {LARGEST} RETURNING {VERSION}, facets, replaced",
+            after,
+            upto,
+        )
+        if loose:
+            self._insert(sorted(loose))
+
+    def _insert(self, versions: Sequence[NewVersion]) -> None:
+        """Each has a Version's fields, a list of its facets, and when it was replaced."""
+        columns = self._chunks.packed_columns(versions)
+        columns[BODY] = [body[:-1] for body in columns[BODY]]
+        self._transaction.copy(f"{self._versions} ({_COLUMNS})", _TYPES, zip(*columns, strict=True))
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         self._mark("replaced = $1, outdated = coalesce(outdated, $1)", stamps, at)
@@ -114,24 +140,37 @@ class PostgresWriter:
         if not versions:
             return
         stamps, *columns = zip(*versions, strict=True)
+        places: dict[int, int | None] = dict(self._select("stamp, place", stamps))
+        self._chunks.change({place: body for stamp, body, *_ in versions if (place := places.get(stamp))})
         facets = [f"f{facet}" for facet in range(len(columns) - 1)]
         arrays = ", ".join(f"${position + 2}::bytea[]" for position in range(len(columns)))
         # Every row conflicts. UPDATE … FROM would say the same, but let the planner scan the table for each batch.
         self._execute(
             f"""
-            INSERT INTO {self._versions} (stamp, key, deleted, unclosed, facets)
-            SELECT stamp, key, deleted, substr(body, 1, length(body) - 1),
+            INSERT INTO {self._versions} (stamp, key, deleted, unclosed, size, facets)
+            SELECT stamp, key, deleted,
+                CASE WHEN place IS NULL THEN substr(body, 1, length(body) - 1) ELSE '' END,
+                CASE WHEN place IS NOT NULL THEN length(body) END,
                 nullif(ARRAY[{", ".join(facets)}]::bytea[], '{{}}')
             FROM unnest($1::bigint[], {arrays}) AS new ({", ".join(["stamp", "body", *facets])}),
-                LATERAL (SELECT key, deleted FROM {self._versions} WHERE stamp = new.stamp LIMIT 1) AS old
-            ON CONFLICT (stamp) DO UPDATE SET unclosed = excluded.unclosed, facets = excluded.facets
+                LATERAL (SELECT key, deleted, place FROM {self._versions} WHERE stamp = new.stamp LIMIT 1) AS old
+            ON CONFLICT (stamp) DO UPDATE
+            SET unclosed = excluded.unclosed, size = excluded.size, facets = excluded.facets
             """,
             array_text(stamps),
             *map(list, columns),
         )
 
     def forget(self, stamps: Sequence[int]) -> None:
-        self._execute(f"DELETE FROM {self._versions} WHERE stamp = ANY ($1)", array_text(stamps))
+        self._delete("$1", array_text(stamps))
+
+    def _delete(self, stamps: str, *values: Any) -> list[Any]:
+        """Returns when each version had been replaced."""
+        gone = self._query(
+            f"DELETE FROM {self._versions} WHERE stamp = ANY ({stamps}) RETURNING replaced, place", *values
+        )
+        self._chunks.discard(place for _, place in gone)
+        return [replaced for replaced, _ in gone]
 
     def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
         if count < self._facets:  # their indexes stay, and hold nothing
@@ -165,21 +204,14 @@ class PostgresWriter:
             )
 
     def prune(self, replaced: int, deleted: int, limit: int) -> tuple[int, int]:
-        count, latest = self._forget("replaced <= $1 ORDER BY replaced", replaced, limit)
-        tombstones, _ = self._forget("deleted AND +stamp <= $1 ORDER BY +stamp", deleted, limit)
-        return count + tombstones, latest or 0
-
-    def _forget(self, which: str, upto: int, limit: int) -> tuple[Any, ...]:
-        oldest = f"ARRAY(SELECT stamp FROM {self._versions} WHERE {which} LIMIT $2)"
-        return self._query(
-            f"WITH gone AS (DELETE FROM {self._versions} WHERE stamp = ANY ({oldest}) RETURNING replaced)"
-            " SELECT count(*), max(replaced) FROM gone",
-            upto,
-            limit,
-        )[0]
+        oldest = f"ARRAY(SELECT stamp FROM {self._versions} WHERE {{}} LIMIT $2)"
+        times = self._delete(oldest.format("replaced <= $1 ORDER BY replaced"), replaced, limit)
+        tombstones = self._delete(oldest.format("deleted AND +stamp <= $1 ORDER BY +stamp"), deleted, limit)
+        return len(times) + len(tombstones), max(times, default=0)
 
     def clear(self) -> None:
         self._execute(f"DELETE FROM {self._versions}; DELETE FROM {self._owners}")
+        self._chunk_table.clear()
         self.stays.clear()
 
     def save(self, state: State) -> None:

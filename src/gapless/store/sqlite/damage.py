@@ -1,12 +1,15 @@
 """Tells whether a table's file is damaged."""
 
 from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
 
 import apsw
 import msgspec
 
 from gapless.db.sqlite import connect, transaction
+from gapless.store.chunks import Chunks
+from gapless.store.sqlite.chunks import SqliteChunkTable
 from gapless.store.sqlite.files import PAGE_SIZE
 
 
@@ -32,9 +35,20 @@ def is_damaged(path: Path) -> bool:
         with closing(connect(path)) as db, transaction(db):
             check_length(db, path)
             msgspec.json.decode(db.execute("SELECT * FROM state").get or b"")
-            return bool(db.execute("PRAGMA integrity_check(1)").get != "ok")
+            if db.execute("PRAGMA integrity_check(1)").get != "ok":
+                return True
+            _read_chunks(db)
+            return False
     except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, msgspec.DecodeError, UnicodeDecodeError):
         return True
+
+
+def _read_chunks(db: apsw.Connection) -> None:
+    """To SQLite they are only bytes."""
+    if db.table_exists("main", "chunks"):  # a file of release 0.1 has none until it is opened
+        chunks, found = Chunks(SqliteChunkTable(db)), db.execute("SELECT place FROM versions WHERE place IS NOT NULL")
+        while places := [place for (place,) in islice(found, 2000)]:
+            chunks.bodies(places)
 
 
 def remove(path: Path) -> None:

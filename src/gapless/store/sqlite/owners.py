@@ -8,6 +8,7 @@ from typing import Any
 import apsw
 import msgspec
 
+from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Selection, Tally
 from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Ranked, RankRange, StampRange, Stay
@@ -22,8 +23,9 @@ def rank_columns(scope: RankScope) -> list[str]:
 
 
 class SqliteOwners:
-    def __init__(self, db: apsw.Connection) -> None:
+    def __init__(self, db: apsw.Connection, chunks: Chunks) -> None:
         self._db = db
+        self._chunks = chunks
 
     def tallies(self, owners: Collection[bytes]) -> dict[bytes, Tally]:
         if not owners:
@@ -87,11 +89,11 @@ class SqliteOwners:
             terms, values = [*terms, f"f{facet} BETWEEN ? AND ?"], [*values, least, greatest]
         matches = f"({' AND '.join(terms)} OR f0 = x'{ANY_VALUE.hex()}') IS TRUE" if terms else "true"
         found: list[Any] = self._db.execute(
-            f"SELECT stamp, key, owner, deleted, {matches}, {'body' if bodies else 'zeroblob(0)'}"
+            f"SELECT stamp, key, owner, deleted, {matches}, {'body, place' if bodies else 'zeroblob(0)'}"
             " FROM carray(?) CROSS JOIN versions WHERE stamp = value AND (replaced IS NULL OR replaced > ?)",
             (*values, apsw.carray(array("q", stamps)), at),
         ).fetchall()
-        return found
+        return self._chunks.filled(found) if bodies else found
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         found = self._db.execute(

@@ -1,22 +1,25 @@
-"""Reads pages from a table's file. SQLite joins the bytes, so Python handles no single row."""
+"""Reads pages from a table's file. SQLite lists a page's places in one value, which is much faster than row by row."""
 
-from functools import partial
+from collections.abc import Iterator
 from itertools import starmap
 from typing import Any
 
 import apsw
 import msgspec
 
-from gapless.clock import SECOND
+from gapless.store.chunks import Chunks
+from gapless.store.framing import ENDING
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.sqlite.chunks import SqliteChunkTable, integers
 from gapless.store.sqlite.owners import SqliteOwners
-from gapless.store.stretches import Stretch, completed, may_stretch
 
 VERSION = "stamp, key, owner, deleted, outdated, body"
+SIZE = "coalesce(size, length(body))"
 _LIVE = "replaced IS NULL AND NOT deleted"
 _FEW = 2000  # entries of an index that are cheaper to sort than to look for in another order
 
 _decode_state = msgspec.json.Decoder(State).decode
+_decode_numbers = msgspec.json.Decoder(list[int]).decode
 
 
 def read_state(db: apsw.Connection) -> State:
@@ -30,7 +33,8 @@ class SqliteView:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
         self.state = read_state(db)
-        self.owners = SqliteOwners(db)
+        self._chunks = Chunks(SqliteChunkTable(db))
+        self.owners = SqliteOwners(db, self._chunks)
 
     def tally(self, owner: bytes | None) -> Tally:
         if owner is None:
@@ -40,29 +44,6 @@ class SqliteView:
     def by_stamp(
         self, selection: Selection, frame: Frame, *, after: int, at: int, limit: int, tombstones: bool
     ) -> Page:
-        stretch = self._stretch(frame, after, at, limit) if may_stretch(self.state, selection, frame, limit) else None
-        return completed(stretch, partial(self._by_stamp, selection, frame, at, tombstones), after, limit)
-
-    def _stretch(self, frame: Frame, after: int, at: int, limit: int) -> Stretch | None:
-        first, tombstone, last = self._db.execute(
-            "SELECT (SELECT min(stamp) FROM versions WHERE stamp > ?1),"
-            " (SELECT min(stamp) FROM versions INDEXED BY tombstones WHERE deleted AND stamp > ?1),"
-            " (SELECT max(stamp) FROM versions WHERE stamp <= ?2)",
-            (after, at),
-        ).get
-        if first is None or last is None:
-            return None
-        second = first // SECOND
-        end = min(first + limit - 1, (second + 1) * SECOND, tombstone or last, last)
-        separator = b"%s%d}," % (frame.closing[0], second) if frame.closing else b"},"
-        joined, rows = self._db.execute(
-            "SELECT CAST(group_concat(substr(body, 1, length(body) - 1), :separator) AS BLOB), count(*) FROM versions"
-            " NOT INDEXED WHERE stamp >= :first AND stamp < :end AND (outdated IS NULL OR outdated > :at)",
-            {"separator": separator, "first": first, "end": end, "at": at},
-        ).get
-        return Stretch([joined, separator], rows, end - 1) if rows else None
-
-    def _by_stamp(self, selection: Selection, frame: Frame, at: int, tombstones: bool, after: int, limit: int) -> Page:
         index, conditions, values = self._current_at(selection, at)
         conditions += [] if tombstones else ["NOT deleted"]
         rows, count, more, last = self._page("stamp", index, conditions, {**values, "after": after}, frame, limit)
@@ -123,10 +104,10 @@ class SqliteView:
 
     def find(self, key: bytes, owner: bytes | None) -> Version | None:
         found = self._db.execute(
-            f"SELECT {VERSION} FROM versions INDEXED BY by_key WHERE key = :key AND {_current_for(owner)}",
+            f"SELECT {VERSION}, place FROM versions INDEXED BY by_key WHERE key = :key AND {_current_for(owner)}",
             {"key": key, "owner": owner},
         ).get
-        return Version(*found) if found else None
+        return Version(*self._chunks.filled([found])[0]) if found else None
 
     def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
         values = {"after": after, "owner": owner}
@@ -157,16 +138,28 @@ class SqliteView:
         first = f"{matching} ORDER BY {order} LIMIT :limit"
         values["limit"] = limit
         if self.state.may_overfill(limit):
-            sizes = [size for (size,) in self._db.execute(f"SELECT length(body) {first}", values)]
+            sizes = [size for (size,) in self._db.execute(f"SELECT {SIZE} {first}", values)]
             values["limit"] = fitting(sizes)
-        rows, count, last = self._db.execute(
-            f"SELECT CAST(group_concat(item, ',') AS BLOB), count(*), max({order})"
-            f" FROM (SELECT {order}, {_framed(frame, values)} AS item {first})",
+        # A loose body is listed as the negative of its stamp.
+        places, endings, count, last = self._db.execute(
+            f"SELECT json_group_array(place), {'json_group_array(ending)' if frame.closing else 'json_array()'},"
+            f" count(*), max({order})"
+            f" FROM (SELECT {order}, coalesce(place, -stamp) AS place, {ENDING} AS ending {first})",
             values,
         ).get
+        places = _decode_numbers(places)
+        rows = self._chunks.page(frame, places, self._loose_bodies(places), _decode_numbers(endings))
         full = count == values["limit"]
         more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
-        return rows or b"", count, more, last
+        return rows, count, more, last
+
+    def _loose_bodies(self, places: list[int]) -> Iterator[bytes]:
+        """The query runs only if one is asked for."""
+        found: list[Any] = self._db.execute(
+            "SELECT body FROM carray(?) CROSS JOIN versions WHERE stamp = -value",
+            (integers(place for place in places if place <= 0),),
+        ).fetchall()
+        yield from (body for (body,) in found)
 
 
 def _following(order: str, index: str | None, conditions: list[str]) -> str:
@@ -191,14 +184,3 @@ def _terms(selection: Selection) -> tuple[dict[str, str], dict[str, Any]]:
 
 def _current_for(owner: bytes | None) -> str:
     return "replaced IS NULL AND " + ("outdated IS NULL" if owner is None else "owner = :owner")
-
-
-def _framed(frame: Frame, values: dict[str, Any]) -> str:
-    item = "body"
-    if frame.closing:
-        values["live"], values["dead"] = frame.closing
-        item = f"concat(substr(body, 1, length(body) - 1), iif(deleted, :dead, :live), stamp / {SECOND}, '}}')"
-    if frame.opening:
-        values["opening"] = frame.opening
-        item = f"concat(:opening, substr({item}, 2))"
-    return item

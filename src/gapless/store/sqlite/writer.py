@@ -7,13 +7,16 @@ from typing import Any
 import apsw
 import msgspec
 
-from gapless.db.sqlite import insert_rows
+from gapless.db.sqlite import insert_columns
+from gapless.store.chunks import LARGEST, Chunks
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.ranks import rank_scopes
+from gapless.store.sqlite.chunks import SqliteChunkTable
 from gapless.store.sqlite.owners import SqliteStays, rank_columns
-from gapless.store.sqlite.view import VERSION, read_state
+from gapless.store.sqlite.view import SIZE, VERSION, read_state
 
 _STAMPS = "(SELECT value FROM json_each(?))"
+_CURRENT = "versions INDEXED BY by_key WHERE replaced IS NULL"
 
 
 class SqliteWriter:
@@ -23,16 +26,18 @@ class SqliteWriter:
         self._db = db
         self.state = read_state(db)
         self.stays = SqliteStays(db)
+        self._chunks = Chunks(SqliteChunkTable(db))
 
     def current(self, keys: Sequence[bytes]) -> list[Version]:
-        current = "versions INDEXED BY by_key WHERE replaced IS NULL"
         # A first read usually goes in the order of the keys, and then one look-up answers for a whole batch.
-        if not keys or not self._db.execute(f"SELECT 1 FROM {current} AND key >= ? LIMIT 1", (min(keys),)).get:
+        if not keys or not self._db.execute(f"SELECT 1 FROM {_CURRENT} AND key >= ? LIMIT 1", (min(keys),)).get:
             return []
-        found = self._db.execute(
-            f"SELECT {VERSION} FROM carray(?) CROSS JOIN {current} AND key = value", (apsw.carray(tuple(keys)),)
-        )
-        return list(starmap(Version, found))
+        query = f"SELECT {VERSION}, place FROM carray(?) CROSS JOIN {_CURRENT} AND key = value"
+        return list(starmap(Version, self._chunks.filled(self._db.execute(query, (apsw.carray(tuple(keys)),)))))
+
+    def current_sizes(self, keys: Sequence[bytes]) -> dict[bytes, int]:
+        query = f"SELECT key, sum({SIZE}) FROM carray(?) CROSS JOIN {_CURRENT} AND key = value GROUP BY key"
+        return dict(self._db.execute(query, (apsw.carray(tuple(keys)),))) if keys else {}
 
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps("replaced IS NULL AND NOT deleted", after, upto, limit)
@@ -56,14 +61,36 @@ class SqliteWriter:
         return list(self._db.execute(query, (after, upto, limit)))
 
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
-        found = self._db.execute(f"SELECT {VERSION} FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
-        return list(starmap(Version, found))
+        found = self._db.execute(f"SELECT {VERSION}, place FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
+        return list(starmap(Version, self._chunks.filled(found)))
+
+    def sizes(self, stamps: Sequence[int]) -> dict[int, int]:
+        return self._by_stamp(SIZE, stamps)
+
+    def _by_stamp(self, column: str, stamps: Sequence[int]) -> dict[int, Any]:
+        query = f"SELECT stamp, {column} FROM versions WHERE stamp IN {_STAMPS}"
+        return dict(self._db.execute(query, (_json(stamps),)))
 
     def append(self, versions: Sequence[NewVersion]) -> None:
         if versions:
-            facets = "".join(f", f{facet}" for facet in range(len(versions[0]) - len(Version._fields)))
-            # OR FAIL needs no journal for each statement: a failure rolls the whole pass back anyway.
-            insert_rows(self._db, f"INSERT OR FAIL INTO versions ({VERSION}{facets})", versions)
+            self._insert(_facets(len(versions[0]) - len(Version._fields)), versions)
+
+    def pack(self, after: int, upto: int) -> None:
+        # An UPDATE would leave each page nearly empty. This frees whole pages.
+        others = f", replaced{_facets(self._facet_count())}"
+        loose: list[Any] = self._db.execute(
+            f"DELETE FROM versions WHERE stamp > ? AND stamp <= ? AND place IS NULL AND length(body) <= {LARGEST}"
+            f" RETURNING {VERSION}{others}",
+            (after, upto),
+        ).fetchall()
+        if loose:
+            self._insert(others, sorted(loose))
+
+    def _insert(self, others: str, versions: Sequence[NewVersion]) -> None:
+        """`others` names the columns that follow a Version's."""
+        # OR FAIL needs no journal for each statement: a failure rolls the whole pass back anyway.
+        insert = f"INSERT OR FAIL INTO versions ({VERSION}{others}, place, size)"
+        insert_columns(self._db, insert, self._chunks.packed_columns(versions))
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         self._db.execute(
@@ -75,18 +102,36 @@ class SqliteWriter:
         self._db.execute(f"UPDATE versions SET outdated = ? WHERE stamp IN {_STAMPS}", (at, _json(stamps)))
 
     def rewrite(self, versions: Sequence[tuple[Any, ...]]) -> None:
-        if versions:
-            facets = "".join(f", f{facet} = ?{facet + 3}" for facet in range(len(versions[0]) - 2))
-            self._db.executemany(f"UPDATE versions SET body = ?2{facets} WHERE stamp = ?1", versions)
+        if not versions:
+            return
+        places = self._by_stamp("place", [version[0] for version in versions])
+        self._chunks.change({place: body for stamp, body, *_ in versions if (place := places.get(stamp))})
+        facets = "".join(f", f{facet} = ?{facet + 3}" for facet in range(len(versions[0]) - 2))
+        self._db.executemany(
+            f"UPDATE versions SET body = iif(place, x'', ?2), size = iif(place, length(?2), NULL){facets}"
+            " WHERE stamp = ?1",
+            versions,
+        )
 
     def forget(self, stamps: Sequence[int]) -> None:
-        self._db.execute(f"DELETE FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
+        self._delete(_STAMPS, _json(stamps))
+
+    def _delete(self, stamps: str, *values: Any) -> list[Any]:
+        """Returns when each version had been replaced."""
+        gone: list[Any] = self._db.execute(
+            f"DELETE FROM versions WHERE stamp IN {stamps} RETURNING replaced, place", values
+        ).fetchall()
+        self._chunks.discard(place for _, place in gone)
+        return [replaced for replaced, _ in gone]
+
+    def _facet_count(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get)
 
     def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
         db, plain = self._db, count if ranked_filters is None else count - 1
         for (index,) in db.execute("SELECT name FROM sqlite_schema WHERE name GLOB 'ranks*'").fetchall():
             db.execute(f"DROP INDEX {index!s}")
-        present = db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get
+        present = self._facet_count()
         for facet in range(plain, present):
             db.execute(f"DROP INDEX IF EXISTS by_f{facet}")
         for facet in range(count, present):
@@ -107,24 +152,26 @@ class SqliteWriter:
         )
 
     def prune(self, replaced: int, deleted: int, limit: int) -> tuple[int, int]:
-        times: list[Any] = self._db.execute(
-            "DELETE FROM versions WHERE stamp IN"
-            " (SELECT stamp FROM versions WHERE replaced <= ? ORDER BY replaced LIMIT ?) RETURNING replaced",
-            (replaced, limit),
-        ).fetchall()
-        self._db.execute(
-            "DELETE FROM versions WHERE stamp IN"
-            " (SELECT stamp FROM versions INDEXED BY tombstones WHERE deleted AND stamp <= ? ORDER BY stamp LIMIT ?)",
-            (deleted, limit),
+        times = self._delete(
+            "(SELECT stamp FROM versions WHERE replaced <= ? ORDER BY replaced LIMIT ?)", replaced, limit
         )
-        return len(times) + self._db.changes(), max((time for (time,) in times), default=0)
+        tombstones = self._delete(
+            "(SELECT stamp FROM versions INDEXED BY tombstones WHERE deleted AND stamp <= ? ORDER BY stamp LIMIT ?)",
+            deleted,
+            limit,
+        )
+        return len(times) + len(tombstones), max(times, default=0)
 
     def clear(self) -> None:
-        self._db.execute("DELETE FROM versions; DELETE FROM owners")
+        self._db.execute("DELETE FROM versions; DELETE FROM chunks; DELETE FROM owners")
         self.stays.clear()
 
     def save(self, state: State) -> None:
         self._db.execute("UPDATE state SET json = ?", (msgspec.json.encode(state),))
+
+
+def _facets(count: int) -> str:
+    return "".join(f", f{facet}" for facet in range(count))
 
 
 def _json(stamps: Sequence[int]) -> str:

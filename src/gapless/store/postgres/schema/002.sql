@@ -1,3 +1,25 @@
+-- Compressed bodies (see store/chunks.py), of all tables.
+CREATE TABLE gapless_store.chunks (
+    chunk  bigint,
+    number integer,  -- the table's
+    data   bytea NOT NULL,
+    PRIMARY KEY (number, chunk)
+) WITH (toast_tuple_target = 8160, autovacuum_vacuum_scale_factor = 0.05);
+ALTER TABLE gapless_store.chunks ALTER COLUMN data SET STORAGE EXTERNAL;  -- so that it is not compressed again
+
+-- A version that has a place among them has an empty `unclosed`, and the size of its body. No row is rewritten here.
+-- The template goes first, so that a table which an older server makes meanwhile is either listed or has the columns.
+ALTER TABLE gapless_store.versions_0 ADD COLUMN place bigint, ADD COLUMN size integer;
+DO $$
+DECLARE
+    n integer;
+BEGIN
+    FOR n IN SELECT number FROM gapless_store.tables ORDER BY number LOOP
+        EXECUTE format('ALTER TABLE gapless_store.versions_%s ADD COLUMN place bigint, ADD COLUMN size integer', n);
+    END LOOP;
+END
+$$;
+
 -- The secrets that a key had before it was rotated. Each works until its grace period ends.
 CREATE TABLE gapless_store.former_secrets (
     digest bytea PRIMARY KEY,

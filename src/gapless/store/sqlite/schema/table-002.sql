@@ -11,3 +11,11 @@ CREATE TABLE stays (
     PRIMARY KEY (owner, key, came)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX ended_stays ON stays (went) WHERE went IS NOT NULL;
+
+-- Compressed bodies (see store/chunks.py). A version that has a place among them has an empty `body`.
+CREATE TABLE chunks (
+    number INTEGER PRIMARY KEY,
+    data   BLOB NOT NULL
+) STRICT;
+ALTER TABLE versions ADD COLUMN place INTEGER;
+ALTER TABLE versions ADD COLUMN size INTEGER;  -- of the body at that place
