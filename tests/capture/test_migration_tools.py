@@ -34,7 +34,7 @@ models = sa.MetaData()
 key = sa.Column("id", sa.BigInteger, primary_key=True)
 sa.Table("birds", models, key, sa.Column("species", sa.Text), sa.Column("legs", sa.Text))
 with engine.connect() as db:
-    # The setting that docs/database.md gives. PostgreSQL needs it only with include_schemas.
+    # The setting that docs/migrations.md gives. PostgreSQL needs it only with include_schemas.
     ours = {"include_name": lambda name, type_, parents: not re.match(r"_gapless_|gapless$", name or "")}
     for options in [ours] if db.dialect.name == "sqlite" else [{}, {"include_schemas": True, **ours}]:
         print(compare_metadata(MigrationContext.configure(db, opts=options), models) or "", end="")

@@ -13,7 +13,7 @@ from support.site import eventually, kill
 
 pytestmark = only("postgres")
 
-MANUAL = (Path(__file__).parents[2] / "docs/database.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/migrations.md").read_text()
 
 # The key's name has what Django and SQLAlchemy would take for a parameter.
 TABLES = """
