@@ -74,6 +74,28 @@ def test_a_point_is_in_doubt_if_the_column_has_no_room_for_three_places(load, de
     assert load.column("v") == [2]
 
 
+@pytest.mark.parametrize("declared", ["double precision", "numeric"])
+def test_a_point_is_in_doubt_if_the_column_holds_thousands_and_no_thousandths(load, declared):
+    load.source.execute(f"CREATE TABLE units (id int, v {declared})", "INSERT INTO units VALUES (0, 1250.1)")
+
+    assert "1500 (pass --decimal ,)" in load.refusal(export("1.500"))
+    load(export("1250.5", "0.125"))
+    load(export("1.500"))
+    assert load.column("v") == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("unsure", "clear", "flag"), [("1.500", "2,5", "--decimal"), ("03/04/2026", "25/12/2026", "--date-format")]
+)
+def test_one_file_does_not_settle_the_spelling_of_another_unnoticed(sqlite_load, unsure, clear, flag):
+    (sqlite_load.folder / "a.csv").write_text(export(unsure))
+    (sqlite_load.folder / "b.csv").write_text(export(clear))
+
+    assert re.search(f"a.csv, line 2.*{flag}.*as the other files", sqlite_load.warnings(None, "*.csv"))
+    (sqlite_load.folder / "a.csv").write_text(export(unsure, clear))
+    assert sqlite_load.warnings(None, "*.csv") == ""
+
+
 @pytest.mark.parametrize("codes", [["1.10", "1.9"], ["1.000", "2.000"], ["123 456 789", "987 654 321"]])
 def test_a_key_that_looks_like_a_number_keeps_its_spelling(sqlite_load, codes):
     sqlite_load(export(*codes), pk="v")
@@ -81,8 +103,9 @@ def test_a_key_that_looks_like_a_number_keeps_its_spelling(sqlite_load, codes):
     assert sqlite_load.column("v") == codes
 
 
-def test_two_spellings_of_one_number_may_be_versions(sqlite_load):
-    assert "'1.10' and '1.1' are read as the same" in sqlite_load.warnings(export("1.1", "1.9", "1.10"))
+@pytest.mark.parametrize("other", ["1.1", "1.9"])
+def test_numbers_that_may_be_versions_are_named(sqlite_load, other):
+    assert "'1.10' and '1.1' are read as the same" in sqlite_load.warnings(export(other, "1.10"))
 
 
 AMOUNTS = {
@@ -111,11 +134,18 @@ def test_an_amount_is_a_number_only_if_its_type_says_so(sqlite_load, cell):
     assert "--type v=decimal" in sqlite_load.refusal()
 
 
+def test_amounts_are_named_wherever_they_stand_and_phone_numbers_are_not(sqlite_load):
+    assert "--type v=decimal" in sqlite_load.warnings(export("-", "$5", "$6"), table="dashed")
+    assert "--type v=decimal" in sqlite_load.warnings('{"v": "$5"}', "u.jsonl", table="records")
+    assert sqlite_load.warnings(export("+49 30 1234", "+49 40 98765")) == ""
+
+
 @pytest.mark.parametrize(
     ("cells", "named"),
     [
         (["5 €", "6", "7 EUR", "$8"], "line 5, column 'v': '$8' is in another currency"),
         (["1.500 €"], "--decimal"),
+        (["R$ 1.500"], "--decimal"),
         (["(-5)"], "not a number"),
         (["12%"], "not a number"),
         (["5 CR"], "not a number"),
@@ -141,6 +171,27 @@ def test_postgres_is_not_left_to_round(postgres_load, declared, fits, rounded):
     assert "line 3, column 'v'" in postgres_load.refusal(export(fits, rounded))
 
 
+# Dates
+
+
+def test_a_date_of_digits_that_has_lost_its_zero_is_refused(sqlite_load):
+    options = {"date_format": "%d%m%Y", "types": {"v": "date"}}
+
+    assert "line 3" in sqlite_load.refusal(export("01122026", "1122026"), **options)
+    sqlite_load(export("01122026"), **options)
+    assert sqlite_load.column("v") == ["2026-12-01"]
+
+
+def test_a_format_that_iso_8601_would_overrule_is_refused(sqlite_load):
+    assert "ISO 8601" in sqlite_load.refusal(export("2026-03-04", "2026-25-12"), date_format="%Y-%d-%m")
+
+
+def test_the_end_of_an_appointment_is_not_an_offset(sqlite_load):
+    sqlite_load("id,slot,zoned\n1,2026-03-04 10:00-11:00,2026-03-04 10:00-05:00\n")
+
+    assert sqlite_load.rows() == [(1, "2026-03-04 10:00-11:00", "2026-03-04T15:00:00Z")]
+
+
 # Rows
 
 
@@ -161,13 +212,28 @@ def test_an_address_of_several_lines_is_one_cell(sqlite_load):
     assert sqlite_load.column("v") == ["5 Main St\nSpringfield, IL"]
 
 
-@pytest.mark.parametrize("value", ["2026-03-04", "12.50", "$5", "ada@example.com", "true", "4 Mar 2026", "1990"])
+@pytest.mark.parametrize(
+    "value", ["2026-03-04", "12.50", "$5", "4.50 EUR", "ada@example.com", "true", "4 Mar 2026", "Mar 4 2026", "1990"]
+)
 def test_a_first_row_of_values_is_not_taken_for_the_header(sqlite_load, value):
     content = f"Ada,{value}\nBob,{value}\n"
 
     assert "--header" in sqlite_load.refusal(content)
     assert sqlite_load(content, header=["name", "v"]).rows == 2
     assert "is a header" in sqlite_load.refusal(f"name,v\n{content}", header=["name", "v"])
+
+
+@pytest.mark.parametrize("first", ["Ada,A-17", "# Exported by Ada, today"])
+def test_a_first_row_that_may_be_no_header_is_named(sqlite_load, first):
+    assert "--skip 0" in sqlite_load.warnings(f"{first}\nBob,B-22\n")
+
+
+def test_two_delimiters_that_fit_alike_are_named(sqlite_load):
+    content = "Name, first;Sum, EUR\nRoy, Ada;1,5\n"
+
+    assert "--delimiter" in sqlite_load.warnings(content, table="unsure")
+    assert sqlite_load.warnings(content, delimiter=";") == ""
+    assert sqlite_load.rows() == [("Roy, Ada", 1.5)]
 
 
 def test_years_may_head_columns_and_are_confirmed_by_the_table(sqlite_load):
@@ -193,6 +259,12 @@ def test_a_row_of_totals_or_a_second_header_is_named(sqlite_load, last):
     assert re.search(
         "line 4 (looks like a row of totals|repeats)", sqlite_load.warnings(f"name,v\na,10\nb,20\n{last}\n")
     )
+
+
+def test_totals_are_named_though_a_note_follows_them(sqlite_load):
+    warnings = sqlite_load.warnings("name,v\na,10\nb,20\nTotal,30\n,\nSource: the ledger,\n")
+
+    assert re.search("line 4 looks like a row of totals.*line 6 looks like a note", warnings)
 
 
 def test_names_that_postgres_would_not_take_are_cut_and_match_again_in_any_order(postgres_load):
@@ -225,7 +297,9 @@ def test_a_workbooks_durations_read_as_they_are_shown(sqlite_load):
 
 
 FORMULA = workbook(["id", "v"], [1, "=1+1"])
+POSTAL_CODE = workbook(["id", "v"], [1, 601], change=lambda cells: setattr(cells["B2"], "number_format", "00000"))
 DOUBTFUL = {
+    "a number that is padded": (POSTAL_CODE, "zeros in front"),
     "a formula with no value": (FORMULA, "never calculated"),
     "a formula with a placeholder": (with_xml_replaced(FORMULA, rb"<v ?/>|<v></v>", b"<v>0</v>"), "never calculated"),
     "a long id": (workbook(["id", "v"], [1, 1234567890123456789]), "over 15 digits"),
@@ -281,6 +355,10 @@ def test_a_parquet_decimal_that_would_be_rounded_is_refused(sqlite_load):
 )
 def test_an_everyday_mistake_in_json_is_named(sqlite_load, name, content, cause):
     assert cause in sqlite_load.refusal(content, name)
+
+
+def test_a_json_object_of_columns_is_not_taken_for_a_row_unnoticed(sqlite_load):
+    assert "loaded as one row" in sqlite_load.warnings('{"id": {"0": 1, "1": 2}, "v": {"0": "a", "1": "b"}}', "u.json")
 
 
 def test_a_json_name_that_is_given_twice_is_named(sqlite_load):

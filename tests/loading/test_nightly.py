@@ -1,9 +1,11 @@
 """A night's exports: settings, several files for a table, partitions, and all tables in one transaction."""
 
 import json
+import os
 import re
 import sqlite3
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -87,6 +89,20 @@ def test_several_files_are_one_table_whatever_the_order_of_their_columns(load):
         load, a="id,zip\n1,a\n", b="id,zip\n2,b\n1,c\n"
     )
     assert "b.csv lacks the column 'zip'" in refusal(load, a="id,zip\n1,a\n", b="id\n2\n")
+
+
+def test_a_setting_for_one_format_does_not_bar_a_file_of_another(sqlite_load):
+    sqlite_load.configure('[tables.units.load]\ndelimiter = ";"')
+
+    assert sqlite_load('{"id": 1}', "units.jsonl").added == 1
+    assert "--delimiter does not apply" in sqlite_load.refusal(None, "units.jsonl", delimiter=";")
+
+
+def test_the_last_of_several_files_is_not_taken_for_the_table(sqlite_site):
+    site = sqlite_site.configure(TWO_TABLES)
+    export(site.folder, a="id\n1\n", b="id\n2\n")
+
+    assert "name the table" in site.run("load", "in/a.csv", "in/b.csv", code=2).stderr
 
 
 @pytest.mark.parametrize("pk", ['["id"]', '["tenant", "id"]', "[]"])
@@ -190,6 +206,29 @@ def test_a_writer_that_takes_the_tables_in_another_order_meets_no_deadlock(postg
     loading.join()
 
     assert results == [{"orders": (0, 1, 0), "lines": (0, 1, 0)}]
+
+
+def test_a_databases_own_time_limits_do_not_end_a_load(postgres_load):
+    load, source = postgres_load, postgres_load.source
+    limits = source.query(
+        "SELECT name FROM pg_settings WHERE name ~ '^(statement|transaction|idle_in_transaction_session)_timeout$'"
+    )
+    source.execute(
+        "CREATE TABLE units (id int PRIMARY KEY)",
+        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.7); RETURN NULL; END'",
+        "CREATE TRIGGER dawdle AFTER INSERT ON units EXECUTE FUNCTION dawdle()",
+        *(f"ALTER DATABASE {source.url.rpartition('/')[2]} SET {name} = '500ms'" for (name,) in limits),
+    )
+    os.mkfifo(pipe := load.folder / "units.csv")
+
+    def export_slowly():  # meanwhile the load's transaction is idle
+        with pipe.open("w") as file:
+            time.sleep(0.7)
+            file.write("id\n1\n")
+
+    threading.Thread(target=export_slowly, daemon=True).start()
+
+    assert load().added == 1
 
 
 def test_a_mirror_sees_one_night_or_the_next_and_never_a_mix(sqlite_site):

@@ -1,5 +1,6 @@
 """`gapless load`."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -64,6 +65,8 @@ def load(
 
     if every_table == bool(names):
         raise click.UsageError("Give either a file and a table, or --all.")
+    if names and "." in names[-1] and os.path.isfile(names[-1]):  # as after a pattern that the shell has expanded
+        raise click.UsageError(f"{names[-1]!r} is a file. After the files, name the table to load them into.")
     flags["types"] = dict(map(_column_and_type, types))
     flags["booleans"] = {value: words for value, words in {"true": true, "false": false}.items() if words}
     try:

@@ -39,6 +39,11 @@ def check_load(load: Load) -> None:
             f"--date-format {load.date_format!r} does not spell a year, a month and a day.",
             hint="Write it with strptime's codes, as in %d/%m/%Y.",
         )
+    if "%Y-%d-%m" in (load.date_format or ""):
+        raise ConfigError(
+            "--date-format cannot be %Y-%d-%m, since 2026-03-04 is always read as ISO 8601, the 4th of March.",
+            hint="Export the dates in another form, or load them with --type COL=text.",
+        )
     for name in load.types.values():
         if name.strip().lower() not in TYPES:
             raise ConfigError(f"--type knows no type {name!r}.", hint=nearest(name, TYPES))

@@ -5,7 +5,7 @@
       options       its settings and flags
       formats       read each file once, into a `spool` of text cells
       plan          matches the files' columns to the table's
-      inference     settles each one's type and spelling
+      inference     judges each one's type from its `evidence`, and `ambiguity` settles its spelling
       values        converts the cells, which `parsing` reads
       targets       stage the rows in the source, and apply the difference
     announcing    tells the store how it went

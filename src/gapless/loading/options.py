@@ -34,6 +34,7 @@ class Options:
     nulls: frozenset[str]
     true: frozenset[str]  # in lower case
     false: frozenset[str]
+    flags: frozenset[str]  # the names of those that came as flags, and not as settings
 
     @classmethod
     def of(cls, settings: Load, flags: Mapping[str, Any]) -> "Options":
@@ -59,10 +60,11 @@ class Options:
             nulls=frozenset(listed(load.nulls)),
             true=frozenset(word.strip().lower() for word in listed(load.booleans.get("true"))),
             false=frozenset(word.strip().lower() for word in listed(load.booleans.get("false"))),
+            flags=frozenset(given),
         )
 
     def refuse(self, what: str, *names: str) -> None:
-        """Refuse the options that mean nothing for this kind of file, rather than ignore them."""
+        """Refuse the flags that mean nothing for this kind of file. A setting may be for the table's other files."""
         for name in names:
-            if getattr(self, name) is not None:
+            if name in self.flags:
                 raise ConfigError(f"--{name} does not apply to {what}.", hint="Leave it out.")

@@ -75,9 +75,11 @@ class Spelling:
             return Decimal(text)
         if not (match := _NUMBER[self.decimal].fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))):
             amount = split_amount(text)
-            if amount and amount.number != text and not self.is_number:
+            if not amount or not any(pattern.fullmatch(amount.number) for pattern in _NUMBER.values()):
+                raise ValueError
+            if amount.number != text and not self.is_number:
                 raise AmountError
-            if not (amount and (match := _NUMBER[self.decimal].fullmatch(amount.number))):
+            if not (match := _NUMBER[self.decimal].fullmatch(amount.number)):
                 raise ValueError
         if not self.is_number and CODE.fullmatch(text):
             raise CodeError
@@ -95,7 +97,9 @@ class Spelling:
         try:
             day = _day(text[: clock.start()] if clock else text, self.date_format)
         except ValueError:
-            return datetime.strptime(text, self.date_format)
+            return _by_format(text, self.date_format)
+        if clock and _is_time_range(clock[0]):
+            raise ValueError
         return datetime.combine(day, _time(*clock.groups(""))) if clock else day
 
 
@@ -105,7 +109,20 @@ def _day(text: str, date_format: str) -> date:
         return date.fromisoformat(text)
     if re.search("%[HIcX]", date_format):  # the format spells the time of day too
         raise ValueError
-    return datetime.strptime(text, date_format).date()
+    return _by_format(text, date_format).date()
+
+
+def _by_format(text: str, date_format: str) -> datetime:
+    # strptime takes one digit for two, so it would read 1122026, which was 01122026, as 11 February.
+    if text.isdigit() and len(text) != len(datetime(2026, 11, 23).strftime(date_format)):
+        raise ValueError
+    return datetime.strptime(text, date_format)
+
+
+def _is_time_range(clock: str) -> bool:
+    """10:00-11:00 is more likely an appointment than a time with an offset from UTC."""
+    found = re.fullmatch(r",? ([0-9]{1,2}:[0-9]{2}) ?-([0-9]{2}:[0-9]{2})", clock)
+    return found is not None and found[1].zfill(5) < found[2]
 
 
 def _time(hour: str, rest: str, half: str, zone: str) -> time:

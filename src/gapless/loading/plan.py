@@ -1,11 +1,14 @@
 """Matches the files' columns to a table's, and turns their cells into that table's rows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from gapless.db import free_name
 from gapless.errors import ConfigError, GaplessError, nearest
-from gapless.loading.inference import AmbiguousError, Judge
+from gapless.loading.ambiguity import AmbiguousError
+from gapless.loading.inference import Judge
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table, fold
 from gapless.loading.options import Options
 from gapless.loading.spool import Cell, Field, File, Sheet, shown
@@ -13,6 +16,7 @@ from gapless.loading.targets import Batch, Target
 from gapless.loading.values import Converter, MisfitError
 
 _REMEMBERED = 300_000  # converted values, over all columns
+_FEW_PLACES = re.compile(r", *[0-2] *\)")  # in a declared type
 _FLAGS = dict.fromkeys(NUMBERS, "--decimal") | dict.fromkeys(MOMENTS, "--date-format")
 _FLAGS[Kind.BOOLEAN] = "--true and --false"
 
@@ -129,12 +133,19 @@ class Plan:
                 hint="Alter the column, or drop the table to start again.",
             )
         try:
-            spelling = judge.spelling(kind, column)
+            spelling = judge.spelling(kind, cache(lambda: self._doubts_points(kind, column)))
         except AmbiguousError as doubt:
             raise GaplessError(str(doubt)) from None
         column = column or self._target.new_column(self._names[field.name], kind)
         column = replace(column, required=column.required or is_key)
         return _Pair(field, column, kind, Converter(column, kind, spelling, rounds=asked == Kind.FLOAT))
+
+    def _doubts_points(self, kind: Kind, column: Column | None) -> bool:
+        """Whether the column's type, or what it holds, makes 1.500 more likely to be 1500 than 1.5."""
+        if kind == Kind.INTEGER or column is None:
+            return kind == Kind.INTEGER
+        has_few_places = column.places in (0, 1, 2) or bool(_FEW_PLACES.search(column.declared))
+        return has_few_places or self._target.holds_thousands_but_no_thousandths(column)
 
     def _convert(self, pair: _Pair, cells: list[Cell], file: File) -> Sequence[object]:
         values: Sequence[object] = cells

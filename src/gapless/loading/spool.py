@@ -184,11 +184,11 @@ class Sheet:
                 hint="Files that are loaded as one need the same columns, in any order.",
             )
 
-    def values(self, of: Field) -> Iterator[Any]:
+    def values(self, of: Field, within: File | None = None) -> Iterator[Any]:
         """A field's cells in the order of the files, without nulls and without most repeats."""
         seen: set[Cell] = {None}
         room = 10 * _BATCH_BYTES
-        for file in self.files:
+        for file in [within] if within else self.files:
             for cells in file.column(of):
                 fresh: dict[Any, None] = dict.fromkeys(filterfalse(seen.__contains__, cells))
                 yield from fresh

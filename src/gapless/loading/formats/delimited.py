@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gapless.errors import GaplessError
 from gapless.loading.formats.grid import read_grid
@@ -23,6 +23,13 @@ from gapless.loading.spool import File, Row
 
 _DELIMITERS = "\t;,|"  # on a tie, the earlier wins
 _SAMPLE_LINES = 200
+
+
+class _Fit(NamedTuple):
+    """How well a delimiter suits the first lines. The greater is the better."""
+
+    rows: int  # that it splits alike
+    width: int  # of those rows
 
 
 def read_delimited(path: Path, file: File, options: Options) -> None:
@@ -49,20 +56,28 @@ def _reader(lines: Iterable[str], delimiter: str, options: Options) -> Any:
 
 
 def _find_delimiter(sample: list[str], file: File, options: Options) -> str:
-    def fit(delimiter: str) -> tuple[int, int]:
-        """How many rows of the sample it splits alike, and into how many cells."""
+    def fit(delimiter: str) -> _Fit:
         widths: Counter[int] = Counter()
         with suppress(csv.Error):  # a wrong delimiter, or a fault that the real reading will report
             for row in _reader(sample, delimiter, options):
                 widths[len(row)] += 1
         if options.header and widths[len(options.header)]:
-            return _SAMPLE_LINES + widths[len(options.header)], len(options.header)
-        split = ((rows, width) for width, rows in widths.items() if width > 1)
-        return max(split, default=(0, int(delimiter == ",")))
+            return _Fit(_SAMPLE_LINES + widths[len(options.header)], len(options.header))
+        split = (_Fit(rows, width) for width, rows in widths.items() if width > 1)
+        return max(split, default=_Fit(0, int(delimiter == ",")))
 
     if not options.header and len(file.known_names) == 1 and sample and fold(sample[0]) in file.known_names:
         return NO_DELIMITER
-    return max((each for each in _DELIMITERS if each != options.quote), key=fit)
+    fits = {each: fit(each) for each in _DELIMITERS if each != options.quote}
+    best = max(fits, key=fits.__getitem__)
+    rivals = [each for each in fits if each != best and fits[each].rows == fits[best].rows > 0]
+    if rivals and best != "\t":  # few values hold a tab
+        file.warn(
+            "delimiter",
+            f"{file.name} is split at {best!r}, though {rivals[0]!r} would split its lines as evenly. "
+            "Name the right one with --delimiter.",
+        )
+    return best
 
 
 def _rows(lines: Iterable[str], file: File, delimiter: str, options: Options, *, trusts_quotes: bool) -> Iterator[Row]:

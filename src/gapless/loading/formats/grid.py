@@ -1,23 +1,19 @@
 """Finds the table in rows as people lay them out, in a CSV file or on a worksheet."""
 
-import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
 from gapless.errors import GaplessError
-from gapless.loading.formats.header import Line, find_header, sort_of
+from gapless.loading.formats.footer import FOOTER_ROWS, warn_of_footer
+from gapless.loading.formats.header import Line, find_header
 from gapless.loading.kinds import fold
 from gapless.loading.options import Options
 from gapless.loading.spool import Cell, File, Row, shown, text_of
 
 _SAMPLE_ROWS = 100
 _SKIP_HINT = "If the header is further down, give the number of lines above it with --skip."
-_TOTAL = re.compile(
-    r"\W*(?:grand |sub-?|gesamt|end|zwischen)?"
-    r"(?:total(?:s|e|es|t)?|totaal|totaux|sum(?:me|ma|a)?|gesamt\w*|ergebnis|insgesamt|razem|итого|[合总總][計计])\b",
-    re.IGNORECASE,
-)
 
 
 class Header(NamedTuple):
@@ -87,7 +83,7 @@ def _extent(cells: Sequence[str | None]) -> int:
 def _named_cells(rows: Iterable[Row], header: Header, file: File) -> Iterator[Row]:
     names = header.names
     unnamed = [position for position, name in enumerate(names) if not name]
-    previous = last = None
+    last_rows: deque[Row] = deque(maxlen=FOOTER_ROWS)
     for line, cells in rows:
         if len(cells) != len(names):
             raise _ragged(line, cells, header, file)
@@ -102,21 +98,9 @@ def _named_cells(rows: Iterable[Row], header: Header, file: File) -> Iterator[Ro
                         hint=f"Name the column. {_SKIP_HINT}",
                     )
             cells = [cell for cell, name in zip(cells, names, strict=True) if name]
-        previous, last = last, cells
+        last_rows.append((line, cells))
         yield line, cells
-    if previous and last and _is_totals(_texts(last), _texts(previous)):
-        file.warn(
-            "totals",
-            f"{file.place(line)} looks like a row of totals, and is loaded like any other. Export the file without it.",
-        )
-
-
-def _is_totals(last: Sequence[str | None], previous: Sequence[str | None]) -> bool:
-    """It says so, or it has lost its label and holds nothing but numbers."""
-    label = next(filter(None, last))
-    if _TOTAL.match(label):
-        return not any(_TOTAL.match(cell) for cell in previous if cell)
-    return bool(previous[0]) and not last[0] and all(sort_of(cell) in ("number", "year") for cell in last if cell)
+    warn_of_footer([(line, _texts(cells)) for line, cells in last_rows], file)
 
 
 def _ragged(line: int, cells: Sequence[Cell], header: Header, file: File) -> GaplessError:

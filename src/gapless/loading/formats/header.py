@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import median_high
 
 from gapless.errors import GaplessError
+from gapless.loading.amounts import split_amount
 from gapless.loading.kinds import fold
 from gapless.loading.parsing import MISSING
 from gapless.loading.spool import File, shown
@@ -13,7 +14,8 @@ Line = tuple[int, Sequence[str | None]]  # a row with all its cells as text
 
 _SORTS = re.compile(
     r"(?P<year>(?:19|20)[0-9]{2})"
-    r"|(?P<time>[0-9]{1,4}[-/. ](?:[0-9]{1,2}|[A-Za-z]{3,9})[-/. ][0-9]{2,4}(?:[T, ].*)?|[0-9]{1,2}:[0-9]{2}.*)"
+    r"|(?P<time>[0-9]{1,4}[-/. ](?:[0-9]{1,2}|[A-Za-z]{3,9})[-/. ][0-9]{2,4}(?:[T, ].*)?|[0-9]{1,2}:[0-9]{2}.*"
+    r"|[A-Za-z]{3,9}\.? [0-9]{1,2},? [0-9]{4}(?:[, ].*)?)"
     r"|(?P<number>[^\w\s#<>]{0,2} ?[0-9][0-9.,' ]*[^\w\s]{0,2})"
     r"|(?P<boolean>true|false)"
     r"|(?P<address>[^\s@]+@[^\s@.]+\.[^\s@]+|https?://\S+|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})",
@@ -26,7 +28,11 @@ _ONE_COLUMN = "If the file has one column, pass --delimiter none."
 
 def sort_of(cell: str | None) -> str | None:
     """What sort of value a cell looks like, or None if it could as well be a name."""
-    return found.lastgroup if cell and len(cell) < 100 and (found := _SORTS.fullmatch(cell)) else None
+    if not cell or len(cell) >= 100:
+        return None
+    if found := _SORTS.fullmatch(cell):
+        return found.lastgroup
+    return "number" if split_amount(cell) else None
 
 
 def filled(cells: Sequence[object]) -> int:
@@ -105,9 +111,24 @@ def _check_is_names(header: Line, body: Sequence[Line], file: File, other_readin
                 hint=f"{_NO_HEADER} Otherwise give the number of lines above the header with --skip (0 for none)."
                 + other_reading,
             )
-        if sort or name in below:
+        if sort or name in below or _is_code_like(name, below):
             file.warn(
                 "header",
                 f"{file.place(line)} is taken as the header, though {shown(name)} looks like a value. "
                 f"Confirm that with --skip {line - 1}. {_NO_HEADER}",
             )
+    if first.startswith(("# ", "//")):
+        file.warn(
+            "comment",
+            f"{file.place(line)} is taken as the header, though it looks like a comment. "
+            f"Confirm that with --skip {line - 1}, or give the number of lines above the header.",
+        )
+
+
+def _is_code_like(name: str, below: Sequence[str | None]) -> bool:
+    """Whether it has digits, and the same pattern of them as most of the values: A-17 above B-22."""
+
+    def pattern(text: str) -> str:
+        return re.sub(r"[0-9]+", "9", re.sub(r"[^\W0-9_]", "a", text[:100]))
+
+    return "9" in pattern(name) and 2 * sum(pattern(cell) == pattern(name) for cell in below if cell) > len(below)

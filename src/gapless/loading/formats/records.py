@@ -99,6 +99,12 @@ def _unwrapped(records: Iterator[_Record], file: File) -> Iterable[_Record]:
     lists = [name for name, v in members.items() if isinstance(v, list) and all(isinstance(row, dict) for row in v)]
     lists = [name for name in lists if members[name]] or lists
     if not lists:
+        if any(isinstance(value, dict | list) for value in members.values()):  # as pandas writes a table by default
+            file.warn(
+                "one row",
+                f"{file.name} is one object, so it is loaded as one row. If it holds many, export them as an array "
+                'of objects; pandas does that with orient="records".',
+            )
         return chain(head, records)
     if len(lists) > 1:
         raise GaplessError(

@@ -27,6 +27,8 @@ _DOUBTS = {
     "merged": "is merged with others. Only the first of them has the value, and the rest are null",
     "long": "is a number of over 15 digits, which is more than a workbook keeps. Store it as text, "
     "or confirm that it may be rounded with --type",
+    "padded": "is shown with zeros in front, which are not part of its value. Store it as text, "
+    "or confirm that they may be dropped with --type",
     "negative date": "is a date before 1900 or a negative time, which a workbook cannot show. It is read as null",
     "early date": "is read as a date in the first weeks of 1900. If it is a duration, give it the format [h]:mm:ss",
 }
@@ -91,13 +93,14 @@ class _Cells:
     def warn(self, header: Header, file: File, options: Options) -> None:
         self._note("error", self._xml.errors())
         self._note("formula", self._xml.uncalculated_formulas())
+        self._note("padded", self._xml.padded_numbers())
         merged = self._worksheet.merged_cell_ranges or ()
         self._note("merged", (Address(top + 1, left) for (top, left), _ in merged))
         names = {column: name for column, name in enumerate(header.names, self._left) if name}
         above = max(header.line, options.skip or 0)
         for doubt, rows in self._doubts.items():
             cells = [Address(row, column) for column, row in sorted(rows.items()) if row > above and column in names]
-            if doubt == "long":
+            if doubt in ("long", "padded"):
                 cells = [cell for cell in cells if fold(names[cell.column]) not in options.types]
             if cells:
                 columns = named("column", (names[cell.column] for cell in cells))

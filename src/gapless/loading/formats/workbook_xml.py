@@ -21,6 +21,10 @@ _TAG = rb"\s*<(?:\w+:)?"
 _FORMULA = _TAG + rb"f\b[^<>]*(?:/>|>[^<]*</[\w:]+>)"
 _ERROR = re.compile(_CELL + rb'[^<>]* t="e"')
 _NEGATIVE = re.compile(_CELL + rb"[^<>]*>(?:" + _FORMULA + rb")?" + _TAG + rb"v>-")
+_STYLED_INTEGER = re.compile(
+    _CELL + rb'(?![^<>]* t="[^n])[^<>]* s="(?P<style>[0-9]{1,9})"[^<>]*>' + _TAG + rb"v>(?P<value>[0-9]+)<"
+)
+_PADDING = re.compile(r'0[0\\" -]+')  # a number format such as 00000 or 000-00-0000
 # A formula with no value. The type "str" is left out, since its value may be the empty text.
 _NO_VALUE = _CELL + rb'(?![^<>]* t="str")[^<>]*>' + _FORMULA + rb"(?!" + _TAG + rb"v>%b[^<])"
 
@@ -66,6 +70,19 @@ class WorksheetXml:
             return iter(())
         asks = any(each.get("fullCalcOnLoad") in ("1", "true") for each in self._workbook.iterfind("{*}calcPr"))
         return self._find(re.compile(_NO_VALUE % (b"(?!0<)" if asks else b"")))
+
+    def padded_numbers(self) -> Iterator[Address]:
+        """Such as the postal code 601, which the format 00000 shows as 00601."""
+        styles = ElementTree.fromstring(self._read("xl/styles.xml") or b"<none/>")
+        formats = {each.get("numFmtId"): each.get("formatCode", "") for each in styles.iterfind("{*}numFmts/*")}
+        digits = {
+            number: code.count("0")
+            for number, style in enumerate(styles.iterfind("{*}cellXfs/*"))
+            if _PADDING.fullmatch(code := formats.get(style.get("numFmtId"), ""))
+        }
+        for found in _STYLED_INTEGER.finditer(self._xml) if digits else ():
+            if len(found["value"]) < digits.get(int(found["style"]), 0):
+                yield Address(int(found[2]), _column(found[1]))
 
     @cached_property
     def negative_numbers(self) -> set[Address]:

@@ -56,6 +56,14 @@ class Target:
     def new_column(self, name: str, kind: Kind) -> Column:
         return Column(name, self.database.declared_type(kind, self.existing), kind)
 
+    def holds_thousands_but_no_thousandths(self, column: Column) -> bool:
+        number = f"CAST({quote(column.name)} AS numeric)"
+        with self.database.attempt():
+            return self.database.query(
+                f"SELECT EXISTS (SELECT 1 FROM {self.sql} WHERE {number} >= 1000 OR {number} <= -1000)"
+                f" AND NOT EXISTS (SELECT 1 FROM {self.sql} WHERE {number} <> round({number}, 2))"
+            ) == (True,)
+
     # Staging, with no lock.
 
     def create_stage(self, table: Table, partition_by: Sequence[str] = ()) -> None:
