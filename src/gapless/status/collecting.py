@@ -42,7 +42,7 @@ def collect(site: Site) -> Report:
                 _check(site, table, state, state.spec or spec, poll)
                 outage = _outage(site.source) if table.state == "fault" else None
                 table.fault = outage or table.fault
-            lags.survey(name, state, is_stale=table.state != "ok")
+            lags.survey(name, state, is_stale=table.state != "ok" or bool(table.awaits_rescan))
         except GaplessError as error:  # the store's
             table = TableStatus(name=name, state="fault", fault=str(error))
         tables.append(table)

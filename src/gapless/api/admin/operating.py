@@ -44,38 +44,40 @@ async def to_console(service: Service) -> Response:
     return RedirectResponse("../console")
 
 
-class ConsoleData:
-    """It keeps its last report, since to make one for each search and sort would be slow with many tables."""
+class Reports:
+    """With many tables a report is slow. So one is made at a time, or pages and scrapes could take all the threads."""
 
     def __init__(self) -> None:
-        self._last: Report | None = None
+        self.last: Report | None = None
         self._last_began = 0.0
-        self._making = asyncio.Lock()  # so that many open pages cannot take all the threads
+        self._making = asyncio.Lock()
 
-    async def answer(self, call: Call) -> Response:
-        """It changes nothing. The page uses POST since the names that it sends would not fit in a URL."""
-        _require_raw(call)
-        try:
-            request = msgspec.json.decode(await read_body(call.request, _MAX_BODY) or b"{}", type=_ConsoleRequest)
-        except (ValueError, RecursionError):
-            raise ApiError(400, "invalid_request", "This page does not fit the server. Load it again.") from None
-        report = self._last
-        if not (report and request.recent and report.time >= request.recent):
-            report = await self._fresh_report(call.service)
-        return json_response(await call.service.in_thread(_console_data, call.service, report, request.question))
-
-    async def _fresh_report(self, service: Service) -> Report:
+    async def fresh(self, service: Service) -> Report:
+        """One that was begun after this call. Callers that had to wait share it."""
         asked = time.monotonic()
         async with self._making:
-            if not self._last or self._last_began < asked:
+            if not self.last or self._last_began < asked:
                 began = time.monotonic()
-                self._last, self._last_began = await service.in_thread(_report, service), began
-            return self._last
+                self.last, self._last_began = await service.in_thread(_report, service), began
+            return self.last
 
 
-async def metrics(call: Call) -> Response:
+async def console_data(reports: Reports, call: Call) -> Response:
+    """It changes nothing. The page uses POST since the names that it sends would not fit in a URL."""
     _require_raw(call)
-    return await call.service.in_thread(_metrics, call.service)
+    try:
+        request = msgspec.json.decode(await read_body(call.request, _MAX_BODY) or b"{}", type=_ConsoleRequest)
+    except (ValueError, RecursionError):
+        raise ApiError(400, "invalid_request", "This page does not fit the server. Load it again.") from None
+    report = reports.last  # good enough to search, sort or page
+    if not (report and request.recent and report.time >= request.recent):
+        report = await reports.fresh(call.service)
+    return json_response(await call.service.in_thread(_console_data, call.service, report, request.question))
+
+
+async def metrics(reports: Reports, call: Call) -> Response:
+    _require_raw(call)
+    return await call.service.in_thread(_metrics, call.service, await reports.fresh(call.service))
 
 
 def _require_raw(call: Call) -> None:
@@ -94,10 +96,9 @@ def _console_data(service: Service, report: Report, question: Question) -> dict[
     return overview(report, question) | {"history": history.read(service.store)}
 
 
-def _metrics(service: Service) -> Response:
+def _metrics(service: Service, report: Report) -> Response:
     from gapless.status import prometheus
 
-    report = _report(service)
     return Response(prometheus.render(report, counters.totals(service.store)), media_type=prometheus.MEDIA_TYPE)
 
 

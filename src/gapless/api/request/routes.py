@@ -54,10 +54,10 @@ class Routes:
         self._add("/_gapless/feeds", partial(discovery.feeds, tables))
         self._exact[keys.PATH] = Route({"GET": keys.list_keys, "POST": keys.create}, as_watermark)
         self._below[f"{keys.PATH}/"] = Route(dict.fromkeys(keys.METHODS, keys.one_key), as_watermark)
-        self._exact["/_gapless/status"] = Route(
-            dict.fromkeys(["GET", "POST"], operating.ConsoleData().answer), as_watermark
-        )
-        self._add("/_gapless/metrics", operating.metrics)
+        reports = operating.Reports()
+        console_data: Handler = partial(operating.console_data, reports)
+        self._exact["/_gapless/status"] = Route({"GET": console_data, "POST": console_data}, as_watermark)
+        self._add("/_gapless/metrics", partial(operating.metrics, reports))
         self._add("/openapi.json", partial(openapi.describe, tables))
 
     def _add(self, path: str, get: Handler, wording: Wording = as_problem) -> None:

@@ -74,11 +74,13 @@ async function refresh({ reuse = false } = {}) {
   clearTimeout(nextRefresh);
   clearTimeout(overdue);
   overdue = setTimeout(showOutage, LATE + took, "The server is slow to answer.");
+  if (!report) byId("updated").textContent = "Loading…";
   const recent = reuse && report?.isCurrent ? report.answer.time : null;
   if (!recent) refreshAt = began + took + pause(); // in case the reader's next click drops its answer
   const { code, body, reason, retryAfter } = await load({ question: report?.question ?? {}, recent });
   if (request !== asked) return;
   clearTimeout(overdue);
+  if (!report) byId("updated").textContent = "";
 
   if (!recent) {
     took = body.totals ? Date.now() - began : 0;

@@ -7,7 +7,7 @@ const TONES = {
 
 const state = (thing) => element("span", thing.state, TONES[thing.state]);
 const keyButton = (key) => element("button", key.name, "link key");
-const withTable = (figure, checkpoint) => 
+const withTable = (figure, checkpoint) =>
   [figure, Object.assign(element("small", checkpoint.table, "cut"), { title: checkpoint.table })];
 
 function expiry({ state, expires_in_seconds: left }) {
