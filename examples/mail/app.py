@@ -9,6 +9,7 @@ import random
 import secrets
 import shutil
 import signal
+import socket
 import sqlite3
 import sys
 import tempfile
@@ -94,6 +95,10 @@ def application(folder: Path, db: sqlite3.Connection) -> Starlette:
 
 
 async def main(port: int) -> None:
+    try:  # Granian would share the port with another of its servers, such as `gapless serve`, without a word
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        sys.exit(f"Cannot listen on port {port}. Choose another, as in `make mail PORT={port + 1}`.")
     with (
         tempfile.TemporaryDirectory(prefix="gapless-mail-") as folder,
         closing(sqlite3.connect(Path(folder, "mail.db"), isolation_level=None)) as db,

@@ -1,6 +1,7 @@
 """The example in examples/mail, started as the manual says, in a real Chromium."""
 
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -90,3 +91,10 @@ def test_messages_arrive_move_and_vanish_live_for_those_who_share_the_mailbox(ap
 
     app.send_signal(signal.SIGINT)  # with both long polls open
     assert app.wait(30) == 0
+
+
+def test_a_port_that_is_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:  # as Granian listens
+        command = [sys.executable, APP, str(other.getsockname()[1])]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "Choose another" in done.stderr
