@@ -14,6 +14,7 @@ from bench.sections.mirror import copy
 from support.site import GAPLESS
 
 _TABLE = f'[tables.flights]\nowner_column = "carrier"\nfilters = ["dest"]\n{FEED}'
+_ORDERED = '[tables.{0}]\nowner_column = "carrier"\nfilters = ["dest"]\nposition = {{ list_order = "-distance" }}\n'
 _CHANGES = 100
 _LAST_PAGE = 1000
 _REQUESTS = 51
@@ -24,6 +25,7 @@ _MEMORY = ("Peak memory of the server", "Peak memory of a mirror into SQLite", "
 
 def run(lab, report):
     _reading_in(lab, report)
+    _ordered_list(lab, report)
     with ExitStack() as stack:
         small, large = defaultdict(list), defaultdict(list)
         for _ in range(2):
@@ -52,6 +54,30 @@ def _reading_in(lab, report):
     report.compare("Reading in", "our first mirror into SQLite", reading, mirroring, 1)
     report.figure("The SQLite store's size", [stored / 1e6], "MB")
     report.figure("The SQLite store's size, against the source's", [stored / lab.flights.stat().st_size], "times")
+
+
+def _ordered_list(lab, report):
+    """On tables of its own, since the indexes of `list_order` would change the other figures."""
+    with lab.sqlite() as source:
+        with flights.connect(source) as db:
+            db.execute("CREATE TABLE tenth (id INTEGER PRIMARY KEY, carrier TEXT, dest TEXT, distance INTEGER)")
+            db.execute("CREATE TABLE whole (id INTEGER PRIMARY KEY, carrier TEXT, dest TEXT, distance INTEGER)")
+            db.execute("INSERT INTO whole SELECT id, carrier, dest, distance FROM flights")
+            db.execute("INSERT INTO tenth SELECT * FROM whole WHERE id % 10 = 0")
+        with lab.gapless(source, _ORDERED.format("tenth") + _ORDERED.format("whole")) as server:
+            key = server.key("--scope", "*:read", "--owner", "carrier=DL")
+            with closing(Client(server.port, {"X-API-Key": key})) as client:
+
+                def page(table):
+                    began = time.perf_counter()
+                    body = client.get(f"/v1/me/{table}/items", dest="ATL", limit=10)
+                    took = time.perf_counter() - began
+                    if body.count(b'"dest":"ATL"') != 10:
+                        raise flights.WrongRowsError(f"The list of {table} did not give 10 flights to ATL.")
+                    return took
+
+                times = take_turns({table: (_REQUESTS, partial(page, table)) for table in ("tenth", "whole")})
+    report.grow("An owner's filtered page in `list_order`", times["tenth"], times["whole"], 1.5)
 
 
 def _settled_size(folder):
