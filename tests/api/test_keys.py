@@ -180,7 +180,7 @@ def test_any_name_can_be_put_in_a_path(sqlite_api):
 def test_a_bad_field_is_named_and_makes_no_key(api):
     dashboard = Dashboard(api)
     bad = {
-        "name": [None, "", " ", "x" * 201, "a\0", 7],
+        "name": [None, "", " ", "x" * 201, "a\0", 7, ".."],
         "owners": [[], "org=7", {"org": None}, {"org": ""}, {"org": []}, {"org": True}, {"org": 1.5}, {"": 1}],
         "scopes": ["bills:read", ["bills"], [1], None],
         "tables": [["bill"]],
@@ -231,5 +231,7 @@ def test_python_manages_keys_of_every_type(api):
     keys.delete("acme")
     with pytest.raises(gapless.ConfigError, match="no key named 'acme'"):
         keys.enable("acme")
+    with pytest.raises(gapless.ConfigError, match="name: Must be text"):
+        keys.get(7)
     with pytest.raises(gapless.ConfigError, match="An admin key reads no rows"):
         keys.update("dashboard", scopes=["*:read"])

@@ -145,6 +145,8 @@ class KeyManager:
         return webhook.secret if webhook else None
 
     def _find(self, store: Store, name: str) -> ApiKey:
+        if not isinstance(name, str):
+            raise BadSettingError("name", "Must be text.")
         key = api_keys.find(store, name)
         if key_type(key) not in self._types:
             raise NoSuchKeyError(name)

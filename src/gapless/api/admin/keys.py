@@ -76,6 +76,8 @@ def _target(call: Call) -> tuple[str, str]:
 async def create(call: Call, keys: KeyManager) -> Response:
     body = await _body(call, _OF_A_NEW_KEY)
     name = body.pop("name", None)
+    if name in (".", ".."):  # HTTP clients take these out of a path, so the key could not be reached again
+        raise bad_parameter("name", "Must not be . or .., which cannot stand in a URL.")
     secret = await _run(call, keys.create, name, **body)
     return json_response({**asdict(await _run(call, keys.get, name)), "secret": secret}, status=201)
 
