@@ -5,7 +5,7 @@ RELEASE := 86b3a35
 # The tests and the benchmarks start many processes, and with this set, each would compile Gapless anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs install demo mail clients test torture lint constraints bench bench-publish
+.PHONY: docs install demo mail clients mysql test torture lint constraints bench bench-publish
 
 install: .venv/installed
 
@@ -29,6 +29,13 @@ clients: tests/clients/node_modules/installed
 tests/clients/node_modules/installed: tests/clients/package.json
 	cd tests/clients && npm install --no-package-lock --ignore-scripts --no-audit --no-fund --loglevel error
 	touch $@
+
+# MySQL for the tests, beside Debian's MariaDB. Or name a mysqld of your own in MYSQLD.
+mysql: .venv-mysql/bin/mysqld
+
+.venv-mysql/bin/mysqld:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-mysql" --override-channels --channel conda-forge \
+		mysql-server=8 mysql-client=8
 
 # Three runs side by side: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
 torture: install

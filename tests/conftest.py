@@ -1,12 +1,14 @@
 import os
 import shutil
 from contextlib import ExitStack, closing
+from functools import cache
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
+from support import mysql  # noqa: E402
 from support.database import Database  # noqa: E402
 from support.pgbouncer import PgBouncer, find_pgbouncer  # noqa: E402
 from support.postgres import Cluster, Pair, find_tools  # noqa: E402
@@ -35,6 +37,21 @@ def cluster(require):
     made = Cluster()
     yield made
     made.remove()
+
+
+@pytest.fixture(scope="session")
+def mysql_server(require):
+    """Gives the server of "mariadb" or "mysql", which starts on first use."""
+    with ExitStack() as stack:
+
+        @cache
+        def server(engine):
+            require(mysql.find_server(engine), mysql.HINTS[engine])
+            made = mysql.Server(engine)
+            stack.callback(made.remove)
+            return made
+
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +94,7 @@ def pooler(require):
 
 @pytest.fixture
 def make_database(request, tmp_path):
-    """Makes an empty database of an engine: "sqlite", "postgres" or "duckdb"."""
+    """Makes an empty database of an engine: "sqlite", "postgres", "mariadb", "mysql" or "duckdb"."""
 
     def make(engine, name="app"):
         if engine == "postgres":
@@ -85,6 +102,12 @@ def make_database(request, tmp_path):
             url = cluster.create_database()
             request.addfinalizer(lambda: cluster.drop_database(url))
             return Database(url)
+        if engine in mysql.HINTS:
+            server = request.getfixturevalue("mysql_server")(engine)
+            made = Database(server.create_database())
+            made.server = server
+            request.addfinalizer(lambda: server.drop_database(made.url))
+            return made
         return Database(tmp_path / f"{name}.{'duckdb' if engine == 'duckdb' else 'db'}")
 
     return make

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from gapless.db import is_postgres
+from gapless.db import is_mysql, is_server
 from gapless.errors import ConfigError
 from gapless.init_fields import Example, field_examples
 from gapless.init_secrets import is_secret_table, secret_columns
@@ -33,24 +33,24 @@ _HEAD = """\
 #   [tables.NAME.position]        serves it in the position style
 """
 _SECRET_TABLE = "# This table looks as if it holds credentials or sessions."
-_PASSWORD = "# The password is not kept here. Put it in the environment as PGPASSWORD, or in ~/.pgpass.\n"
+_PASSWORD = "# The password is not kept here. Put it in the environment as {}.\n"
 
 
 class Written(NamedTuple):
     tables: int  # how many it serves
     left_out: list[str]  # the tables, and the columns as TABLE.COLUMN, that are commented out
-    had_password: bool  # whether the source's URL had one, which the file does not
+    password_variable: str | None  # where to put the password, if the source's URL had one. The file does not.
 
 
 def write_config(source: str, file: Path, *, everything: bool = False) -> Written:
     """Unless `everything` is asked for, what looks like credentials or sessions is commented out."""
     if file.exists():
         raise ConfigError(f"{file} exists already.", hint="Remove it, or name another file with --config.")
-    if "://" in source and not is_postgres(source):
-        raise ConfigError("The source is neither a path nor a postgresql:// URL.")
+    if "://" in source and not is_server(source):
+        raise ConfigError("The source is neither a path nor a postgresql:// or mysql:// URL.")
     with closing(open_source(source)) as database:
         relations = database.relations()
-    if is_postgres(source):
+    if is_server(source):
         location, had_password = _without_password(source)
     else:
         location, had_password = source if os.path.isabs(source) else os.path.relpath(source, file.parent), False
@@ -69,9 +69,10 @@ def write_config(source: str, file: Path, *, everything: bool = False) -> Writte
             left_out += [f"{name}.{column}" for column in hidden[name]]
             served += 1
         sections.append("\n".join(lines) + "\n")
-    head = _HEAD.format(source=_text(location), password=_PASSWORD if had_password else "")
+    variable = None if not had_password else "MYSQL_PWD" if is_mysql(source) else "PGPASSWORD"
+    head = _HEAD.format(source=_text(location), password=_PASSWORD.format(variable) if variable else "")
     file.write_text("\n".join([head, *sections]), encoding="utf-8")
-    return Written(served, left_out, had_password)
+    return Written(served, left_out, variable)
 
 
 def _without_password(url: str) -> tuple[str, bool]:

@@ -2,7 +2,7 @@
 
 from gapless.clock import Clock
 from gapless.config import Config
-from gapless.db import is_postgres
+from gapless.db import is_server
 from gapless.db.shares import share_out
 from gapless.source import open_source
 from gapless.source.without_ddl import SourceWithoutDdl
@@ -22,7 +22,7 @@ class Site:
     ) -> None:
         self.config = config
         self.shares = share_out(
-            config.max_connections, workers, to_source=is_postgres(config.source), to_store=is_postgres(config.store)
+            config.max_connections, workers, to_source=is_server(config.source), to_store=is_server(config.store)
         )
         self.source = open_source(config.source, guest=guest, shares=self.shares)
         if not install:

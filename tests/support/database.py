@@ -5,16 +5,23 @@ from contextlib import closing
 
 import psycopg
 
+from support import mysql
+
 
 class Database:
     def __init__(self, url):
         self.url = str(url)
-        self.engine = "postgres" if "://" in self.url else "duckdb" if self.url.endswith(".duckdb") else "sqlite"
+        if "://" in self.url:
+            self.engine = "mysql" if self.url.startswith("mysql") else "postgres"
+        else:
+            self.engine = "duckdb" if self.url.endswith(".duckdb") else "sqlite"
 
     def connect(self):
         """A connection in autocommit mode."""
         if self.engine == "postgres":
             return psycopg.connect(self.url, autocommit=True)
+        if self.engine == "mysql":
+            return mysql.Connection(self.url)
         if self.engine == "duckdb":
             import duckdb
 

@@ -8,7 +8,7 @@ from gapless.cli.common import FILE_OR_URL, config_option, say
 
 
 @click.command(epilog="Example: gapless init postgresql://app@localhost/shop")
-@click.argument("source", type=FILE_OR_URL, help="A SQLite file, or a postgresql:// URL.")
+@click.argument("source", type=FILE_OR_URL, help="A SQLite file, or a postgresql:// or mysql:// URL.")
 @click.option("--all", "everything", is_flag=True, help="Also publish what looks like credentials or sessions.")
 @config_option
 def init(source: str, everything: bool, config: Path) -> None:
@@ -22,6 +22,6 @@ def init(source: str, everything: bool, config: Path) -> None:
         for name in written.left_out:
             say(f"  {name}")
         say("That is a guess from their names: read the file before you serve it.")
-    if written.had_password:
-        say("It holds no password: export that as PGPASSWORD.")
+    if written.password_variable:
+        say(f"It holds no password: export that as {written.password_variable}.")
     say("Next: `gapless key create NAME --type raw`, then `gapless serve`.")

@@ -46,7 +46,7 @@ def install(sql: bool, role: str | None, config: Path) -> None:
 
     settings = read_config(config)
     if role is not None and not is_postgres(settings.source):
-        raise ConfigError("Only a PostgreSQL source has roles.", hint="Leave out --role.")
+        raise ConfigError("--role is only for a PostgreSQL source.", hint="Leave out --role.")
     if role in ("", "public"):
         raise ConfigError(f"{role!r} is not a role that a server can log in as.", hint="Name the server's own.")
     specs, writable = followed_specs(settings), writable_columns(settings)

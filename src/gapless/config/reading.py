@@ -12,7 +12,7 @@ from msgspec import inspect
 from gapless.config.checks import check
 from gapless.config.members import link_members
 from gapless.config.model import DEFAULT_RETENTION, ColumnType, Config, Duration, Field, Table
-from gapless.db import is_postgres
+from gapless.db import is_mysql, is_server
 from gapless.errors import ConfigError, nearest
 
 
@@ -116,10 +116,15 @@ def _convert(value: Any, model: Any, where: str) -> Any:
 
 
 def _locate(setting: str, location: str, file: Path) -> str:
-    if is_postgres(location):
+    if is_mysql(location) and setting == "store":
+        raise ConfigError(
+            "MySQL can be the source, but not the store.", "Give `store` a folder or a postgresql:// URL."
+        )
+    if is_server(location):
         return location
     if "://" in location:
-        raise ConfigError(f"`{setting}` is neither a path nor a postgresql:// URL.")
+        schemes = "postgresql://" if setting == "store" else "postgresql:// or mysql://"
+        raise ConfigError(f"`{setting}` is neither a path nor a {schemes} URL.")
     try:
         return str(file.absolute().parent / Path(location).expanduser())
     except RuntimeError:

@@ -5,7 +5,7 @@ from itertools import count
 
 
 def quote(*names: str) -> str:
-    """A (qualified) identifier, as SQLite, PostgreSQL and DuckDB all read it."""
+    """A (qualified) identifier, as every engine reads it (MySQL in the mode that we set)."""
     return ".".join('"' + name.replace('"', '""') + '"' for name in names)
 
 
@@ -24,6 +24,14 @@ def free_name(wanted: str, taken: Container[str], max_bytes: int) -> str:
 
 def is_postgres(location: str) -> bool:
     return location.startswith(("postgresql://", "postgres://"))
+
+
+def is_mysql(location: str) -> bool:
+    return location.startswith("mysql://")
+
+
+def is_server(location: str) -> bool:
+    return is_postgres(location) or is_mysql(location)
 
 
 def without_secrets(location: str) -> str:

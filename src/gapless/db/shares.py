@@ -6,7 +6,7 @@ from gapless.errors import ConfigError
 
 
 class Shares(NamedTuple):
-    """How many PostgreSQL connections each kind of work may hold in one process. The defaults are all that it uses."""
+    """How many connections each kind of work may hold in one process. The defaults are all that it uses."""
 
     pages: int = 8  # to the store
     source_queries: int = 4  # all but snapshots
@@ -21,7 +21,7 @@ _ALWAYS_TO_THE_STORE = 2  # a round's lock, and heartbeats
 
 
 def share_out(most: int | None, workers: int, *, to_source: bool, to_store: bool) -> Shares:
-    """`to_source` and `to_store` say which of the two is in PostgreSQL."""
+    """`to_source` and `to_store` say which of the two is in a database server."""
     if most is None:
         return UNCAPPED
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gapless.db import is_postgres
+from gapless.db import is_mysql, is_postgres
 from gapless.db.shares import UNCAPPED, Shares
 from gapless.errors import needs_extra
 from gapless.source.interface import Source
@@ -14,6 +14,10 @@ def open_source(location: str, *, guest: bool = False, shares: Shares = UNCAPPED
         with needs_extra("postgres", "A PostgreSQL source"):
             from gapless.source.postgres import PostgresSource
         return PostgresSource(location, shares)
+    if is_mysql(location):
+        with needs_extra("mysql", "A MySQL source"):
+            from gapless.source.mysql import MySqlSource
+        return MySqlSource(location, shares)
     if guest:
         from gapless.source.sqlite.out_of_process import OutOfProcessSource
 

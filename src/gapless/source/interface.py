@@ -148,7 +148,7 @@ class Source(Protocol):
         """Remove the capture of all other tables, and with the last of them everything else. Returns how many."""
 
     def pulse(self) -> object:
-        """A value that is the same as before only if nothing has been committed since."""
+        """A value that is the same as before only if nothing that bears on a watched table was committed since."""
 
     def snapshot(self, store_id: str) -> Snapshot: ...
 

@@ -158,6 +158,7 @@ class Plan:
     live: str  # the same, without the rows that count as deleted
     joined: str  # and that with the parents on the way to the owner
     owner: str  # selects from `joined`
+    owner_type: Any  # as in `Scalar.native`
 
     @property
     def table(self) -> Relation:
@@ -173,14 +174,20 @@ class Plan:
         `entries` is a subquery of those values. They are followed back through the rows as they are now. If a link on
         the way has changed too, then the change nearest to the root was queued, and that one leads back to the row.
         """
-        queued = f"(SELECT * FROM {entries} AS entries)"
+        return self.changed_among(tap, f"(SELECT * FROM {entries} AS entries)")
+
+    def changed_among(self, tap: int, values: str) -> list[str]:
+        """The same, for anything that can follow IN."""
         if tap == 0:
-            return [f"({', '.join(self.key)}) IN {queued}"]
-        return [_back_to_root(route, queued) for route in self.taps[tap].routes]
+            return [f"({', '.join(self.key)}) IN {values}"]
+        return [_back_to_root(route, values) for route in self.taps[tap].routes]
 
     def hidden(self, tap: int, entries: str) -> list[str]:
         """Likewise, the rows of `stored` that may have been deleted with a parent."""
-        return [_back_to_root(route, f"(SELECT * FROM {entries} AS entries)") for route in self.taps[tap].hiding]
+        return self.hidden_among(tap, f"(SELECT * FROM {entries} AS entries)")
+
+    def hidden_among(self, tap: int, values: str) -> list[str]:
+        return [_back_to_root(route, values) for route in self.taps[tap].hiding]
 
 
 def _back_to_root(route: Route, queued: str) -> str:

@@ -40,7 +40,7 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
                 f"{tap.relation.obstacle or 'it is a view or a virtual table'}.",
                 hint=f'Rescan {spec.table!r} on a schedule instead, with poll = "5m".',
             )
-    return Plan(spec, layout, tree.taps, values, root.rows(), live, live + owner_joins, owner)
+    return Plan(spec, layout, tree.taps, values, root.rows(), live, live + owner_joins, owner.sql, owner.native)
 
 
 @contextmanager
@@ -53,15 +53,15 @@ def _blaming(spec: Spec, setting: str) -> Iterator[None]:
         raise ConfigError(f"The {setting} of table {spec.table!r} does not fit: {error.message}.", error.hint) from None
 
 
-def _owner(root: Node, path: list[str]) -> tuple[str, str]:
-    """The owner's SQL, and the joins that it needs."""
+def _owner(root: Node, path: list[str]) -> tuple[Scalar, str]:
+    """The owner, and the joins that it needs."""
     if not path:
-        return "NULL", ""
+        return Scalar("NULL", "any"), ""
     node, joins = root, ""
     for foreign_key in path[:-1]:
         node = node.parent(foreign_key)
         joins += f" LEFT JOIN {node.rows()} ON {node.condition}"
-    return node.column(path[-1]).sql, joins
+    return node.column(path[-1]), joins
 
 
 def _parent_lives(tree: Tree, node: Node, spec: Spec, foreign_key: str | None) -> str | None:

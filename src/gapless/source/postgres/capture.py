@@ -9,10 +9,11 @@ from typing import NamedTuple
 import psycopg
 
 from gapless.db.postgres import Connection, constant, unhurried
-from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.errors import GaplessError, TryAgainError
 from gapless.source.plan import Plan, capture_name
 from gapless.source.postgres import triggers
 from gapless.source.postgres.catalog import native
+from gapless.source.receipts import another_store, newer_format
 
 FORMAT = 2
 SCHEMA = files(__package__).joinpath("schema.sql").read_text("utf-8")
@@ -110,14 +111,6 @@ def refuse_during_restore(db: Connection) -> None:
         )
 
 
-def another_store() -> ConfigError:
-    return ConfigError(
-        "Another Gapless store reads this source's queue, and two would take changes from each other.",
-        hint="Point `store` at that one or, if it is gone for good or this source is a copy, "
-        "run `gapless serve --take-over`.",
-    )
-
-
 def readers(db: Connection) -> set[str]:
     """The stores that have claimed the queue. A copy that was filled from another database can name two."""
     found = Found.read(db)
@@ -130,7 +123,7 @@ def readers(db: Connection) -> set[str]:
 
 def require_known_format(format_: int) -> None:
     if format_ > FORMAT:
-        raise ConfigError(f"The source's queue has format {format_}, which is newer than ours.", "Upgrade Gapless.")
+        raise newer_format(format_)
 
 
 def claim(db: Connection, store_id: str, *, take_over: bool) -> None:

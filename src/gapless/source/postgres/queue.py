@@ -10,6 +10,7 @@ import msgspec
 
 from gapless.db import quote
 from gapless.db.postgres import constant, unhurried
+from gapless.source import receipts
 from gapless.source.plan import Tap
 from gapless.source.postgres.catalog import native
 from gapless.source.postgres.fingerprint import SERVER
@@ -63,13 +64,9 @@ class Bookmark(msgspec.Struct, frozen=True):
 
     def mismatch(self, now: Moment, receipt: int) -> str | None:
         """Why the queue may not hold all that has changed since this bookmark, given the newest receipt."""
-        if receipt > self.token:
-            return "the store is behind what it had acknowledged"
-        # A server that has run all along has lost no commit, so its receipt is merely late. Any other server has
-        # all that we read only if it has the receipt, which was committed afterwards.
-        if receipt < (self.previous if self.server == now.server else self.token):
-            return "the source may have lost commits in a restore, crash or failover"
-        return None
+        return receipts.mismatch(
+            receipt, given=self.token, seen_before=self.previous, same_server=self.server == now.server
+        )
 
 
 _decode = msgspec.json.Decoder(Bookmark).decode

@@ -27,6 +27,7 @@ from gapless.source.postgres.fingerprint import (
 from gapless.source.postgres.queue import Bookmark, Claim, Moment
 from gapless.source.postgres.survey import Survey, survey
 from gapless.source.postgres.table_snapshot import PostgresTableSnapshot, Session, read_error
+from gapless.source.receipts import another_store
 
 BEGIN = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {unhurried(**rendering.SETTINGS, lock_timeout='100ms')}"
 _RESET = "ROLLBACK TO opened"  # lets go of every lock and setting, and of a failure, but keeps the snapshot
@@ -107,7 +108,7 @@ class PostgresSnapshot:
         if not claim.readers:
             raise CaptureBrokenError(spec.table)
         if claim.readers != [self._session.store_id]:
-            raise capture.another_store()
+            raise another_store()
         return plan, find_changes(self._db, plan, before, self._now, found, claim, summary)
 
     def _plan(self, spec: Spec) -> tuple[Plan, Families]:

@@ -1,0 +1,194 @@
+"""Connecting to MySQL and MariaDB."""
+
+import select
+import socket
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pymysql
+from pymysql.constants import CLIENT, CR, ER, SERVER_STATUS
+from pymysql.cursors import SSCursor
+
+from gapless.db import without_secrets
+from gapless.db.mysql_url import connection_settings
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+
+Row = tuple[Any, ...]
+
+# PyMySQL has no public way to reach its socket, or to abandon a result. Only `Connection` goes behind its types.
+_connect: Any = pymysql.connect
+
+# In this mode the server reads `quote` and `literal` as the other engines do.
+SQL_MODE = "ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES,ONLY_FULL_GROUP_BY"
+
+# The server's defaults are meant for its application. None may change how a value prints, or cut a result short.
+# Only MariaDB runs what is in /*M! */, and only MySQL what is in /*!80000 */.
+_SETTINGS = f"""
+    SET sql_mode = '{SQL_MODE}', time_zone = '+00:00', completion_type = 'NO_CHAIN',
+        group_concat_max_len = {2**30}, sql_select_limit = {2**64 - 1},
+        sql_big_selects = 1, sql_safe_updates = 0, sql_auto_is_null = 0,
+        lock_wait_timeout = 1, innodb_lock_wait_timeout = 2, net_write_timeout = 60,
+        /*M! max_statement_time = 0 */ /*!80000 max_execution_time = 0 */;
+    SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED
+"""
+
+# Begins a query that gives up after 100 ms. MySQL's `lock_wait_timeout` cannot be less than a second.
+BRIEF_SELECT = "/*M! SET STATEMENT max_statement_time = 0.1 FOR */ SELECT /*+ MAX_EXECUTION_TIME(100) */"
+
+# Names one unbroken run of one server, in which no commit is lost. These bits are the time at which it started.
+SERVER = "CONCAT(@@server_id, ' ', UUID_SHORT() >> 24)"
+
+TABLE_CHANGED = 1412  # since the transaction's snapshot
+LOCKED = {ER.LOCK_WAIT_TIMEOUT, ER.LOCK_DEADLOCK, 1969, 3024}  # the last two end a BRIEF_SELECT
+DENIED = {
+    ER.DBACCESS_DENIED_ERROR,
+    ER.TABLEACCESS_DENIED_ERROR,
+    ER.COLUMNACCESS_DENIED_ERROR,
+    ER.SPECIFIC_ACCESS_DENIED_ERROR,
+}
+_UNAVAILABLE = {
+    0,  # the connection was closed
+    CR.CR_CONN_HOST_ERROR,
+    CR.CR_SERVER_GONE_ERROR,
+    CR.CR_SERVER_LOST,
+    ER.CON_COUNT_ERROR,
+    ER.OPTION_PREVENTS_STATEMENT,  # such as read_only
+    ER.QUERY_INTERRUPTED,
+    ER.SERVER_SHUTDOWN,
+    ER.TOO_MANY_USER_CONNECTIONS,
+    ER.USER_LIMIT_REACHED,
+    TABLE_CHANGED,
+    1927,  # the connection was killed
+    4031,  # or was idle for too long
+}
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
+
+
+class Connection:
+    """In autocommit mode. Statements take no parameters, so a % in a user's name needs no escaping."""
+
+    def __init__(self, url: str) -> None:
+        settings = connection_settings(url)
+        try:
+            self._driver = _connect(
+                **settings,
+                autocommit=True,
+                client_flag=CLIENT.MULTI_STATEMENTS,
+                connect_timeout=5,
+                read_timeout=5,
+                program_name="gapless",
+            )
+            self.execute(_SETTINGS)
+        except (pymysql.Error, OSError) as error:
+            raise _cannot_connect(url, error) from None
+        self.id: int = self._driver.thread_id()
+        self._driver._read_timeout = None  # from here on a statement may take long, and TCP notices a lost server
+        for name, value in _KEEPALIVE.items():
+            with suppress(AttributeError, OSError):  # not on this system, or not a TCP socket
+                self._driver._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def execute(self, statements: str) -> list[list[Row]]:
+        """Run any number of statements in one round trip. Returns the rows of each that is a query."""
+        cursor, found = self._driver.cursor(), []
+        cursor.execute(statements)
+        while True:
+            if cursor.description:
+                found.append(list(cursor.fetchall()))
+            if not cursor.nextset():
+                return found
+
+    def query(self, sql: str) -> list[Row]:
+        return self.execute(sql)[-1]
+
+    def describe(self, query: str) -> Row:
+        """The first column of a query, as the DB-API describes it."""
+        cursor = self._driver.cursor()
+        cursor.execute(query)
+        return tuple(cursor.description[0])
+
+    def stream(self, query: str) -> Generator[Row, None, None]:
+        """Rows as they arrive. The protocol cannot stop a result, so leaving before the end closes the connection."""
+        cursor = self._driver.cursor(SSCursor)
+        try:
+            cursor.execute(query)
+            yield from iter(cursor.read_next, None)
+        finally:
+            if self._is_streaming():
+                self.close()
+
+    def _is_streaming(self) -> bool:
+        return bool(self._driver._result and self._driver._result.unbuffered_active)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.execute("BEGIN")
+        try:
+            yield
+        except BaseException:
+            self.attempt("ROLLBACK")
+            raise
+        self.execute("COMMIT")
+
+    def attempt(self, statements: str) -> None:
+        """For tidying up. If that fails, the session is in an unknown state, and so is closed."""
+        try:
+            self.execute(statements)
+        except pymysql.Error:
+            self.close()
+
+    @property
+    def closed(self) -> bool:
+        return not self._driver.open
+
+    def is_idle(self) -> bool:
+        """Whether it can be used again. The server writes to an idle connection only to say goodbye."""
+        if self.closed or self._driver.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS:
+            return False
+        poll = select.poll()
+        poll.register(self._driver._sock, select.POLLIN)
+        return not poll.poll(0)
+
+    def close(self) -> None:
+        if self._is_streaming():
+            self._driver._result.unbuffered_active = False  # or the driver would read the rest
+        with suppress(pymysql.Error):
+            self._driver.close()
+
+
+def code(error: Exception) -> int:
+    """The server's or the driver's number for an error."""
+    return error.args[0] if error.args and isinstance(error.args[0], int) else 0
+
+
+def reason(error: Exception) -> str:
+    return (str(error.args[-1] if error.args else "") or "the connection was lost").splitlines()[0].rstrip(".")
+
+
+def is_transient(error: Exception) -> bool:
+    return code(error) in LOCKED | _UNAVAILABLE
+
+
+def _cannot_connect(url: str, error: Exception) -> GaplessError:
+    message = f"Cannot connect to {without_secrets(url)}: {reason(error)}."
+    if "SSL" in reason(error):
+        return ConfigError(message, hint="Check the URL's ssl-mode and ssl-ca.")
+    if is_transient(error) or isinstance(error, OSError):
+        return TryAgainError(message, hint="Check that MySQL is running at that address.")
+    return ConfigError(message, hint="Check the user, the password and the database's name.")
+
+
+def translate(error: pymysql.Error) -> GaplessError:
+    if code(error) in LOCKED:
+        return TryAgainError("Another session holds a lock in the source.", hint="Try again when it has finished.")
+    if is_transient(error):
+        return TryAgainError(f"Cannot use the source just now: {reason(error)}.")
+    return GaplessError(f"Cannot use the source: {reason(error)}.")
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except pymysql.Error as error:
+        raise translate(error) from error

@@ -1,0 +1,127 @@
+"""The MySQL and MariaDB source.
+
+Reading a table: `catalog` describes it, `planning` and `rendering` make its query, and `snapshot` runs that.
+Watching it: `triggers` and `cascades` fill each `queue`, and `capture` and `installer` put them in place.
+What has changed: `survey` says for which tables, `changes` says what, and `witnesses` notice a TRUNCATE.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import pymysql
+
+from gapless.config.spec import Layout, Spec
+from gapless.db import quote
+from gapless.db.mysql import Connection, translating
+from gapless.db.pool import Pool
+from gapless.db.shares import UNCAPPED, Shares
+from gapless.source.indexes import index_warnings
+from gapless.source.interface import Grant
+from gapless.source.mysql import capture, catalog, planning, updating
+from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.installer import Installer
+from gapless.source.mysql.memory import Memory
+from gapless.source.mysql.progress import Present
+from gapless.source.mysql.snapshot import MySqlSnapshot
+from gapless.source.mysql.survey import with_empty_queues
+from gapless.source.plan import Relation
+
+
+class MySqlSource:
+    local = False
+
+    def __init__(self, url: str, shares: Shares = UNCAPPED) -> None:
+        connect = partial(Connection, url)
+        self._readers = Pool(connect, Connection.is_idle, shares.passes)  # hold snapshots, and run DDL
+        self._others = Pool(connect, Connection.is_idle, shares.source_queries)  # never wait for a rescan
+        self._memory = Memory()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        with translating(), self._others.connection() as db:
+            yield db
+
+    @contextmanager
+    def _installer(self) -> Iterator[Installer]:
+        with translating(), self._readers.connection() as db:
+            yield Installer(db, lookouts=self._others)
+
+    def relations(self) -> dict[str, Relation]:
+        with self._connection() as db:
+            return {name: relation for name in catalog.names(db) if (relation := catalog.describe(db, name))}
+
+    def relation(self, name: str) -> Relation | None:
+        with self._connection() as db:
+            return catalog.describe(db, name)
+
+    def describe(self, spec: Spec) -> Layout:
+        with self._connection() as db:
+            return planning.plan(db, spec).layout
+
+    def index_warnings(self, spec: Spec) -> list[str]:
+        with self._connection() as db:
+            return index_warnings(planning.plan(db, spec), planning.MySqlCatalog(db))
+
+    def claim(self, store_id: str, *, take_over: bool) -> None:
+        with self._installer() as installer:
+            installer.claim(store_id, take_over=take_over)
+
+    def is_installed(self, spec: Spec) -> bool:
+        with self._connection() as db:
+            return self._memory.learn(db, spec) is not None
+
+    def install(self, spec: Spec, store_id: str | None) -> None:
+        with self._installer() as installer:
+            installer.install(spec, store_id, may_wait=True)
+        self.is_installed(spec)  # so that the next snapshot need not find that out, and then begin again
+
+    def repair(self, spec: Spec, store_id: str) -> None:
+        with self._installer() as installer:
+            installer.repair(spec, store_id)
+
+    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+        with self._connection() as db:
+            return capture.script(db, [Capture.of(db, spec) for spec in specs]) if specs else ""
+
+    def grant(self, grant: Grant) -> None:
+        """`gapless install` takes no role for MySQL."""
+
+    def uninstall(self, keep: Collection[str] = ()) -> int:
+        with self._installer() as installer:
+            return installer.uninstall(keep)
+
+    def pulse(self) -> object:
+        """MySQL has no count of commits. But while every queue is empty, only a receipt or DDL can be news."""
+        specs = self._memory.surveyed
+        with self._connection() as db:
+            with suppress(pymysql.Error):
+                if specs and len(empty := with_empty_queues(db, self._memory, specs)) == len(specs):
+                    return empty, Present.read(db)
+            db.execute("DO 0")
+        return object()
+
+    def snapshot(self, store_id: str) -> MySqlSnapshot:
+        return MySqlSnapshot(self._readers, self._others, self._memory, store_id)
+
+    def backlog(self, spec: Spec, bookmark: str) -> int:
+        with self._connection() as db:
+            queues = capture.queues_of(db, spec.table)
+            return sum(db.query(f"SELECT COUNT(*) FROM {quote(name)}")[0][0] for name in queues)
+
+    def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
+        with self._connection() as db:
+            return updating.owners(db, planning.plan(db, spec), key)
+
+    def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
+        with self._connection() as db:
+            updating.check_writable(db, planning.plan(db, spec), columns)
+
+    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
+        with self._connection() as db:
+            return updating.update_row(db, planning.plan(db, spec), key, owner, values)
+
+    def close(self) -> None:
+        self._readers.close()
+        self._others.close()

@@ -1,0 +1,150 @@
+"""Installs, checks and removes what Gapless keeps in a MySQL source.
+
+DDL commits at once, so each step is one that is safe to repeat, and capture counts only when all of it is there.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from gapless.config.spec import Spec
+from gapless.db import literal, quote
+from gapless.db.mysql import SQL_MODE, Connection
+from gapless.source.mysql import catalog
+from gapless.source.mysql.catalog import OURS, FoundTrigger, MySqlRelation, native
+from gapless.source.mysql.planning import MySqlCatalog
+from gapless.source.mysql.progress import READER, RECEIPTS, SCHEMA
+from gapless.source.mysql.triggers import Trigger, prefix, triggers
+from gapless.source.plan import Plan, capture_name
+from gapless.source.planner import make_plan
+
+_OUR_NAME = re.compile(f"{OURS}([a-z0-9_]*_[0-9a-f]{{8}})_([0-9]+|[0-9a-f]{{8}}_[ab][iud])")
+_QUEUE = """CREATE TABLE IF NOT EXISTS {} (id bigint unsigned PRIMARY KEY, entry longblob)
+ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'"""
+
+_SCRIPT = """\
+-- Written by `gapless install --sql`. It is safe to run twice. The triggers will run as the user who runs it.
+DELIMITER //
+{statements}DELIMITER ;
+"""
+# A trigger keeps the mode in which it was made. The short wait is because the application queues behind it.
+_SCRIPT_BEGINS = (
+    "SET @gapless_mode = @@sql_mode, @gapless_wait = @@lock_wait_timeout,"
+    f" sql_mode = '{SQL_MODE}', lock_wait_timeout = 1"
+)
+_SCRIPT_ENDS = "SET sql_mode = @gapless_mode, lock_wait_timeout = @gapless_wait"
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What one served table needs, and the tables that it concerns as they were then."""
+
+    plan: Plan
+    triggers: list[Trigger]
+    tables: dict[str, MySqlRelation]  # all that have any of those triggers
+
+    @classmethod
+    def of(cls, db: Connection, spec: Spec) -> "Capture":
+        source = MySqlCatalog(db)
+        plan = make_plan(spec, source)
+        wanted = triggers(plan, source.describe)
+        tables = {trigger.table: table for trigger in wanted if (table := source.describe(trigger.table))}
+        return cls(plan, wanted, tables)
+
+    @cached_property
+    def queues(self) -> list[str]:
+        """One for each tap."""
+        return [f"{prefix(self.plan.spec.table)}{n}" for n in range(len(self.plan.taps))]
+
+    @property
+    def found(self) -> list[FoundTrigger]:
+        return [t for table in self.tables.values() for t in table.triggers if _belongs(t.name, self.plan.spec.table)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Stays the same for as long as the queues tell every change, but for a TRUNCATE."""
+        read = [native(tap.relation) for tap in self.plan.taps]
+        definitions = [(table.name, table.created, table.native, table.partitions) for table in read]
+        return hashlib.sha256(repr((definitions, sorted(self.found))).encode()).hexdigest()[:32]
+
+    def is_sound(self, db: Connection) -> bool:
+        found = self.found
+        if len(found) != len(self.triggers) or not all(any(map(wanted.is_same, found)) for wanted in self.triggers):
+            return False
+        return catalog.all_names(db) >= {READER, RECEIPTS, *self.queues}
+
+    def is_current(self, db: Connection) -> bool:
+        """Whether its tables are still as they were."""
+        return all(catalog.describe(db, name) == table for name, table in self.tables.items())
+
+
+def _capture_of(name: str) -> str | None:
+    """The `capture_name` of the table that a trigger or queue of ours is for."""
+    match = _OUR_NAME.fullmatch(name)
+    return match[1] if match else None
+
+
+def _belongs(name: str, table: str) -> bool:
+    return _capture_of(name) == capture_name(table)
+
+
+def queues_of(db: Connection, table: str) -> list[str]:
+    return sorted(name for name in catalog.all_names(db) if _belongs(name, table))
+
+
+def installing(db: Connection, capture: Capture, *, definer: str | None) -> Iterator[str]:
+    """The statements that are still needed. With a `definer`, they also replace the triggers of any other."""
+    table, tables = capture.plan.spec.table, catalog.all_names(db)
+    # Without a queue, writes went unrecorded. New triggers change the fingerprint, which leads to a rescan.
+    may_keep = tables.issuperset(capture.queues)
+    missing = list(capture.triggers)
+    for found in catalog.our_triggers(db):
+        same = next((wanted for wanted in missing if wanted.is_same(found)), None)
+        if same and may_keep and definer in (None, found.definer):
+            missing.remove(same)
+        elif _belongs(found.name, table):
+            yield _dropping(found.name)
+    yield from SCHEMA if not tables >= {READER, RECEIPTS} else ()
+    yield from (_QUEUE.format(quote(name)) for name in capture.queues if name not in tables)
+    yield from (trigger.statement for trigger in missing)
+    spare = [name for name in queues_of(db, table) if name not in capture.queues]
+    yield from (f"DROP TABLE IF EXISTS {quote(name)}" for name in spare)
+
+
+def script(db: Connection, captures: Sequence[Capture]) -> str:
+    """It captures these tables and no others. MySQL can drop only what is named, so it names what is here now too."""
+    wanted = [trigger for capture in captures for trigger in capture.triggers]
+    queues = [name for capture in captures for name in capture.queues]
+    spare_triggers = {found.name for found in catalog.our_triggers(db)} - {trigger.name for trigger in wanted}
+    spare_queues = {name for name in catalog.all_names(db) if _capture_of(name)} - set(queues)
+    statements = [
+        _SCRIPT_BEGINS,
+        *SCHEMA,
+        *map(_dropping, sorted(filter(_capture_of, spare_triggers))),
+        *(_QUEUE.format(quote(name)) for name in queues),
+        *(statement for trigger in wanted for statement in (_dropping(trigger.name), trigger.statement)),
+        *(f"DROP TABLE IF EXISTS {quote(name)}" for name in sorted(spare_queues)),
+        _SCRIPT_ENDS,
+    ]
+    return _SCRIPT.format(statements="".join(f"\n{statement} //\n" for statement in statements))
+
+
+def uninstall(db: Connection, keep: Collection[str], run: Callable[[str], None]) -> int:
+    """`run` carries out one statement of DDL."""
+    kept, tables = {None, *map(capture_name, keep)}, catalog.all_names(db)
+    doomed_triggers = [found.name for found in catalog.our_triggers(db) if _capture_of(found.name) not in kept]
+    doomed_queues = sorted(name for name in tables if _capture_of(name) not in kept)
+    doomed = {_capture_of(name) or "" for name in (*doomed_triggers, *doomed_queues)}
+    for name in doomed_triggers:
+        run(_dropping(name))
+    if doomed and RECEIPTS in tables:
+        db.execute(f"DELETE FROM {RECEIPTS} WHERE name IN ({', '.join(map(literal, doomed))})")
+    for name in doomed_queues + ([] if keep else sorted(tables & {READER, RECEIPTS})):
+        run(f"DROP TABLE IF EXISTS {quote(name)}")
+    return len(doomed)
+
+
+def _dropping(trigger: str) -> str:
+    return f"DROP TRIGGER IF EXISTS {quote(trigger)}"

@@ -1,0 +1,181 @@
+"""What a MySQL or MariaDB database says about its tables."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gapless.db import literal, quote
+from gapless.db.mysql import Connection, Row
+from gapless.source.mysql.types import NativeType, column_type
+from gapless.source.plan import Relation
+
+OURS = "_gapless_"  # begins the name of each of our tables and triggers
+
+# Each query names the table with `=`. Otherwise MariaDB would open every table of the database to answer it.
+_DEFINITION = """
+    SELECT table_name, table_type, engine, CONCAT(create_time), CONCAT(@@read_only) NOT IN ('0', 'OFF'), DATABASE()
+    FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = {name};
+
+    SELECT column_name, data_type, column_type, collation_name, COALESCE(generation_expression, '')
+    FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name = {name} ORDER BY ordinal_position;
+
+    SELECT index_name, column_name, non_unique FROM information_schema.statistics
+    WHERE table_schema = DATABASE() AND table_name = {name} AND index_type = 'BTREE' ORDER BY index_name, seq_in_index;
+
+    SELECT constraint_name, column_name, referenced_table_schema, referenced_table_name, referenced_column_name
+    FROM information_schema.key_column_usage
+    WHERE table_schema = DATABASE() AND table_name = {name} AND referenced_table_name IS NOT NULL
+    ORDER BY constraint_name, ordinal_position;
+
+    SELECT constraint_name, delete_rule, update_rule FROM information_schema.referential_constraints
+    WHERE constraint_schema = DATABASE() AND table_name = {name};
+
+    SELECT COALESCE(subpartition_name, partition_name) FROM information_schema.partitions
+    WHERE table_schema = DATABASE() AND table_name = {name} AND partition_name IS NOT NULL ORDER BY 1;
+
+    SELECT trigger_name, event_object_table, LEFT(action_statement, 40), CONCAT(created), definer
+    FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND event_object_table = {name} ORDER BY 1;
+
+    SELECT NULL FROM DUAL WHERE FALSE /*M! UNION ALL SELECT constraint_name FROM information_schema.check_constraints
+    WHERE constraint_schema = DATABASE() AND table_name = {name}
+    AND level = 'Column' AND check_clause LIKE 'json_valid(%' */
+"""
+
+
+class Index(NamedTuple):
+    name: str
+    columns: list[str]
+    unique: bool
+
+
+class Constraint(NamedTuple):
+    """A foreign key."""
+
+    columns: list[str]
+    parent: str
+    targets: list[str]
+    on_delete: str  # CASCADE, SET NULL, RESTRICT or NO ACTION
+    on_update: str
+    is_local: bool  # whether the parent is in the same database
+
+    @property
+    def acts(self) -> bool:
+        return not {self.on_delete, self.on_update}.isdisjoint(("CASCADE", "SET NULL"))
+
+
+class FoundTrigger(NamedTuple):
+    name: str
+    table: str
+    beginning: str  # of its body
+    created: str
+    definer: str
+
+
+@dataclass(frozen=True)
+class MySqlRelation(Relation):
+    name: str
+    engine: str | None  # None for a view
+    created: str | None
+    native: dict[str, NativeType]
+    indexes: list[Index]
+    constraints: list[Constraint]
+    partitions: list[str]
+    triggers: list[FoundTrigger]  # ours, for whichever served table
+
+    def column_named(self, name: str) -> str:
+        """A column as the table spells it, which a foreign key need not."""
+        return next((column for column in self.columns if column.lower() == name.lower()), name)
+
+
+def names(db: Connection) -> list[str]:
+    return sorted(name for name in all_names(db) if not name.startswith(OURS))
+
+
+def all_names(db: Connection) -> set[str]:
+    return {name for name, kind in db.query("SHOW FULL TABLES") if kind != "SEQUENCE"}
+
+
+def describe(db: Connection, name: str) -> MySqlRelation | None:
+    if not name or "\0" in name or max(name) > "\uffff":  # no table can be named so, and asking would be an error
+        return None
+    found = [list(map(_decoded, rows)) for rows in db.execute(_DEFINITION.replace("{name}", literal(name)))]
+    tables, columns, index_parts, key_parts, rules, partitions, triggers, json_columns = found
+    if not (tables and columns):
+        return None
+    name, kind, engine, created, read_only, database = tables[0]
+    types = {column: column_type(*rest, holds_json=(column,) in json_columns) for column, *rest in columns}
+    indexes = _indexes(index_parts)
+    constraints = _constraints(key_parts, rules, database)
+    obstacle = _obstacle(kind, engine, read_only, constraints)
+    return MySqlRelation(
+        sql=quote(name),
+        columns={column: type_.published for column, type_ in types.items()},
+        # The key of a system-versioned table ends in a column that is hidden.
+        primary_key=[c for index in indexes if index.name == "PRIMARY" for c in index.columns if c in types],
+        references={c.columns[0]: (c.parent, c.targets[0]) for c in constraints if c.is_local and len(c.columns) == 1},
+        watchable=not obstacle,
+        obstacle=obstacle,
+        name=name,
+        engine=engine,
+        created=created,
+        native=types,
+        indexes=indexes,
+        constraints=constraints,
+        partitions=[partition for (partition,) in partitions],
+        triggers=[FoundTrigger(*row) for row in triggers if row[0].startswith(OURS)],
+    )
+
+
+def our_triggers(db: Connection) -> list[FoundTrigger]:
+    """On any table: renaming a table takes its triggers along."""
+    rows = db.query(
+        "SELECT trigger_name, event_object_table, LEFT(action_statement, 40), CONCAT(created), definer"
+        " FROM information_schema.triggers WHERE event_object_schema = DATABASE() ORDER BY 1"
+    )
+    return [FoundTrigger(*row) for row in map(_decoded, rows) if row[0].startswith(OURS)]
+
+
+def _decoded(row: Row) -> Row:
+    """MySQL declares some of its catalog's text as binary."""
+    return tuple(value.decode() if isinstance(value, bytes) else value for value in row)
+
+
+def _by_first(rows: list[Row]) -> dict[str, list[list[Any]]]:
+    groups = defaultdict(list)
+    for first, *rest in rows:
+        groups[first].append(rest)
+    return groups
+
+
+def _indexes(parts: list[Row]) -> list[Index]:
+    return [
+        Index(name, [column for column, _ in rows], unique=not int(rows[0][1]))
+        for name, rows in _by_first(parts).items()
+    ]
+
+
+def _constraints(parts: list[Row], rules: list[Row], database: str) -> list[Constraint]:
+    found = []
+    for name, rows in _by_first(parts).items():
+        columns, schemas, parents, targets = map(list, zip(*rows, strict=True))
+        # MariaDB hides the rules from a user who can only read. To take them for cascades loses nothing.
+        on_delete, on_update = next((row[1:] for row in rules if row[0] == name), ("CASCADE", "CASCADE"))
+        found.append(Constraint(columns, parents[0], targets, on_delete, on_update, schemas[0] == database))
+    return found
+
+
+def _obstacle(kind: str, engine: str | None, read_only: bool, constraints: list[Constraint]) -> str | None:
+    if kind == "VIEW":
+        return "it is a view"
+    if engine != "InnoDB":
+        return f"its engine is {engine}, and only InnoDB commits a write together with its triggers'"
+    if any(constraint.acts and not constraint.is_local for constraint in constraints):
+        return "a foreign key cascades to it from another database"
+    if read_only:
+        return "the source is read-only, as a replica is"
+    return None
+
+
+def native(relation: Relation) -> MySqlRelation:
+    assert isinstance(relation, MySqlRelation)
+    return relation

@@ -1,0 +1,131 @@
+"""MySQL's answers to the planner."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import pymysql
+from pymysql.constants import FIELD_TYPE
+
+from gapless.config.expressions import functions_in, tokens
+from gapless.config.spec import ColumnType, Spec
+from gapless.db.mysql import DENIED, Connection, code, is_transient, reason
+from gapless.source.mysql import catalog
+from gapless.source.mysql.catalog import MySqlRelation, native
+from gapless.source.mysql.types import NativeType
+from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
+from gapless.source.planner import make_plan
+
+_KINDS = {
+    **dict.fromkeys((FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG), "integer"),
+    **dict.fromkeys((FIELD_TYPE.LONGLONG, FIELD_TYPE.YEAR), "integer"),
+    FIELD_TYPE.BIT: "bit",
+    FIELD_TYPE.NEWDECIMAL: "decimal",
+    FIELD_TYPE.FLOAT: "float",
+    FIELD_TYPE.DOUBLE: "double",
+    FIELD_TYPE.DATE: "date",
+    FIELD_TYPE.TIME: "time",
+    FIELD_TYPE.DATETIME: "datetime",
+    FIELD_TYPE.TIMESTAMP: "timestamp",
+    FIELD_TYPE.JSON: "json",
+    FIELD_TYPE.GEOMETRY: "geometry",
+    FIELD_TYPE.NULL: "text",
+}
+# How an expression becomes the type that its field declares.
+_CONVERSIONS: dict[str, tuple[str, NativeType]] = {
+    "integer": ("CAST({} AS SIGNED)", NativeType("integer")),
+    "boolean": ("({} <> 0)", NativeType("boolean")),
+    "decimal": ("CAST({} AS DECIMAL(65, 30))", NativeType("decimal")),
+    "float": ("CAST({} AS DOUBLE)", NativeType("double")),
+    "text": ("CONVERT({} USING utf8mb4)", NativeType("text")),
+    "bytes": ("CAST({} AS BINARY)", NativeType("bytes")),
+    "date": ("CAST({} AS DATE)", NativeType("date")),
+    "time": ("CAST({} AS TIME(6))", NativeType("time", has_fraction=True)),
+    "timestamp": ("CAST({} AS DATETIME(6))", NativeType("datetime", has_fraction=True)),
+    "timestamptz": ("CAST({} AS DATETIME(6))", NativeType("timestamp", has_fraction=True)),
+    "json": ("{}", NativeType("json text")),
+}
+_UNSTEADY_WORDS = {"utc_date", "utc_time", "utc_timestamp"}
+_UNSTEADY_CALLS = {"curdate", "curtime", "sysdate", "rand", "random_bytes", "uuid", "uuid_short", "sys_guid"}
+
+
+def plan(db: Connection, spec: Spec) -> Plan:
+    return make_plan(spec, MySqlCatalog(db))
+
+
+class MySqlCatalog:
+    """It describes each table once, so that all parts of a plan agree."""
+
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+        self._describe = cache(partial(catalog.describe, db))
+
+    def names(self) -> list[str]:
+        return catalog.names(self._db)
+
+    def describe(self, name: str) -> MySqlRelation | None:
+        return self._describe(name)
+
+    def indexed(self, relation: Relation) -> dict[str, bool]:
+        found: dict[str, bool] = {}
+        for index in native(relation).indexes:
+            first = index.columns[0]
+            found[first] = found.get(first, False) or (index.unique and len(index.columns) == 1)
+        return found
+
+    def index_statement(self, relation: Relation, column: str) -> str:
+        table, column = (f"`{name.replace('`', '``')}`" for name in (native(relation).name, column))
+        return f"ALTER TABLE {table} ADD INDEX ({column})"
+
+    def native_type(self, relation: Relation, column: str) -> NativeType:
+        return native(relation).native[column]
+
+    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
+        self._refuse_unsteady_functions(sql)
+        sql = f"({sql}\n)"
+        type_ = self._type_of(relation, sql)
+        if (declared, type_.published) == ("decimal", "integer"):
+            type_ = NativeType("decimal")
+        if declared and declared not in ("any", type_.published):
+            conversion, type_ = _CONVERSIONS[declared]
+            sql = conversion.format(sql)
+        return Scalar(sql, type_.published, type_)
+
+    def _type_of(self, relation: Relation, sql: str) -> NativeType:
+        query = f"SELECT {sql} FROM {relation.sql} LIMIT 0"
+        with _blaming_the_query():
+            _, type_code, *_, places, _ = self._db.describe(query)
+        if type_code in _KINDS:
+            return NativeType(_KINDS[type_code], has_fraction=places > 0)
+        return NativeType("bytes" if self.evaluate(f"SELECT CHARSET(({query}))") == "binary" else "text")
+
+    def _refuse_unsteady_functions(self, sql: str) -> None:
+        words = [token.value for token in tokens(sql) if token.kind == "word"]
+        calls = set(functions_in(sql))
+        unsteady = (calls & _UNSTEADY_CALLS) | _UNSTEADY_WORDS.intersection(words)
+        unsteady.update(re.findall(r"\b(unix_timestamp)\s*\(\s*\)", sql.lower()))
+        if unsteady:
+            raise BadSqlError(f"{min(unsteady)}() gives another value each time")
+        stored = self._db.query(
+            "SELECT LOWER(routine_name) FROM information_schema.routines WHERE routine_schema = DATABASE()"
+            " AND (is_deterministic = 'NO' OR sql_data_access LIKE '%SQL DATA')"
+        )
+        for name in calls.intersection(name for (name,) in stored):
+            raise BadSqlError(f"{name}() is not DETERMINISTIC or reads data, so it may read another table or the clock")
+
+    def evaluate(self, query: str) -> Any:
+        with _blaming_the_query():
+            rows = self._db.query(query)
+        return rows[0][0] if rows else None
+
+
+@contextmanager
+def _blaming_the_query() -> Iterator[None]:
+    try:
+        yield
+    except pymysql.Error as error:
+        if is_transient(error) or code(error) in DENIED:  # that is not the expression's fault
+            raise
+        raise BadSqlError(reason(error)) from None

@@ -1,0 +1,133 @@
+"""The whole MySQL source at one instant: one repeatable-read transaction."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+import pymysql
+from pymysql.constants import ER
+
+from gapless.config.spec import Spec
+from gapless.db.mysql import SERVER, Connection, code, translating
+from gapless.db.pool import Pool
+from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
+from gapless.source.mysql import locks, planning
+from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.catalog import native
+from gapless.source.mysql.changes import Changes, find_changes
+from gapless.source.mysql.memory import Known, Memory
+from gapless.source.mysql.progress import Bookmark, Present
+from gapless.source.mysql.survey import with_empty_queues
+from gapless.source.mysql.table_snapshot import MySqlTableSnapshot, Session, reading
+from gapless.source.receipts import another_store
+
+# The timeout is for a process that freezes, whose locks would otherwise stay for hours.
+_BEGIN = f"""
+    SET wait_timeout = 60; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+    START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY; SAVEPOINT opened; SELECT {SERVER}
+"""
+_END = "ROLLBACK; SET wait_timeout = DEFAULT"
+_RESET = "ROLLBACK TO opened"  # lets go of every lock, but keeps the snapshot. It fails if a deadlock has ended that.
+
+
+class MySqlSnapshot:
+    def __init__(self, readers: Pool[Connection], others: Pool[Connection], memory: Memory, store_id: str) -> None:
+        self._began = time.monotonic()
+        with translating(), ExitStack() as stack:
+            self._db = stack.enter_context(readers.connection())
+            stack.callback(self._db.attempt, _END)
+            [(self._server,)] = self._db.query(_BEGIN)
+            self._release = stack.pop_all()
+        self._others = others
+        self._memory = memory
+        self._store_id = store_id
+
+    def with_work(self, tables: Sequence[Watched]) -> set[str]:
+        memory, specs = self._memory, [table.spec for table in tables]
+        memory.surveyed = specs
+        with translating():
+            try:
+                empty = with_empty_queues(self._db, memory, specs)
+                now = Present.read(self._db) if empty else None
+                self._db.execute(_RESET)
+            except pymysql.Error:  # opening each table will say what to do
+                now = None
+                self._db.attempt(_RESET)
+
+        def is_idle(table: str, text: str) -> bool:
+            if not (now and now.store == self._store_id and table in empty):
+                return False
+            bookmark = Bookmark.parse(text)
+            had_no_ddl = bookmark.loads == now.loads or memory.quiet.get(table) == (text, now.loads)
+            return had_no_ddl and not bookmark.mismatch(table, now)
+
+        return {spec.table for spec, bookmark in tables if not is_idle(spec.table, bookmark)}
+
+    def table(self, spec: Spec, bookmark: str) -> MySqlTableSnapshot:
+        if self._db.closed:  # the read of another table was cut short
+            raise SnapshotOutdatedError(spec.table)
+        with ExitStack() as stack, reading(spec.table):
+            stack.callback(self._db.attempt, _RESET)
+            open_table = self._open_polled if spec.polled else self._open_watched
+            return open_table(spec, bookmark, stack)
+
+    def _open_polled(self, spec: Spec, bookmark: str, stack: ExitStack) -> MySqlTableSnapshot:
+        plan = planning.plan(self._db, spec)
+        tables = [native(tap.relation).name for tap in plan.taps]
+        locks.lock(self._db, tables)
+        changes = Changes(Bookmark(token=Bookmark.parse(bookmark).token), "it is polled")
+        return MySqlTableSnapshot(self._session(tables, stack), plan, changes, stack.pop_all())
+
+    def _open_watched(self, spec: Spec, bookmark: str, stack: ExitStack) -> MySqlTableSnapshot:
+        capture, now = self._lock(spec)
+        if not now.store:
+            raise CaptureBrokenError(spec.table)
+        if now.store != self._store_id:
+            raise another_store()
+        session = self._session([*capture.tables, *capture.queues], stack)
+        changes = find_changes(self._db, capture, Bookmark.parse(bookmark), now)
+        if not (changes.whole or changes.queued):
+            self._memory.quiet[spec.table] = bookmark, now.loads
+        return MySqlTableSnapshot(session, capture.plan, changes, stack.pop_all())
+
+    def _session(self, locked: list[str], stack: ExitStack) -> Session:
+        watchdog = stack.enter_context(closing(locks.giving_way(self._db, self._server, locked, self._others)))
+        return Session(self._db, watchdog, self._others)
+
+    def _lock(self, spec: Spec) -> tuple[Capture, Present]:
+        """Keep DDL off a table's capture, which must have been sound from before the snapshot until now.
+
+        The catalog is not part of a snapshot. Triggers that are there now may have been missing at its instant.
+        """
+        known = self._memory.recall(spec)
+        now = known and self._lock_if_current(known)
+        if not now:
+            self._db.attempt(_RESET)  # planning uses the tables, and must not queue behind one who waits for us
+            with self._others.connection() as db:
+                known = self._memory.learn(db, spec)
+            if not known:
+                raise CaptureBrokenError(spec.table)
+            if known.since < self._began:
+                now = self._lock_if_current(known)
+        if not (known and now and known.since < self._began):
+            raise SnapshotOutdatedError(spec.table)
+        self._memory.known[spec.table] = known._replace(loads=now.loads)
+        self._memory.out_of_reach.discard(spec.table)
+        return known.capture, now
+
+    def _lock_if_current(self, known: Known) -> Present | None:
+        capture = known.capture
+        try:
+            locks.lock(self._db, [*capture.tables, *capture.queues])
+            now = Present.read(self._db, capture.plan.spec.table)
+        except pymysql.Error as error:
+            if code(error) != ER.NO_SUCH_TABLE:
+                raise
+            return None
+        if now.loads == known.loads:
+            return now
+        with self._others.connection() as db:  # inside the snapshot, MySQL may show the catalog as it was
+            return now if capture.is_current(db) else None
+
+    def close(self) -> None:
+        self._release.close()

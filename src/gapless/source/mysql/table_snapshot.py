@@ -1,0 +1,114 @@
+"""One MySQL table and the entries in its queues, read inside a snapshot of the source."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple
+
+import msgspec
+import pymysql
+from msgspec.structs import replace
+from pymysql.constants import ER
+
+from gapless.db.mysql import DENIED, TABLE_CHANGED, Connection, code, translate, translating
+from gapless.db.pool import Pool
+from gapless.errors import GaplessError, TryAgainError
+from gapless.source.interface import Batch, SnapshotOutdatedError
+from gapless.source.mysql import progress, queue, rendering
+from gapless.source.mysql.changes import Changes
+from gapless.source.mysql.locks import Watchdog
+from gapless.source.plan import Plan
+
+ENTRIES_AT_ONCE = 500  # in one query. MariaDB turns a longer list into a join, which may scan the table.
+
+
+class Session(NamedTuple):
+    db: Connection  # holds the snapshot
+    watchdog: Watchdog
+    others: Pool[Connection]  # for what cannot be done inside it
+
+
+class MySqlTableSnapshot:
+    def __init__(self, session: Session, plan: Plan, changes: Changes, release: ExitStack) -> None:
+        self._session = session
+        self._plan = plan
+        self._changes = changes
+        self._release = release
+        self._all = rendering.select(plan, plan.layout.columns, plan.joined, with_owner=True)
+        self.layout = plan.layout
+        self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
+
+    def _read(self, query: str) -> Iterator[Batch]:
+        table = self._plan.spec.table
+        try:
+            with reading(table), closing(self._session.db.stream(query)) as rows:
+                self._release.callback(rows.close)  # in case our caller stops between two batches
+                yield from rendering.batches(self._plan, rows)
+        except TryAgainError:
+            if self._session.watchdog.has_fired:
+                raise TryAgainError(f"A pass over {table!r} gave way to a statement that needed its table.") from None
+            raise
+
+    def _entries(self) -> Iterator[tuple[int, list[bytes]]]:
+        """Each tap's number, with a few of its entries at a time."""
+        for n, taken in enumerate(self._changes.taken):
+            entries = sorted(taken.entries)
+            for start in range(0, len(entries), ENTRIES_AT_ONCE):
+                yield n, entries[start : start + ENTRIES_AT_ONCE]
+
+    def _as_list(self, n: int, entries: list[bytes]) -> str:
+        return f"({', '.join(queue.as_constant(self._plan.taps[n], entry) for entry in entries)})"
+
+    def all_rows(self, skip: int = 0) -> Iterator[Batch]:
+        return self._read(f"{self._all} LIMIT {skip:d}, {2**63}")
+
+    def queued_rows(self) -> Iterator[Batch]:
+        for place, (n, entries) in enumerate(self._entries()):
+            for condition in self._plan.changed_among(n, self._as_list(n, entries)):
+                for batch in self._read(f"{self._all} WHERE {condition}"):
+                    yield batch._replace(may_repeat=n > 0 or place > 0)  # entries 'a' and 'A' can find one row
+
+    def queued_keys(self) -> Iterator[list[bytes]]:
+        plan = self._plan
+        for n, entries in self._entries():
+            if n == 0:
+                yield [queue.as_body(plan.layout.key, entry) for entry in entries]
+            elif plan.taps[n].hiding:
+                stored_keys = rendering.select(plan, plan.layout.key, plan.stored, with_owner=False)
+                for condition in plan.hidden_among(n, self._as_list(n, entries)):
+                    yield from (batch.bodies for batch in self._read(f"{stored_keys} WHERE {condition}"))
+
+    def surviving_keys(self, expected: int) -> None:
+        """No row goes without a trigger, a change of fingerprint, or the loss of the witnesses."""
+
+    def close(self) -> None:
+        self._release.close()
+
+    def bookmark(self, horizon: int) -> str:
+        bookmark = self._changes.bookmark
+        return msgspec.json.encode(bookmark if self._plan.spec.polled else replace(bookmark, token=horizon)).decode()
+
+    def acknowledge(self, horizon: int) -> None:
+        """If this is late or lost, the next pass reads the same entries again, and finds no difference."""
+        if self._plan.spec.polled:
+            return
+        deletions = (statement for taken in self._changes.taken for statement in taken.deletions())
+        with translating(), self._session.others.connection() as db:
+            progress.acknowledge(db, self._plan.spec.table, replace(self._changes.bookmark, token=horizon), deletions)
+
+
+@contextmanager
+def reading(table: str) -> Iterator[None]:
+    """Gives our error for one in reading the application's tables."""
+    try:
+        yield
+    except pymysql.Error as error:
+        if code(error) == TABLE_CHANGED:  # it was truncated or rebuilt after the snapshot began
+            raise SnapshotOutdatedError(table) from error
+        ours = translate(error)
+        if code(error) == ER.SUBQUERY_NO_1_ROW:
+            ours = GaplessError(
+                ours.message, "A foreign key may lead to two rows. `gapless check` names those that can."
+            )
+        elif code(error) in DENIED:
+            ours = GaplessError(ours.message, "Gapless needs SELECT on each table that it reads or watches.")
+        raise ours from error

@@ -1,0 +1,94 @@
+"""MySQL's types: what each is published as, and how a published value is written in SQL."""
+
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gapless.clock import in_utc
+from gapless.config.spec import ColumnType
+from gapless.db import literal
+
+_KINDS = {
+    **dict.fromkeys(("tinyint", "smallint", "mediumint", "int", "bigint", "year"), "integer"),
+    **dict.fromkeys(("binary", "varbinary", "tinyblob", "blob", "mediumblob", "longblob", "vector"), "bytes"),
+    **dict.fromkeys(("geometry", "point", "linestring", "polygon", "geometrycollection"), "geometry"),
+    **dict.fromkeys(("multipoint", "multilinestring", "multipolygon", "geomcollection"), "geometry"),
+    **{name: name for name in ("bit", "decimal", "float", "double", "date", "time", "datetime", "timestamp", "json")},
+}
+_PUBLISHED: dict[str, ColumnType] = {
+    "integer": "integer",
+    "bit": "integer",
+    "boolean": "boolean",
+    "decimal": "decimal",
+    "float": "float",
+    "double": "float",
+    "text": "text",
+    "geometry": "text",
+    "bytes": "bytes",
+    "date": "date",
+    "time": "time",
+    "datetime": "timestamp",
+    "timestamp": "timestamptz",
+    "json": "json",
+    "json text": "json",  # which the server has not checked, or not strictly. MariaDB has no other JSON.
+}
+_MOST_DIGITS = 100  # more than a DECIMAL has
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+class NativeType(NamedTuple):
+    kind: str  # a key of _PUBLISHED
+    has_fraction: bool = False  # of a second
+    declared: str = ""  # all that shapes a column's values
+    generated: bool = False
+
+    @property
+    def published(self) -> ColumnType:
+        return _PUBLISHED[self.kind]
+
+    @property
+    def is_number(self) -> bool:
+        return self.published in ("integer", "boolean", "decimal", "float")
+
+
+def column_type(name: str, declared: str, collation: str | None, expression: str, *, holds_json: bool) -> NativeType:
+    kind = "boolean" if declared.startswith("tinyint(1)") else _KINDS.get(name, "text")
+    return NativeType(
+        "json text" if holds_json and kind == "text" else kind,
+        has_fraction=kind in ("time", "datetime", "timestamp") and "(" in declared,
+        declared=f"{declared} {collation} {expression}",
+        generated=bool(expression),
+    )
+
+
+def constant(value: Any, type_: NativeType) -> str:
+    """SQL for a value as JSON gives it, with fractions as Decimal and bytes decoded. Raises ValueError for a misfit.
+
+    It always has the column's own kind of type. MySQL would compare text with a number by reading it as one.
+    """
+    if value is None:
+        return "NULL"
+    if type_.is_number:
+        return _number(value, type_)
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    text = _encode(value).decode() if type_.published == "json" else str(value)
+    if type_.kind in ("datetime", "timestamp"):
+        text = in_utc(text) or text
+    return f"ST_GeomFromText({literal(text)})" if type_.kind == "geometry" else literal(text)
+
+
+def _number(value: Any, type_: NativeType) -> str:
+    try:
+        number = Decimal(value)
+    except (ArithmeticError, TypeError):
+        raise ValueError("not a number") from None
+    if not number.is_finite():
+        raise ValueError("MySQL has no such number")
+    if type_.published == "float":
+        return f"CAST({number:e} AS FLOAT)" if type_.kind == "float" else f"{number:e}"
+    if abs(number.adjusted()) > _MOST_DIGITS:
+        raise ValueError("too many digits")
+    return f"{number:f}"

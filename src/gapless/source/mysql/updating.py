@@ -1,0 +1,94 @@
+"""Writes one row of a MySQL table, for PATCH."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pymysql
+from pymysql.constants import ER
+
+from gapless.db import quote
+from gapless.db.mysql import DENIED, SQL_MODE, Connection, code, is_transient, reason
+from gapless.source.interface import Batch, NotWritableError, RejectedChangeError
+from gapless.source.mysql import rendering
+from gapless.source.mysql.catalog import native
+from gapless.source.mysql.types import constant
+from gapless.source.plan import Plan
+
+# In any other mode, MySQL would store the nearest thing to a value that does not fit.
+_STRICT = f"{SQL_MODE},STRICT_ALL_TABLES,NO_ZERO_DATE,NO_ZERO_IN_DATE,ERROR_FOR_DIVISION_BY_ZERO"
+_NOT_THE_VALUES_FAULT = {*DENIED, ER.BAD_FIELD_ERROR, ER.NO_SUCH_TABLE, ER.NO_SUCH_USER}
+_TIME = re.compile(r"-?[0-9]{1,3}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?")
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Errors that the caller's values are to blame for. Each type, check and trigger has its own number."""
+    try:
+        yield
+    except ValueError:
+        raise RejectedChangeError from None
+    except pymysql.Error as error:
+        if is_transient(error) or code(error) in _NOT_THE_VALUES_FAULT:
+            raise
+        raise RejectedChangeError from None
+
+
+def owners(db: Connection, plan: Plan, key: Sequence[Any]) -> list[bytes | None]:
+    with _refusing():
+        query = f"{rendering.select(plan, plan.layout.key, plan.joined, with_owner=True)} {_where(plan, key)}"
+        return [owner for batch in _read(db, plan, query) for owner in batch.owners]
+
+
+def check_writable(db: Connection, plan: Plan, columns: Sequence[str]) -> None:
+    for column in columns:
+        if column in plan.table.columns and native(plan.table).native[column].generated:
+            raise NotWritableError(plan.spec.table, f"{column!r} is a generated column")
+    assignments = ", ".join(f"t0.{quote(column)} = t0.{quote(column)}" for column in columns)
+    try:
+        db.execute(f"EXPLAIN UPDATE {plan.table.sql} AS t0 SET {assignments}")
+    except pymysql.Error as error:
+        if is_transient(error):
+            raise
+        if code(error) not in (*DENIED, ER.VIEW_NO_EXPLAIN):  # a grant can mend that while we serve
+            raise NotWritableError(plan.spec.table, reason(error)) from None
+
+
+def update_row(
+    db: Connection, plan: Plan, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]
+) -> bytes | None:
+    table = f"{plan.table.sql} AS t0"
+    with _refusing():
+        where, assignments = _where(plan, key), _assignments(plan, values)
+    with db.transaction():
+        db.execute(f"SELECT 1 FROM {table} {where} FOR UPDATE")
+        found = owners(db, plan, key)
+        if len(found) != 1 or owner not in (None, found[0]):
+            return None
+        if values:
+            try:
+                with _refusing():
+                    db.execute(f"SET sql_mode = '{_STRICT}'; UPDATE {table} SET {assignments} {where}")
+            finally:
+                db.attempt(f"SET sql_mode = '{SQL_MODE}'")
+        query = f"{rendering.select(plan, plan.layout.columns, plan.stored, with_owner=False)} {where}"
+        return next((batch.bodies[0] for batch in _read(db, plan, query)), None)
+
+
+def _read(db: Connection, plan: Plan, query: str) -> Iterator[Batch]:
+    return rendering.batches(plan, db.query(query))
+
+
+def _assignments(plan: Plan, values: Mapping[str, Any]) -> str:
+    types = native(plan.table).native
+    for column, value in values.items():
+        if types[column].kind == "time" and value is not None and not _TIME.fullmatch(value):
+            raise ValueError("MySQL would read 12 as twelve seconds")
+    return ", ".join(f"t0.{quote(column)} = {constant(value, types[column])}" for column, value in values.items())
+
+
+def _where(plan: Plan, key: Sequence[Any]) -> str:
+    types = native(plan.table).native
+    pairs = zip(plan.layout.key, key, strict=True)
+    return "WHERE " + " AND ".join(f"t0.{quote(c.name)} = {constant(value, types[c.name])}" for c, value in pairs)
