@@ -26,6 +26,7 @@ class Receiver:
 
     def __init__(self, tls=None):
         self.answers, self.received = {}, []
+        self._hanging, self.most_hanging = set(), 0
         self._started = threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(tls)], daemon=True)
         self._thread.start()
@@ -63,6 +64,8 @@ class Receiver:
             answer = self.answers.get(path, 204)
             self.received.append(Received(path, headers, body, time.monotonic()))
             if answer == "hang":
+                self._hanging.add(writer)
+                self.most_hanging = max(self.most_hanging, len(self._hanging))
                 await reader.read()
             elif isinstance(answer, int):
                 writer.write(b"HTTP/1.1 %d X\r\nLocation: /moved\r\nContent-Length: 0\r\n\r\n" % answer)
@@ -70,4 +73,5 @@ class Receiver:
                 writer.write(answer)
                 await writer.drain()
                 await asyncio.sleep(0)
+        self._hanging.discard(writer)
         writer.close()

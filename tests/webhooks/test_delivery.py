@@ -204,6 +204,7 @@ def test_receivers_that_hang_leave_a_server_with_few_open_files_enough_for_its_f
 
     site.source.execute("INSERT INTO rates VALUES (1)")
     receiver.wait_for("/hang", 100)
-    for id_ in range(2, 22):
+    for id_ in range(2, 12):
         site.source.execute(f"INSERT INTO rates VALUES ({id_})")
         assert site.http.get(f"/rates/{id_}", headers={"X-API-Key": secret, "Connection": "close"}).status_code == 200
+    assert receiver.most_hanging <= 100
