@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from gapless.config import read_config
 from gapless.sequencer import Sequencer, schedule
-from gapless.sequencer.syncs import EVERYONE
 from gapless.site import Site
 from gapless.status.collecting import collect
-from gapless.store.model import Frame, Selection
+from gapless.store.model import EVERYONE, Frame, Selection
 from support.site import eventually
 
 STALE = "Gapless-Stale-Since"

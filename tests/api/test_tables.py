@@ -1,6 +1,6 @@
 import shutil
 
-from gapless.sequencer import note_load
+from gapless.loading.announcing import note_load
 
 SETTINGS = """
 [tables.units]
@@ -35,12 +35,12 @@ def test_a_table_is_listed_when_it_really_changes_or_is_loaded(api):
     assert sorted(listed(api, key, api.ago(days=1))) == ["leases", "units"]
     since = newest(api, key)
     api.source.execute("UPDATE units SET floor = floor")
-    note_load(api.config, "later")
+    note_load(api.sequencer.site, "later")
     assert listed(api, key, since) == {}
 
     api.source.execute("INSERT INTO leases VALUES (1)")
     assert list(listed(api, key, since)) == ["leases"]
-    note_load(api.config, "units")
+    note_load(api.sequencer.site, "units")
     assert list(listed(api, key, since)) == ["units", "leases"]
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from gapless.access.cache import Cache
 from gapless.access.grants import Access, Grant
-from gapless.sequencer.syncs import EVERYONE, audience, key_audience
+from gapless.sequencer.syncs import audience, key_audience
 from gapless.store.interface import Syncs
-from gapless.store.model import ApiKey
+from gapless.store.model import EVERYONE, ApiKey
 
 Audience = tuple[str, bytes]  # the name of a table in the store, and an audience there
 

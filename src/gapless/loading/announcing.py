@@ -6,9 +6,9 @@ from contextlib import closing, suppress
 from gapless.config import Config
 from gapless.errors import GaplessError
 from gapless.loading.table_load import TableLoad
-from gapless.sequencer import Sequencer
 from gapless.site import Site
 from gapless.status import loads as notes
+from gapless.store.model import EVERYONE
 
 
 def announce_success(config: Config, loads: Sequence[TableLoad]) -> None:
@@ -19,16 +19,25 @@ def announce_success(config: Config, loads: Sequence[TableLoad]) -> None:
     if not (served := [name for each in loads for name in each.served]):
         return
     try:
-        with closing(Sequencer(Site(config), serving=False)) as sequencer:
-            notes.note_success(sequencer.site.store, served)
+        with closing(Site(config)) as site:
+            notes.note_success(site.store, served)
             for each in loads:
                 try:
                     for name in each.served:
-                        sequencer.note_load(name)
+                        note_load(site, name)
                 except GaplessError as error:
                     _warn_of_store(each, error)
     except (GaplessError, OSError) as error:
         _warn_of_store(loads[-1], error)
+
+
+def note_load(site: Site, table: str) -> None:
+    """A load moves `last_sync_at` even if no row changed. A polled table has no triggers, so it is read first."""
+    if site.config.tables[table].poll:
+        from gapless.sequencer import Sequencer  # slow to import, and few loads need it
+
+        Sequencer(site, serving=False).rescan(table)
+    site.store.syncs.record(table, [EVERYONE])
 
 
 def announce_refusal(config: Config, loads: Sequence[TableLoad], error: GaplessError) -> None:

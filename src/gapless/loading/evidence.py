@@ -22,14 +22,14 @@ class Evidence:
     def values(self, decimal: str = ".") -> Iterator[str]:
         """All as text. The cells that are stored as numbers get this decimal mark, so that they keep their value."""
         cells = self.sheet.values(self.field, self.within)
-        if self.sheet.has_number_cells:
+        if self.field.has_number_cells:
             cells = (text_of(cell, decimal) for cell in cells)
         return filterfalse(self.is_missing, cells)
 
     def texts(self) -> Iterator[str]:
         """Only those that someone wrote as text, which alone say anything of the spelling."""
         cells = self.sheet.values(self.field, self.within)
-        if self.sheet.has_number_cells:
+        if self.field.has_number_cells:
             cells = (cell for cell in cells if isinstance(cell, str))
         return filterfalse(self.is_missing, cells)
 

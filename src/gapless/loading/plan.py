@@ -149,7 +149,7 @@ class Plan:
 
     def _convert(self, pair: _Pair, cells: list[Cell], file: File) -> Sequence[object]:
         values: Sequence[object] = cells
-        if pair.kind != Kind.TEXT or pair.column.makes_numbers or (file.has_number_cells and bytes in map(type, cells)):
+        if pair.kind != Kind.TEXT or pair.column.makes_numbers or pair.field.has_number_cells:
             if len(pair.converter) * len(self._pairs) > _REMEMBERED or pair.kind in (Kind.JSON, Kind.BYTES, Kind.TEXT):
                 pair.converter.clear()
             try:

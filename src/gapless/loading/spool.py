@@ -37,6 +37,7 @@ class Field:
     kinds: set[Kind] = field(default_factory=set)  # of its values, if the format says
     has_commas: bool = False
     may_have_points: bool = False
+    has_number_cells: bool = False  # whether any are bytes
 
 
 class File:
@@ -49,7 +50,7 @@ class File:
         self.unit = "line"  # what its rows are counted in
         self.family: Family = "grid"
         self.delimiter: str | None = None
-        self.has_number_cells = False  # whether any may be bytes
+        self.stores_numbers = False  # whether its format has them, so that cells may be bytes
         self.known_names = sheet.known_names
         # A row's position is its line plus the start, so that no two rows of a table's files have the same.
         self.start: int = sheet.files[-1].end if sheet.files else 0
@@ -118,6 +119,7 @@ class File:
             cells = [None if cell in nulls else cell for cell in cells]
         encoded = msgpack.encode(cells)
         of.may_have_points = of.may_have_points or b"." in encoded
+        of.has_number_cells = of.has_number_cells or (self.stores_numbers and bytes in map(type, cells))
         if not of.has_commas and b"," in encoded:
             of.has_commas = any("," in cell for cell in cells if isinstance(cell, str))
         return encoded
@@ -140,7 +142,6 @@ class Sheet:
         self.files: list[File] = []
         self.fields: dict[str, Field] = {}  # by folded name
         self.size = 0
-        self.has_number_cells = False
         self.warnings = Warnings()
         self.known_names = set(map(fold, known_names))
         self.nulls = {*nulls, *(text.encode() for text in nulls)}
@@ -170,9 +171,9 @@ class Sheet:
             merged.kinds |= each.kinds
             merged.has_commas |= each.has_commas
             merged.may_have_points |= each.may_have_points
+            merged.has_number_cells |= each.has_number_cells
         self.files.append(file)
         self.size += file.size
-        self.has_number_cells |= file.has_number_cells
 
     def check_has_all_columns(self, file: File) -> None:
         """JSON may leave out a field that is null, but a header that lacks a column is a mistake."""

@@ -14,11 +14,12 @@ import msgspec
 
 from gapless.loading.amounts import split_amount
 from gapless.loading.kinds import INT64, Column, Kind
-from gapless.loading.parsing import CODE, AmountError, CodeError, Spelling
+from gapless.loading.parsing import CODE, PLAIN_INTEGER, AmountError, CodeError, Spelling
 from gapless.loading.spool import Cell, text_of
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _NUMERAL = re.compile(r"[+-]?[0-9]++(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?")
+_SHORT_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,8}|0)\.[0-9]{1,6}")  # a float keeps any 15 digits
 _EXPECTED = {
     Kind.TEXT: "text that this column can keep",
     Kind.BOOLEAN: "true or false",
@@ -95,6 +96,8 @@ class Converter(dict[Cell, object]):
         return number
 
     def _integer(self, text: str) -> int:
+        if PLAIN_INTEGER.fullmatch(text):  # a short cut for most cells
+            return int(text)
         number = self._number(text)
         if (whole := int(number)) != number:
             raise ValueError
@@ -109,6 +112,8 @@ class Converter(dict[Cell, object]):
         return digits
 
     def _float(self, text: str) -> float:
+        if self._spelling.decimal == "." and not self._column.is_single and _SHORT_DECIMAL.fullmatch(text):
+            return float(text)  # a short cut for most cells
         number = float(self._number(text))
         if self._rounds:
             return number

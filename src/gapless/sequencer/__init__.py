@@ -14,7 +14,6 @@ from gapless.sequencer import schedule
 from gapless.sequencer.freshness import Instant
 from gapless.sequencer.passes import Adopt, Passes
 from gapless.sequencer.scheduler import Scheduler
-from gapless.sequencer.syncs import EVERYONE
 from gapless.site import Site
 from gapless.source.interface import persistently, require_writable
 from gapless.store.model import State
@@ -91,12 +90,6 @@ class Sequencer:
         before = self.site.state(table)
         after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, forced=schedule.REQUESTED))
         return after.rows, after.changes - before.changes
-
-    def note_load(self, table: str) -> None:
-        """A load has committed. That moves `last_sync_at` even if no row changed."""
-        if self.site.config.tables[table].poll:
-            self.rescan(table)
-        self.site.store.syncs.record(table, [EVERYONE])
 
     def start(self) -> None:
         self.scheduler.start()

@@ -5,9 +5,8 @@ sync time once it has committed. If a crash comes in between, the next pass make
 """
 
 from gapless.store.interface import Store
-from gapless.store.model import State
+from gapless.store.model import EVERYONE, State
 
-EVERYONE = b"*"
 # Nobody's audience. A time for it says that a cut shows something which was announced before the cut was made.
 NEW_CUT = b"c"
 

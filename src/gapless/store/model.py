@@ -13,6 +13,7 @@ from gapless.config.spec import Layout, Spec
 PAGE_BYTES = 64 * 2**20
 # The size at which the page being read ends early. The API lowers it while it holds many bytes for other clients.
 page_bytes = ContextVar("page_bytes", default=PAGE_BYTES)
+EVERYONE = b"*"  # the audience of a sync time that concerns every caller
 COUNT_WAIT = 2.0  # seconds for which a rate count waits for a lock
 
 

@@ -81,7 +81,8 @@ def _decoded(texts: Iterable[tuple[int, str]], file: File, diagnose: Callable[[s
             cause = f": {mistake}" if (mistake := diagnose(text)) else ""
             raise GaplessError(f"{file.place(number)}: a row must be an object, not {shown(text.strip())}{cause}.")
         # Of two members with one name, the decoder keeps the last. Then a colon is missing from what it made.
-        if (colons := text.count(":")) > len(record) and colons > _encode(record).count(b":"):
+        may_repeat = text.count('":') + text.count('" :') > len(record)  # a cheap test first
+        if may_repeat and text.count(":") > _encode(record).count(b":"):
             file.warn("twice", f"{file.place(number)}: an object has one name twice, and its last value is taken.")
         yield number, record
 
@@ -115,7 +116,7 @@ def _unwrapped(records: Iterator[_Record], file: File) -> Iterable[_Record]:
 
 
 def _fill(file: File, records: Iterable[_Record], options: Options) -> None:
-    file.family, file.has_number_cells = "JSON", True
+    file.family, file.stores_numbers = "JSON", True
     file.fill(_rows(records, file, options.nulls))
 
 

@@ -39,7 +39,7 @@ def read_workbook(path: Path, file: File, options: Options) -> None:
     with needs_extra("load", "Loading a workbook"):
         from python_calamine import CalamineError, CalamineWorkbook
 
-    file.unit, file.has_number_cells = "row", True
+    file.unit, file.stores_numbers = "row", True
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(archive, file.name)
