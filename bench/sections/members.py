@@ -11,6 +11,7 @@ from bench.measuring import seconds, take_turns
 
 OWNERS = 1000
 _POLLS = 300
+_ALIKE = 0.9  # the same, but for what the server writes each second in any case
 _LARGE_OWNER = 1_000_000  # rows, or three times the sample of a short run
 
 _SETTINGS = """
@@ -115,8 +116,8 @@ def _compare_writes(lab, report):
         with lab.gapless(source, _SETTINGS) as server:
             headers = _headers(server, "user_id=1")
             written = take_turns({team: (3, partial(_join_and_leave, server, headers, team)) for team in (0, 1)})
-    for rows, samples in zip((10, times * lab.rows - 10), written.values(), strict=True):
-        report.figure(f"Written for a change of membership, in an owner of {rows:,} rows", samples, "kB")
+    work = f"Bytes written for a change of membership, in an owner of {times * lab.rows - 10:,} rows"
+    report.compare(work, "An owner of 10 rows", written[1], written[0], _ALIKE, "kB")
 
 
 def run(lab, report):

@@ -28,7 +28,8 @@ def random_write(dice, boxes, ids, bodies):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_whenever_members_come_and_go_every_client_ends_exact_and_hears_nothing_else(api, seed):
     member, dice, bodies = post_office(api), random.Random(seed), count()
-    api.source.execute(*(f"INSERT INTO mail VALUES ({n}, {n % 12 + 1}, 'in', 'first{n}')" for n in range(31, 60)))
+    first = ", ".join(f"({n}, {n % 12 + 1}, 'in', 'first{n}')" for n in range(31, 66))  # enough to be compressed
+    api.source.execute(f"INSERT INTO mail VALUES {first}")
     api.source.execute(*map(join, range(4, 13)))
     several = api.key(owners={"box": ["1", "2", "3", "4"]}, **GRANTS)
     visible = {member: "box IN (SELECT box FROM shares WHERE user_id = 5 AND revoked = 0)", several: "box <= 4"}

@@ -1,23 +1,20 @@
 """A table's rows as a caller with several owners sees them. Each row is stored once, under its own owner."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, islice, takewhile
+from itertools import islice, takewhile
 from typing import Any, TypeVar
 
-import msgspec
-from msgspec import Raw
 from msgspec.structs import replace
 
 from gapless.access import members
 from gapless.access.members import Memberships
+from gapless.access.merged_feed import MergedFeed, key_only
 from gapless.access.ranked_rows import ranked_rows
-from gapless.access.timeline import Stretch, Timeline
+from gapless.access.timeline import Timeline
 from gapless.store.framing import joined
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
-from gapless.store.owners import FOR_EVER, Fetched
-from gapless.store.row_keys import key_parts
+from gapless.store.owners import FOR_EVER
 
 T = TypeVar("T")
 
@@ -71,7 +68,7 @@ class MergedRows:
         for _, _, owner, *_ in view.fetch(view.stamps_of([key], FOR_EVER), Selection(), FOR_EVER, bodies=False):
             spans = [span for span in self._memberships.spans.get(owner or b"", ()) if not span.is_open]
             if owner is not None and spans and next(self._timeline(1).held(owner, spans, key), None) == key:
-                return Version(spans[-1].left, key, owner, True, None, self._key_only(key))
+                return Version(spans[-1].left, key, owner, True, None, key_only(self.state, key))
         return None
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
@@ -98,89 +95,15 @@ class MergedRows:
         self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
     ) -> Page:
         stretches = self._timeline(limit).stretches(after, at, changes=True, joins=True, leaves=tombstones)
-        rows, room, last = list[tuple[int, bool, bytes]](), page_bytes.get(), Place(0)
-        for stretch, versions in self._resolved(stretches, selection, at, limit, tombstones=tombstones, bodies=True):
-            matching = [version for version in versions if version[4]] if selection.is_filtered else versions
-            shown = matching[: limit - len(rows)]
-            if self.state.may_overfill(limit):
-                sizes = list(accumulate(len(version[5]) for version in shown))
-                shown = shown[: max(bisect_right(sizes, room), not rows)]  # a row too large for any page goes alone
-                room -= sizes[len(shown) - 1] if shown else 0
-            if shown:
-                rows += [(stretch.stamp or v[0], v[3], v[5]) for v in shown]
-                last = stretch.place_of(*shown[-1][:2])
-            if more := len(shown) < len(matching):
-                break
-        else:
-            more = False
-        return Page(rows=joined(frame, rows), count=len(rows), more=more, last_stamp=last.stamp, within=last.within)
+        return self._feed(selection, at, limit).page(stretches, frame, tombstones=tombstones)
 
     def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]:
         # A row that stops matching is a live version, so with filters those must be looked at too.
         stretches = self._timeline(limit).stretches(after, at, changes=selection.is_filtered, joins=False, leaves=True)
-        gone = (
-            Departure(stretch.stamp or stamp, key, stretch.place_of(stamp, key).within)
-            for stretch, versions in self._resolved(stretches, selection, at, limit, tombstones=True, bodies=False)
-            for stamp, key, _, deleted, matches, _ in versions
-            if deleted or not matches
-        )
-        return list(islice(gone, limit))
+        return list(islice(self._feed(selection, at, limit).departures(stretches), limit))
 
-    def _resolved(
-        self, stretches: Iterator[Stretch], selection: Selection, at: int, limit: int, *, tombstones: bool, bodies: bool
-    ) -> Iterator[tuple[Stretch, list[Fetched]]]:
-        """The versions of each stretch, leaving out those that the caller is not to be sent."""
-        for batch in _regrouped(stretches, self._batch_sizes(limit)):
-            resolved = list(zip(batch, self._versions(batch, selection, at, bodies=bodies), strict=True))
-            deleted_keys = [version[1] for _, versions in resolved for version in versions if version[3]]
-            if not deleted_keys:
-                yield from resolved
-                continue
-            last_word = self._last_word(deleted_keys, selection, at) if tombstones else {}
-            for stretch, versions in resolved:
-                if not tombstones or stretch.kind == "joined":  # what was deleted before the joining is not mentioned
-                    yield stretch, [version for version in versions if not version[3]]
-                else:
-                    yield (
-                        stretch,
-                        [v for v in versions if not v[3] or last_word.get(v[1], 0) <= (stretch.stamp or v[0])],
-                    )
-
-    def _versions(
-        self, batch: list[Stretch], selection: Selection, at: int, *, bodies: bool
-    ) -> Iterator[list[Fetched]]:
-        """A list for each stretch, from one statement."""
-        stamps = list(chain.from_iterable(stretch.entries for stretch in batch if stretch.kind != "left"))
-        fetched = self._view.owners.fetch(stamps, selection, at, bodies=bodies)
-        by_stamp = {version[0]: version for version in fetched} if len(batch) > 1 else None
-        for kind, entries, stamp, owner in batch:
-            if kind == "left":
-                yield [(stamp, key, owner, True, True, self._key_only(key) if bodies else b"") for key in entries]
-            else:
-                yield fetched if by_stamp is None else [by_stamp[entry] for entry in entries if entry in by_stamp]
-
-    def _last_word(self, keys: list[bytes], selection: Selection, at: int) -> dict[bytes, int]:
-        """For each key, the stamp before which a deletion must not be sent.
-
-        A row that has moved to another of the caller's owners is not deleted for the caller. Nor is one that is still
-        there when the caller has left and joined again.
-        """
-        owners, view = self._memberships.owners_at(at), self._view.owners
-        last_word: dict[bytes, int] = {}
-        stamps = [stamp for stamp in view.stamps_of(list(set(keys)), at) if stamp <= at]
-        for stamp, key, owner, deleted, matches, _ in view.fetch(stamps, selection, at, bodies=False):
-            if owner is None or owner not in owners:
-                continue
-            if matches and not deleted:
-                last_word[key] = FOR_EVER
-            elif stamp > owners[owner]:  # it is an entry of the feed itself
-                last_word[key] = max(last_word.get(key, 0), stamp)
-        return last_word
-
-    def _key_only(self, key: bytes) -> bytes:
-        assert self.state.layout
-        fields = (column.field for column in self.state.layout.key)
-        return msgspec.json.encode(dict(zip(fields, map(Raw, key_parts(key)), strict=True)))
+    def _feed(self, selection: Selection, at: int, limit: int) -> MergedFeed:
+        return MergedFeed(self._view, self._memberships.owners_at(at), selection, at, limit, self._batch_sizes(limit))
 
     def _timeline(self, limit: int) -> Timeline:
         batch = max(_SMALLEST_BATCH, min(limit + 1, _LARGEST_BATCH))
@@ -196,21 +119,6 @@ class MergedRows:
         while True:
             yield size
             size = min(2 * size, most)
-
-
-def _regrouped(stretches: Iterator[Stretch], sizes: Iterator[int]) -> Iterator[list[Stretch]]:
-    """Batches with these numbers of entries. A stretch is split where a batch ends."""
-    batch, room = list[Stretch](), next(sizes)
-    for stretch in stretches:
-        entries = stretch.entries
-        while entries:
-            batch.append(stretch._replace(entries=entries[:room]))
-            entries, room = entries[room:], room - len(batch[-1].entries)
-            if not room:
-                yield batch
-                batch, room = [], next(sizes)
-    if batch:
-        yield batch
 
 
 def seen_by_member(table: State, memberships: Memberships, ledger: State) -> State:

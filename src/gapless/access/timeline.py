@@ -1,6 +1,6 @@
 """The order of a feed for a caller with several owners: its owners' changes, and its joinings and leavings.
 
-Only indexes are read here, lazily, so a page costs about as much as it holds. `merged_rows` fetches the rows.
+Only indexes are read here, lazily, so a page costs about as much as it holds. `merged_feed` fetches the rows.
 At one stamp, the leavings come first, each in the order of keys; then the rows of all the owners that were joined.
 """
 
@@ -30,12 +30,11 @@ class Stretch(NamedTuple):
     stamp: int = 0  # of the joining or leaving, which is then each entry's stamp in the feed
     owner: bytes = b""  # that was left
 
-    def place_of(self, stamp: int, key: bytes) -> Place:
-        """How far the feed has been read, once it has given this version."""
+    def place_of(self, entry: Any) -> Place:
+        """How far the feed has been read, once it has given this entry."""
         if self.kind == "changed":
-            return Place(stamp)
-        within = _Within(True, b"", stamp) if self.kind == "joined" else _Within(False, self.owner, key)
-        return Place(self.stamp, msgspec.msgpack.encode(within))
+            return Place(entry)
+        return Place(self.stamp, msgspec.msgpack.encode(_Within(self.kind == "joined", self.owner, entry)))
 
 
 class _Within(NamedTuple):

@@ -10,6 +10,7 @@ its bodies goes. So what is pruned or erased leaves only an empty line, and noth
 import io
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from gapless.store.framing import closed, framed, to_body, to_line
@@ -46,6 +47,18 @@ class ChunkTable(Protocol):
     def damaged(self, reason: str) -> Exception: ...
 
 
+class _Opened:
+    """A chunk that has been decompressed. A page that mixes many owners' rows comes back to it many times."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+
+    @cached_property
+    def lines(self) -> list[bytes]:
+        lines = io.BytesIO(self.text).readlines()  # three times as fast as splitlines, and splits at newlines alone
+        return lines + [_EMPTY] * (SLOTS - len(lines))
+
+
 class Chunks:
     """One table's chunks, in one transaction."""
 
@@ -53,7 +66,7 @@ class Chunks:
         self._table = table
 
     def bodies(self, places: Sequence[int]) -> list[bytes]:
-        return [to_body(line) for step, texts in self._steps(places) for line in self._lines(step, texts, iter(()))]
+        return [to_body(line) for step, opened in self._steps(places) for line in self._lines(step, opened, iter(()))]
 
     def filled(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
         """These rows end in a body and a place. Returns them as tuples that end in the body, wherever it was."""
@@ -64,32 +77,31 @@ class Chunks:
     def page(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
         """Framed rows, joined by commas. Those whose place is 0 or less have the `loose` bodies, in their order."""
         parts, done, loose_lines = [], 0, map(to_line, loose)
-        for step, texts in self._steps(places):
+        for step, opened in self._steps(places):
             its_endings, done = endings[done : done + len(step)], done + len(step)
             start = 0
             for whole in () if frame.opening else _whole_chunks(step, its_endings):
                 if start < whole:
                     parts.append(
-                        framed(frame, self._lines(step[start:whole], texts, loose_lines), its_endings[start:whole])
+                        framed(frame, self._lines(step[start:whole], opened, loose_lines), its_endings[start:whole])
                     )
-                parts.append(closed(frame, texts[step[whole] // SLOTS], its_endings[whole] if its_endings else 0))
+                parts.append(closed(frame, opened[step[whole] // SLOTS].text, its_endings[whole] if its_endings else 0))
                 start = whole + SLOTS
             if start < len(step):
-                parts.append(framed(frame, self._lines(step[start:], texts, loose_lines), its_endings[start:]))
+                parts.append(framed(frame, self._lines(step[start:], opened, loose_lines), its_endings[start:]))
         return b"".join([*parts[:-1], parts[-1][:-1]]) if parts else b""
 
-    def _steps(self, places: Sequence[int]) -> Iterator[tuple[Any, dict[int, bytes]]]:
-        """A few of the places at a time, with the text of their chunks."""
-        texts: dict[int, bytes] = {}
+    def _steps(self, places: Sequence[int]) -> Iterator[tuple[Any, dict[int, _Opened]]]:
+        """A few of the places at a time, with their chunks."""
+        opened: dict[int, _Opened] = {}
         for start in range(0, len(places), _STEP):
             step = places[start : start + _STEP]
             numbers = {place // SLOTS for place in step if place > 0}
-            texts = {n: texts[n] for n in numbers & texts.keys()} | self._open(numbers - texts.keys())
-            yield step, texts
+            opened = {n: opened[n] for n in numbers & opened.keys()} | self._open(numbers - opened.keys())
+            yield step, opened
 
-    def _lines(self, places: Sequence[int], texts: Mapping[int, bytes], loose: Iterator[bytes]) -> list[bytes]:
-        chunks = {number: _split(texts[number]) for number in {place // SLOTS for place in places if place > 0}}
-        lines = [chunks[place // SLOTS][place % SLOTS] if place > 0 else next(loose) for place in places]
+    def _lines(self, places: Sequence[int], opened: Mapping[int, _Opened], loose: Iterator[bytes]) -> list[bytes]:
+        lines = [opened[place // SLOTS].lines[place % SLOTS] if place > 0 else next(loose) for place in places]
         if _EMPTY in lines:
             raise self._table.damaged("a row is missing from its chunk")
         return lines
@@ -125,7 +137,7 @@ class Chunks:
             by_chunk.setdefault(place // SLOTS, []).append(place)
         numbers = sorted(by_chunk)
         for start in range(0, len(numbers), _STEP):
-            chunks = {number: _split(text) for number, text in self._open(numbers[start : start + _STEP]).items()}
+            chunks = {number: one.lines for number, one in self._open(numbers[start : start + _STEP]).items()}
             for number, lines in chunks.items():
                 for place in by_chunk[number]:
                     body = bodies[place]
@@ -136,19 +148,19 @@ class Chunks:
         """Of versions that have been removed."""
         self.change({place: None for place in places if place})
 
-    def _open(self, numbers: Collection[int]) -> dict[int, bytes]:
-        texts = {}
+    def _open(self, numbers: Collection[int]) -> dict[int, _Opened]:
+        opened = {}
         for number, data in self._table.get(sorted(numbers)) if numbers else ():
             frame = zstd.ZstdDecompressor()
             try:
-                texts[number] = frame.decompress(data)
+                opened[number] = _Opened(frame.decompress(data))
             except zstd.ZstdError as error:
                 raise self._table.damaged(f"a chunk of rows cannot be read ({error})") from error
             if not frame.eof:
                 raise self._table.damaged("a chunk of rows is cut short")
-        if len(texts) < len(numbers):
+        if len(opened) < len(numbers):
             raise self._table.damaged("a chunk of rows is missing")
-        return texts
+        return opened
 
     def _save(self, chunks: Mapping[int, list[bytes]]) -> None:
         compressor = zstd.ZstdCompressor(options=_OPTIONS)
@@ -161,11 +173,6 @@ class Chunks:
             self._table.put(kept)
         if empty := sorted(chunks.keys() - kept):
             self._table.remove(empty)
-
-
-def _split(text: bytes) -> list[bytes]:
-    lines = io.BytesIO(text).readlines()  # three times as fast as splitlines, which also splits at carriage returns
-    return lines + [_EMPTY] * (SLOTS - len(lines))
 
 
 def _whole_chunks(places: list[int], endings: list[int]) -> Iterator[int]:

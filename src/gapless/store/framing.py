@@ -4,7 +4,7 @@ A line is a body with a newline in place of its last brace, where a frame may ad
 its values, so those become a control character, which it never has.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import groupby
 
 from gapless.clock import SECOND
@@ -25,6 +25,11 @@ def to_body(line: bytes) -> bytes:
 def ending(stamp: int, deleted: bool) -> int:
     """All that a frame needs to know of a version, as one number."""
     return stamp // SECOND * 2 + deleted
+
+
+def endings_of(stamps: Iterable[int], deleted: Container[int]) -> list[int]:
+    """`ending` for many versions, without the cost of a call for each."""
+    return [stamp // SECOND * 2 + (stamp in deleted) for stamp in stamps]
 
 
 def joined(frame: Frame, rows: Sequence[tuple[int, bool, bytes]]) -> bytes:

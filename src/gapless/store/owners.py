@@ -1,12 +1,12 @@
 """What a store offers for callers who have several owners, or whose owners change.
 
-These are small reads of indexes. `access.merged_rows` puts pages together from them, in one way for every engine.
+These are small reads of indexes. `access.merged_feed` puts pages together from them, in one way for every engine.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from gapless.store.model import Selection, Tally
+from gapless.store.model import Frame, Selection, Tally
 
 FOR_EVER = 2**62  # a stamp that is never reached
 
@@ -35,6 +35,15 @@ class RankRange(NamedTuple):
 
 
 Ranked = tuple[bytes, int]  # a live row's rank and stamp
+
+
+class Listing(NamedTuple):
+    """Some versions, without their bodies. It is in columns, since the store can list thousands in one value."""
+
+    stamps: list[int]
+    places: list[int]  # of their bodies among the chunks; 0 for a loose one
+    sizes: list[int]  # of their bodies
+    deleted: list[int]  # the stamps of the tombstones among them
 
 
 class Stay(NamedTuple):
@@ -71,6 +80,12 @@ class OwnersView(Protocol):
 
     def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
         """Those of these versions that had not been replaced at the horizon `at`, in the order given."""
+
+    def listing(self, stamps: Sequence[int], filters: Selection, at: int) -> Listing:
+        """Those of these versions that match the filters, and had not been replaced at the horizon `at`."""
+
+    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
+        """A page's rows, as `Chunks.page` makes them."""
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         """An owner's stays in the order of their key and start, beginning after this key and start."""

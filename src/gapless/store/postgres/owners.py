@@ -1,6 +1,6 @@
 """Reads across owners, and the stays. As in `ranges.py`, each query is written to have one possible plan."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -8,8 +8,8 @@ import msgspec
 
 from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
-from gapless.store.model import Selection, Tally
-from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Ranked, RankRange, StampRange, Stay
+from gapless.store.model import Frame, Selection, Tally
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay
 from gapless.store.postgres.database import Transaction
 from gapless.store.postgres.ranges import Index, Term, Values, array_text, facet_column, terms_of
 from gapless.store.ranks import RankScope
@@ -35,12 +35,23 @@ def _joined(*parts: str) -> str:
     return "(" + r" || '\x00'::bytea || ".join(parts) + ")"
 
 
+def _matching(filters: Selection, values: Values) -> str:
+    if terms := terms_of(Selection(equal=filters.equal, between=filters.between), values):
+        return f"({' AND '.join(map(str, terms))} OR {facet_column(0)} = {values(ANY_VALUE)}) IS TRUE"
+    return "true"
+
+
 class PostgresOwners:
     def __init__(self, transaction: Transaction, number: int, chunks: Chunks) -> None:
         self._chunks = chunks
         self._query = transaction.query
         self._number = number
         self._versions = f"gapless_store.versions_{number}"
+        self._wanted = (  # the versions with the stamps in $1 that had not been replaced at $2
+            "FROM unnest($1::bigint[]) AS wanted,"
+            f" LATERAL (SELECT * FROM {self._versions} WHERE stamp = wanted LIMIT 1) AS version"
+            " WHERE (replaced IS NULL OR replaced > $2)"
+        )
 
     def tallies(self, owners: Collection[bytes]) -> dict[bytes, Tally]:
         found = self._query(
@@ -122,17 +133,24 @@ class PostgresOwners:
 
     def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
         values = Values([array_text(stamps), at])
-        matches = "true"
-        if terms := terms_of(Selection(equal=filters.equal, between=filters.between), values):
-            matches = f"({' AND '.join(map(str, terms))} OR {facet_column(0)} = {values(ANY_VALUE)}) IS TRUE"
+        matches = _matching(filters, values)
         body = "unclosed || '}'::bytea, place" if bodies else "''::bytea"
-        found: list[Any] = self._query(
-            f"SELECT stamp, key, owner, deleted, {matches}, {body} FROM unnest($1::bigint[]) AS wanted,"
-            f" LATERAL (SELECT * FROM {self._versions} WHERE stamp = wanted LIMIT 1) AS version"
-            " WHERE replaced IS NULL OR replaced > $2",
+        found: list[Any] = self._query(f"SELECT stamp, key, owner, deleted, {matches}, {body} {self._wanted}", *values)
+        return self._chunks.filled(found) if bodies else found
+
+    def listing(self, stamps: Sequence[int], filters: Selection, at: int) -> Listing:
+        values = Values([array_text(stamps), at])
+        matches = _matching(filters, values)
+        [columns] = self._query(
+            "SELECT json_agg(stamp)::text, json_agg(coalesce(place, 0))::text,"
+            " json_agg(coalesce(size, length(unclosed) + 1))::text, (json_agg(stamp) FILTER (WHERE deleted))::text"
+            f" {self._wanted} AND {matches}",
             *values,
         )
-        return self._chunks.filled(found) if bodies else found
+        return Listing(*(_decode_stamps(column or "[]") for column in columns))
+
+    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
+        return self._chunks.page(frame, places, loose, endings)
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         found = self._query(

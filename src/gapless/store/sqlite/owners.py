@@ -1,7 +1,6 @@
 """Reads across owners, and the stays, in a table's file."""
 
-from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -10,9 +9,12 @@ import msgspec
 
 from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
-from gapless.store.model import Selection, Tally
-from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Ranked, RankRange, StampRange, Stay
+from gapless.store.model import Frame, Selection, Tally
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay
 from gapless.store.ranks import RankScope
+from gapless.store.sqlite.chunks import integers
+
+_WANTED = "FROM carray(?) CROSS JOIN versions WHERE stamp = value AND (replaced IS NULL OR replaced > ?)"
 
 _decode_stamps = msgspec.json.Decoder(list[int]).decode
 
@@ -20,6 +22,15 @@ _decode_stamps = msgspec.json.Decoder(list[int]).decode
 def rank_columns(scope: RankScope) -> list[str]:
     """Those that come before the rank in its index."""
     return [*(["owner"] if scope.owned else ()), *(() if scope.filter is None else [f"f{scope.filter}"])]
+
+
+def _matching(filters: Selection) -> tuple[str, list[bytes]]:
+    """A condition, and the values of its parameters."""
+    terms, values = [f"f{facet} = ?" for facet in filters.equal], [*filters.equal.values()]
+    if filters.between:
+        facet, least, greatest = filters.between
+        terms, values = [*terms, f"f{facet} BETWEEN ? AND ?"], [*values, least, greatest]
+    return f"({' AND '.join(terms)} OR f0 = x'{ANY_VALUE.hex()}') IS TRUE" if terms else "true", values
 
 
 class SqliteOwners:
@@ -83,17 +94,27 @@ class SqliteOwners:
     def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
         if not stamps:
             return []
-        terms, values = [f"f{facet} = ?" for facet in filters.equal], [*filters.equal.values()]
-        if filters.between:
-            facet, least, greatest = filters.between
-            terms, values = [*terms, f"f{facet} BETWEEN ? AND ?"], [*values, least, greatest]
-        matches = f"({' AND '.join(terms)} OR f0 = x'{ANY_VALUE.hex()}') IS TRUE" if terms else "true"
+        matches, values = _matching(filters)
         found: list[Any] = self._db.execute(
-            f"SELECT stamp, key, owner, deleted, {matches}, {'body, place' if bodies else 'zeroblob(0)'}"
-            " FROM carray(?) CROSS JOIN versions WHERE stamp = value AND (replaced IS NULL OR replaced > ?)",
-            (*values, apsw.carray(array("q", stamps)), at),
+            f"SELECT stamp, key, owner, deleted, {matches}, {'body, place' if bodies else 'zeroblob(0)'} {_WANTED}",
+            (*values, integers(stamps), at),
         ).fetchall()
         return self._chunks.filled(found) if bodies else found
+
+    def listing(self, stamps: Sequence[int], filters: Selection, at: int) -> Listing:
+        if not stamps:
+            return Listing([], [], [], [])
+        matches, values = _matching(filters)
+        columns = self._db.execute(
+            "SELECT json_group_array(stamp), json_group_array(coalesce(place, 0)),"
+            " json_group_array(coalesce(size, length(body))), json_group_array(stamp) FILTER (WHERE deleted)"
+            f" {_WANTED} AND {matches}",
+            (integers(stamps), at, *values),
+        ).get
+        return Listing(*map(_decode_stamps, columns))
+
+    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
+        return self._chunks.page(frame, places, loose, endings)
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         found = self._db.execute(

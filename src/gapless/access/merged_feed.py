@@ -1,0 +1,164 @@
+"""Makes the stretches of a `Timeline` into what a caller with several owners is sent."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from gapless.access.timeline import Stretch
+from gapless.store.framing import ending, endings_of
+from gapless.store.interface import View
+from gapless.store.model import Departure, Frame, Page, Place, Selection, State, page_bytes
+from gapless.store.owners import FOR_EVER
+from gapless.store.row_keys import key_parts
+
+
+class _Part(NamedTuple):
+    """The entries of one stretch that are to be sent, in the columns that a page is made from."""
+
+    stretch: Stretch
+    places: list[int]
+    endings: list[int]
+    sizes: Iterator[int]  # only a page that may be too large looks at them
+
+
+class MergedFeed:
+    """One read at the horizon `at`. `owners` has the stamp at which the caller joined each."""
+
+    def __init__(
+        self, view: View, owners: Mapping[bytes, int], selection: Selection, at: int, limit: int, batches: Iterator[int]
+    ) -> None:
+        """`batches` says how many entries to look up with each statement."""
+        self._state = view.state
+        self._view = view.owners
+        self._owners = owners
+        self._selection = selection
+        self._at = at
+        self._limit = limit
+        self._batches = batches
+
+    def page(self, stretches: Iterator[Stretch], frame: Frame, *, tombstones: bool) -> Page:
+        entries, places, endings = list[Any](), list[int](), list[int]()
+        room, last, more = page_bytes.get(), Place(0), False
+        batches = _regrouped(stretches, self._batches)
+        for part in chain.from_iterable(self._parts(batch, tombstones=tombstones) for batch in batches):
+            count = min(len(part.places), self._limit - len(entries))
+            if self._state.may_overfill(self._limit):
+                sizes = [0, *accumulate(part.sizes)]
+                fitting = max(bisect_right(sizes, room) - 1, not entries)  # a row too large for any page goes alone
+                count = min(count, fitting)
+                room -= sizes[count]
+            if count:
+                entries += part.stretch.entries[:count]
+                places += part.places[:count]
+                endings += part.endings[:count]
+                last = part.stretch.place_of(entries[-1])
+            if more := count < len(part.places):
+                break
+        rows = self._view.framed(frame, places, self._loose_bodies(entries, places), endings)
+        return Page(rows=rows, count=len(entries), more=more, last_stamp=last.stamp, within=last.within)
+
+    def _parts(self, batch: list[Stretch], *, tombstones: bool) -> Iterator[_Part]:
+        listing = self._view.listing(_stamps_in(batch), self._selection, self._at)
+        places = dict(zip(listing.stamps, listing.places, strict=True))
+        deleted = set(listing.deleted)
+        keys = self._keys_of(listing.deleted if tombstones else [])
+        last_word = self._last_word([*keys.values(), *_keys_in(batch)])
+        superseded = {stamp for stamp in deleted if not tombstones or last_word.get(keys[stamp], 0) > stamp}
+        may_overfill = self._state.may_overfill(self._limit)
+        sizes = dict(zip(listing.stamps, listing.sizes, strict=True)) if may_overfill else {}
+
+        for stretch in batch:
+            if stretch.kind == "left":
+                sent = [key for key in stretch.entries if last_word.get(key, 0) <= stretch.stamp]
+                endings = [ending(stretch.stamp, True)] * len(sent)
+                its_sizes = (len(key_only(self._state, key)) for key in sent)
+                yield _Part(stretch._replace(entries=sent), [0] * len(sent), endings, its_sizes)
+                continue
+            if stretch.kind == "joined":  # what was deleted before the joining is not mentioned
+                sent = [stamp for stamp in stretch.entries if stamp in places and stamp not in deleted]
+                endings = [ending(stretch.stamp, False)] * len(sent)
+            else:
+                sent = [stamp for stamp in stretch.entries if stamp in places and stamp not in superseded]
+                endings = endings_of(sent, deleted)
+            its_places = [places[stamp] for stamp in sent]
+            yield _Part(stretch._replace(entries=sent), its_places, endings, map(sizes.__getitem__, sent))
+
+    def _keys_of(self, stamps: list[int]) -> dict[int, bytes]:
+        found = self._view.fetch(stamps, Selection(), self._at, bodies=False) if stamps else []
+        return {stamp: key for stamp, key, *_ in found}
+
+    def _loose_bodies(self, entries: list[Any], places: list[int]) -> Iterator[bytes]:
+        """The store is read only if one is asked for."""
+        loose = [entry for entry, place in zip(entries, places, strict=True) if not place]
+        found = self._view.fetch([entry for entry in loose if isinstance(entry, int)], Selection(), self._at)
+        bodies = {stamp: body for stamp, *_, body in found}
+        yield from (bodies[entry] if isinstance(entry, int) else key_only(self._state, entry) for entry in loose)
+
+    def departures(self, stretches: Iterator[Stretch]) -> Iterator[Departure]:
+        """The rows that were deleted, or no longer match the filters."""
+        for batch in _regrouped(stretches, self._batches):
+            found = self._view.fetch(_stamps_in(batch), self._selection, self._at, bodies=False)
+            deleted = {stamp: key for stamp, key, _, is_deleted, _, _ in found if is_deleted}
+            last_word = self._last_word([*deleted.values(), *_keys_in(batch)])
+            gone = {stamp: key for stamp, key, _, is_deleted, matches, _ in found if not (is_deleted or matches)}
+            gone |= {stamp: key for stamp, key in deleted.items() if last_word.get(key, 0) <= stamp}
+            for stretch in batch:
+                if stretch.kind == "left":
+                    sent = (key for key in stretch.entries if last_word.get(key, 0) <= stretch.stamp)
+                    yield from (Departure(stretch.stamp, key, stretch.place_of(key).within) for key in sent)
+                else:
+                    yield from (Departure(stamp, gone[stamp]) for stamp in stretch.entries if stamp in gone)
+
+    def _last_word(self, keys: list[bytes]) -> dict[bytes, int]:
+        """For each key, the stamp before which a deletion must not be sent.
+
+        A row that has moved to another of the caller's owners is not deleted for the caller. Nor is one that is still
+        there when the caller has left and joined again.
+        """
+        if not keys:
+            return {}
+        last_word: dict[bytes, int] = {}
+        view, at = self._view, self._at
+        stamps = [stamp for stamp in view.stamps_of(list(set(keys)), at) if stamp <= at]
+        for stamp, key, owner, deleted, matches, _ in view.fetch(stamps, self._selection, at, bodies=False):
+            if owner is None or owner not in self._owners:
+                continue
+            if matches and not deleted:
+                last_word[key] = FOR_EVER
+            elif stamp > self._owners[owner]:  # it is an entry of the feed itself
+                last_word[key] = max(last_word.get(key, 0), stamp)
+        return last_word
+
+
+def key_only(state: State, key: bytes) -> bytes:
+    """The body of a tombstone that leaving brings."""
+    assert state.layout
+    fields = (column.field for column in state.layout.key)
+    return msgspec.json.encode(dict(zip(fields, map(Raw, key_parts(key)), strict=True)))
+
+
+def _stamps_in(batch: list[Stretch]) -> list[int]:
+    return list(chain.from_iterable(stretch.entries for stretch in batch if stretch.kind != "left"))
+
+
+def _keys_in(batch: list[Stretch]) -> Iterator[bytes]:
+    return chain.from_iterable(stretch.entries for stretch in batch if stretch.kind == "left")
+
+
+def _regrouped(stretches: Iterator[Stretch], sizes: Iterator[int]) -> Iterator[list[Stretch]]:
+    """Batches with these numbers of entries. A stretch is split where a batch ends."""
+    batch, room = list[Stretch](), next(sizes)
+    for stretch in stretches:
+        entries = stretch.entries
+        while entries:
+            batch.append(stretch._replace(entries=entries[:room]))
+            entries, room = entries[room:], room - len(batch[-1].entries)
+            if not room:
+                yield batch
+                batch, room = [], next(sizes)
+    if batch:
+        yield batch
