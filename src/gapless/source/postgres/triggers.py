@@ -3,12 +3,13 @@
 TRUNCATE needs no trigger: it gives the table new storage, which changes its fingerprint.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gapless.db import quote
 from gapless.db.postgres import constant
 from gapless.source.plan import Plan, Tap, capture_name
-from gapless.source.postgres.catalog import native
+from gapless.source.postgres.catalog import NativeType, native
 
 MOST_KEYS = 500_000  # in one entry. A statement that has more queues the whole table.
 
@@ -35,6 +36,36 @@ class Function(NamedTuple):
     partitioned: str | None  # the table, if partitions that are added later get a copy of its trigger
 
 
+class _Columns(NamedTuple):
+    """What a tap's function reads of each row."""
+
+    types: Mapping[str, NativeType]
+    keys: list[str]  # to queue. With none, any write calls for a rescan.
+    compared: list[str]  # an update that changes none of these is passed over. With none, every update counts.
+    # A null is ordinary in a foreign key. In the table's own key, it leaves no way to look the row up.
+    checks_nulls: bool
+
+    @classmethod
+    def of(cls, plan: Plan, n: int) -> "_Columns":
+        tap = plan.taps[n]
+        relation, keys = native(tap.relation), tap.columns if plan.layout.key else []
+        is_never_null = set(keys) <= set(relation.primary_key) and not relation.children
+        return cls(relation.native, keys, sorted(tap.used) if n else [], checks_nulls=not (n or is_never_null))
+
+    def key(self, row: str, column: str) -> str:
+        """A value, fit to go into an array. Printing the array keeps all that a cast to text may drop, like padding."""
+        return f"{row}.{quote(column)}{'::text' if self.types[column].is_array else ''}"
+
+    def content(self, row: str) -> str:
+        """As text, since some types have no equality, and others have equal values that print differently."""
+        values = ", ".join(f"{row}.{quote(column)}" for column in self.compared)
+        return f'ROW({values})::text COLLATE "C"'
+
+    def values(self, row: str) -> list[str]:
+        """Those to collect from each row of a statement. Even with no key there is one, to count."""
+        return [self.key(row, column) for column in self.keys] or ["true"]
+
+
 def prefix(table: str) -> str:
     """How the names of a served table's functions and triggers begin."""
     return f"gapless_{capture_name(table)}_"
@@ -45,25 +76,24 @@ def functions(plan: Plan) -> list[Function]:
 
 
 def _function(plan: Plan, n: int, tap: Tap) -> Function:
+    """PL/pgSQL prepares each expression anew in every transaction, so a one-row commit pays for each that it meets."""
     relation, name = native(tap.relation), f"{prefix(plan.spec.table)}{n}"
-    keys = tap.columns if plan.layout.key else []  # with no key, any write calls for a rescan
-    compared = sorted(tap.used) if n else []
-    types = [relation.native[column] for column in (*keys, *compared)]
+    columns = _Columns.of(plan, n)
+    types = [relation.native[column] for column in (*columns.keys, *columns.compared)]
     # Sessions cache a row's types with the compiled function, so a change of type must change its text.
     types_digest = capture_name(" ".join(type_.name for type_ in types))[-8:]
     body = f"""
 DECLARE  -- types {types_digest}
-    written integer := 1;
+    written integer;
     queued text[];
 BEGIN
     BEGIN
-        IF TG_LEVEL = 'ROW' THEN{_one_row(tap, n, keys, compared)}
-        ELSIF TG_OP = 'INSERT' THEN{_many_rows(tap, n, keys, _rows(keys, "new_rows"))}
-        ELSIF TG_OP = 'DELETE' THEN{_many_rows(tap, n, keys, _rows(keys, "old_rows"))}
-        ELSE{_many_rows(tap, n, keys, _updated_rows(keys, compared))}
-            written := (written + 1) / 2;  -- each row came twice
+        IF TG_LEVEL = 'STATEMENT' AND TG_OP = 'UPDATE' THEN{_updated_rows(columns)}
+        ELSIF TG_LEVEL = 'STATEMENT' THEN{_inserted_or_deleted_rows(columns)}
+        ELSE{_one_row(columns)}
         END IF;
     EXCEPTION WHEN OTHERS THEN  -- a column was renamed or retyped: queue the whole table, and let the write succeed
+        written := 1;
         queued := NULL;
     END;
     IF written > 0 THEN
@@ -82,74 +112,64 @@ def _triggers(tap: Tap, name: str) -> list[Trigger]:
     if relation.has_relatives:
         tables = [relation.sql, *relation.children]
         return [Trigger(f"{name}_row", table, any_write, "FOR EACH ROW", "A") for table in tables]
-    old, new, each = "OLD TABLE AS old_rows", "NEW TABLE AS new_rows", "FOR EACH STATEMENT"
+    both, each = "OLD TABLE AS old_rows NEW TABLE AS new_rows", "FOR EACH STATEMENT"
     return [
-        Trigger(f"{name}_insert", relation.sql, "INSERT", f"REFERENCING {new} {each}", "O"),
-        Trigger(f"{name}_update", relation.sql, "UPDATE", f"REFERENCING {old} {new} {each}", "O"),
-        Trigger(f"{name}_delete", relation.sql, "DELETE", f"REFERENCING {old} {each}", "O"),
+        Trigger(f"{name}_insert", relation.sql, "INSERT", f"REFERENCING NEW TABLE AS touched_rows {each}", "O"),
+        Trigger(f"{name}_update", relation.sql, "UPDATE", f"REFERENCING {both} {each}", "O"),
+        Trigger(f"{name}_delete", relation.sql, "DELETE", f"REFERENCING OLD TABLE AS touched_rows {each}", "O"),
         # Logical replication applies rows with no statement.
         Trigger(f"{name}_row", relation.sql, any_write, "FOR EACH ROW", "R"),
     ]
 
 
-def _element(tap: Tap, column: str, row: str) -> str:
-    """A value, fit to go into an array. Printing that array keeps all that a cast to text may drop, like padding."""
-    value = f"{row}.{quote(column)}"
-    return f"{value}::text" if native(tap.relation).native[column].is_array else value
-
-
-def _content(columns: list[str], row: str) -> str:
-    """As text, since some types have no equality, and others have equal values that print differently."""
-    values = ", ".join(f"{row}.{quote(column)}" for column in columns)
-    return f'ROW({values})::text COLLATE "C"'
-
-
-def _one_row(tap: Tap, n: int, keys: list[str], compared: list[str]) -> str:
+def _one_row(columns: _Columns) -> str:
     """OLD is all null in an insert, and NEW in a delete. Readers skip nulls."""
-    steps = []
-    if compared:
-        unchanged = f"{_content(compared, 'OLD')} = {_content(compared, 'NEW')}"
+    steps, keys = ["written := 1;"], columns.keys
+    if columns.compared:
+        unchanged = f"{columns.content('OLD')} = {columns.content('NEW')}"
         steps.append(f"IF TG_OP = 'UPDATE' AND {unchanged} THEN RETURN NULL; END IF;")
     if keys:
-        arrays = ", ".join(f"ARRAY[{_element(tap, key, 'OLD')}, {_element(tap, key, 'NEW')}]::text" for key in keys)
+        arrays = ", ".join(f"ARRAY[{columns.key('OLD', key)}, {columns.key('NEW', key)}]::text" for key in keys)
         steps.append(f"queued := ARRAY[{arrays}];")
-    if keys and not n:
+    if columns.checks_nulls and keys:
         values = ", ".join(f"{row}.{quote(key)}" for row in ("OLD", "NEW") for key in keys)
         expected = f"(CASE TG_OP WHEN 'UPDATE' THEN 0 ELSE {len(keys)} END)"
         steps.append(f"IF num_nulls({values}) > {expected} THEN queued := NULL; END IF;  -- a key is null")
-    return "".join(f"\n            {step}" for step in steps or ["NULL;"])
+    return "".join(f"\n            {step}" for step in steps)
 
 
-def _rows(keys: list[str], transition_table: str, *more: str) -> str:
-    numbered = [f"r.{quote(key)} AS k{place}" for place, key in enumerate(keys)]
-    return f"SELECT {', '.join([*numbered, *more])} FROM {transition_table} AS r"
+def _inserted_or_deleted_rows(columns: _Columns) -> str:
+    return _collecting(columns, [f"SELECT {value} FROM touched_rows AS r" for value in columns.values("r")])
 
 
-def _updated_rows(keys: list[str], compared: list[str]) -> str:
+def _updated_rows(columns: _Columns) -> str:
     """There is no join here: a session keeps the plan that it made for its first statement, however small that was."""
-    if not compared:
-        return f"{_rows(keys, 'old_rows')} UNION ALL {_rows(keys, 'new_rows')}"
-    content = f"{_content(compared, 'r')} AS content"
-    names = [f"k{n}" for n in range(len(keys))]
-    return (
-        f"SELECT {', '.join(names)} FROM ("
-        f"\n                    {_rows(keys, 'old_rows', content, '-1 AS side')} UNION ALL"
-        f"\n                    {_rows(keys, 'new_rows', content, '1 AS side')}"
-        f"\n                ) AS sides GROUP BY {', '.join(['content', *names])} HAVING sum(side) <> 0"
-    )
+    queries = []
+    for value in columns.values("r"):
+        if columns.compared:  # then there is only one value
+            old = f"SELECT {value}, {columns.content('r')}, -1 FROM old_rows AS r"
+            new = f"SELECT {value}, {columns.content('r')}, 1 FROM new_rows AS r"
+            sides = f"({old} UNION ALL {new}) AS sides (value, content, side)"
+            queries.append(f"SELECT value FROM {sides} GROUP BY content, value HAVING sum(side) <> 0")
+        else:
+            queries.append(f"SELECT {value} FROM old_rows AS r UNION ALL SELECT {value} FROM new_rows AS r")
+    return _collecting(columns, queries, count="(cardinality(k0) + 1) / 2")  # each row comes twice
 
 
-def _many_rows(tap: Tap, n: int, keys: list[str], rows: str) -> str:
-    types = native(tap.relation).native
-    arrays = ", ".join(
-        f"array_agg(k{place}{'::text' if types[key].is_array else ''})::text" for place, key in enumerate(keys)
-    )
-    # A null is ordinary in a foreign key. In the table's own key, it leaves no way to look the row up.
-    no_nulls = "" if n else "".join(f" AND count(k{place}) = count(*)" for place in range(len(keys)))
-    queued = f"CASE WHEN count(*) <= {MOST_KEYS}{no_nulls} THEN ARRAY[{arrays}] END" if keys else "NULL"
+def _collecting(columns: _Columns, queries: list[str], count: str = "cardinality(k0)") -> str:
+    """Sets `written` and `queued` from a query for each key column. They all list the rows in the order written.
+
+    ARRAY() takes far less time to set up than an aggregate. OFFSET 0 has each array made only once.
+    """
+    names = [f"k{place}" for place in range(len(queries))]
+    arrays = ", ".join(f"ARRAY({query} LIMIT {MOST_KEYS + 1})" for query in queries)
+    fits = [f"cardinality(k0) <= {MOST_KEYS}"]
+    fits += [f"array_position({name}, NULL) IS NULL" for name in names if columns.checks_nulls]
+    printed = ", ".join(f"{name}::text" for name in names)
+    queued = f"CASE WHEN {' AND '.join(fits)} THEN ARRAY[{printed}] END" if columns.keys else "NULL"
     return (
-        f"\n            SELECT count(*), {queued}"
-        f"\n            INTO written, queued FROM ({rows} LIMIT {MOST_KEYS + 1}) AS touched;"
+        f"\n            SELECT {count}, {queued} INTO written, queued"
+        f"\n            FROM (SELECT {arrays} OFFSET 0) AS arrays ({', '.join(names)});"
     )
 
 
