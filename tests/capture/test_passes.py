@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from gapless.errors import GaplessError
+from gapless.source.interface import BATCH_ROWS
 from support.rig import ids, only
 
 
@@ -172,3 +173,20 @@ def test_a_repeated_key_is_found_however_far_apart_its_rows_are(source, birds):
 
     with pytest.raises(GaplessError, match="more than one row"):
         birds.sequencer.passes["birds"].run(wait=1, forced="a test asked for it")
+
+
+@pytest.mark.parametrize("source", ["sqlite", "postgres"], indirect=True)
+def test_huge_rows_after_small_ones_come_in_batches_of_bounded_size(source, birds):
+    huge = "hex(zeroblob(500000))" if source.engine == "sqlite" else "repeat('x', 1000000)"
+    source.execute(
+        "WITH RECURSIVE n (i) AS (SELECT 4 UNION ALL SELECT i + 1 FROM n WHERE i < 20000)"
+        f" INSERT INTO birds SELECT i, CASE WHEN i BETWEEN 1001 AND 1080 THEN {huge} END FROM n"
+    )
+    site = birds.sequencer.site
+    spec = birds.state().spec
+    with closing(site.source.snapshot(site.store.id)) as snapshot, closing(snapshot.table(spec, "")) as table:
+        batches = [list(map(len, batch.bodies)) for batch in table.all_rows()]
+
+    assert sum(map(len, batches)) == 20_000
+    assert max(map(sum, batches)) < 35_000_000
+    assert max(map(len, batches[-3:])) == BATCH_ROWS  # the huge rows have not made later batches small

@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from gapless.errors import GaplessError, TryAgainError
-from gapless.source.interface import BATCH_ROWS
 from support.database import Database
 from support.rig import ids, only
 from support.site import eventually
@@ -273,19 +272,3 @@ def test_a_standby_and_a_view_are_named_as_the_cause_and_init_polls_them(site, r
     site.run("init", site.source.url)
     site.run("rescan")
     assert site.config.read_text().count('\npoll = "5m"') == 2
-
-
-def test_huge_rows_after_small_ones_come_in_batches_of_bounded_size(source, birds):
-    source.execute(
-        "INSERT INTO birds SELECT generate_series(4, 1000)",
-        "INSERT INTO birds SELECT generate_series(1001, 1080), repeat('x', 1000000)",
-        "INSERT INTO birds SELECT generate_series(1081, 20000)",
-    )
-    site = birds.sequencer.site
-    spec = birds.state().spec
-    with closing(site.source.snapshot(site.store.id)) as snapshot, closing(snapshot.table(spec, "")) as table:
-        batches = [list(map(len, batch.bodies)) for batch in table.all_rows()]
-
-    assert sum(map(len, batches)) == 20_000
-    assert max(map(sum, batches)) < 35_000_000
-    assert max(map(len, batches[-3:])) == BATCH_ROWS  # the huge rows have not made later batches small

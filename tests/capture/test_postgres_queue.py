@@ -194,6 +194,31 @@ def test_a_parents_unused_column_queues_nothing_and_a_null_key_is_reported(sourc
         rig.sync()
 
 
+@pytest.mark.parametrize("key", ["PRIMARY KEY (kind, id)", "UNIQUE (kind, id)"])
+def test_the_columns_of_a_composite_key_stay_paired_in_a_statement_that_spills_to_disk(source, rig, key):
+    source.execute(f"CREATE TABLE birds (kind text, id int, {key})")
+    rig.follow('[tables.birds]\npk = ["kind", "id"]\n[tables.birds.watermark]')
+    for write in (
+        "INSERT INTO birds SELECT md5(n::text), n FROM generate_series(1, 2000) AS n",
+        "UPDATE birds SET id = -id WHERE id % 4 > 0",
+        "DELETE FROM birds WHERE id % 3 <> 0",
+    ):
+        source.execute(f"SET work_mem = '64kB'; {write}")
+        assert not rig.sync().rescanned
+        assert sorted(rig.rows()) == sorted(source.query("SELECT * FROM birds"))
+
+
+def test_a_null_key_is_reported_though_the_triggers_were_made_for_a_primary_key(source, rig):
+    source.execute("CREATE TABLE birds (id int PRIMARY KEY)")
+    rig.follow('[tables.birds]\npk = ["id"]')
+    source.execute("ALTER TABLE birds DROP CONSTRAINT birds_pkey, ALTER id DROP NOT NULL")
+    rig.sync()
+    source.execute("INSERT INTO birds VALUES (NULL)")
+
+    with pytest.raises(GaplessError, match="key is null"):
+        rig.sync()
+
+
 def test_a_pass_skips_the_entries_that_an_open_transaction_keeps_from_vacuum(source, birds):
     def index_entries_read():
         birds.stop()  # a session reports its counts when it ends
