@@ -34,6 +34,7 @@ _MOST_DIGITS = 38
 _LOCK_WAIT = 5
 _MEMORY = 64 * 2**20
 _MEMORY_PER_COLUMN = 2**20
+_MEMORY_STEP = 2**22  # to change the limit is slow, so it is raised by this much more than is needed
 _VECTOR_ROWS = 2048
 _GATHERED_BYTES = 2**20
 _HERE = "database_name = current_database() AND schema_name = current_schema()"
@@ -99,8 +100,8 @@ class DuckDB(FileDestination):
     def _allow_memory(self, size: int) -> None:
         """Left alone, DuckDB would keep the whole table in memory. Past this limit it spills to disk."""
         if self._limits_memory and size > self._memory:
-            self._memory = size
-            self.db.execute(f"SET memory_limit = '{size}B'")
+            self._memory = size + _MEMORY_STEP
+            self.db.execute(f"SET memory_limit = '{self._memory}B'")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
