@@ -53,7 +53,7 @@ def transaction(db: apsw.Connection, *, write: bool = False) -> Iterator[apsw.Co
 def insert_rows(db: apsw.Connection, insert: str, rows: Sequence[Sequence[Any]]) -> None:
     """Run `insert` with these rows as its VALUES."""
     if rows:
-        _insert(db, insert, len(rows[0]), reduce(iadd, rows, []))
+        insert_values(db, insert, len(rows[0]), reduce(iadd, rows, []))
 
 
 def insert_columns(db: apsw.Connection, insert: str, columns: Sequence[Sequence[Any]]) -> None:
@@ -62,11 +62,12 @@ def insert_columns(db: apsw.Connection, insert: str, columns: Sequence[Sequence[
     values = [None] * (width * len(columns[0]))
     for position, column in enumerate(columns):
         values[position::width] = column
-    _insert(db, insert, width, values)
+    insert_values(db, insert, width, values)
 
 
-def _insert(db: apsw.Connection, insert: str, width: int, values: list[Any]) -> None:
-    """Much of the cost is for each execution, so a statement takes many rows. A few sizes keep them all prepared."""
+def insert_values(db: apsw.Connection, insert: str, width: int, values: list[Any]) -> None:
+    """The same, for one list that holds row after row."""
+    # Much of the cost is for each execution, so a statement takes many rows. A few sizes keep them all prepared.
     row, done = f"({','.join('?' * width)})", 0
     for size in _ROWS_PER_STATEMENT:
         step = size * width

@@ -8,7 +8,7 @@ The modules, in the order that a run visits them:
     transfer       one commit of a group of tables; `resuming` lets a first copy go on after a kill
     channels       the requests that bring one table or many; `styles/` has those of each one-table protocol
     paging         the one loop over pages, through `client`
-    incoming       a table's rows on their way in: `decoding` makes typed `columns` of them, by the rules in `values`
+    incoming       a table's rows on their way in: `decoding` makes a `grid` of typed `columns`, by way of `values`
     staging        where those rows wait for the commit
     applying       from the stage into the table, and into the `changelog`
     destinations/  each engine's types and bulk path

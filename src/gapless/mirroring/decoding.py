@@ -1,11 +1,10 @@
-"""From a page's JSON to columns of values that a destination can take in bulk."""
+"""From a page's JSON to typed values that a destination can take in bulk."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from itertools import chain
-from operator import iadd
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,9 +16,8 @@ from gapless.errors import GaplessError
 from gapless.mirroring.channels import Part
 from gapless.mirroring.columns import CopyColumn, Naming, Shape, with_fields
 from gapless.mirroring.feeds import Feed
+from gapless.mirroring.grid import Grid
 from gapless.mirroring.values import NULL, PLAIN, fit
-
-Fields = dict[str, list[Any]]  # some rows' values, field by field
 
 
 @dataclass(frozen=True)
@@ -27,14 +25,18 @@ class DecodedRows:
     """One table's part of a page, with each key in it at most once."""
 
     shape: Shape  # wide enough for these values
-    values: list[list[Any]]  # of the live rows: a list for each column
+    live: Grid  # in the shape's columns
     gone: list[list[Any]]  # of the rows to remove: a list for each key column
 
 
-class _ByField(NamedTuple):
+class _Page(NamedTuple):
     size: int  # in rows
-    fields: Fields
+    grid: Grid
+    places: dict[str, int]  # of each field in the grid
     typed: Collection[str]  # the fields whose values are Python's already. The others' are raw JSON.
+
+    def values(self, field: str) -> list[Any]:
+        return self.grid.column(self.places[field]) if field in self.places else [NULL] * self.size
 
 
 class _Verdicts(NamedTuple):
@@ -46,36 +48,46 @@ class _Verdicts(NamedTuple):
 
 def decode_rows(part: Part, shape: Shape, feed: Feed, naming: Naming) -> DecodedRows:
     page = _decode(part, shape, feed)
-    shape = with_fields(shape, (field for field in page.fields if field not in feed.protocol_fields), naming)
-    live, gone = _sort_out(page, shape.key, feed)
+    shape = with_fields(shape, (field for field in page.places if field not in feed.protocol_fields), naming)
+    verdicts = _sort_out(page, shape.key, feed)
+    live = page.grid if verdicts.live is None else page.grid.only_rows(verdicts.live)
 
-    columns, values = {}, []
-    for column in shape.columns:
-        sent = page.fields[column.field]
-        kept = sent if live is None else [sent[row] for row in live]
-        if column.field not in page.typed:
-            column, kept = _fit(column, kept, page.fields, shape.key)
-        if column.field in shape.key:
-            _require_key(column.field, kept)
-        columns[column.field] = column
-        values.append(kept)
+    columns, fitted = shape.by_field, {}
+    for field, column in shape.by_field.items():
+        if field not in page.typed:
+            columns[field], fitted[field] = _fit(column, live.column(page.places[field]), page, shape.key)
+        if field in shape.key:
+            _require_key(field, fitted[field] if field in fitted else live.column(page.places[field]))
 
-    deleted = _deleted_keys(part.deleted, shape.key)
-    removals = {field: [page.fields[field][row] for row in gone] + deleted[field] for field in shape.key}
-    untyped = [field for field in shape.key if field not in page.typed]
-    if never_held := {row for field in untyped for row in _misfits(columns[field], removals[field])}:
-        removals = {
-            field: [value for row, value in enumerate(keys) if row not in never_held]
-            for field, keys in removals.items()
-        }
-    for field in untyped:
-        columns[field], removals[field] = _fit(columns[field], removals[field], page.fields, shape.key)
-    for field, keys in removals.items():
-        _require_key(field, keys)
-    return DecodedRows(Shape(tuple(columns.values()), shape.key), values, list(removals.values()))
+    removals = _removed_keys(part, page, verdicts.gone, [columns[field] for field in shape.key])
+    for field in shape.key:
+        if field not in page.typed:
+            columns[field], removals[field] = _fit(columns[field], removals[field], page, shape.key)
+        _require_key(field, removals[field])
+
+    # This comes last because `live` may be the page's own grid, which the steps above need as it was sent.
+    for field, place in reversed(page.places.items()):
+        if field in fitted:
+            live.set_column(place, fitted[field])
+        elif field not in columns:
+            live.drop_column(place)
+    return DecodedRows(Shape(tuple(columns.values()), shape.key), live, list(removals.values()))
 
 
-def _decode(part: Part, shape: Shape, feed: Feed) -> _ByField:
+def _removed_keys(part: Part, page: _Page, gone: list[int], key: list[CopyColumn]) -> dict[str, list[Any]]:
+    """The keys of the rows that are `gone`, and the part's deleted keys, field by field."""
+    deleted = _deleted_keys(part.deleted, [column.field for column in key])
+    gone_rows = page.grid.only_rows(gone)
+    removals = {field: gone_rows.column(page.places[field]) + ids for field, ids in deleted.items()}
+    untyped = [column for column in key if column.field not in page.typed]
+    never_held = {row for column in untyped for row in _misfits(column, removals[column.field])}
+    return {
+        field: [value for row, value in enumerate(values) if row not in never_held]
+        for field, values in removals.items()
+    }
+
+
+def _decode(part: Part, shape: Shape, feed: Feed) -> _Page:
     # Filters compare a value's JSON, and deleted keys come as JSON, so those fields stay raw.
     stay_raw = {field for field, _ in feed.recipe.filters} | set(shape.key if part.deleted else ())
     kinds = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in stay_raw}
@@ -114,32 +126,34 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
     return Decoder(list[row])
 
 
-def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _ByField:
+def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Page:
     """The fast way, for rows with no new field and no surprise in a column of known kind."""
     structs = _decoder(tuple(kinds.items())).decode(rows)
-    flat: list[Any] = reduce(iadd, map(astuple, structs), [])  # every value, row after row
-    fields = {field: flat[place :: len(kinds)] for place, field in enumerate(kinds)}
-    return _ByField(len(structs), fields, {field for field, kind in kinds.items() if kind})
+    return _page(len(structs), map(astuple, structs), kinds, {field for field, kind in kinds.items() if kind})
 
 
-def _decode_anything(rows: bytes, expected: list[str]) -> _ByField:
+def _decode_anything(rows: bytes, expected: list[str]) -> _Page:
     try:
         objects = decode(rows, type=list[dict[str, Raw]])
     except (ValueError, msgspec.DecodeError) as error:
         raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
     names = dict.fromkeys(chain(expected, *objects))
-    return _ByField(len(objects), {field: [row.get(field, NULL) for row in objects] for field in names}, ())
+    return _page(len(objects), ([row.get(field, NULL) for field in names] for row in objects), names, ())
 
 
-def _sort_out(page: _ByField, key: tuple[str, ...], feed: Feed) -> _Verdicts:
+def _page(size: int, rows: Iterable[Sequence[Any]], fields: Collection[str], typed: Collection[str]) -> _Page:
+    return _Page(size, Grid(rows, len(fields)), {field: place for place, field in enumerate(fields)}, typed)
+
+
+def _sort_out(page: _Page, key: tuple[str, ...], feed: Feed) -> _Verdicts:
     """Tombstones and rows that fail a filter are to be removed. If a key comes twice, its last row counts."""
-    size, fields, unwanted = page.size, page.fields, set[int]()
-    if (tombstone := feed.tombstone_field) and b"true" in encode(fields[tombstone]):
-        unwanted.update(row for row, flag in enumerate(fields[tombstone]) if bytes(flag) == b"true")
+    size, unwanted = page.size, set[int]()
+    if (tombstone := feed.tombstone_field) and b"true" in encode(flags := page.values(tombstone)):
+        unwanted.update(row for row, flag in enumerate(flags) if bytes(flag) == b"true")
     for field, wanted in feed.recipe.filters:
-        unwanted.update(row for row, value in enumerate(fields.get(field, [NULL] * size)) if _as_text(value) != wanted)
+        unwanted.update(row for row, value in enumerate(page.values(field)) if _as_text(value) != wanted)
 
-    parts = [fields[field] if field in page.typed else list(map(bytes, fields[field])) for field in key]
+    parts = [page.values(field) if field in page.typed else list(map(bytes, page.values(field))) for field in key]
     keys: Sequence[object] = range(size)  # with no key, each row is its own
     if parts:
         keys = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
@@ -155,7 +169,7 @@ def _as_text(value: Raw) -> str:
     return str(value, "utf-8", "replace")
 
 
-def _deleted_keys(ids: Sequence[Raw], key: tuple[str, ...]) -> Fields:
+def _deleted_keys(ids: Sequence[Raw], key: Sequence[str]) -> dict[str, list[Raw]]:
     if len(key) == 1:
         return {key[0]: list(ids)}
     try:
@@ -165,16 +179,16 @@ def _deleted_keys(ids: Sequence[Raw], key: tuple[str, ...]) -> Fields:
     return {field: [row[field] for row in rows] for field in key}
 
 
-def _fit(column: CopyColumn, values: list[Raw], fields: Fields, key: tuple[str, ...]) -> tuple[CopyColumn, list[Any]]:
+def _fit(column: CopyColumn, values: list[Raw], page: _Page, key: tuple[str, ...]) -> tuple[CopyColumn, list[Any]]:
     try:
         return fit(column, values)
     except ValueError as error:
         problem = f"Field {column.field!r} cannot be stored: {error}."
-    for row, value in enumerate(fields[column.field]):
+    for row, value in enumerate(page.values(column.field)):
         try:
             fit(column, [value])
         except ValueError:
-            shown = {field: encode(fields[field][row]).decode(errors="replace") for field in key or list(fields)[:3]}
-            named = ", ".join(f"{field}={text[:80]}" for field, text in shown.items())
+            shown = {field: encode(page.values(field)[row]) for field in key or list(page.places)[:3]}
+            named = ", ".join(f"{field}={text.decode(errors='replace')[:80]}" for field, text in shown.items())
             raise GaplessError(f"{problem} The row is {named}.") from None
     raise GaplessError(problem)

@@ -1,7 +1,6 @@
 """Until a run commits, each table's rows wait in a table of their own, the stage. So memory holds only a page."""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -46,15 +45,25 @@ class Stage:
         """Keys that are `in_flux` changed during a comparison, and are left out of it."""
         # Removals go first: where keys such as 1.0 and 1.00 are equal to the engine, the live one stays.
         if rows.gone and rows.gone[0]:
-            self._write(rows.shape, rows.shape.key_columns, rows.gone, IN_FLUX if in_flux else GONE)
-        if rows.values and rows.values[0]:
-            self._write(rows.shape, rows.shape.columns, rows.values, IN_FLUX if in_flux else LIVE)
+            self._begin_step(rows.shape)
+            self._write_gone(rows, IN_FLUX if in_flux else GONE)
+        if rows.live.values:
+            self._begin_step(rows.shape)
+            self._write_live(rows, IN_FLUX if in_flux else LIVE)
 
-    def _write(self, shape: Shape, columns: Sequence[CopyColumn], values: list[list[Any]], state: int) -> None:
+    def _begin_step(self, shape: Shape) -> None:
         self._prepare(shape)
         self.state.steps += 1
+
+    def _write_gone(self, rows: DecodedRows, state: int) -> None:
+        self._log(Shape(tuple(rows.shape.key_columns), rows.shape.key), rows.gone, state)
+
+    def _write_live(self, rows: DecodedRows, state: int) -> None:
+        self._log(rows.shape, rows.live.columns(), state)
+
+    def _log(self, shape: Shape, values: list[list[Any]], state: int) -> None:
         own_values = [[self.state.steps] * len(values[0]), [state] * len(values[0])]
-        self.destination.insert(self.name, Shape((*columns, *_OWN_COLUMNS), shape.key), [*values, *own_values])
+        self.destination.insert(self.name, Shape((*shape.columns, *_OWN_COLUMNS), shape.key), [*values, *own_values])
 
     def _prepare(self, shape: Shape) -> None:
         if self.is_empty:
@@ -95,13 +104,11 @@ class Stage:
 class KeyedStage(Stage):
     """For a new table in an engine that replaces rows by key as it inserts them. It is the table but for its name."""
 
-    def _write(self, shape: Shape, columns: Sequence[CopyColumn], values: list[list[Any]], state: int) -> None:
-        self._prepare(shape)
-        self.state.steps += 1
-        if state == LIVE:
-            self.destination.insert(self.name, shape, values)
-        else:
-            self.destination.remove(self.name, columns, values)
+    def _write_gone(self, rows: DecodedRows, state: int) -> None:
+        self.destination.remove(self.name, rows.shape.key_columns, rows.gone)
+
+    def _write_live(self, rows: DecodedRows, state: int) -> None:
+        self.destination.replace(self.name, rows.shape, rows.live)
 
     def _stored_shape(self, shape: Shape) -> Shape:
         return shape

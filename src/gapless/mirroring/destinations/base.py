@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from gapless.db import literal, quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import TEMPORAL, CopyColumn, Naming, Shape
+from gapless.mirroring.grid import Grid
 
 # How the names of stages begin.
 TEMPORARY_STAGE = "_gapless_stage_"
@@ -43,7 +44,7 @@ class Destination(ABC):
     label: str  # for messages
     naming: ClassVar[Naming] = Naming()
     stored_as: ClassVar[Mapping[str, str]] = {}  # kinds that the engine has no type for
-    replaces_by_key: ClassVar[bool] = False  # `insert` overwrites a row that has the same primary key
+    replaces_by_key: ClassVar[bool] = False  # it has `replace` and `remove`
     row_ids: ClassVar[Sequence[str]] = ()  # the names of a system column that tells equal rows apart
     updates_in_place: ClassVar[bool] = True  # if not, a changed row is deleted and inserted
 
@@ -62,6 +63,10 @@ class Destination(ABC):
     @abstractmethod
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
         """The bulk path. `values` has a list for each of the shape's columns."""
+
+    def replace(self, table: str, shape: Shape, rows: Grid) -> None:
+        """Insert rows, over those that have the same key. Needed only by an engine that `replaces_by_key`."""
+        raise NotImplementedError
 
     def remove(self, table: str, key: Sequence[CopyColumn], values: Sequence[list[Any]]) -> None:
         """Delete rows by key. Needed only by an engine that `replaces_by_key`."""

@@ -12,6 +12,7 @@ from gapless.errors import GaplessError
 from gapless.mirroring.columns import STEP, TEMPORAL, CopyColumn, Shape
 from gapless.mirroring.destinations.base import MARK, NEW_TABLE, TEMPORARY_STAGE, Described, names
 from gapless.mirroring.destinations.file import FileDestination
+from gapless.mirroring.grid import Grid
 from gapless.mirroring.values import is_float
 
 # The other kinds have no declared type, since any affinity would turn some numbers or strings into others.
@@ -23,6 +24,7 @@ _TYPES = {
     "bytes": "BLOB",
     "json": "JSON TEXT",
 }
+_ADAPTED = ("decimal", "any")  # the kinds that `_adapted` changes
 _ROWS_WORTH_A_RENAME = 10_000
 
 
@@ -68,8 +70,15 @@ class SQLite(FileDestination):
         return self.db.changes()
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        insert = f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)})"
+        insert = f"INSERT OR FAIL INTO {quote(table)} ({names(shape.columns)})"
         sqlite.insert_columns(self.db, insert, list(map(_adapted, shape.columns, values)))
+
+    def replace(self, table: str, shape: Shape, rows: Grid) -> None:
+        for place, column in enumerate(shape.columns):
+            if column.kind in _ADAPTED:
+                rows.set_column(place, _adapted(column, rows.column(place)))
+        insert = f"INSERT OR REPLACE INTO {quote(table)} ({names(shape.columns)})"
+        sqlite.insert_values(self.db, insert, rows.width, rows.values)
 
     def remove(self, table: str, key: Sequence[CopyColumn], values: Sequence[list[Any]]) -> None:
         matches = " AND ".join(f"{quote(column.name)} = ?" for column in key)
