@@ -43,6 +43,7 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
     """Returns after SIGTERM or Ctrl-C."""
     address = _free_address(host, port)
     _allow_many_files()
+    _keep_freed_memory()
     open_site = partial(Site, config, install=install, workers=workers)
     # This one is closed before the workers are forked.
     with closing(Sequencer(open_site(), take_over=take_over)) as sequencer:
@@ -92,6 +93,15 @@ def _allow_many_files() -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
+
+
+def _keep_freed_memory() -> None:
+    """Lets each large page reuse the memory of the last, where it would otherwise fault all of it in again.
+
+    glibc gives memory back to the system once twice as much is free as the largest block that it has ever freed (see
+    M_MMAP_THRESHOLD in mallopt(3)). So this frees one large block. Under another allocator it does nothing.
+    """
+    bytes(2**23)
 
 
 class _Worker(Application):

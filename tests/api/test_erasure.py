@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import zstandard
 
 import gapless
 from gapless.erasing import erase_from
-from gapless.store.chunks import zstd
 from support.post_office import EXACT_FEEDS, GRANTS, MAIL, MEMBERS, WatermarkFollower, post_office
 from support.site import kill
 from support.versions import chunk_texts, chunks
@@ -60,7 +60,7 @@ def test_compressed_content_is_erased_and_its_neighbours_stay(api):
         api.source.execute(statement)
         api.read("/mail", raw)
     assert b"".join(chunk_texts(api.config.store)).count(b"JANE") == 100
-    old_chunks = [chunk for chunk in chunks(api.config.store) if b"JANE" in zstd.decompress(chunk)]
+    old_chunks = [chunk for chunk in chunks(api.config.store) if b"JANE" in zstandard.decompress(chunk)]
 
     erase(api, owner="box=1")
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gapless.store.row_keys import decode_json, encode_key, key_json
+from gapless.store.row_keys import decode_json, encode_key, encode_part, encode_parts, key_json
 
 _EDGES = st.builds(
     lambda bits, step, sign: sign * (2**bits + step),
@@ -31,6 +31,13 @@ def key(*parts):
 @given(st.lists(ANY, min_size=1, max_size=4))
 def test_a_key_gives_back_the_json_that_it_was_made_from(parts):
     assert key_json(key(*parts)).decode() == (parts[0] if len(parts) == 1 else f"[{','.join(parts)}]")
+
+
+@given(_EDGES, st.lists(st.integers(-2, 2) | st.just(0.5), max_size=4), st.lists(st.booleans(), max_size=1))
+def test_a_batch_of_values_is_encoded_as_each_would_be(middle, steps, others):
+    values = [decode_json(str(middle + step)) for step in steps] + others
+
+    assert encode_parts(values) == list(map(encode_part, values))
 
 
 @given(st.lists(st.tuples(NUMBERS, ANY), min_size=2, max_size=30))

@@ -93,6 +93,7 @@ def test_small_requests_read_little_of_a_large_table(store, location, statistics
             writer._query,
             30,
             lambda: writer.current([key, b"none"]),
+            lambda: writer.live_stamps_of([key, b"none"], END),
             lambda: writer.live_stamps(100, END, 10),
             lambda: writer.fetch([5, late]),
             lambda: writer.rewrite([(5, b"{}", None, None), (late, b"{}", None, None)]),

@@ -118,6 +118,15 @@ def test_writer_finds_versions_by_key_and_by_stamp(store):
         ]
 
 
+def test_writer_finds_the_stamps_of_live_keys(store):
+    fill(store, [version(1, b"wren"), version(2, b"rook", deleted=True), version(3, b"kite"), version(4, b"owl")])
+
+    with store.write("birds", 0) as writer:
+        writer.replace([3], 5)
+        assert writer.live_stamps_of([b"wren", b"rook", b"kite", b"owl", b"emu"], upto=3) == [1]
+        assert writer.live_stamps_of([], upto=3) == []
+
+
 def test_empty_batches_change_nothing(store):
     fill(store, [version(1)])
 

@@ -5,8 +5,8 @@ from contextlib import closing
 from pathlib import Path
 
 import apsw
+import zstandard
 
-from gapless.store.chunks import zstd
 from gapless.store.model import Frame, Selection
 from support.database import Database
 
@@ -61,4 +61,4 @@ def chunks(location):
 
 
 def chunk_texts(location):
-    return [zstd.decompress(chunk) for chunk in chunks(location)]
+    return [zstandard.decompress(chunk) for chunk in chunks(location)]

@@ -14,7 +14,7 @@ from gapless.sequencer.reshaping import Reshaping
 from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
 from gapless.store.facets import ANY_VALUE, date_facet, facet
 from gapless.store.ranks import rank
-from gapless.store.row_keys import encode_part, key_json
+from gapless.store.row_keys import encode_parts, key_json
 
 
 class Bodies:
@@ -38,7 +38,7 @@ class Bodies:
         """The rows' keys (none if the table is keyless), and a list of values for each facet."""
         values = self._pick(bodies)
         try:
-            parts = [list(map(encode_part, values[field])) for field in self._key]
+            parts = [encode_parts(values[field]) for field in self._key]
         except ValueError:
             raise GaplessError(
                 f"Table {self._spec.table!r} has a row whose key is null.",

@@ -83,15 +83,15 @@ class Diff:
                     versions += self._tombstones([old], self.last_stamp + 1 + len(versions), outdated=self._first)
             if old:
                 (outdated if old.deleted and old.owner not in (owner, None) else replaced).append(old.stamp)
-            if (key, owner) in parked:
+            if parked and (key, owner) in parked:
                 replaced.append(parked[key, owner])
             versions.append((self.last_stamp + 1 + len(versions), key, owner, False, None, *row[2:]))
             tallies[owner] += 1
 
         self.found += len(unchanged)
-        again = self._scratch.see(unchanged + replaced)
-        if again and not may_repeat:
+        if not may_repeat and (again := self._scratch.seen(unchanged + replaced)):
             raise self._repeated(self._writer.fetch(again[:1])[0].key)
+        self._scratch.see(unchanged)
         if replaced:
             self._writer.replace(replaced, self._first)
         if outdated:
@@ -159,13 +159,8 @@ class Diff:
         yield slice(start, None)
 
     def _live_stamps(self, bodies: list[bytes]) -> list[int]:
-        keys = list(set(self._bodies.read(bodies)[0]))
-        return [
-            version.stamp
-            for part in self._parts(keys, self._writer.current_sizes)
-            for version in self._writer.current(keys[part])
-            if not version.deleted and version.stamp < self._first
-        ]
+        keys, _ = self._bodies.read(bodies)
+        return self._writer.live_stamps_of(list(dict.fromkeys(keys)), upto=self._first - 1)
 
     def _delete(self, stamps: list[int]) -> None:
         for part in self._parts(stamps, self._writer.sizes) if stamps else ():

@@ -28,14 +28,16 @@ class Scratch:
     def _with_stamps(self, sql: str, stamps: list[int]) -> list[int]:
         return self._run(sql, [(msgspec.json.encode(stamps).decode(),)]) if stamps else []
 
-    def see(self, stamps: list[int]) -> list[int]:
-        """Remember that these versions' rows are still in the source. Returns those that were seen before."""
-        again = self._with_stamps("SELECT value FROM json_each(?) WHERE value IN seen", stamps)
+    def see(self, stamps: list[int]) -> None:
+        """Remember that these versions' rows are still in the source."""
         self._with_stamps("INSERT OR IGNORE INTO seen SELECT value FROM json_each(?)", stamps)
-        return again
+
+    def seen(self, stamps: list[int]) -> list[int]:
+        return self._with_stamps("SELECT value FROM json_each(?) WHERE value IN seen", stamps) if self._db else []
 
     def unseen(self, stamps: list[int]) -> list[int]:
-        return self._with_stamps("SELECT value FROM json_each(?) WHERE value NOT IN seen", stamps)
+        query = "SELECT value FROM json_each(?) WHERE value NOT IN seen"
+        return self._with_stamps(query, stamps) if self._db else stamps
 
     def content_keys(self, bodies: list[bytes], owners: Sequence[bytes | None]) -> list[bytes]:
         """Keys for the rows of a keyless table: a row is its content, and which occurrence of that it is."""

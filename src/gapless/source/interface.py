@@ -83,7 +83,7 @@ class TableSnapshot(Protocol):
     def queued_rows(self) -> Iterator[Batch]: ...
 
     def queued_keys(self) -> Iterator[list[bytes]]:
-        """Bodies that hold only the key's fields."""
+        """Bodies that hold only the key's fields. It may leave out those that `queued_rows` has given."""
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
         """Every key, if rows can go without a trigger firing and there are fewer than expected."""

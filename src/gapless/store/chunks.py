@@ -8,34 +8,34 @@ its bodies goes. So what is pruned or erased leaves only an empty line, and noth
 """
 
 import io
-import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, chain, islice
+from typing import Any, NamedTuple, Protocol
 
-from gapless.store.framing import closed, framed, to_body, to_line
-from gapless.store.model import Frame, NewVersion, Version
+# Python's own zstd module sets up a new context for every frame, which can take as long as decompressing a chunk.
+from zstandard import ZstdCompressor, ZstdDecompressor, ZstdError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from gapless.store.framing import closed, framed, to_bodies, to_lines
+from gapless.store.model import Frame, Version
 
 SLOTS = 64  # Part of the stored format: a place is its chunk's number times this, plus its line's.
 LARGEST = 2**14  # bytes. A larger body stays loose.
-BODY, _OWNER = Version._fields.index("body"), Version._fields.index("owner")
 
 _CHUNK_BYTES = 2**15  # to read one body is to decompress its whole chunk
 _FEWEST = 32  # bodies that are worth packing
-_STEP = 1024  # places or chunks at a time, which bounds the chunks in memory
+_STEP = 256  # chunks in memory at once
 _EMPTY = b"\n"
-_OPTIONS: Any = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
+
+_as_version = partial(tuple.__new__, Version)  # as Version._make, with no Python code run for each row
 
 
 class ChunkTable(Protocol):
     """Where an engine keeps one table's chunks. Their numbers start at 1."""
 
-    def get(self, numbers: Sequence[int]) -> Iterable[tuple[int, bytes]]: ...
+    def get(self, numbers: Sequence[int]) -> dict[int, bytes]: ...
 
     def last_number(self) -> int:
         """0 if there is no chunk."""
@@ -47,16 +47,12 @@ class ChunkTable(Protocol):
     def damaged(self, reason: str) -> Exception: ...
 
 
-class _Opened:
-    """A chunk that has been decompressed. A page that mixes many owners' rows comes back to it many times."""
+class Packed(NamedTuple):
+    """What is left to store with each of some versions. A loose one has only a body, and any other no body."""
 
-    def __init__(self, text: bytes) -> None:
-        self.text = text
-
-    @cached_property
-    def lines(self) -> list[bytes]:
-        lines = io.BytesIO(self.text).readlines()  # three times as fast as splitlines, and splits at newlines alone
-        return lines + [_EMPTY] * (SLOTS - len(lines))
+    bodies: list[bytes]
+    places: list[int | None]
+    sizes: list[int | None]
 
 
 class Chunks:
@@ -66,7 +62,8 @@ class Chunks:
         self._table = table
 
     def bodies(self, places: Sequence[int]) -> list[bytes]:
-        return [to_body(line) for step, opened in self._steps(places) for line in self._lines(step, opened, iter(()))]
+        lines = self._lines(places)
+        return to_bodies(lines[place] for place in places)
 
     def filled(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
         """These rows end in a body and a place. Returns them as tuples that end in the body, wherever it was."""
@@ -74,124 +71,116 @@ class Chunks:
         packed = iter(self.bodies([row[-1] for row in rows if row[-1]]))
         return [(*row[:-2], next(packed)) if row[-1] else row[:-1] for row in rows]
 
+    def versions(self, rows: Iterable[Sequence[Any]]) -> list[Version]:
+        """The same for rows that have a Version's fields, and then a place."""
+        return list(map(_as_version, self.filled(rows)))
+
     def page(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
-        """Framed rows, joined by commas. Those whose place is 0 or less have the `loose` bodies, in their order."""
-        parts, done, loose_lines = [], 0, map(to_line, loose)
-        for step, opened in self._steps(places):
-            its_endings, done = endings[done : done + len(step)], done + len(step)
-            start = 0
-            for whole in () if frame.opening else _whole_chunks(step, its_endings):
-                if start < whole:
-                    parts.append(
-                        framed(frame, self._lines(step[start:whole], opened, loose_lines), its_endings[start:whole])
-                    )
-                parts.append(closed(frame, opened[step[whole] // SLOTS].text, its_endings[whole] if its_endings else 0))
-                start = whole + SLOTS
-            if start < len(step):
-                parts.append(framed(frame, self._lines(step[start:], opened, loose_lines), its_endings[start:]))
+        """Framed rows, joined by commas. Those whose place is 0 or less have the `loose` bodies, in their order.
+
+        Most of a large page is whole chunks, which are framed without being split into lines.
+        """
+        starts = [] if frame.opening else list(_whole_chunks(places, endings))
+        between = list(map(slice, [0, *(start + SLOTS for start in starts)], [*starts, None]))
+        scattered = list(chain.from_iterable(places[rows] for rows in between))
+        lines = self._lines([place for place in scattered if place > 0])
+        loose_lines = iter(to_lines(loose) if len(lines) < len(scattered) else ())
+        whole = self._texts([places[start] // SLOTS for start in starts])
+
+        parts = []
+        for rows in between:
+            if its_lines := [lines[place] if place > 0 else next(loose_lines) for place in places[rows]]:
+                parts.append(framed(frame, its_lines, endings[rows]))
+            if rows.stop is not None:
+                parts.append(closed(frame, next(whole), endings[rows.stop] if endings else 0))
         return b"".join([*parts[:-1], parts[-1][:-1]]) if parts else b""
 
-    def _steps(self, places: Sequence[int]) -> Iterator[tuple[Any, dict[int, _Opened]]]:
-        """A few of the places at a time, with their chunks."""
-        opened: dict[int, _Opened] = {}
-        for start in range(0, len(places), _STEP):
-            step = places[start : start + _STEP]
-            numbers = {place // SLOTS for place in step if place > 0}
-            opened = {n: opened[n] for n in numbers & opened.keys()} | self._open(numbers - opened.keys())
-            yield step, opened
-
-    def _lines(self, places: Sequence[int], opened: Mapping[int, _Opened], loose: Iterator[bytes]) -> list[bytes]:
-        lines = [opened[place // SLOTS].lines[place % SLOTS] if place > 0 else next(loose) for place in places]
-        if _EMPTY in lines:
-            raise self._table.damaged("a row is missing from its chunk")
-        return lines
-
-    def packed_columns(self, versions: Sequence[NewVersion]) -> list[Sequence[Any]]:
-        """Pack these versions' bodies. Returns their columns, with those bodies empty, and then places and sizes."""
-        columns: list[Sequence[Any]] = list(zip(*versions, strict=True))
-        bodies = columns[BODY]
-        places = self._pack(bodies, columns[_OWNER])
-        columns[BODY] = [b"" if place else body for place, body in zip(places, bodies, strict=True)]
-        return [*columns, places, [place and len(body) for place, body in zip(places, bodies, strict=True)]]
-
-    def _pack(self, bodies: Sequence[bytes], owners: Sequence[bytes | None]) -> list[int | None]:
-        """Put bodies in new chunks, and return the place of each. It is None for one that is to stay loose."""
-        places: list[int | None] = [None] * len(bodies)
-        fit = [n for n, body in enumerate(bodies) if len(body) <= LARGEST]
-        if len(fit) < _FEWEST:
-            return places
+    def pack(self, bodies: Sequence[bytes], owners: Sequence[bytes | None]) -> Packed:
+        """Put these versions' bodies in new chunks, unless they are too few or too large."""
+        packed = Packed(list(bodies), [None] * len(bodies), [None] * len(bodies))
+        sizes = list(map(len, bodies))
+        positions = [n for n, size in enumerate(sizes) if size <= LARGEST]
+        if len(positions) < _FEWEST:
+            return packed
         if any(owners):  # so that one owner's page needs few chunks
-            fit.sort(key=lambda n: owners[n] or b"")
-        chunks: dict[int, list[bytes]] = {}
-        for number, members in enumerate(_groups(fit, bodies), self._table.last_number() + 1):
-            chunks[number] = [to_line(bodies[n]) for n in members]
+            positions.sort(key=lambda n: owners[n] or b"")
+        chunks = dict(enumerate(_groups(positions, sizes), self._table.last_number() + 1))
+        for number, members in chunks.items():
             for place, n in enumerate(members, number * SLOTS):
-                places[n] = place
-        self._save(chunks)
-        return places
+                packed.bodies[n], packed.places[n], packed.sizes[n] = b"", place, sizes[n]
+        self._save((number, to_lines(bodies[n] for n in members)) for number, members in chunks.items())
+        return packed
 
-    def change(self, bodies: Mapping[int, bytes | None]) -> None:
-        """Put other bodies in these places. None empties a place."""
-        by_chunk: dict[int, list[int]] = {}
-        for place in bodies:
-            by_chunk.setdefault(place // SLOTS, []).append(place)
-        numbers = sorted(by_chunk)
-        for start in range(0, len(numbers), _STEP):
-            chunks = {number: one.lines for number, one in self._open(numbers[start : start + _STEP]).items()}
-            for number, lines in chunks.items():
-                for place in by_chunk[number]:
-                    body = bodies[place]
-                    lines[place % SLOTS] = to_line(body) if body else _EMPTY
-            self._save(chunks)
+    def change(self, bodies: Mapping[int, bytes]) -> None:
+        """Put other bodies in these places."""
+        self._overwrite(dict(zip(bodies, to_lines(bodies.values()), strict=True)))
 
     def discard(self, places: Iterable[int | None]) -> None:
-        """Of versions that have been removed."""
-        self.change({place: None for place in places if place})
+        """Empty the places of versions that have been removed."""
+        self._overwrite({place: _EMPTY for place in places if place})
 
-    def _open(self, numbers: Collection[int]) -> dict[int, _Opened]:
-        opened = {}
-        for number, data in self._table.get(sorted(numbers)) if numbers else ():
-            frame = zstd.ZstdDecompressor()
+    def _overwrite(self, new_lines: Mapping[int, bytes]) -> None:
+        def changed() -> Iterator[tuple[int, list[bytes]]]:
+            for places, lines in self._split(new_lines):
+                for place in places:
+                    lines[place % SLOTS] = new_lines[place]
+                yield places[0] // SLOTS, lines
+
+        self._save(changed())
+
+    def _lines(self, places: Iterable[int]) -> dict[int, bytes]:
+        found = {place: lines[place % SLOTS] for its_places, lines in self._split(places) for place in its_places}
+        if _EMPTY in found.values():
+            raise self._table.damaged("a row is missing from its chunk")
+        return found
+
+    def _split(self, places: Iterable[int]) -> Iterator[tuple[list[int], list[bytes]]]:
+        """For each chunk that has some of these places: those, and all of its lines."""
+        by_chunk = defaultdict(list)
+        for place in places:
+            by_chunk[place // SLOTS].append(place)
+        numbers = sorted(by_chunk)
+        for number, text in zip(numbers, self._texts(numbers), strict=True):
+            # Three times as fast as splitlines, which also splits at carriage returns.
+            lines = io.BytesIO(text).readlines()
+            yield by_chunk[number], lines + [_EMPTY] * (SLOTS - len(lines))
+
+    def _texts(self, numbers: Sequence[int]) -> Iterator[bytes]:
+        for start in range(0, len(numbers), _STEP):
+            step = numbers[start : start + _STEP]
+            chunks, decompress = self._table.get(step), ZstdDecompressor().decompress
+            if len(chunks) < len(step):
+                raise self._table.damaged("a chunk of rows is missing")
             try:
-                opened[number] = _Opened(frame.decompress(data))
-            except zstd.ZstdError as error:
+                yield from (decompress(chunks[number]) for number in step)
+            except (ZstdError, MemoryError) as error:  # a damaged header may claim any size
                 raise self._table.damaged(f"a chunk of rows cannot be read ({error})") from error
-            if not frame.eof:
-                raise self._table.damaged("a chunk of rows is cut short")
-        if len(opened) < len(numbers):
-            raise self._table.damaged("a chunk of rows is missing")
-        return opened
 
-    def _save(self, chunks: Mapping[int, list[bytes]]) -> None:
-        compressor = zstd.ZstdCompressor(options=_OPTIONS)
-        kept = {
-            number: compressor.compress(b"".join(lines), compressor.FLUSH_FRAME)
-            for number, lines in chunks.items()
-            if lines.count(_EMPTY) < len(lines)
-        }
-        if kept:
-            self._table.put(kept)
-        if empty := sorted(chunks.keys() - kept):
-            self._table.remove(empty)
+    def _save(self, chunks: Iterator[tuple[int, list[bytes]]]) -> None:
+        """Each is given as its number and its lines."""
+        while step := dict(islice(chunks, _STEP)):
+            compress = ZstdCompressor(level=1, write_checksum=True).compress
+            kept = {n: compress(b"".join(lines)) for n, lines in step.items() if lines.count(_EMPTY) < len(lines)}
+            if kept:
+                self._table.put(kept)
+            if empty := sorted(step.keys() - kept):
+                self._table.remove(empty)
 
 
 def _whole_chunks(places: list[int], endings: list[int]) -> Iterator[int]:
-    """Where these places run through all of a chunk, in rows that end alike. Such a chunk need not be split."""
-    for probe in range(0, len(places), SLOTS):
-        start, first = probe - places[probe] % SLOTS, places[probe] // SLOTS * SLOTS
-        end = start + SLOTS
-        is_whole = start >= 0 and first > 0 and places[start:end] == list(range(first, first + SLOTS))
-        if is_whole and len(set(endings[start:end])) <= 1:
+    """The positions from which these places run through all of a chunk, in rows that end alike."""
+    for probe in range(0, len(places), SLOTS):  # one of these falls in every such run
+        number, slot = divmod(places[probe], SLOTS)
+        start, end = probe - slot, probe - slot + SLOTS
+        is_whole = start >= 0 and number > 0 and places[start:end] == [*range(number * SLOTS, (number + 1) * SLOTS)]
+        if is_whole and (not endings or endings[start:end].count(endings[start]) == SLOTS):
             yield start
 
 
-def _groups(positions: Iterable[int], bodies: Sequence[bytes]) -> Iterator[list[int]]:
+def _groups(positions: list[int], sizes: list[int]) -> Iterator[list[int]]:
     """The positions of the bodies that go in each chunk."""
-    group, size = list[int](), 0
-    for position in positions:
-        if len(group) == SLOTS or size >= _CHUNK_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(position)
-        size += len(bodies[position])
-    yield group
+    start, bytes_before = 0, list(accumulate((sizes[n] for n in positions), initial=0))
+    while start < len(positions):
+        end = min(start + SLOTS, bisect_left(bytes_before, bytes_before[start] + _CHUNK_BYTES))
+        yield positions[start:end]
+        start = end

@@ -10,16 +10,17 @@ from itertools import groupby
 from gapless.clock import SECOND
 from gapless.store.model import Frame
 
-ESCAPE = b"\x01"
 ENDING = f"stamp / {SECOND} * 2 + CAST(deleted AS integer)"  # `ending`, in SQL
 
-
-def to_line(body: bytes) -> bytes:
-    return body[:-1].replace(b"\n", ESCAPE) + b"\n"
+_ESCAPE = b"\x01"
 
 
-def to_body(line: bytes) -> bytes:
-    return line[:-1].replace(ESCAPE, b"\n") + b"}"
+def to_lines(bodies: Iterable[bytes]) -> list[bytes]:
+    return [body[:-1].replace(b"\n", _ESCAPE) + b"\n" for body in bodies]
+
+
+def to_bodies(lines: Iterable[bytes]) -> list[bytes]:
+    return [line.replace(b"\n", b"}").replace(_ESCAPE, b"\n") for line in lines]
 
 
 def ending(stamp: int, deleted: bool) -> int:
@@ -35,7 +36,7 @@ def endings_of(stamps: Iterable[int], deleted: Container[int]) -> list[int]:
 def joined(frame: Frame, rows: Sequence[tuple[int, bool, bytes]]) -> bytes:
     """Framed rows, joined by commas. Each is given as its stamp, whether it is deleted, and its body."""
     endings = (ending(stamp, deleted) for stamp, deleted, _ in rows)
-    return framed(frame, [to_line(body) for _, _, body in rows], endings)[:-1]
+    return framed(frame, to_lines(body for _, _, body in rows), endings)[:-1]
 
 
 def framed(frame: Frame, lines: Sequence[bytes], endings: Iterable[int]) -> bytes:
@@ -56,4 +57,4 @@ def closed(frame: Frame, lines: bytes, ending: int) -> bytes:
     """The same for lines that are joined already, end alike and need no opening."""
     second, deleted = divmod(ending, 2)
     closing = b"%s%d}," % (frame.closing[deleted], second) if frame.closing else b"},"
-    return lines.replace(b"\n", closing).replace(ESCAPE, b"\n")
+    return lines.replace(b"\n", closing).replace(_ESCAPE, b"\n")

@@ -69,6 +69,9 @@ class Writer(Protocol):
     def current(self, keys: Sequence[bytes]) -> list[Version]:
         """The versions of these keys that are not replaced, for every owner."""
 
+    def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
+        """The stamps, up to one, of those that `current` would give and that are not tombstones."""
+
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         """The first stamps in a range whose versions are neither tombstones nor replaced."""
 

@@ -5,7 +5,7 @@ Values are as `decode_json` gives them: a number with a fraction or an exponent 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import ROUND_FLOOR, Decimal
 from typing import Any
@@ -25,6 +25,16 @@ decode_json = msgspec.json.Decoder(float_hook=Raw).decode
 
 def encode_key(values: Iterable[Any]) -> bytes:
     return b"".join(map(encode_part, values))
+
+
+def encode_parts(values: Sequence[Any]) -> list[bytes]:
+    """As `encode_part` for each. It is much faster for integers of one length, as most batches of ids are."""
+    if set(map(type, values)) == {int} and min(values) >= 0:
+        size = _size_of(max(values))
+        if size == _size_of(min(values)) and size < _LONG:
+            tag = (_ZERO + size) << 8 * size
+            return [(tag | value).to_bytes(size + 1) for value in values]
+    return list(map(encode_part, values))
 
 
 def encode_part(value: Any) -> bytes:
@@ -48,8 +58,12 @@ def encode_part(value: Any) -> bytes:
     return _NESTED + _terminated(msgspec.json.encode(value))
 
 
+def _size_of(value: int) -> int:
+    return (value.bit_length() + 7) >> 3
+
+
 def _integer(value: int) -> bytes:
-    size = (value.bit_length() + 7) >> 3
+    size = _size_of(value)
     if value >= 0 and size < _LONG:
         return ((_ZERO + size) << 8 * size | value).to_bytes(size + 1)
     if value >= 0:

@@ -67,7 +67,7 @@ def find_changes(
                 return Changes(after, "a new partition's rows cannot be looked up by key", {})
             queries.append(rows)
         if queries:
-            entries[n] = f"({' UNION ALL '.join(queries)})"
+            entries[n] = f"(({') UNION ALL ('.join(queries)}))"
     # A pass with nothing to publish still makes up for an acknowledgement that was lost.
     return Changes(after, None, entries, queued=bool(entries) or not acknowledged)
 

@@ -105,17 +105,23 @@ def newest_receipt(name: str) -> str:
     return f"coalesce((SELECT token FROM gapless.queue_receipts WHERE name = {name} ORDER BY token DESC LIMIT 1), 0)"
 
 
+def has_plain_values(tap: Tap) -> bool:
+    """Whether the values that a tap queues can be sorted, and are equal only if they are written alike."""
+    types = [native(tap.relation).native[column] for column in tap.columns]
+    return all(type_.base in ("int2", "int4", "int8", "uuid") and not type_.is_array for type_ in types)
+
+
 def values_since(table: str, snapshot: str, n: int, tap: Tap) -> str:
     """A query for the distinct values that tap `n` has queued, under their columns' names and types."""
     types = native(tap.relation).native
     places = range(1, len(tap.columns) + 1)
     keys = ", ".join(f"k{place}" for place in places)
     typed = ", ".join(f"k{place}::{types[c].declared} AS {quote(c)}" for place, c in enumerate(tap.columns, 1))
-    return (
-        f"SELECT {typed} FROM (SELECT DISTINCT {keys} FROM {entries_since(table, snapshot)},"
-        f" unnest({', '.join(f'keys[{place}]::text[]' for place in places)}) AS given ({keys})"
-        f" WHERE tap = {n} AND k1 IS NOT NULL) AS queued"
-    )
+    arrays = ", ".join(f"keys[{place}]::text[]" for place in places)
+    given = f"{entries_since(table, snapshot)}, unnest({arrays}) AS given ({keys}) WHERE tap = {n} AND k1 IS NOT NULL"
+    if has_plain_values(tap):  # in order, neighbouring rows are read together, both here and in the store
+        return f"SELECT DISTINCT {typed} FROM {given} ORDER BY {', '.join(map(str, places))}"
+    return f"SELECT {typed} FROM (SELECT DISTINCT {keys} FROM {given}) AS queued"
 
 
 def acknowledgement(table: str, store_id: str, bookmark: Bookmark) -> str:

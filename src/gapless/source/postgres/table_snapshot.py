@@ -39,6 +39,7 @@ class PostgresTableSnapshot:
         self._release = release
         self._watchdog: LockWatchdog | None = None
         self._cursors = count()
+        self._found_by_key = 0  # how many rows the queued keys have led to
         self._bookmark = changes.bookmark
         self.layout = plan.layout
         self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
@@ -94,16 +95,24 @@ class PostgresTableSnapshot:
         for n, entries in self._changes.entries.items():
             for condition in self._plan.changed(n, entries):
                 for batch in self._read(f"{self._rows()} WHERE {condition}"):
+                    self._found_by_key += len(batch.bodies) if n == 0 else 0
                     yield batch._replace(may_repeat=n > 0)
 
     def queued_keys(self) -> Iterator[list[bytes]]:
         plan, queries = self._plan, []
         for n, entries in self._changes.entries.items():
             if n == 0:
-                queries.append(rendering.select(plan, plan.layout.key, "NULL", f"{entries} AS t0"))
+                keys = self._unless_all_found(entries)
+                queries.append(rendering.select(plan, plan.layout.key, "NULL", f"{keys} AS t0"))
             stored_keys = rendering.select(plan, plan.layout.key, "NULL", plan.stored)
             queries += [f"{stored_keys} WHERE {condition}" for condition in plan.hidden(n, entries)]
         return (batch.bodies for query in queries for batch in self._read(query))
+
+    def _unless_all_found(self, keys: str) -> str:
+        """If every queued key has led to a row, none was deleted. Counting them is much cheaper than reading them."""
+        if not queue.has_plain_values(self._plan.taps[0]):
+            return keys
+        return f"(WITH keys AS {keys} SELECT * FROM keys WHERE (SELECT count(*) FROM keys) > {self._found_by_key})"
 
     def surviving_keys(self, expected: int) -> None:
         """No row goes without either a trigger or a change of fingerprint."""

@@ -118,12 +118,13 @@ class SqliteTableSnapshot:
         return None
 
     def _entries(self, tap: int) -> str:
-        """The old and the new values of a tap's entries. Not UNION, to which 1 and 1.0 are one."""
+        """The old values of a tap's entries, and the new ones that differ. Not UNION, to which 1 and 1.0 are one."""
         places = range(len(self._plan.taps[tap].columns))
+        differ = " OR ".join(f"new{n} IS NOT old{n} OR typeof(new{n}) <> typeof(old{n})" for n in places)
         sides = (
             f"SELECT {', '.join(f'+{side}{n} AS k{n}' for n in places)} FROM {self._queue}"
-            f" WHERE seq > {self._before.seq} AND tap = {tap} AND {side}0 IS NOT NULL"
-            for side in ("old", "new")
+            f" WHERE seq > {self._before.seq} AND tap = {tap} AND {side}0 IS NOT NULL AND ({condition})"
+            for side, condition in (("old", "true"), ("new", differ))
         )
         return f"({' UNION ALL '.join(sides)})"
 

@@ -1,6 +1,6 @@
 """The chunks of one table. As in `ranges.py`, each query is written to have one possible plan."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from gapless.errors import GaplessError
 from gapless.store.postgres.database import Transaction
@@ -18,8 +18,8 @@ class PostgresChunkTable:
         self._execute, self._query = transaction.execute, transaction.query
         self._number = number
 
-    def get(self, numbers: Sequence[int]) -> Iterable[tuple[int, bytes]]:
-        return self._query(f"SELECT chunk, data FROM {_WANTED}", self._number, array_text(numbers))
+    def get(self, numbers: Sequence[int]) -> dict[int, bytes]:
+        return dict(self._query(f"SELECT chunk, data FROM {_WANTED}", self._number, array_text(numbers)))
 
     def last_number(self) -> int:
         last = self._query(f"SELECT chunk FROM {_CHUNKS} WHERE number = $1 ORDER BY chunk DESC LIMIT 1", self._number)

@@ -21,9 +21,9 @@ LIVE = "replaced IS NULL AND NOT deleted"
 TOMBSTONES = Index(None, "+stamp", "deleted")
 
 _PAGE = """
-    SELECT places::text, endings::text, loose, last, count = {limit} AND (SELECT true {rest} LIMIT 1)
+    SELECT places, endings, loose, last, count = {limit} AND (SELECT true {rest} LIMIT 1)
     FROM (
-        SELECT json_agg(coalesce(place, 0)) AS places, json_agg({ending}) AS endings,
+        SELECT array_agg(coalesce(place, 0)) AS places, array_agg({ending}) AS endings,
             array_agg(unclosed || '}}'::bytea) FILTER (WHERE place IS NULL) AS loose,
             count(*), (array_agg({order}))[count(*)] AS last
         FROM (SELECT key, stamp, deleted, place, unclosed {first} LIMIT {limit}) AS items
@@ -31,7 +31,6 @@ _PAGE = """
     WHERE count > 0
 """
 
-_decode_numbers = msgspec.json.Decoder(list[int]).decode
 decode_state = msgspec.json.Decoder(State).decode
 
 
@@ -104,7 +103,7 @@ class PostgresView:
         found = self._query(
             f"SELECT {VERSION}, place FROM {self._versions} WHERE key = $1 AND replaced IS NULL AND {whose}", *values
         )
-        return Version(*self._chunks.filled(found)[0]) if found else None
+        return self._chunks.versions(found)[0] if found else None
 
     def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
         values = Values([after])
@@ -142,8 +141,7 @@ class PostgresView:
         if not (found := self._query(query, *values)):
             return b"", 0, False, None
         [(places, endings, loose, last, more)] = found
-        places = _decode_numbers(places)
-        return self._chunks.page(frame, places, loose or (), _decode_numbers(endings)), len(places), bool(more), last
+        return self._chunks.page(frame, places, loose or (), endings), len(places), bool(more), last
 
 
 def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Index], list[Term | str]]:

@@ -4,13 +4,12 @@ Nothing here takes a lock that a reader would wait for, which rules out TRUNCATE
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import starmap
 from typing import Any
 
 import msgspec
 
 from gapless.errors import GaplessError
-from gapless.store.chunks import BODY, LARGEST, Chunks
+from gapless.store.chunks import LARGEST, Chunks
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
@@ -31,8 +30,8 @@ LINEAGE = """
 LONGEST = {"key": 2048, "owner": 512}
 
 _CURRENT = "key = ANY ($1) AND replaced IS NULL"
-_COLUMNS = "stamp, key, owner, deleted, outdated, unclosed, facets, replaced, place, size"
-_TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "bytea[]", "int8", "int8", "int4"]
+_COLUMNS = "stamp, key, owner, deleted, outdated, unclosed, place, size, facets, replaced"
+_TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "int8", "int4", "bytea[]", "int8"]
 
 
 class PostgresWriter:
@@ -65,11 +64,17 @@ class PostgresWriter:
         if not keys:
             return []
         found = self._query(f"SELECT {VERSION}, place FROM {self._versions} WHERE {_CURRENT}", [*keys])
-        return list(starmap(Version, self._chunks.filled(found)))
+        return self._chunks.versions(found)
 
     def current_sizes(self, keys: Sequence[bytes]) -> dict[bytes, int]:
         query = f"SELECT key, sum({SIZE}) FROM {self._versions} WHERE {_CURRENT} GROUP BY key"
         return dict(self._query(query, [*keys])) if keys else {}
+
+    def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
+        # With OFFSET 0, only the keys can choose the index.
+        current = f"(SELECT stamp, deleted FROM {self._versions} WHERE {_CURRENT} OFFSET 0) AS current"
+        query = f"SELECT ARRAY(SELECT stamp FROM {current} WHERE stamp <= $2 AND NOT deleted)"
+        return list(self._query(query, [*keys], upto)[0][0]) if keys else []
 
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps(LIVE, after, upto, limit)
@@ -89,7 +94,7 @@ class PostgresWriter:
         return self._query(f"SELECT stamp, replaced {first}", after, upto, limit)
 
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
-        return list(starmap(Version, self._chunks.filled(self._select(f"{VERSION}, place", stamps))))
+        return self._chunks.versions(self._select(f"{VERSION}, place", stamps))
 
     def sizes(self, stamps: Sequence[int]) -> dict[int, int]:
         return dict(self._select(f"stamp, {SIZE}", stamps))
@@ -108,7 +113,8 @@ class PostgresWriter:
                     f"and a PostgreSQL store takes up to {longest:,}.",
                     hint=f"Shorten it, choose other {part} columns, or use the SQLite store, which has no such limit.",
                 )
-        self._insert([(*version[: BODY + 1], [*version[BODY + 1 :]] or None, None) for version in versions])
+        fields = len(Version._fields)
+        self._insert([(*version[:fields], [*version[fields:]] or None, None) for version in versions])
 
     def pack(self, after: int, upto: int) -> None:
         loose = self._query(
@@ -122,8 +128,10 @@ class PostgresWriter:
 
     def _insert(self, versions: Sequence[NewVersion]) -> None:
         """Each has a Version's fields, a list of its facets, and when it was replaced."""
-        columns = self._chunks.packed_columns(versions)
-        columns[BODY] = [body[:-1] for body in columns[BODY]]
+        stamps, keys, owners, deleted, outdated, bodies, facets, replaced = zip(*versions, strict=True)
+        loose, places, sizes = self._chunks.pack(bodies, owners)
+        unclosed = [body[:-1] for body in loose]
+        columns = stamps, keys, owners, deleted, outdated, unclosed, places, sizes, facets, replaced
         self._transaction.copy(f"{self._versions} ({_COLUMNS})", _TYPES, zip(*columns, strict=True))
 
     def replace(self, stamps: Sequence[int], at: int) -> None:

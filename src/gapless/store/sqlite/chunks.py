@@ -11,9 +11,9 @@ class SqliteChunkTable:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
 
-    def get(self, numbers: Sequence[int]) -> Iterable[tuple[int, bytes]]:
+    def get(self, numbers: Sequence[int]) -> dict[int, bytes]:
         query = "SELECT number, data FROM carray(?) CROSS JOIN chunks WHERE number = value"
-        return list(self._db.execute(query, (integers(numbers),)))
+        return dict(self._db.execute(query, (integers(numbers),)))
 
     def last_number(self) -> int:
         return self._db.execute("SELECT max(number) FROM chunks").get or 0

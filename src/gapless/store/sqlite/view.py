@@ -107,7 +107,7 @@ class SqliteView:
             f"SELECT {VERSION}, place FROM versions INDEXED BY by_key WHERE key = :key AND {_current_for(owner)}",
             {"key": key, "owner": owner},
         ).get
-        return Version(*self._chunks.filled([found])[0]) if found else None
+        return self._chunks.versions([found])[0] if found else None
 
     def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
         values = {"after": after, "owner": owner}

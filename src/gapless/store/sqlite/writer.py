@@ -1,7 +1,6 @@
 """Changes a table's file, inside the transaction that holds its lock."""
 
 from collections.abc import Mapping, Sequence
-from itertools import starmap
 from typing import Any
 
 import apsw
@@ -33,11 +32,15 @@ class SqliteWriter:
         if not keys or not self._db.execute(f"SELECT 1 FROM {_CURRENT} AND key >= ? LIMIT 1", (min(keys),)).get:
             return []
         query = f"SELECT {VERSION}, place FROM carray(?) CROSS JOIN {_CURRENT} AND key = value"
-        return list(starmap(Version, self._chunks.filled(self._db.execute(query, (apsw.carray(tuple(keys)),)))))
+        return self._chunks.versions(self._db.execute(query, (apsw.carray(tuple(keys)),)))
 
     def current_sizes(self, keys: Sequence[bytes]) -> dict[bytes, int]:
         query = f"SELECT key, sum({SIZE}) FROM carray(?) CROSS JOIN {_CURRENT} AND key = value GROUP BY key"
         return dict(self._db.execute(query, (apsw.carray(tuple(keys)),))) if keys else {}
+
+    def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
+        query = f"SELECT stamp FROM carray(?) CROSS JOIN {_CURRENT} AND key = value AND +stamp <= ? AND NOT deleted"
+        return [stamp for (stamp,) in self._db.execute(query, (apsw.carray(tuple(keys)), upto))] if keys else []
 
     def live_stamps(self, after: int, upto: int, limit: int) -> list[int]:
         return self._stamps("replaced IS NULL AND NOT deleted", after, upto, limit)
@@ -62,7 +65,7 @@ class SqliteWriter:
 
     def fetch(self, stamps: Sequence[int]) -> list[Version]:
         found = self._db.execute(f"SELECT {VERSION}, place FROM versions WHERE stamp IN {_STAMPS}", (_json(stamps),))
-        return list(starmap(Version, self._chunks.filled(found)))
+        return self._chunks.versions(found)
 
     def sizes(self, stamps: Sequence[int]) -> dict[int, int]:
         return self._by_stamp(SIZE, stamps)
@@ -88,9 +91,10 @@ class SqliteWriter:
 
     def _insert(self, others: str, versions: Sequence[NewVersion]) -> None:
         """`others` names the columns that follow a Version's."""
+        stamps, keys, owners, deleted, outdated, bodies, *rest = zip(*versions, strict=True)
+        columns = [stamps, keys, owners, deleted, outdated, *self._chunks.pack(bodies, owners), *rest]
         # OR FAIL needs no journal for each statement: a failure rolls the whole pass back anyway.
-        insert = f"INSERT OR FAIL INTO versions ({VERSION}{others}, place, size)"
-        insert_columns(self._db, insert, self._chunks.packed_columns(versions))
+        insert_columns(self._db, f"INSERT OR FAIL INTO versions ({VERSION}, place, size{others})", columns)
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         self._db.execute(
