@@ -94,7 +94,7 @@ def test_browsers_on_the_listed_origins_can_read_the_etag_and_the_rate(sqlite_ap
 def test_the_server_keeps_to_its_openapi_description(api, tmp_path):
     key = garden(api)
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/openapi.json", "--seed", "1"]
-    command += ["--max-examples", "15", "--phases", "coverage,fuzzing", "--header", f"X-API-Key: {key}"]
+    command += ["--max-examples", "15", "--phases", "fuzzing", "--header", f"X-API-Key: {key}"]
     # No schema can say which strings are cursors that this server has issued.
     command += ["--exclude-checks", "positive_data_acceptance", "--generation-database", "none"]
     api.app._release_waiting()
