@@ -1,7 +1,7 @@
 """Makes the stretches of a `Timeline` into what a caller with several owners is sent."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class _Part(NamedTuple):
     stretch: Stretch
     places: list[int]
     endings: list[int]
-    sizes: Iterator[int]  # only a page that may be too large looks at them
+    sizes: Iterable[int]  # only a page that may be too large looks at them
 
 
 class MergedFeed:
@@ -63,29 +63,27 @@ class MergedFeed:
 
     def _parts(self, batch: list[Stretch], *, tombstones: bool) -> Iterator[_Part]:
         listing = self._view.listing(_stamps_in(batch), self._selection, self._at)
+        if len(batch) == 1 and batch[0].kind != "left" and not listing.deleted:  # as in most of a long feed
+            stretch = batch[0]._replace(entries=listing.stamps)
+            yield _Part(stretch, listing.places, _endings(stretch, ()), listing.sizes)
+            return
         places = dict(zip(listing.stamps, listing.places, strict=True))
+        sizes = dict(zip(listing.stamps, listing.sizes, strict=True))
         deleted = set(listing.deleted)
         keys = self._keys_of(listing.deleted if tombstones else [])
         last_word = self._last_word([*keys.values(), *_keys_in(batch)])
         superseded = {stamp for stamp in deleted if not tombstones or last_word.get(keys[stamp], 0) > stamp}
-        may_overfill = self._state.may_overfill(self._limit)
-        sizes = dict(zip(listing.stamps, listing.sizes, strict=True)) if may_overfill else {}
 
         for stretch in batch:
             if stretch.kind == "left":
                 sent = [key for key in stretch.entries if last_word.get(key, 0) <= stretch.stamp]
-                endings = [ending(stretch.stamp, True)] * len(sent)
-                its_sizes = (len(key_only(self._state, key)) for key in sent)
-                yield _Part(stretch._replace(entries=sent), [0] * len(sent), endings, its_sizes)
-                continue
-            if stretch.kind == "joined":  # what was deleted before the joining is not mentioned
-                sent = [stamp for stamp in stretch.entries if stamp in places and stamp not in deleted]
-                endings = [ending(stretch.stamp, False)] * len(sent)
+                its_places, its_sizes = [0] * len(sent), (len(key_only(self._state, key)) for key in sent)
             else:
-                sent = [stamp for stamp in stretch.entries if stamp in places and stamp not in superseded]
-                endings = endings_of(sent, deleted)
-            its_places = [places[stamp] for stamp in sent]
-            yield _Part(stretch._replace(entries=sent), its_places, endings, map(sizes.__getitem__, sent))
+                unsent = deleted if stretch.kind == "joined" else superseded  # a joining mentions no deletion
+                sent = [stamp for stamp in stretch.entries if stamp in places and stamp not in unsent]
+                its_places, its_sizes = [places[stamp] for stamp in sent], (sizes[stamp] for stamp in sent)
+            kept = stretch._replace(entries=sent)
+            yield _Part(kept, its_places, _endings(kept, deleted), its_sizes)
 
     def _keys_of(self, stamps: list[int]) -> dict[int, bytes]:
         found = self._view.fetch(stamps, Selection(), self._at, bodies=False) if stamps else []
@@ -139,6 +137,12 @@ def key_only(state: State, key: bytes) -> bytes:
     assert state.layout
     fields = (column.field for column in state.layout.key)
     return msgspec.json.encode(dict(zip(fields, map(Raw, key_parts(key)), strict=True)))
+
+
+def _endings(stretch: Stretch, deleted: Container[int]) -> list[int]:
+    if stretch.kind == "changed":
+        return endings_of(stretch.entries, deleted)
+    return [ending(stretch.stamp, stretch.kind == "left")] * len(stretch.entries)
 
 
 def _stamps_in(batch: list[Stretch]) -> list[int]:

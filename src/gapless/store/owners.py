@@ -82,7 +82,7 @@ class OwnersView(Protocol):
         """Those of these versions that had not been replaced at the horizon `at`, in the order given."""
 
     def listing(self, stamps: Sequence[int], filters: Selection, at: int) -> Listing:
-        """Those of these versions that match the filters, and had not been replaced at the horizon `at`."""
+        """Those of these versions that match the filters and had not been replaced at `at`, in the order given."""
 
     def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
         """A page's rows, as `Chunks.page` makes them."""

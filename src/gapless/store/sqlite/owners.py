@@ -48,11 +48,11 @@ class SqliteOwners:
         return {owner: Tally(rows, changed) for owner, rows, changed in found}
 
     def recent(self, after: int, most: int) -> set[bytes] | None:
-        found: list[Any] = self._db.execute(
-            "SELECT owner, count(*) FROM (SELECT owner FROM versions NOT INDEXED WHERE stamp > ? LIMIT ?) GROUP BY 1",
-            (after, most),
-        ).fetchall()
-        return {owner for owner, _ in found} if sum(count for _, count in found) < most else None
+        later = "FROM versions NOT INDEXED WHERE stamp > ?"
+        if self._db.execute(f"SELECT 1 {later} LIMIT 1 OFFSET +?", (after, most - 1)).get:
+            return None
+        found: list[Any] = self._db.execute(f"SELECT DISTINCT owner {later}", (after,)).fetchall()
+        return {owner for (owner,) in found}
 
     def stamps(self, ranges: Sequence[StampRange], *, only_deleted: bool = False) -> list[list[int]]:
         # A bare parameter after LIMIT would have SQLite plan the statement again for each range.
