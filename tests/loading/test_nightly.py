@@ -1,11 +1,13 @@
 """A night's exports: settings, several files for a table, partitions, and all tables in one transaction."""
 
+import gc
 import json
 import os
 import re
 import sqlite3
 import threading
 import time
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -206,6 +208,24 @@ def test_a_writer_that_takes_the_tables_in_another_order_meets_no_deadlock(postg
     loading.join()
 
     assert results == [{"orders": (0, 1, 0), "lines": (0, 1, 0)}]
+
+
+def test_memory_does_not_grow_with_the_number_of_tables(sqlite_load):
+    export(sqlite_load.folder, rows="id,price\n" + "".join(f"{n},{n}.5\n" for n in range(3000)))
+
+    def peak(tables):
+        sqlite_load.configure("".join(f'[tables.t{n}.load]\nfile = "in/rows.csv"\n' for n in range(tables)))
+        gc.disable()  # the command collects garbage rarely
+        tracemalloc.start()
+        try:
+            gapless.load_all(config=sqlite_load.config)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+    peak(1)  # which imports what a load needs
+    assert peak(6) < 1.5 * peak(1)
 
 
 def test_a_databases_own_time_limits_do_not_end_a_load(postgres_load):

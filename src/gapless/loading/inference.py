@@ -13,7 +13,7 @@ from gapless.loading.amounts import split_amount
 from gapless.loading.evidence import SAMPLE, Evidence
 from gapless.loading.kinds import INT64, MOMENTS, NUMBERS, Kind
 from gapless.loading.options import Options
-from gapless.loading.parsing import MISSING, PLAIN_INTEGER, AmountError, CodeError, Spelling
+from gapless.loading.parsing import MISSING, PLAIN_INTEGER, SHORT_DECIMAL, AmountError, CodeError, Spelling
 from gapless.loading.spool import Field, Sheet, shown
 from gapless.loading.values import fits_float
 
@@ -93,6 +93,9 @@ class Judge:
         spelling = self._spelling(Kind.DECIMAL, self._evidence, lambda: False)
         kind = None
         for text in filterfalse(PLAIN_INTEGER.fullmatch, self._evidence.values(spelling.decimal)):
+            if spelling.decimal == "." and SHORT_DECIMAL.fullmatch(text):  # a short cut for most cells
+                kind = Kind.DECIMAL
+                continue
             try:
                 number = spelling.number(text)
             except CodeError:

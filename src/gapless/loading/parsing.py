@@ -29,6 +29,7 @@ SIGN_OF_DECIMAL_COMMAS = re.compile(
 # The plain forms are most of any export, and take a short cut.
 PLAIN_INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
 _PLAIN_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,17}|0)\.[0-9]{1,30}")
+SHORT_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,8}|0)\.[0-9]{1,6}")  # a float keeps any 15 digits
 _PLAIN_TIMESTAMP = re.compile(ISO_DATE.pattern + r"[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?Z?")
 CODE = re.compile(r"-?0[0-9].*|\+[0-9 ]+|[0-9]+[eE][0-9]+")  # 00601, +4930123456, 12E3
 _NOT_FINITE = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE)

@@ -14,12 +14,11 @@ import msgspec
 
 from gapless.loading.amounts import split_amount
 from gapless.loading.kinds import INT64, Column, Kind
-from gapless.loading.parsing import CODE, PLAIN_INTEGER, AmountError, CodeError, Spelling
+from gapless.loading.parsing import CODE, PLAIN_INTEGER, SHORT_DECIMAL, AmountError, CodeError, Spelling
 from gapless.loading.spool import Cell, text_of
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _NUMERAL = re.compile(r"[+-]?[0-9]++(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?")
-_SHORT_DECIMAL = re.compile(r"-?(?:[1-9][0-9]{0,8}|0)\.[0-9]{1,6}")  # a float keeps any 15 digits
 _EXPECTED = {
     Kind.TEXT: "text that this column can keep",
     Kind.BOOLEAN: "true or false",
@@ -57,14 +56,15 @@ class Converter(dict[Cell, object]):
         self._rounds = rounds
         self._currency: str | None = None
         self._booleans = _BOOLEANS | dict.fromkeys(spelling.true, True) | dict.fromkeys(spelling.false, False)
-        self._convert: Callable[[str], object] = getattr(self, f"_{kind}")
+        # A bound method would make a cycle, and keep what is remembered in memory while other tables are loaded.
+        self._convert: Callable[[Converter, str], object] = getattr(Converter, f"_{kind}")
 
     def __missing__(self, cell: Cell) -> object:
         value = None
         text = text_of(cell, self._spelling.decimal) if isinstance(cell, bytes) else cell
         if text is not None and not self._spelling.is_missing(text):
             try:
-                value = self._convert(text)
+                value = self._convert(self, text)
             except (CodeError, AmountError) as error:
                 reason = "would lose a zero, a sign or a letter as a number"
                 if isinstance(error, AmountError):
@@ -112,7 +112,7 @@ class Converter(dict[Cell, object]):
         return digits
 
     def _float(self, text: str) -> float:
-        if self._spelling.decimal == "." and not self._column.is_single and _SHORT_DECIMAL.fullmatch(text):
+        if self._spelling.decimal == "." and not self._column.is_single and SHORT_DECIMAL.fullmatch(text):
             return float(text)  # a short cut for most cells
         number = float(self._number(text))
         if self._rounds:

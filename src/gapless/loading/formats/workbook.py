@@ -114,21 +114,21 @@ class _Cells:
     def _cell(self, value: object, row: int, column: int) -> Cell:
         if isinstance(value, str):
             return value.strip() or None
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, int | float):
+        if isinstance(value, float) or type(value) is int:  # a bool is an int too
             if abs(value) >= 1e15:
                 self._doubts["long"][column] = row
             text = repr(value).removesuffix(".0")
             return text.encode() if "." in text else text
+        if isinstance(value, date):
+            if (value.year, value.month) < (1900, 3):
+                self._doubts["early date"][column] = row
+            return str(value)
         if isinstance(value, timedelta):
             return _duration(value)
         if value == time() and Address(row, column) in self._xml.negative_numbers:  # calamine gives midnight for these
             self._doubts["negative date"][column] = row
             return None
-        if isinstance(value, date) and (value.year, value.month) < (1900, 3):
-            self._doubts["early date"][column] = row
-        return str(value)
+        return str(value).lower()  # a boolean, or a time of day
 
 
 def _duration(length: timedelta) -> str:
