@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -152,15 +153,20 @@ def test_slow_views_hold_up_neither_a_write_nor_the_rescan_of_a_large_table(shop
     shop.source.execute("UPDATE naps SET seconds = 0", f"SELECT pg_cancel_backend(pid) {sleepers}")
 
 
-@on_postgres
-def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop):
-    slow = ["heavy_1", "heavy_2"]
+def serve_with_slow_tables(shop, names):
+    """A pass takes as many `seconds` as the one row of its table says."""
     shop.source.execute(
         "CREATE FUNCTION nap(seconds float) RETURNS boolean IMMUTABLE LANGUAGE plpgsql"
         " AS 'BEGIN PERFORM pg_sleep(seconds); RETURN false; END'",
-        *(f"CREATE TABLE {name} AS SELECT 1 AS id, 0::float AS seconds, 0 AS writes" for name in slow),
+        *(f"CREATE TABLE {name} AS SELECT 1 AS id, 0::float AS seconds, 0 AS writes" for name in names),
     )
-    shop.serve(SHOP + "".join(f'[tables.{name}]\npk = ["id"]\ndeleted_when = "nap(seconds)"\n' for name in slow))
+    settings = '[tables.{0}]\npk = ["id"]\ndeleted_when = "nap(seconds)"\n[tables.{0}.watermark]\n'
+    shop.serve(SHOP + "".join(map(settings.format, names)))
+
+
+@on_postgres
+def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop):
+    serve_with_slow_tables(shop, slow := ["heavy_1", "heavy_2"])
     shop.sequencer.scheduler.listen(1)  # as a long poll does
 
     def changes(table):
@@ -175,6 +181,39 @@ def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop):
     eventually(lambda: write_until_published("lines", 2))
     so_far = changes("heavy_2")
     eventually(lambda: write_until_published("heavy_2", so_far + 1))
+
+
+@on_postgres
+def test_workers_share_their_passes_over_a_slow_table_and_take_a_break_for_the_others(shop):
+    def write():
+        with closing(shop.source.connect()) as db:
+            while not done.wait(0.01):
+                db.execute("UPDATE heavy SET seconds = 0.15, writes = writes + 1")
+
+    def note_cuts():
+        cuts.update((cut.number, cut) for cut in shop.sequencer.site.store.cuts.after(0))
+
+    serve_with_slow_tables(shop, ["heavy"])
+    done, cuts, fresh = threading.Event(), {}, 0
+    with closing(Sequencer(Site(shop.config, clock=shop.now))) as other, ThreadPoolExecutor(1) as thread:
+        other.start()
+        other.scheduler.listen(1)
+        thread.submit(write)
+        try:
+            while fresh < 8:
+                [(committed,)] = shop.source.query("SELECT writes FROM heavy")
+                answer = shop.get("/heavy/1", shop.raw)
+                assert STALE in answer.headers or answer.json()["writes"] >= committed
+                fresh += STALE not in answer.headers
+                note_cuts()
+
+            def had_a_break():
+                note_cuts()
+                assert any(cut.last_slow.took and cut.horizons.keys() == {"orders", "lines"} for cut in cuts.values())
+
+            eventually(had_a_break)
+        finally:
+            done.set()
 
 
 def test_a_poll_that_another_worker_made_does_not_count_against_the_next_requests_patience(sqlite_api):

@@ -8,7 +8,7 @@ from gapless.config import read_config
 from gapless.config.spec import Column, Layout, Spec
 from gapless.sequencer import schedule
 from gapless.sequencer.schedule import SMALL, Due, Place, Recent
-from gapless.store.model import State
+from gapless.store.model import SlowSpell, State
 
 NOW = 1000 * DAY
 POLL = 60
@@ -71,6 +71,16 @@ def test_a_poll_never_takes_the_place_of_a_rescan_and_a_slow_one_not_that_of_a_q
     assert due(specs["view"], now=later) == Due(Place.POLLS, schedule.POLL)
     assert due(specs["view"], now=later, recent=Recent(was_quick=True)) == Due(Place.QUICK, schedule.POLL)
     assert due(specs["view"], layout=None) == Due(Place.POLLS, schedule.FIRST_READ)
+
+
+def test_slow_passes_are_followed_by_a_break_which_a_waiting_request_or_a_jump_of_the_clock_shortens():
+    last = SlowSpell(ended=10_000, took=800)
+
+    def allowed(now):
+        return [schedule.may_make_slow_passes(last, now, is_wanted=is_wanted) for is_wanted in (True, False)]
+
+    assert [allowed(now) for now in (10_100, 10_200, 10_400)] == [[False, False], [True, False], [True, True]]
+    assert allowed(0) == [True, True]
 
 
 def test_a_pause_after_a_failure_grows_with_its_cost_up_to_a_limit():

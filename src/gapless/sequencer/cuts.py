@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from gapless.clock import SECOND
 from gapless.store.interface import CutWriter
-from gapless.store.model import Cut
+from gapless.store.model import Cut, SlowSpell
 
 _MOST_KEPT = 8
 _RENEWAL = 30 * SECOND  # after which a cut is recorded again though nothing changed, to show that a server is running
@@ -35,18 +35,25 @@ class CutHistory:
             self.cuts, self.own = [], None
         self.add(cuts)
 
-    def record(self, writer: CutWriter, time: int, horizons: dict[str, int], rescans: dict[str, str]) -> Cut:
+    def record(
+        self, writer: CutWriter, time: int, horizons: dict[str, int], rescans: dict[str, str], last_slow: SlowSpell
+    ) -> Cut:
         """Write a round's cut, unless the newest says the same. Once that has committed, `adopt` it."""
         newest = self.newest
-        if (newest.horizons, newest.rescans) == (horizons, rescans) and abs(time - newest.time) < _RENEWAL:
+        is_same = (newest.horizons, newest.rescans, newest.last_slow) == (horizons, rescans, last_slow)
+        if is_same and abs(time - newest.time) < _RENEWAL:
             return newest
-        cut = Cut(number=newest.number + 1, time=time, horizons=horizons, rescans=rescans)
+        cut = Cut(number=newest.number + 1, time=time, horizons=horizons, rescans=rescans, last_slow=last_slow)
         writer.add(cut, keep=[kept.number for kept in self._worth_keeping([*self.cuts, cut])])
         return cut
 
     def adopt(self, cut: Cut) -> None:
         self.add([cut])
         self.own = cut
+
+    def since_own(self) -> list[Cut]:
+        """Those of other workers, whose rounds began after our last one."""
+        return [cut for cut in self.cuts if self.own and cut.number > self.own.number]
 
     def _worth_keeping(self, cuts: list[Cut]) -> list[Cut]:
         kept = [cuts[-1]]

@@ -3,11 +3,13 @@
 Each table that it passes, or finds idle, shows that one instant at its horizon. The others are left out of its cut.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Set
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
 
+from gapless.clock import micros
 from gapless.errors import GaplessError
 from gapless.sequencer import schedule
 from gapless.sequencer.alone import PassesAlone
@@ -17,6 +19,7 @@ from gapless.sequencer.tables import Attempt, Moment, Table, Tables
 from gapless.site import Site
 from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutdatedError
 from gapless.store.interface import PassRunningError
+from gapless.store.model import SlowSpell
 
 LONGEST_PASS = 1.0  # seconds, after which a pass goes on alone, and the round ends without its table
 _SLOW_PASS = 0.1  # seconds
@@ -26,13 +29,15 @@ _SLOW_BUDGET = 0.5  # seconds that a round may spend on rescans and slow passes.
 class Round:
     """Make it while holding the lock on rounds, and after reading the tables' states."""
 
-    def __init__(self, site: Site, tables: Tables, alone: PassesAlone, began: Moment) -> None:
+    def __init__(self, site: Site, tables: Tables, alone: PassesAlone, began: Moment, last_slow: SlowSpell) -> None:
         self._site = site
         self._tables = tables
         self._alone = alone
         self._began = began
         self._budget = _SLOW_BUDGET
         self._has_snapshot = True
+        self._slow_seconds = 0.0
+        self._earlier_slow = last_slow
         self.unfinished = False  # whether another round should follow at once
         # A table that needs more than a routine rescan is out, unless this round passes it.
         self.left_out = {
@@ -69,7 +74,16 @@ class Round:
         free.sort(key=lambda table: table.last_turn)
         quick = [table for table in free if not table.was_slow]
         quick.sort(key=lambda table: (urgency(table.name), table.name not in work))
-        return [quick, [table for table in free if table.was_slow]]
+        slow = [table for table in free if table.was_slow]
+        is_wanted = any(urgency(table.name) < math.inf for table in slow)
+        if schedule.may_make_slow_passes(self._earlier_slow, self._site.store.now(), is_wanted=is_wanted):
+            return [quick, slow]
+        return [quick]
+
+    def last_slow(self) -> SlowSpell:
+        if not self._slow_seconds:
+            return self._earlier_slow
+        return SlowSpell(ended=self._site.store.now(), took=micros(self._slow_seconds))
 
     def horizons(self) -> dict[str, int]:
         horizons = dict(self._tables.horizons)
@@ -91,7 +105,10 @@ class Round:
         attempt = Attempt(self._alone.pools[Place.ROUND], run, due, self._began)
         has_ended = wait([attempt.outcome], LONGEST_PASS).done
         spent, routine = time.monotonic() - began.ticks, False
-        table.last_turn, table.was_slow = began.ticks, spent >= _SLOW_PASS
+        table.last_turn = began.ticks
+        if spent >= _SLOW_PASS:
+            table.was_slow = True
+            self._slow_seconds += spent
         if not has_ended:
             self._leave_alone(table, attempt, stack)
             return
@@ -105,6 +122,7 @@ class Round:
         except Exception as error:
             self._tables.did_not_pass(table, error, began)
         else:
+            table.was_slow = spent >= _SLOW_PASS
             routine = not (passed.rescanned or table.was_slow)
             table.rescan_asked &= not passed.rescanned
             self._tables.succeeded(table, passed, began)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gapless.clock import DAY, SECOND, micros
 from gapless.config.spec import Spec
-from gapless.store.model import State
+from gapless.store.model import SlowSpell, State
 
 SMALL = 10_000  # rows in a table whose rescan is quick enough for a round
 
@@ -89,6 +89,15 @@ def due(state: State, spec: Spec, lineage: str, poll: float | None, recent: Rece
         return Due(Place.RESCANS, reason)
     # These two change more than the table's rows, which a round leaves alone.
     return Due(Place.QUICK if reason in (NEW_SETTINGS, STORE_WENT_BACK) else Place.ROUND, reason)
+
+
+def may_make_slow_passes(last: SlowSpell, now: int, *, is_wanted: bool) -> bool:
+    """After slow passes there is a break, in which every worker can run a quick round for the other tables.
+
+    Without it, a request would wait for a slow pass by each worker in turn. One that waits for a slow table ends the
+    break early, so that its worker goes next.
+    """
+    return abs(now - last.ended) >= last.took // (4 if is_wanted else 2)
 
 
 def pause_after_failure(seconds_spent: float, *, cheap: bool) -> float:

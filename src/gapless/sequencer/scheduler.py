@@ -63,6 +63,7 @@ class Scheduler:
         self._failing_since = 0.0
         self._burst_ends = 0.0
         self._settled: _Settled | None = None
+        self._last_round = Moment()  # when it began
         self._last_sync = 0
         self._thread = threading.Thread(target=self._loop, name="gapless scheduler", daemon=True)
 
@@ -260,15 +261,19 @@ class Scheduler:
             tables.lineage, before = cuts.lineage, history.newest
             if before is not history.own:
                 tables.note_passes_of_others(before.horizons)
+                since_ours = history.since_own()
+                caught_up = [name for name in self.freshness.behind if any(name in c.horizons for c in since_ours)]
+                tables.note_rounds_of_others(caught_up, self._last_round)
             tables.read_outdated(began)
             tables.plan(began.time)
             due = self._dispatch(began)
 
-            round_ = Round(self._site, tables, self._alone, began)
+            round_ = Round(self._site, tables, self._alone, began, before.last_slow)
             round_.run(due, advance, self._requests.urgency)
             has_news = self.ledgers.settle(round_.left_out, (r.tables for r in self._requests.waiting), began)
             tables.plan(began.time)
-            cut = history.record(cuts, began.time, round_.horizons(), round_.rescans())
+            cut = history.record(cuts, began.time, round_.horizons(), round_.rescans(), round_.last_slow())
+        self._last_round = began
         history.adopt(cut)
         tables.note_round(round_.left_out, self.freshness.behind, began)
         # Only now, so that a long poll which wakes finds the change in the cut.

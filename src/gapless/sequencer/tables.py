@@ -51,8 +51,8 @@ class Table:
     attempt: Attempt | None = None  # a pass outside the rounds, waiting or running
     rescan_asked: bool = False
     last_turn: float = 0.0  # when a round last began a pass over it
-    was_slow: bool = False  # whether that pass was
-    completed: Moment = field(default_factory=Moment)  # when the last good pass outside the rounds began
+    was_slow: bool = False  # whether its passes in rounds are, as far as the last one shows
+    completed: Moment = field(default_factory=Moment)  # up to when a pass outside our own rounds has brought it
     busy_since: float | None = None  # since when it has needed a pass, and has neither had one nor failed
     retry_at: float = 0.0
     failure: str | None = None
@@ -98,6 +98,15 @@ class Tables:
 
     def note_passes_of_others(self, horizons: Mapping[str, int]) -> None:
         self.outdated.update(name for name, horizon in horizons.items() if horizon > self.horizons.get(name, 0))
+
+    def note_rounds_of_others(self, names: Iterable[str], after: Moment) -> None:
+        """These tables were left out of our last round, and were in another worker's that began `after` it.
+
+        That spares each worker a pass of its own over a slow table. Members need more of a round: see `ledgers`.
+        """
+        for table in (self.all[name] for name in names if name not in self.due):
+            if not (is_hidden(table.name) or table.passes.spec.ledger):
+                table.completed, table.busy_since = max(table.completed, after), None
 
     def read_outdated(self, began: Moment) -> None:
         names, self.outdated = self.outdated, set()

@@ -80,6 +80,13 @@ class State(Struct, kw_only=True):
         return limit * self.widest > page_bytes.get()
 
 
+class SlowSpell(NamedTuple):
+    """The slow passes of one round."""
+
+    ended: int = 0
+    took: int = 0
+
+
 class Cut(Struct, kw_only=True, omit_defaults=True):
     """What a round leaves: read at these horizons, its tables show one instant of the source."""
 
@@ -87,6 +94,7 @@ class Cut(Struct, kw_only=True, omit_defaults=True):
     time: int  # every write that was committed before this is in it
     horizons: dict[str, int]
     rescans: dict[str, str] = {}  # the tables that left the rounds for a rescan, and why
+    last_slow: SlowSpell = SlowSpell()  # of this round or an earlier one
 
 
 class Version(NamedTuple):
