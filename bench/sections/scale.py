@@ -49,11 +49,7 @@ def _reading_in(lab, report):
         with lab.sqlite() as source, lab.site(source) as server:
             reading.append(seconds(server.start))
             mirroring.append(copy(server, server.folder / "copy.db").seconds)
-            server.kill()
-            stored = _settled_size(server.folder / server.store)
     report.compare("Reading in", "our first mirror into SQLite", reading, mirroring, 1)
-    report.figure("The SQLite store's size", [stored / 1e6], "MB")
-    report.figure("The SQLite store's size, against the source's", [stored / lab.flights.stat().st_size], "times")
 
 
 def _ordered_list(lab, report):
@@ -78,14 +74,6 @@ def _ordered_list(lab, report):
 
                 times = take_turns({table: (_REQUESTS, partial(page, table)) for table in ("tenth", "whole")})
     report.grow("An owner's filtered page in `list_order`", times["tenth"], times["whole"], 1.5)
-
-
-def _settled_size(folder):
-    """Without the write-ahead logs, which are emptied into the files."""
-    for path in folder.glob("*.db"):
-        with flights.connect(path) as db:
-            db.pragma("wal_checkpoint", "TRUNCATE")
-    return sum(path.stat().st_size for path in folder.glob("*.db"))
 
 
 def _whole_table(lab, stack, times, samples):

@@ -1,6 +1,7 @@
 """What only the PostgreSQL store has to get right: plans, connections, clocks and failover."""
 
 import random
+import secrets
 import threading
 from contextlib import ExitStack, suppress
 
@@ -8,6 +9,7 @@ import pytest
 
 from gapless.clock import HOUR, SECOND
 from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.store.chunks import SLOTS
 from gapless.store.model import Selection
 from gapless.store.postgres.clock import DatabaseClock, ticks
 from support.database import Database
@@ -100,6 +102,27 @@ def test_small_requests_read_little_of_a_large_table(store, location, statistics
             lambda: writer.replace([5, late], END),
             lambda: writer.prune(END, END, 1000),
         )
+
+
+def test_pruning_scattered_rows_reuses_the_room_of_the_chunks_that_it_rewrites(store, location):
+    database, chunks = Database(location), 300
+    database.execute("ALTER TABLE gapless_store.chunks SET (autovacuum_enabled = off)")
+    bodies = (b'{"n":"%s"}' % secrets.token_hex(20).encode() for _ in range(chunks * SLOTS))
+    fill(store, [version(stamp, body=body) for stamp, body in enumerate(bodies, 1)])
+
+    def size():
+        return database.query("SELECT pg_relation_size('gapless_store.chunks')")[0][0]
+
+    def is_vacuumed():
+        assert "gapless vacuum" not in [thread.name for thread in threading.enumerate()]
+
+    before = size()
+    for first in range(1, 9):
+        with store.write("birds", 0) as writer:
+            writer.forget([*range(first, chunks * SLOTS, SLOTS)])
+        eventually(is_vacuumed)
+
+    assert size() < 3 * before
 
 
 def test_idle_pass_takes_no_transaction_id(store):

@@ -162,6 +162,10 @@ class ConnectionPool:
         with self.transaction() as transaction:
             return transaction.begin(preamble, statements, values)[-1]
 
+    def run_outside_transaction(self, statement: str) -> None:
+        with self._pool.connection() as db, _translating(db):
+            db.execute(statement)
+
     def check_writable(self) -> None:
         if self.run("SHOW transaction_read_only") == [("on",)]:
             self.close()  # a session keeps the setting that it began with

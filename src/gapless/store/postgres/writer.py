@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gapless.errors import GaplessError
-from gapless.store.chunks import LARGEST, Chunks
+from gapless.store.chunks import LARGEST, SLOTS, Chunks
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
@@ -44,6 +44,7 @@ class PostgresWriter:
         self._owners = f"gapless_store.owners_{self._number}"
         self.state = decode_state(state)
         self.lineage = lineage
+        self.dead_chunks = 0  # how many it has left for VACUUM, in removing versions
         self.stays = PostgresStays(transaction, self._number)
         self._chunk_table = PostgresChunkTable(transaction, self._number)
         self._chunks = Chunks(self._chunk_table)
@@ -178,6 +179,7 @@ class PostgresWriter:
             f"DELETE FROM {self._versions} WHERE stamp = ANY ({stamps}) RETURNING replaced, place", *values
         )
         self._chunks.discard(place for _, place in gone)
+        self.dead_chunks += len({place // SLOTS for _, place in gone if place})
         return [replaced for replaced, _ in gone]
 
     def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
