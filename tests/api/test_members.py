@@ -401,6 +401,22 @@ def test_memberships_that_take_many_rounds_to_record_arrive_whole_and_hold_up_no
     assert listed(api, api.key(owners={"user_id": "29"}, **GRANTS)) == [10, 11]
 
 
+def test_a_members_answer_is_not_called_fresh_for_a_pass_that_the_ledger_has_yet_to_record(sqlite_api, monkeypatch):
+    api, key = sqlite_api, post_office(sqlite_api)
+    listed(api, key)
+    monkeypatch.setattr(memberships, "_BATCH", 1)
+    monkeypatch.setattr(memberships, "_LONGEST", 0)
+    api.source.execute("BEGIN", *(join(3, user=user) for user in range(10, 30)), join(2), "COMMIT")
+    eventually(lambda: _equal(api.get("/mail/20", key).status_code, 200))
+    # Putting the triggers back takes a pass outside the rounds.
+    triggers = api.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = 'shares'")
+    drops = (f"DROP TRIGGER {name}" for (name,) in triggers)
+    everyone_leaves = "UPDATE shares SET revoked = 1 WHERE box > 1"
+    api.source.execute("BEGIN", *drops, everyone_leaves, "INSERT INTO mail (id, box) VALUES (11, 1)", "COMMIT")
+    page = api.get("/mail", key, updated_after=0)
+    assert "Gapless-Stale-Since" in page.headers or 11 in [row["id"] for row in page.json()["data"]]
+
+
 def test_memberships_that_were_half_recorded_under_other_settings_give_nobody_access(sqlite_api, monkeypatch):
     api, key = sqlite_api, post_office(sqlite_api)
     api.source.execute("CREATE TABLE guests (box integer, user_id integer)")

@@ -4,11 +4,14 @@ import random
 import re
 from itertools import count
 
-import pytest
-
 from support.post_office import ALL_STYLES, GRANTS, SyncFollower, WatermarkFollower, join, leave, post_office
 
 BOXES = range(1, 13)
+
+
+def dice_for(api):
+    """Each engine gets another history."""
+    return random.Random(api.source.engine)
 
 
 def random_write(dice, boxes, ids, bodies):
@@ -25,9 +28,8 @@ def random_write(dice, boxes, ids, bodies):
     )
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_whenever_members_come_and_go_every_client_ends_exact_and_hears_nothing_else(api, seed):
-    member, dice, bodies = post_office(api), random.Random(seed), count()
+def test_whenever_members_come_and_go_every_client_ends_exact_and_hears_nothing_else(api):
+    member, dice, bodies = post_office(api), dice_for(api), count()
     first = ", ".join(f"({n}, {n % 12 + 1}, 'in', 'first{n}')" for n in range(31, 66))  # enough to be compressed
     api.source.execute(f"INSERT INTO mail VALUES {first}")
     api.source.execute(*map(join, range(4, 13)))
@@ -56,9 +58,8 @@ def test_whenever_members_come_and_go_every_client_ends_exact_and_hears_nothing_
         api.travel(seconds=dice.choice([0, 0, 1]))
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_whatever_happens_in_an_owner_while_the_caller_is_no_member_nothing_that_it_reads_changes(api, seed):
-    key, dice, bodies, since = post_office(api), random.Random(seed), count(), api.ago(days=1)
+def test_whatever_happens_in_an_owner_while_the_caller_is_no_member_nothing_that_it_reads_changes(api):
+    key, dice, bodies, since = post_office(api), dice_for(api), count(), api.ago(days=1)
     api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1), (12, 1), (23, 2), (24, 2)", join(2))
     earlier = [style(api, key, limit=100) for style in ALL_STYLES[:3]]
     for client in earlier:

@@ -1,6 +1,7 @@
 """From a commit in the source to a call at the receiver."""
 
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -75,7 +76,8 @@ def test_a_member_is_called_when_it_joins_or_leaves_and_for_changes_in_between(a
     api.source.execute("CREATE TABLE staff (org integer, user_id integer)")
     api.serve(SETTINGS + '[[members]]\ntable = "staff"\nowner_column = "org"\nmember_column = "user_id"')
     for name, user in (("ann", 5), ("bob", 6)):
-        api.keys.create(name, owners={"user_id": user}, scopes=["invoices:read"])
+        key = api.keys.create(name, owners={"user_id": user}, scopes=["invoices:read"])
+        eventually(partial(api.read, "/invoices", key))  # that the memberships have first been read is news for all
         api.keys.set_webhook(name, f"{receiver.url}/{name}")
     subscribe(api, receiver, "acme", 7, ["invoices:read"])
     changes = ("INSERT INTO staff VALUES (7, 5)", "INSERT INTO bills VALUES (1, 7)", "DELETE FROM staff")

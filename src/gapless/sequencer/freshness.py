@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gapless.clock import micros
+from gapless.config.members import is_hidden
 from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.requests import PATIENCE
 from gapless.sequencer.tables import Moment, Tables
@@ -44,15 +45,18 @@ class Freshness:
         """Those that may lack a write committed before `asked`, each with the time up to which it is complete.
 
         That is 0 for a table that was never read in. With no `asked`, it finds those that have been behind a while.
-        With `together`, only a round makes a table complete, and not a pass of its own.
+        With `together`, only a round makes a table complete, and not a pass of its own. So it is for a member, who
+        names hidden tables too: it reads no further than the ledger, which only a round moves.
         """
         known, tables, found = self._known, self._tables, {}
         asked = time.monotonic() - 2 * PATIENCE if asked is None else asked
         suspects = names if known.checked.ticks < asked else known.behind and known.behind.keys() & names
+        together = together or (bool(suspects) and any(map(is_hidden, names)))
         for name in suspects:
             table, last_round = tables.all[name], known.behind.get(name, known.checked)
             complete = last_round if together else max(last_round, table.completed)
-            if (complete.ticks < asked or table.failure) and name not in tables.polled:
+            in_rounds = name not in tables.polled or (name in known.behind and is_hidden(name))  # by its ledger
+            if (complete.ticks < asked or table.failure) and in_rounds:
                 cut = self._history.last_with([name])
                 found[name] = max(complete.time, cut.time if cut else 0, _last_read_whole(table.state))
         for name in tables.polled and tables.polled.intersection(names):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from gapless.config.members import is_hidden
 from gapless.sequencer.tables import Table, Tables
 
 PATIENCE = 2.0  # seconds that a request waits for a pass, before it is answered from the last good state
@@ -44,7 +45,8 @@ class Requests:
 
 
 def _worth_waiting(table: Table, request: Request, now: float) -> bool:
-    if max(table.completed.ticks, table.failed_at) >= request.asked and (request.advance or table.failure):
+    needs_round = not request.advance or any(map(is_hidden, request.tables))  # a sync's does, and a member's
+    if max(table.completed.ticks, table.failed_at) >= request.asked and (table.failure or not needs_round):
         return False  # it has had its pass
     if table.busy_since:
         return now - table.busy_since < PATIENCE
