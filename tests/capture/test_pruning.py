@@ -7,8 +7,10 @@ import pytest
 from gapless.clock import SECOND
 from gapless.sequencer import pruning
 from gapless.sequencer.open_runs import OpenRuns, Period
+from gapless.sequencer.packing import pack
+from gapless.store.chunks import SLOTS
 from support.rig import only
-from support.versions import by_stamp
+from support.versions import by_stamp, chunks
 
 
 @pytest.fixture
@@ -52,6 +54,21 @@ def test_no_horizon_is_called_whole_that_is_not_and_the_needed_ones_stay_whole(s
             spoiled += sum(at not in whole for at in shown if needed and at > needed[0])
             assert len(birds.state().gaps) <= most_gaps
     assert spoiled > 20
+
+
+def test_the_store_stays_small_while_random_rows_keep_changing(source, birds):
+    rows, dice, site = 5000, random.Random(1), birds.sequencer.site
+    source.execute("DELETE FROM birds", "INSERT INTO birds (id) VALUES " + ", ".join(f"({n})" for n in range(rows)))
+    birds.sync()
+
+    for turn in range(12):
+        ids = ", ".join(map(str, dice.sample(range(rows), rows // 4)))
+        source.execute(f"UPDATE birds SET name = 'turn {turn}' WHERE id IN ({ids})")
+        assert len(birds.sync().put) == rows // 4
+        prune_all(site, settled=2**62)
+        while pack(site, "birds"):
+            pass
+        assert len(chunks(site.config.store)) < 1.5 * rows / SLOTS
 
 
 def test_all_of_a_large_change_goes_once_it_is_replaced_although_an_older_run_is_open(source, birds, monkeypatch):

@@ -41,7 +41,7 @@ def test_any_history_of_writes_reads_back_byte_for_byte(store, seed):
             model |= {row[0]: list(row) for row in new}
             last = new[-1][0]
             if dice.random() < 0.3:
-                writer.pack(dice.randrange(last), last)
+                writer.pack(writer.stamps(dice.randrange(last), last, 5000))
             if dice.random() < 0.3:
                 writer.rewrite(changes := [(stamp, new_body()) for stamp in dice.sample([*model], 3)])
                 for stamp, body in changes:
@@ -69,7 +69,7 @@ def test_rows_that_came_one_by_one_are_packed_later_with_their_facets_and_histor
 
     with store.write("birds", 5) as writer:
         writer.replace([3], 50)
-        writer.pack(0, 40)
+        writer.pack([*range(1, 41)])
 
     assert len(chunk_texts(location)) == 1
     assert stored(store, owner=b"ann", equal={0: b"odd"}, at=49) == list(range(1, 41, 2))

@@ -4,7 +4,7 @@ One body alone is mostly field names, and hardly compresses. So a version either
 a *place* in a chunk. A large pass packs its rows at once. The rows of small passes stay loose until there are enough.
 
 A chunk is one zstd frame of lines (see `framing`). It needs no other to be read, and is written again as soon as one of
-its bodies goes. So what is pruned or erased leaves only an empty line, and nothing waits for a later compaction.
+its bodies goes. So what is pruned or erased leaves only an empty line, and no erasure waits for a later compaction.
 """
 
 import io
@@ -19,13 +19,14 @@ from typing import Any, NamedTuple, Protocol
 from zstandard import ZstdCompressor, ZstdDecompressor, ZstdError
 
 from gapless.store.framing import closed, framed, to_bodies, to_lines
-from gapless.store.model import Frame, Version
+from gapless.store.model import Frame, NewVersion, Version
 
 SLOTS = 64  # Part of the stored format: a place is its chunk's number times this, plus its line's.
 LARGEST = 2**14  # bytes. A larger body stays loose.
 
 _CHUNK_BYTES = 2**15  # to read one body is to decompress its whole chunk
 _FEWEST = 32  # bodies that are worth packing
+_THIN = 0.75  # a chunk is thin if it is less full than this
 _STEP = 256  # chunks in memory at once
 _EMPTY = b"\n"
 
@@ -110,6 +111,25 @@ class Chunks:
                 packed.bodies[n], packed.places[n], packed.sizes[n] = b"", place, sizes[n]
         self._save((number, to_lines(bodies[n] for n in members)) for number, members in chunks.items())
         return packed
+
+    def worth_moving(self, places: Mapping[int, int | None]) -> list[int]:
+        """Given versions' places by their stamps, the stamps of those that are loose or in a thin chunk."""
+        thin: set[int | None] = {None}
+        for its_places, lines in self._split(place for place in places.values() if place):
+            if SLOTS - lines.count(_EMPTY) < _THIN * SLOTS and sum(map(len, lines)) < _THIN * _CHUNK_BYTES:
+                thin.update(its_places)
+        stamps = [stamp for stamp, place in places.items() if place in thin]
+        return stamps if len(stamps) >= _FEWEST else []
+
+    def take_out(self, rows: Sequence[Sequence[Any]]) -> list[NewVersion]:
+        """Empty the places of removed versions, and return those in order, ready to be written again.
+
+        Each row has a Version's fields, a place, and any other columns. It comes back with its body, and no place.
+        """
+        place = len(Version._fields)
+        versions = self.filled(row[: place + 1] for row in rows)
+        self.discard(row[place] for row in rows)
+        return sorted((*version, *row[place + 1 :]) for version, row in zip(versions, rows, strict=True))
 
     def change(self, bodies: Mapping[int, bytes]) -> None:
         """Put other bodies in these places."""

@@ -94,8 +94,8 @@ class Writer(Protocol):
 
     def append(self, versions: Sequence[NewVersion]) -> None: ...
 
-    def pack(self, after: int, upto: int) -> None:
-        """Compress the loose bodies in a range of stamps. No read gives another answer for it."""
+    def pack(self, stamps: Sequence[int]) -> None:
+        """Move these versions' bodies into full chunks, where that saves room. No read gives another answer for it."""
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
         """Mark versions as replaced, and as outdated unless they are already."""

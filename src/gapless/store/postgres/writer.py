@@ -117,15 +117,14 @@ class PostgresWriter:
         fields = len(Version._fields)
         self._insert([(*version[:fields], [*version[fields:]] or None, None) for version in versions])
 
-    def pack(self, after: int, upto: int) -> None:
-        loose = self._query(
-            f"DELETE FROM {self._versions} WHERE stamp > $1 AND stamp <= $2"
-            f" AND place IS NULL AND length(unclosed) < {LARGEST} RETURNING {VERSION}, facets, replaced",
-            after,
-            upto,
-        )
-        if loose:
-            self._insert(sorted(loose))
+    def pack(self, stamps: Sequence[int]) -> None:
+        found = self._select(f"stamp, place, octet_length(unclosed) < {LARGEST}", stamps)
+        if moving := self._chunks.worth_moving({stamp: place for stamp, place, fits in found if fits}):
+            gone = self._query(
+                f"DELETE FROM {self._versions} WHERE stamp = ANY ($1) RETURNING {VERSION}, place, facets, replaced",
+                array_text(moving),
+            )
+            self._insert(self._chunks.take_out(gone))
 
     def _insert(self, versions: Sequence[NewVersion]) -> None:
         """Each has a Version's fields, a list of its facets, and when it was replaced."""

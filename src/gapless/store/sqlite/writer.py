@@ -78,16 +78,15 @@ class SqliteWriter:
         if versions:
             self._insert(_facets(len(versions[0]) - len(Version._fields)), versions)
 
-    def pack(self, after: int, upto: int) -> None:
-        # An UPDATE would leave each page nearly empty. This frees whole pages.
-        others = f", replaced{_facets(self._facet_count())}"
-        loose: list[Any] = self._db.execute(
-            f"DELETE FROM versions WHERE stamp > ? AND stamp <= ? AND place IS NULL AND length(body) <= {LARGEST}"
-            f" RETURNING {VERSION}{others}",
-            (after, upto),
-        ).fetchall()
-        if loose:
-            self._insert(others, sorted(loose))
+    def pack(self, stamps: Sequence[int]) -> None:
+        query = f"SELECT stamp, place FROM versions WHERE stamp IN {_STAMPS} AND length(body) <= {LARGEST}"
+        if moving := self._chunks.worth_moving(dict(self._db.execute(query, (_json(stamps),)))):
+            # An UPDATE would leave each page nearly empty. This frees whole pages.
+            others = f"replaced{_facets(self._facet_count())}"
+            gone: list[Any] = self._db.execute(
+                f"DELETE FROM versions WHERE stamp IN {_STAMPS} RETURNING {VERSION}, place, {others}", (_json(moving),)
+            ).fetchall()
+            self._insert(f", {others}", self._chunks.take_out(gone))
 
     def _insert(self, others: str, versions: Sequence[NewVersion]) -> None:
         """`others` names the columns that follow a Version's."""
