@@ -68,12 +68,13 @@ class CouchDB:
         self.admin("PUT", "/flights/_security", {"members": {"roles": []}})
         while batch := list(islice(documents, 2000)):
             self.admin("POST", "/flights/_bulk_docs", {"docs": batch})
-        # With no body: CouchDB would not read one, and to close a socket with unread data resets the connection.
+        # With no body: CouchDB would not read one, and a socket that is closed with unread data may be reset.
         self.admin("POST", "/flights/_compact")
         for _ in range(600):
             time.sleep(1)
             if not self.admin("GET", "/flights")["compact_running"]:
                 return
+        raise RuntimeError("CouchDB was still compacting after 10 minutes, which would slow its feed.")
 
 
 def document_id(number):
