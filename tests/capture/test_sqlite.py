@@ -5,6 +5,7 @@ from contextlib import closing
 import apsw
 import pytest
 
+from gapless.source.sqlite import catalog
 from gapless.source.sqlite.capture import RING, queue_name
 from support.rig import ids, only
 
@@ -149,3 +150,19 @@ def test_generated_columns_and_tables_without_rowid_work(source, rig):
     assert rig.sync().put == [{"name": "wren", "id": 1, "loud": "WREN"}]
     source.execute("DELETE FROM birds")
     assert ids(rig.sync().deleted) == [1]
+
+
+def test_the_catalog_reads_the_schema_once_for_all_tables_and_again_when_it_changes(source):
+    db, statements = apsw.Connection(source.url), []
+    db.execute('CREATE TABLE "Äb" (id); CREATE TABLE b (id); CREATE VIEW c AS SELECT 1')
+    db.exec_trace = lambda _, sql, __: statements.append(sql) or True
+    found = [catalog.describe(db, name) for name in ("ÄB", "b", "c")]
+    assert [(table.name, table.watchable) for table in found] == [("Äb", True), ("b", True), ("c", False)]
+    assert not catalog.describe(db, "äb") and not catalog.shadow_tables(db)
+    assert sum("sqlite_schema" in sql for sql in statements) == 1
+
+    db.execute("BEGIN; CREATE TABLE undone (id)")
+    assert catalog.describe(db, "undone")
+    db.execute("ROLLBACK; CREATE TABLE made (id)")  # which gets the same schema_version
+    assert catalog.describe(db, "made") and not catalog.describe(db, "undone")
+    db.close()

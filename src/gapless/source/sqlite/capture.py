@@ -52,8 +52,10 @@ def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
 
 
 def is_sound(db: apsw.Connection, plan: Plan) -> bool:
-    # SQLite rewrites a trigger's text when its table is renamed, so this also finds one that was carried away.
     queue = queue_name(plan.spec.table)
+    if not db.table_exists("main", queue):  # spares a first start the search below, which reads the whole schema
+        return False
+    # SQLite rewrites a trigger's text when its table is renamed, so this also finds one that was carried away.
     found = dict(db.execute("SELECT name, sql FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",)))
     return (
         found == _objects(db, plan)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import apsw
 
@@ -67,6 +68,42 @@ def _type(declared: str) -> ColumnType:
     return next((type_ for part, type_ in _TYPES if part in declared), "any")
 
 
+class _Listing(NamedTuple):
+    """A schema's tables and views."""
+
+    schema: str
+    version: int
+    names: dict[str, str]  # by their lower case, as SQLite makes it
+    views: set[str]
+    virtual: set[str]
+
+
+_listings: WeakKeyDictionary[apsw.Connection, _Listing] = WeakKeyDictionary()
+
+
+def _listing(db: apsw.Connection, schema: str) -> _Listing:
+    """sqlite_schema has no index, so a search for each of a thousand tables would read it a thousand times.
+
+    A connection keeps its listing for as long as SQLite keeps its own: until the schema_version changes.
+    """
+    version = db.pragma("schema_version", schema=schema)
+    if (known := _listings.get(db)) and (known.schema, known.version) == (schema, version):
+        return known
+    rows: list[Any] = db.execute(
+        f"SELECT lower(name), name, type, rootpage FROM {schema}.sqlite_schema WHERE type IN ('table', 'view')"
+    ).fetchall()
+    listing = _Listing(
+        schema,
+        version,
+        names={lower: name for lower, name, _, _ in rows},
+        views={name for _, name, kind, _ in rows if kind == "view"},
+        virtual={name for _, name, kind, root_page in rows if kind == "table" and not root_page},
+    )
+    if db.txn_state(schema) != apsw.SQLITE_TXN_WRITE:  # after a rollback, another schema could get this version
+        _listings[db] = listing
+    return listing
+
+
 def names(db: apsw.Connection) -> list[str]:
     found = db.execute(
         "SELECT name FROM sqlite_schema WHERE type IN ('table', 'view')"
@@ -84,16 +121,15 @@ def shadow_tables(db: apsw.Connection, like: str | None = None, schema: str = "m
     With `like`, only the virtual tables that this name could belong to are looked at, which is quicker.
     """
     found: dict[str, str] = {}
-    virtuals = f"SELECT name FROM {schema}.sqlite_schema WHERE type = 'table' AND rootpage = 0"
-    for (virtual,) in db.execute(virtuals).fetchall():
+    for virtual in sorted(_listing(db, schema).virtual):
         if like and not like.lower().startswith(f"{virtual}_".lower()):
             continue
         named_after = db.execute(
             "SELECT name FROM pragma_table_list WHERE schema = ?3 AND type IN ('shadow', ?2)"
             " AND substr(name, 1, length(?1)) = ?1 COLLATE NOCASE",
-            (f"{virtual}_", "table" if _lacks_module(db, str(virtual)) else "shadow", schema),
+            (f"{virtual}_", "table" if _lacks_module(db, virtual) else "shadow", schema),
         )
-        found |= {name.lower(): str(virtual) for (name,) in named_after}
+        found |= {name.lower(): virtual for (name,) in named_after}
     return found
 
 
@@ -106,14 +142,11 @@ def _lacks_module(db: apsw.Connection, virtual: str) -> bool:
 
 
 def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRelation | None:
-    found = db.execute(
-        f"SELECT name, rootpage FROM {schema}.sqlite_schema WHERE type IN ('table', 'view')"
-        " AND name = ? COLLATE NOCASE",
-        (name,),
-    ).get
-    if not found:
+    listing = _listing(db, schema)
+    if (found := listing.names.get(db.execute("SELECT lower(?)", (name,)).get)) is None:
         return None
-    name, stored = found  # views and virtual tables have no pages, and take no triggers
+    name = found
+    stored = name not in listing.views and name not in listing.virtual  # those have no pages, and take no triggers
     columns: list[Any] = db.execute(
         "SELECT name, upper(type), pk FROM pragma_table_xinfo(?) WHERE hidden <> 1", (name,)
     ).fetchall()
@@ -131,7 +164,7 @@ def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRela
         columns={column: _type(declared) for column, declared, _ in columns},
         primary_key=[column for column, _, place in sorted(columns, key=lambda column: column[2]) if place],
         references={column: (parent, target) for column, parent, target in references},
-        watchable=bool(stored),
+        watchable=stored,
         name=name,
         comparisons={
             column: Comparison(
