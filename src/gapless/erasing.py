@@ -8,19 +8,20 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 import msgspec
 
 from gapless.access.grants import spellings
 from gapless.config import Config, read_config
-from gapless.config.spec import Layout
+from gapless.config.spec import Column, Layout
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.sequencer import COMMAND_WAIT, Sequencer, erasure, schedule
 from gapless.sequencer.erasure import Scope
 from gapless.site import Site
 from gapless.source.interface import persistently
-from gapless.store.row_keys import keys_meant
+from gapless.store.row_keys import decode_json, encode_part, key_parts, keys_meant
 
 _SCRUB_WAIT = 60.0  # seconds, for the readers and the pass that are using a file
 
@@ -79,6 +80,9 @@ def erase_from(
             return EraseResult([_drop(site, table, whole=ids is None and owner is None)])
 
         names = _tables_of(config, table, owner_name)
+        if owners:
+            for name in names:
+                _refuse_published_owner(site, name, owners[0].decode())
         result, failures = EraseResult(warnings=_warnings(site, table)), list[GaplessError]()
         for name in names:
             layout = site.state(name).layout
@@ -157,13 +161,42 @@ def _row_keys(table: str, layout: Layout, ids: Sequence[str]) -> set[bytes]:
         if not (meant := keys_meant(layout, text)):
             fields = ", ".join(column.field for column in layout.key)
             raise ConfigError(f"{text!r} is not an id of table {table!r}.", hint=f"Give a JSON array of {fields}.")
-        spelling = layout.key[0].spelling if len(layout.key) == 1 else None
-        if spelling and not text.startswith(spelling.prefix):
-            raise ConfigError(f"The ids of table {table!r} start with {spelling.prefix!r}, and {text!r} does not.")
-        keys.update(meant)
         if len(layout.key) == 1:
-            keys.update(key for other in spellings(text) for key in keys_meant(layout, other.decode()))
+            keys.update(*_readings(table, layout.key[0], text))
+            continue
+        # Each part may be meant as it was given, or as its column would have it: 7 for "7", or a UUID in lower case.
+        choices = []
+        for column, value in zip(layout.key, map(decode_json, key_parts(meant[0])), strict=True):
+            readings = _readings(
+                table, column, value if isinstance(value, str) else msgspec.json.encode(value).decode()
+            )
+            choices.append({encode_part(value), *(likeliest for likeliest, *_ in readings)})
+        keys.update(map(b"".join, product(*choices)))
     return keys
+
+
+def _readings(table: str, column: Column, text: str) -> list[list[bytes]]:
+    """For each spelling of one column's value, the keys that it may stand for."""
+    if column.spelling and not text.startswith(prefix := column.spelling.prefix):
+        raise ConfigError(f"The ids of table {table!r} start with {prefix!r}, and {text!r} does not.")
+    return [keys_meant(Layout([column], [column]), other.decode()) for other in spellings(text)]
+
+
+def _refuse_published_owner(site: Site, name: str, owner: str) -> None:
+    """An owner is the source's value. With its published prefix it would match no row, and erase nothing."""
+    table, layout = site.config.tables[name], site.state(name).layout
+    column = layout.column(table.owner_column or "") if layout else None
+    bare = owner.removeprefix(column.spelling.prefix) if column and column.spelling else owner
+    if bare == owner:
+        return
+    with site.store.read(name) as view:
+        # Text in the source may itself start like the prefix, so only the rows can tell.
+        is_published = view.owners.tallies(spellings(bare)) and not view.owners.tallies(spellings(owner))
+    if is_published:
+        raise ConfigError(
+            f"Table {name!r} has no owner {owner!r}. An owner is written without its prefix.",
+            hint=f"Write {table.owner_name}={bare}.",
+        )
 
 
 def _in_use(config: Config) -> set[str]:

@@ -193,3 +193,20 @@ def test_an_application_erases_from_python_and_mistakes_are_named(sqlite_site):
         with pytest.raises(gapless.ConfigError, match=message):
             gapless.erase(**arguments, config=site.config)
     assert "once for each" in site.run("erase", "--owner", "team=red", "--owner", "team=blue", code=2).stderr
+
+
+def test_an_id_or_an_owner_in_another_spelling_is_erased_or_refused_and_never_passed_over(sqlite_api):
+    api, uuid = sqlite_api, "6f1c2a3e-0b4d-4c5e-8f6a-7b8c9d0e1f2a"
+    api.source.execute(
+        "CREATE TABLE parts (org integer, big integer, n integer, id text, PRIMARY KEY (org, big, n, id))",
+        f"INSERT INTO parts VALUES (7, 8, 9, '{uuid}')",
+    )
+    api.serve('[tables.parts]\nowner_column = "org"\nprefixes = { org = "org_" }\nstrings = ["big"]')
+
+    assert erase(api, "parts", [f'["org_7", 8, "9", "{uuid.upper()}"]']) == [("parts", 0, 1)]
+    assert erase(api, "parts", [f'["org_7", 8, "10", "{uuid}"]']) == [("parts", 0, 0)]
+    assert erase(api, owner="org=7") == [("parts", 0, 1)]
+    with pytest.raises(gapless.ConfigError, match="start with 'org_'"):
+        erase(api, "parts", [f'[7, "8", 9, "{uuid}"]'])
+    with pytest.raises(gapless.ConfigError, match="Write org=7"):
+        erase(api, owner="org=org_7")
