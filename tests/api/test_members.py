@@ -465,6 +465,20 @@ def test_a_tokens_checkpoints_expire_when_its_list_of_owners_changes(sqlite_api)
     assert api.get("/mail", token(*range(10_001))).status_code in (403, 431)
 
 
+def test_a_members_checkpoints_expire_when_its_tokens_list_of_owners_becomes_empty(sqlite_api):
+    api, secret = sqlite_api, "a secret that is long enough for HS256"
+    owners = 'owners = { box = "boxes", user_id = "sub" }'
+    post_office(api, f'[auth.jwt]\nsecret = "{secret}"\naudience = "a"\n{owners}\nscopes = ["*:read"]\n{MEMBERS}{MAIL}')
+    before, after = (
+        jwt.encode({"sub": "5", "aud": "a", "exp": time.time() + 600, "boxes": boxes}, secret) for boxes in ([3], [])
+    )
+    since = api.read("/v1/me/mail/changes", before, since=api.ago(days=1))["data"]["next_since"]
+
+    assert api.get("/v1/me/mail/changes", after, since=since).json()["error"]["code"] == "sync_window_expired"
+    assert api.get("/mail", after, updated_after=1).json()["error"]["param"] == "checkpoint"
+    assert listed(api, after) == listed(api, api.key(owners={"user_id": "5"}, **GRANTS))
+
+
 def test_a_uuid_is_the_same_owner_however_it_is_written(api):
     box, user = uuid4(), uuid4()
     kind, stored = ("uuid", str) if api.source.engine == "postgres" else ("text", lambda id_: id_.hex)

@@ -88,8 +88,8 @@ class Tokens:
 
 
 def _owner_values(claim: Any) -> str | list[str] | None:
-    """A list stays a list even with one item, since its next token may have others."""
-    if type(claim) is list and claim and all(map(_is_owner, claim)):
+    """A list stays a list even with one item or none, since its next token may have others."""
+    if type(claim) is list and all(map(_is_owner, claim)):
         return sorted(set(map(str, claim)))
     return str(claim) if _is_owner(claim) else None
 
