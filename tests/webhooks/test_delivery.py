@@ -210,3 +210,16 @@ def test_receivers_that_hang_leave_a_server_with_few_open_files_enough_for_its_f
         site.source.execute(f"INSERT INTO rates VALUES ({id_})")
         assert site.http.get(f"/rates/{id_}", headers={"X-API-Key": secret, "Connection": "close"}).status_code == 200
     assert receiver.most_hanging <= 100
+
+
+@on_sqlite
+def test_a_call_names_a_table_as_sync_does_where_two_share_a_name(api, receiver):
+    api.source.execute("CREATE TABLE invoices (id integer PRIMARY KEY)")
+    api.serve(f'{SETTINGS}[tables.invoices]\napi_name = "old_invoices"')
+    api.keys.set_webhook("operator", f"{receiver.url}/operator")
+    api.source.execute("INSERT INTO bills VALUES (1, 7)")
+
+    receiver.wait_for("/operator")
+    body = {"tables": {name: {} for name in receiver.calls("/operator")[0].tables}}
+    page = api.http.post("/_gapless/sync", json=body, headers={"X-API-Key": api.raw}).json()
+    assert page["changes"] == {"bills": {"rows": [{"id": 1, "org": 7}], "deleted": []}}

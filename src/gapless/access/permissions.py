@@ -31,6 +31,17 @@ def may_read(key: ApiKey, name: str, table: Table) -> bool:
     return not denial(key, name, table, "sync")
 
 
+def sync_name(key: ApiKey, config: Config, name: str) -> str:
+    """What a key calls a table in sync, shapes and webhooks.
+
+    That is its listed name, unless the key also reads a table that has only a raw route of that name.
+    """
+    listed = config.listed_name(name)
+    namesake = config.tables.get(listed)
+    is_taken = namesake and config.listed_name(listed) == listed and may_read(key, listed, namesake)
+    return name if is_taken else listed
+
+
 def scope_for(table: Table, way: Way) -> str | None:
     feed = table.position if way == "position" else table.watermark
     return f"{feed.name}:{'write' if way == 'patch' else 'read'}" if feed else None

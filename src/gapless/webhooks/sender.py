@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from gapless.access.api_keys import key_state
-from gapless.access.permissions import may_read
+from gapless.access.permissions import may_read, sync_name
 from gapless.clock import to_datetime
 from gapless.config import Config
 from gapless.errors import GaplessError
@@ -163,7 +163,7 @@ class _Turn:
         waiting, tables = self._outbox.get(key).waiting, self._config.tables
         covers = max(waiting.values())
         # The key or the configuration may have changed while the call was waiting.
-        names = [self._config.listed_name(t) for t in waiting if t in tables and may_read(key, t, tables[t])]
+        names = [sync_name(key, self._config, t) for t in waiting if t in tables and may_read(key, t, tables[t])]
         if not names:
             self._outbox.edit(key).clear(covers)
             return

@@ -16,8 +16,7 @@ class Served:
         self.name = name
         self.table = config.tables[name]
         self.spec = Spec.of(config, name)
-        # What discovery calls it. A table that has only its raw route goes by the name in that path.
-        self.listed_name = self.table.api_name if self.table.category or self.spec.needs_key else name
+        self.listed_name = config.listed_name(name)
         self.filters = {self.table.field_of(column): column for column in self.table.filters}
 
     def safe_layout(self, state: State) -> Layout | None:

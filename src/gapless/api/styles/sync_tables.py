@@ -34,24 +34,18 @@ class Directory:
     """Finds a table by the name that discovery shows to the caller."""
 
     def __init__(self, tables: Sequence[Served]) -> None:
-        self._listed: dict[str, list[Served]] = {}
+        self._by_name: dict[str, list[Served]] = {}  # the tables that some caller may mean by each name
         for served in tables:
-            self._listed.setdefault(served.listed_name, []).append(served)
-        self._by_table_name = {served.name: served for served in tables}
-
-    def name_of(self, call: Call, served: Served) -> str:
-        return served.listed_name if len(self._open_to(call, served.listed_name)) == 1 else served.name
+            self._by_name.setdefault(served.listed_name, []).append(served)
+        for served in tables:
+            if served.name != served.listed_name:
+                self._by_name.setdefault(served.name, []).append(served)
 
     def admit(self, call: Call, name: str, parameter: str) -> Wanted:
         """An unknown table is refused just as a closed one is, so that the answer does not show which there are."""
-        found = self._open_to(call, name)
-        if len(found) != 1:
-            served = self._by_table_name.get(name)
-            found = [served] if served and served in self._open_to(call, served.listed_name) else []
-        if not found or self.name_of(call, found[0]) != name:
-            message = f"This key may not read a table called '{name[:200]}'. /_gapless/feeds lists those that it may."
-            raise ApiError(403, "not_permitted", message, param=parameter)
-        return Wanted(name, found[0], call.admit(found[0].name, "sync"), filters={})
-
-    def _open_to(self, call: Call, name: str) -> list[Served]:
-        return [t for t in self._listed.get(name, ()) if permissions.may_read(call.key, t.name, t.table)]
+        for served in self._by_name.get(name, ()):
+            is_meant = permissions.sync_name(call.key, call.service.config, served.name) == name
+            if is_meant and permissions.may_read(call.key, served.name, served.table):
+                return Wanted(name, served, call.admit(served.name, "sync"), filters={})
+        message = f"This key may not read a table called '{name[:200]}'. /_gapless/feeds lists those that it may."
+        raise ApiError(403, "not_permitted", message, param=parameter)
