@@ -41,6 +41,7 @@ class Call:
     rest: str  # of the path, below a route that takes all under it
     stale: dict[str, int] = field(default_factory=dict)  # tables that it found behind, and how far each is complete
     _asked: float | None = None  # what `Service.freshen` last gave
+    _reads_instants: bool = False
     _admitted: list[str] = field(default_factory=list)
     caller: Caller = field(init=False)
 
@@ -96,7 +97,7 @@ class Call:
 
     async def instant(self, tables: Sequence[str]) -> Instant:
         """Where to read these tables, so that they show one instant of the source. Freshen them first."""
-        hidden = self.caller.hidden_tables(tables)
+        self._reads_instants, hidden = True, self.caller.hidden_tables(tables)
         for tries_left in reversed(range(3)):
             instant = of_source = await self.service.lookup(
                 self.service.sequencer.instant, [*tables, *hidden], self._asked
@@ -150,6 +151,9 @@ class Call:
                 if leaving.done():
                     raise ClientDisconnect
                 before, self.key = self.key, await self.authenticator.identify(self.secret)
+                if self._is_held_back(tables):
+                    await self.freshen(tables, advance=False)
+                    news.set()
                 # Nothing announces that a member may see what was announced while its memberships were behind.
                 if news.is_set() or self.key != before or (is_member and self.stale):
                     news.clear()
@@ -168,6 +172,11 @@ class Call:
             return None
         finally:
             leaving.cancel()
+
+    def _is_held_back(self, tables: Sequence[str]) -> bool:
+        """Whether a table has fallen behind during a wait for an instant, which then shows no other's news either."""
+        freshness = self.service.sequencer.scheduler.freshness
+        return self._reads_instants and not freshness.stale(tables, None, together=True).keys() <= self.stale.keys()
 
     async def _until_client_leaves(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
