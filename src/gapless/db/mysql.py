@@ -83,6 +83,7 @@ class Connection:
         except (pymysql.Error, OSError) as error:
             raise _cannot_connect(url, error) from None
         self.id: int = self._driver.thread_id()
+        self.is_mariadb = "MariaDB" in self._driver.get_server_info()
         self._driver._read_timeout = None  # from here on a statement may take long, and TCP notices a lost server
         for name, value in _KEEPALIVE.items():
             with suppress(AttributeError, OSError):  # not on this system, or not a TCP socket

@@ -174,19 +174,19 @@ class Plan:
         `entries` is a subquery of those values. They are followed back through the rows as they are now. If a link on
         the way has changed too, then the change nearest to the root was queued, and that one leads back to the row.
         """
-        return self.changed_among(tap, f"(SELECT * FROM {entries} AS entries)")
-
-    def changed_among(self, tap: int, values: str) -> list[str]:
-        """The same, for anything that can follow IN."""
-        if tap == 0:
-            return [f"({', '.join(self.key)}) IN {values}"]
-        return [_back_to_root(route, values) for route in self.taps[tap].routes]
+        queued = f"(SELECT * FROM {entries} AS entries)"
+        return [f"({', '.join(self.key)}) IN {queued}"] if tap == 0 else self.joining(tap, queued)
 
     def hidden(self, tap: int, entries: str) -> list[str]:
         """Likewise, the rows of `stored` that may have been deleted with a parent."""
-        return self.hidden_among(tap, f"(SELECT * FROM {entries} AS entries)")
+        return self.hidden_by(tap, f"(SELECT * FROM {entries} AS entries)")
 
-    def hidden_among(self, tap: int, values: str) -> list[str]:
+    def joining(self, tap: int, values: str) -> list[str]:
+        """As `changed` for any tap but the first, with values in any form that can follow IN."""
+        return [_back_to_root(route, values) for route in self.taps[tap].routes]
+
+    def hidden_by(self, tap: int, values: str) -> list[str]:
+        """As `hidden`, in the same way."""
         return [_back_to_root(route, values) for route in self.taps[tap].hiding]
 
 

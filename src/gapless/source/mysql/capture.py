@@ -16,13 +16,14 @@ from gapless.source.mysql import catalog
 from gapless.source.mysql.catalog import OURS, FoundTrigger, MySqlRelation, native
 from gapless.source.mysql.planning import MySqlCatalog
 from gapless.source.mysql.progress import READER, RECEIPTS, SCHEMA
-from gapless.source.mysql.triggers import Trigger, prefix, triggers
+from gapless.source.mysql.triggers import Trigger, triggers
 from gapless.source.plan import Plan, capture_name
 from gapless.source.planner import make_plan
 
-_OUR_NAME = re.compile(f"{OURS}([a-z0-9_]*_[0-9a-f]{{8}})_([0-9]+|[0-9a-f]{{8}}_[ab][iud])")
-_QUEUE = """CREATE TABLE IF NOT EXISTS {} (id bigint unsigned PRIMARY KEY, entry longblob)
-ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'"""
+_OUR_NAME = re.compile(f"{OURS}([a-z0-9_]*_[0-9a-f]{{8}})_[0-9a-f]{{8}}(_[ab][iud])?")
+_QUEUE = """CREATE TABLE IF NOT EXISTS {} (
+    id bigint unsigned PRIMARY KEY, tap smallint unsigned NOT NULL, entry longblob
+) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'"""
 
 _SCRIPT = """\
 -- Written by `gapless install --sql`. It is safe to run twice. The triggers will run as the user who runs it.
@@ -49,14 +50,13 @@ class Capture:
     def of(cls, db: Connection, spec: Spec) -> "Capture":
         source = MySqlCatalog(db)
         plan = make_plan(spec, source)
-        wanted = triggers(plan, source.describe)
+        wanted = triggers(plan, source.describe, is_mariadb=db.is_mariadb)
         tables = {trigger.table: table for trigger in wanted if (table := source.describe(trigger.table))}
         return cls(plan, wanted, tables)
 
     @cached_property
     def queues(self) -> list[str]:
-        """One for each tap."""
-        return [f"{prefix(self.plan.spec.table)}{n}" for n in range(len(self.plan.taps))]
+        return sorted({trigger.queue for trigger in self.triggers})
 
     @property
     def found(self) -> list[FoundTrigger]:

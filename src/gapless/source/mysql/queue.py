@@ -1,14 +1,13 @@
-"""The entries of a queue: how triggers write them, and how they are read and deleted.
+"""The entries of the queues: how triggers write them, and how they are read and deleted.
 
-Each tap has a queue of its own. LOCK TABLES also locks what a table's triggers write to, so one queue for all would
-let a lock on one table stop the writes to every other.
-
-An entry is the JSON array of a row's key or joining value, rendered as it is published. NULL stands for the whole
-table. Ids say nothing about the order of commits, so a pass takes all that its snapshot shows, and deletes just those.
+An entry is the JSON array of a row's key or joining value, rendered as it is published, beside the number of its tap.
+NULL stands for the whole table. Ids say nothing about the order of commits, so a pass takes all the entries that its
+snapshot shows, and deletes just those.
 """
 
-from array import array
+import struct
 from base64 import b64decode
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from tempfile import SpooledTemporaryFile
@@ -19,7 +18,7 @@ from msgspec import Raw
 from gapless.config.spec import Column
 from gapless.config.spelling import respell
 from gapless.db import quote
-from gapless.db.mysql import Row
+from gapless.db.mysql import Connection
 from gapless.source.mysql.catalog import native
 from gapless.source.mysql.rendering import json_of
 from gapless.source.mysql.types import constant
@@ -29,6 +28,7 @@ from gapless.source.plan import Tap
 MOST_ENTRIES = 250_000
 _MOST_BYTES = 2**24
 _IDS_AT_ONCE = 2000
+_PLACE = struct.Struct("HQ")  # of an entry: the number of its queue, and its id
 
 _decode = msgspec.json.Decoder(list[bool | int | float | str | None]).decode
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -58,17 +58,31 @@ def entry(tap: Tap, row: str) -> str:
 def is_usable(tap: Tap, entry: bytes | None) -> bool:
     """Whether rows can be looked up by it. One from an outdated trigger may have any shape."""
     try:
-        return entry is not None and None not in _decode(entry) and bool(as_constant(tap, entry))
+        return entry is not None and None not in _decode(entry) and bool(_constants(tap, entry))
     except ValueError:
         return False
 
 
-def as_constant(tap: Tap, entry: bytes) -> str:
-    """SQL that equals the tap's columns, as a row."""
+def _constants(tap: Tap, entry: bytes) -> list[str]:
     types, values = native(tap.relation).native, []
     for column, value in zip(tap.columns, _decode_exactly(entry), strict=True):
         values.append(constant(b64decode(str(value)) if types[column].kind == "bytes" else value, types[column]))
-    return f"({', '.join(values)})"
+    return values
+
+
+def as_list(tap: Tap, entries: Iterable[bytes]) -> str:
+    """For IN, where the tap has one column."""
+    return f"({', '.join(_constants(tap, entry)[0] for entry in entries)})"
+
+
+def matching(tap: Tap, entries: Iterable[bytes]) -> str:
+    """The condition under which t0 has one of these entries."""
+    names = [f"t0.{quote(column)}" for column in tap.columns]
+    if len(names) == 1:
+        return f"{names[0]} IN {as_list(tap, entries)}"
+    # Not (a, b) IN (…), in which both servers compare some types wrongly, and miss rows.
+    rows = (" AND ".join(map("{} = {}".format, names, _constants(tap, entry))) for entry in entries)
+    return f"({' OR '.join(rows)})"
 
 
 def as_body(key: Sequence[Column], entry: bytes) -> bytes:
@@ -78,31 +92,41 @@ def as_body(key: Sequence[Column], entry: bytes) -> bytes:
 
 
 class Taken:
-    """The entries that a snapshot shows in one queue."""
+    """The entries that a snapshot shows in one table's queues."""
 
-    def __init__(self, name: str, rows: Iterable[Row]) -> None:
-        self.name = name
+    def __init__(self, queues: Sequence[str], taps: int) -> None:
+        self.entries: list[set[bytes]] = [set() for _ in range(taps)]
         self.count = 0
-        self.entries: set[bytes] = set()
+        self.has_whole_table = False
         self.overflowed = False  # if so, `entries` has only some of them
-        self._ids = SpooledTemporaryFile(2**20)  # noqa: SIM115
-        size = 0
-        for id_, entry in rows:
+        self._queues = queues
+        self._places = SpooledTemporaryFile(2**20)  # noqa: SIM115
+
+    def read(self, db: Connection) -> None:
+        parts = (f"SELECT {n}, id, tap, entry FROM {quote(name)}" for n, name in enumerate(self._queues))
+        different = size = 0
+        for n, id_, tap, entry in db.stream(" UNION ALL ".join(parts)):
             self.count += 1
-            self._ids.write(array("Q", [id_]))
-            if not (self.overflowed or entry in self.entries):
-                self.entries.add(entry)
-                size += len(entry or b"")
-                self.overflowed = len(self.entries) > MOST_ENTRIES or size > _MOST_BYTES
+            self._places.write(_PLACE.pack(n, id_))
+            if entry is None or tap >= len(self.entries):
+                self.has_whole_table = True
+            elif not (self.overflowed or entry in self.entries[tap]):
+                self.entries[tap].add(entry)
+                different, size = different + 1, size + len(entry)
+                self.overflowed = different > MOST_ENTRIES or size > _MOST_BYTES
 
     def deletions(self) -> Iterator[str]:
-        """Each looks its entries up by id. A scan or a range would wait for the application's open transactions."""
-        self._ids.seek(0)
-        while ids := array("Q", self._ids.read(8 * _IDS_AT_ONCE)):
-            yield (
-                f"DELETE entries FROM {quote(self.name)} AS entries FORCE INDEX (PRIMARY)"
-                f" WHERE id IN ({','.join(map(str, ids))})"
+        """They look each entry up by a join. With IN, the server may scan, and wait for an open transaction's entry."""
+        self._places.seek(0)
+        while places := self._places.read(_PLACE.size * _IDS_AT_ONCE):
+            by_queue = defaultdict(list)
+            for n, id_ in _PLACE.iter_unpack(places):
+                by_queue[self._queues[n]].append(id_)
+            yield "; ".join(
+                f"DELETE entries FROM JSON_TABLE('{ids}', '$[*]' COLUMNS (id bigint unsigned PATH '$')) AS taken"
+                f" STRAIGHT_JOIN {quote(name)} AS entries FORCE INDEX (PRIMARY) ON entries.id = taken.id"
+                for name, ids in by_queue.items()
             )
 
     def __del__(self) -> None:
-        self._ids.close()
+        self._places.close()

@@ -59,15 +59,17 @@ def _json(value: str, type_: NativeType) -> str:
 def _text(value: str, type_: NativeType) -> str:
     """A value as it is published, but with no quotes or escapes."""
     match type_.kind:
-        case "integer" | "decimal" | "double":
+        case "integer" | "decimal":
             return f"CONCAT({value} + 0)"  # adding drops the zeros of ZEROFILL
         case "bit":
             return f"CONCAT(CAST({value} + 0 AS UNSIGNED))"
         case "boolean":
             return f"CASE {value} WHEN 0 THEN 'false' WHEN 1 THEN 'true' ELSE CONCAT({value} + 0) END"
+        case "double":
+            return _double(f"CAST({value} AS DOUBLE)")
         case "float":  # it prints with six digits, which may not be enough to tell it from its neighbours
             short = f"CAST(CONCAT({value}) AS DOUBLE)"
-            return f"CONCAT(IF(CAST({short} AS FLOAT) = {value}, {short}, CAST({value} AS DOUBLE)))"
+            return _double(f"IF(CAST({short} AS FLOAT) = {value}, {short}, CAST({value} AS DOUBLE))")
         case "bytes":
             return f"REPLACE(CONVERT(TO_BASE64({value}) USING utf8mb4), _utf8mb4 x'0A', '')"
         case "geometry":
@@ -80,6 +82,11 @@ def _text(value: str, type_: NativeType) -> str:
             return f"IF(LOCATE('-00', {value}), CONCAT({value}), {iso})"  # a zero date stays as it is
         case _:
             return f"CONVERT({value} USING utf8mb4)"
+
+
+def _double(value: str) -> str:
+    """By way of JSON, since MySQL drops digits when it makes text of a long one in any other way."""
+    return f"NULLIF(CONVERT(JSON_EXTRACT(JSON_ARRAY({value}), '$[0]') USING utf8mb4), 'null')"
 
 
 def _trimmed(text: str, type_: NativeType) -> str:

@@ -50,20 +50,19 @@ class MySqlTableSnapshot:
 
     def _entries(self) -> Iterator[tuple[int, list[bytes]]]:
         """Each tap's number, with a few of its entries at a time."""
-        for n, taken in enumerate(self._changes.taken):
-            entries = sorted(taken.entries)
+        taken = self._changes.taken
+        for n, entries in enumerate(map(sorted, taken.entries if taken else ())):
             for start in range(0, len(entries), ENTRIES_AT_ONCE):
                 yield n, entries[start : start + ENTRIES_AT_ONCE]
-
-    def _as_list(self, n: int, entries: list[bytes]) -> str:
-        return f"({', '.join(queue.as_constant(self._plan.taps[n], entry) for entry in entries)})"
 
     def all_rows(self, skip: int = 0) -> Iterator[Batch]:
         return self._read(f"{self._all} LIMIT {skip:d}, {2**63}")
 
     def queued_rows(self) -> Iterator[Batch]:
         for place, (n, entries) in enumerate(self._entries()):
-            for condition in self._plan.changed_among(n, self._as_list(n, entries)):
+            tap = self._plan.taps[n]
+            conditions = self._plan.joining(n, queue.as_list(tap, entries)) if n else [queue.matching(tap, entries)]
+            for condition in conditions:
                 for batch in self._read(f"{self._all} WHERE {condition}"):
                     yield batch._replace(may_repeat=n > 0 or place > 0)  # entries 'a' and 'A' can find one row
 
@@ -74,7 +73,7 @@ class MySqlTableSnapshot:
                 yield [queue.as_body(plan.layout.key, entry) for entry in entries]
             elif plan.taps[n].hiding:
                 stored_keys = rendering.select(plan, plan.layout.key, plan.stored, with_owner=False)
-                for condition in plan.hidden_among(n, self._as_list(n, entries)):
+                for condition in plan.hidden_by(n, queue.as_list(plan.taps[n], entries)):
                     yield from (batch.bodies for batch in self._read(f"{stored_keys} WHERE {condition}"))
 
     def surviving_keys(self, expected: int) -> None:
@@ -89,9 +88,9 @@ class MySqlTableSnapshot:
 
     def acknowledge(self, horizon: int) -> None:
         """If this is late or lost, the next pass reads the same entries again, and finds no difference."""
-        if self._plan.spec.polled:
+        if not self._changes.taken:
             return
-        deletions = (statement for taken in self._changes.taken for statement in taken.deletions())
+        deletions = self._changes.taken.deletions()
         with translating(), self._session.others.connection() as db:
             progress.acknowledge(db, self._plan.spec.table, replace(self._changes.bookmark, token=horizon), deletions)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gapless.db import quote
 from gapless.source.mysql import queue
-from gapless.source.mysql.cascades import Ancestry
+from gapless.source.mysql.cascades import Ancestry, Chain
 from gapless.source.mysql.catalog import OURS, FoundTrigger, MySqlRelation, native
 from gapless.source.plan import Plan, Tap, capture_name
 
@@ -21,12 +21,14 @@ _BODY = """BEGIN
         {statements};
     END;
 END"""
+_QUEUE = "\0"  # stands for a trigger's queue until that is known. No name can hold it.
 
 
 class Trigger(NamedTuple):
     name: str
     table: str
     event: str  # such as AFTER INSERT
+    queue: str
     label: str  # begins its body. It is a digest, since the server does not give a body back as it was written.
     body: str
 
@@ -45,70 +47,63 @@ class _Step(NamedTuple):
     statement: str
 
 
-def prefix(table: str) -> str:
-    """Of the names of a served table's triggers and queues."""
-    return f"{OURS}{capture_name(table)}_"
-
-
-def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None]) -> list[Trigger]:
-    statements, fallbacks = defaultdict[tuple[str, str], list[str]](list), {}
+def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None], *, is_mariadb: bool) -> list[Trigger]:
+    steps = defaultdict[tuple[str, str], list[str]](list)
     for n, tap in enumerate(plan.taps):
-        into = quote(f"{prefix(plan.spec.table)}{n}")
-        ancestry = Ancestry(native(tap.relation), describe)
-        for table, event, statement in (*_direct(tap, into, is_root=n == 0), *_cascading(tap, into, ancestry)):
-            statements[table, event].append(statement)
-            fallbacks[table, event] = _append(into, "NULL")
+        for table, event, statement in (
+            *_direct(n, tap),
+            *_cascading(n, tap, Ancestry(native(tap.relation), describe)),
+        ):
+            steps[table, event].append(statement)
 
     # One label for all, so that any change replaces them all, and none is left behind on a table that needs none.
-    label = f"gapless_{_digest(repr((_BODY, sorted(statements.items()))))}"
-    return [
-        Trigger(
-            f"{prefix(plan.spec.table)}{_digest(table)[:8]}_{''.join(word[0] for word in event.lower().split())}",
-            table,
-            event,
-            label,
-            _BODY.format(fallback=fallbacks[table, event], statements=";\n        ".join(steps)),
-        )
-        for (table, event), steps in statements.items()
-    ]
+    label, made = f"gapless_{_digest(repr((_BODY, is_mariadb, sorted(steps.items()))))}", []
+    for (table, event), statements in steps.items():
+        stem = f"{OURS}{capture_name(plan.spec.table)}_{_digest(table)[:8]}"
+        name = f"{stem}_{''.join(word[0] for word in event.lower().split())}"
+        # LOCK TABLES also locks what a table's triggers write to, so tables that shared a queue would block each other.
+        # In MariaDB not even two triggers can share one: under LOCK TABLES, their writes would fail with error 1442.
+        into = name if is_mariadb else stem
+        body = _BODY.format(fallback=_append(0, "NULL"), statements=";\n        ".join(statements))
+        made.append(Trigger(name, table, event, into, label, body.replace(_QUEUE, quote(into))))
+    return made
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _append(into: str, entry: str) -> str:
+def _append(n: int, entry: str) -> str:
     # Not AUTO_INCREMENT, whose lock would make the application's bulk writes wait for each other.
-    return f"INSERT INTO {into} VALUES (UUID_SHORT(), {entry})"
+    return f"INSERT INTO {_QUEUE} VALUES (UUID_SHORT(), {n}, {entry})"
 
 
-def _direct(tap: Tap, into: str, *, is_root: bool) -> Iterator[_Step]:
+def _direct(n: int, tap: Tap) -> Iterator[_Step]:
     table = native(tap.relation)
-    old, new = _append(into, queue.entry(tap, "OLD")), _append(into, queue.entry(tap, "NEW"))
+    old, new = _append(n, queue.entry(tap, "OLD")), _append(n, queue.entry(tap, "NEW"))
     update = f"{old}; {_if_changed(table, tap.columns, new)}" if queue.columns(tap) else old
     yield _Step(table.name, "AFTER INSERT", new)
-    yield _Step(table.name, "AFTER UPDATE", update if is_root else _if_changed(table, tap.used, update))
+    yield _Step(table.name, "AFTER UPDATE", update if n == 0 else _if_changed(table, tap.used, update))
     yield _Step(table.name, "AFTER DELETE", old)
 
 
-def _cascading(tap: Tap, into: str, ancestry: Ancestry) -> Iterator[_Step]:
+def _cascading(n: int, tap: Tap, ancestry: Ancestry) -> Iterator[_Step]:
     """After a cascade, rows no longer say whose they were. So their old values are read before it."""
 
-    def appending(rows: str, *, whole: bool) -> str:
-        selected = f"NULL FROM {rows} LIMIT 1" if whole else f"{queue.entry(tap, 't0')} FROM {rows}"
+    def appending(chain: Chain, written: str) -> str:
+        entry, limit = ("NULL", " LIMIT 1") if chain.is_cut_short else (queue.entry(tap, "t0"), "")
         # Only a locking read sees the rows that the cascade will: also those committed since the writer's snapshot.
-        return f"INSERT INTO {into} SELECT UUID_SHORT(), {selected} LOCK IN SHARE MODE"
+        rows = f"{chain.rows(written)}{limit} LOCK IN SHARE MODE"
+        return f"INSERT INTO {_QUEUE} SELECT UUID_SHORT(), {n}, {entry} FROM {rows}"
 
     for name, ancestor in ancestry.ancestors.items():
         for chain in ancestry.chains(ancestor, deleting=True):
-            yield _Step(name, "BEFORE DELETE", appending(chain.rows("OLD"), whole=chain.is_cut_short))
+            yield _Step(name, "BEFORE DELETE", appending(chain, "OLD"))
         for chain in ancestry.chains(ancestor, deleting=False):
             targets = [ancestor.column_named(target) for target in chain.links[0].constraint.targets]
-            before = appending(chain.rows("OLD"), whole=chain.is_cut_short)
-            yield _Step(name, "BEFORE UPDATE", _if_changed(ancestor, targets, before))
+            yield _Step(name, "BEFORE UPDATE", _if_changed(ancestor, targets, appending(chain, "OLD")))
             if not chain.is_cut_short and set(chain.links[-1].constraint.columns) & set(tap.columns):
-                after = appending(chain.rows("NEW"), whole=False)
-                yield _Step(name, "AFTER UPDATE", _if_changed(ancestor, targets, after))
+                yield _Step(name, "AFTER UPDATE", _if_changed(ancestor, targets, appending(chain, "NEW")))
 
 
 def _if_changed(table: MySqlRelation, columns: Iterable[str], statement: str) -> str:

@@ -1,5 +1,6 @@
 """MySQL's types: what each is published as, and how a published value is written in SQL."""
 
+import sys
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _PUBLISHED: dict[str, ColumnType] = {
     "json": "json",
     "json text": "json",  # which the server has not checked, or not strictly. MariaDB has no other JSON.
 }
+_LARGEST_FLOAT = 3.4028234663852886e38
 _MOST_DIGITS = 100  # more than a DECIMAL has
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
@@ -88,6 +90,8 @@ def _number(value: Any, type_: NativeType) -> str:
     if not number.is_finite():
         raise ValueError("MySQL has no such number")
     if type_.published == "float":
+        if number.copy_abs() > (_LARGEST_FLOAT if type_.kind == "float" else sys.float_info.max):
+            raise ValueError("too large")
         return f"CAST({number:e} AS FLOAT)" if type_.kind == "float" else f"{number:e}"
     if abs(number.adjusted()) > _MOST_DIGITS:
         raise ValueError("too many digits")

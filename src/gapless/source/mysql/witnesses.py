@@ -30,6 +30,7 @@ class Part:
         self._tap = tap
         self._rows = tap.relation.sql + (f" PARTITION ({quote(partition)})" if partition else "")
         self._columns = [f"t0.{quote(column)}" for column in queue.columns(tap)]
+        self._entry = f"CAST({queue.entry(tap, 't0')} AS BINARY)"
         self.name = partition
 
     @classmethod
@@ -48,7 +49,7 @@ class Part:
 
     def _end(self, direction: str, *, distinct: bool) -> str:
         return (
-            f"SELECT CAST({queue.entry(self._tap, 't0')} AS BINARY) FROM ("
+            f"SELECT {self._entry} FROM ("
             f"SELECT {'DISTINCT ' * distinct}{', '.join(self._columns)} FROM {self._rows} AS t0"
             f" WHERE {' AND '.join(f'{column} IS NOT NULL' for column in self._columns)}"
             f" ORDER BY {', '.join(f'{column} {direction}' for column in self._columns)} LIMIT {_FROM_EACH_END}"
@@ -61,10 +62,6 @@ class Part:
             return False
         condition = "TRUE"
         if self._columns:
-            values = ", ".join(queue.as_constant(self._tap, entry) for entry in entries)
             exactly = ", ".join(f"x'{entry.hex()}'" for entry in entries)
-            condition = (
-                f"({', '.join(self._columns)}) IN ({values})"
-                f" AND CAST({queue.entry(self._tap, 't0')} AS BINARY) IN ({exactly})"
-            )
+            condition = f"{queue.matching(self._tap, entries)} AND {self._entry} IN ({exactly})"
         return bool(self._db.query(f"SELECT 1 FROM {self._rows} AS t0 WHERE {condition} LIMIT 1"))
