@@ -13,6 +13,7 @@ from support.database import Database  # noqa: E402
 from support.pgbouncer import PgBouncer, find_pgbouncer  # noqa: E402
 from support.postgres import Cluster, Pair, find_tools  # noqa: E402
 from support.release import release_command  # noqa: E402
+from support.rig import Rig  # noqa: E402
 from support.site import Site  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -131,3 +132,20 @@ def sqlite_site(make_database, tmp_path):
     made = Site(tmp_path, make_database("sqlite"))
     yield made
     made.close()
+
+
+@pytest.fixture
+def rig(site):
+    made = Rig(site)
+    yield made
+    made.stop()
+
+
+@pytest.fixture
+def birds(source, rig):
+    """A rig that has read in a table of three birds."""
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, name text)",
+        "INSERT INTO birds VALUES (1, 'wren'), (2, 'rook'), (3, 'kite')",
+    )
+    return rig.follow()

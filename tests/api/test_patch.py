@@ -20,6 +20,11 @@ writable = ["note", "items", "paid", "code"]
 WRITER = {"owners": {"shop": "a"}, "scopes": ["orders:read", "orders:write"]}
 
 
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def api(request, make_api):
+    return make_api(request.param)
+
+
 def shop(api, unique="UNIQUE", settings=SETTINGS):
     api.source.execute(
         "CREATE TABLE orders (id integer PRIMARY KEY, shop text, note text NOT NULL, items integer, paid boolean,"
@@ -184,12 +189,12 @@ def test_a_foreign_key_to_another_owners_row_is_refused_like_one_to_no_row(api):
     assert patch(api, key, {"vendor": 2}).status_code == 200
 
 
-@pytest.mark.parametrize(("table", "column"), [("joined", "name"), ("orders", "double")])
+@pytest.mark.parametrize(("table", "column"), [("joined", "name"), ("orders", "twice")])
 def test_a_column_that_the_database_cannot_write_is_refused_at_start(api, table, column):
     api.source.execute(
         "CREATE TABLE shops (id integer PRIMARY KEY, name text)",
-        "CREATE TABLE orders (id integer PRIMARY KEY, n integer, double integer GENERATED ALWAYS AS (n * 2) STORED)",
-        "CREATE VIEW joined AS SELECT orders.id, name FROM orders JOIN shops ON shops.id = n",
+        "CREATE TABLE orders (id integer PRIMARY KEY, n integer, twice integer GENERATED ALWAYS AS (n * 2) STORED)",
+        "CREATE VIEW joined AS SELECT DISTINCT orders.id, name FROM orders JOIN shops ON shops.id = n",
     )
     with pytest.raises(ConfigError, match=f"`writable` columns of table '{table}'"):
         api.serve(f'[tables.{table}]\npk = ["id"]\npoll = "1h"\n[tables.{table}.watermark]\nwritable = ["{column}"]')

@@ -25,6 +25,11 @@ LARGE = f"""
 on_postgres = pytest.mark.parametrize("api", ["postgres"], indirect=True)
 
 
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def api(request, make_api):
+    return make_api(request.param)
+
+
 @pytest.fixture
 def shop(api):
     api.source.execute(

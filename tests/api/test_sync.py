@@ -30,6 +30,11 @@ shared = true
 GRANTS = {"owners": {"shop": "7"}, "scopes": ["orders:read", "lines:read"], "categories": ["stock"]}
 
 
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def api(request, make_api):
+    return make_api(request.param)
+
+
 def shop(api):
     api.source.execute(
         "CREATE TABLE orders (id integer PRIMARY KEY, shop integer, status text, rush boolean)",

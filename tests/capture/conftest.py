@@ -5,7 +5,6 @@ import apsw
 import pytest
 
 from support.database import Database
-from support.rig import Rig
 
 
 class SameLibrary(Database):
@@ -17,27 +16,10 @@ class SameLibrary(Database):
         return db
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
 def source(request, make_database):
     made = make_database(request.param)
     return SameLibrary(made.url) if made.engine == "sqlite" else made
-
-
-@pytest.fixture
-def rig(site):
-    made = Rig(site)
-    yield made
-    made.stop()
-
-
-@pytest.fixture
-def birds(source, rig):
-    """A rig that has read in a table of three birds."""
-    source.execute(
-        "CREATE TABLE birds (id integer PRIMARY KEY, name text)",
-        "INSERT INTO birds VALUES (1, 'wren'), (2, 'rook'), (3, 'kite')",
-    )
-    return rig.follow()
 
 
 @pytest.fixture

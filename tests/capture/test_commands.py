@@ -14,6 +14,8 @@ def schema(source, request):
     def dump():
         if source.engine == "sqlite":
             return source.query("SELECT type, name, sql FROM sqlite_schema ORDER BY name")
+        if source.engine == "mysql":
+            return source.server.client("mysqldump", source.url, "--no-data", "--skip-comments", user="root")
         command = [request.getfixturevalue("cluster").tools / "pg_dump", "--schema-only", source.url]
         lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
         return [line for line in lines if not line.startswith("\\")]  # psql's \restrict has a random key

@@ -168,7 +168,8 @@ def test_check_names_each_misfit_and_prints_the_indexes_that_are_missing(source,
 
     site.configure(eggs + 'keeper = "cage_id.keeper"')
     statements = re.findall(r"has no index\. Add one: (.*)", site.run("check").stdout)
-    assert [statement.split(" (")[1] for statement in statements] == ['"bird_id");', '"cage_id");']
+    unindexed = [] if source.engine == "mysql" else ['"bird_id");', '"cage_id");']  # MySQL indexes each foreign key
+    assert [statement.split(" (")[1] for statement in statements] == unindexed
 
     source.execute(*statements)
     assert "index" not in site.run("check").stdout

@@ -105,7 +105,7 @@ def test_rows_go_and_return_with_a_parent_and_with_its_parent(source, aviary):
 
 
 def test_a_child_table_that_is_emptied_or_rebuilt_is_followed(source, aviary):
-    source.execute("TRUNCATE diets" if source.engine == "postgres" else "DELETE FROM diets")
+    source.execute("DELETE FROM diets" if source.engine == "sqlite" else "TRUNCATE diets")
     assert ids(aviary.sync().put) == [1, 2]
 
     source.execute(
@@ -210,6 +210,22 @@ TYPED = {
         "timestamptz[]": "ARRAY['2026-01-02 03:04:05+02'::timestamptz]",
         "int": "NULL",
     },
+    "mysql": {
+        "blob": "x'00ff'",
+        "boolean": "true",
+        "bit(64)": "18446744073709551615",
+        "decimal(22, 2)": "12345678901234567890.10",
+        "float": "0.1",
+        "timestamp(3) NULL": "'2026-01-02 03:04:05.5'",
+        "datetime": "'0000-00-00'",
+        "time": "'-36:00'",
+        "enum('é', 'b')": "'é'",
+        "char(3) CHARACTER SET latin1": "'é'",
+        "point": "POINT(1, 2)",
+        "json": "'{\"a\": [1.5]}'",
+        "int(5) zerofill": "7",
+        "int": "NULL",
+    },
 }
 
 
@@ -248,7 +264,7 @@ def test_an_expression_has_the_type_that_is_declared_or_that_the_engine_knows(so
     assert list(objects(aviary)[0].values())[5:] == [True, 12, "ADA 100%?", {"a": [1]}]
     assert types == {
         "first": "boolean",
-        "grams": "integer" if source.engine == "postgres" else "any",
+        "grams": {"sqlite": "any", "postgres": "integer", "mysql": "decimal"}[source.engine],
         "loud": "text",
         "tag": "json",
     }

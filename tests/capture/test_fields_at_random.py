@@ -8,6 +8,7 @@ from random import Random
 
 import apsw
 import psycopg
+import pymysql
 import pytest
 
 from support.objects import Oracle, World
@@ -21,7 +22,7 @@ def by_id(objects):
 
 def attempt(db, statements):
     for statement in statements:
-        with suppress(apsw.ConstraintError, psycopg.IntegrityError):
+        with suppress(apsw.ConstraintError, psycopg.IntegrityError, pymysql.IntegrityError):
             db.execute(statement)
 
 

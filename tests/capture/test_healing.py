@@ -16,6 +16,8 @@ def drop_triggers(source):
     if source.engine == "sqlite":
         found = source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = 'birds'")
         source.execute(*(f"DROP TRIGGER {name}" for (name,) in found))
+    elif source.engine == "mysql":
+        source.execute(*(f"DROP TRIGGER {name}" for name, *_ in source.query("SHOW TRIGGERS LIKE 'birds'")))
     else:
         found = source.query("SELECT tgname FROM pg_trigger WHERE tgrelid = 'birds'::regclass")
         source.execute(*(f"DROP TRIGGER {name} ON birds" for (name,) in found))

@@ -16,12 +16,13 @@ from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
 url = sys.argv[1]
-engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:") if "://" in url else f"sqlite:///{url}")
+with_driver = url.replace("postgresql:", "postgresql+psycopg:").replace("mysql:", "mysql+pymysql:")
+engine = sa.create_engine(with_driver if "://" in url else f"sqlite:///{url}")
 steps = [
     lambda batch: batch.add_column(sa.Column("legs", sa.Integer, server_default="2")),
-    lambda batch: batch.alter_column("name", new_column_name="species"),
+    lambda batch: batch.alter_column("name", new_column_name="species", existing_type=sa.Text),
     lambda batch: batch.alter_column("legs", type_=sa.Text, server_default=None),
-    lambda batch: batch.alter_column("id", type_=sa.BigInteger),
+    lambda batch: batch.alter_column("id", type_=sa.BigInteger, existing_nullable=False),
     lambda batch: batch.drop_column("note"),
 ]
 for n, step in enumerate(steps):
@@ -36,7 +37,7 @@ sa.Table("birds", models, key, sa.Column("species", sa.Text), sa.Column("legs", 
 with engine.connect() as db:
     # The setting that docs/migrations.md gives. PostgreSQL needs it only with include_schemas.
     ours = {"include_name": lambda name, type_, parents: not re.match(r"_gapless_|gapless$", name or "")}
-    for options in [ours] if db.dialect.name == "sqlite" else [{}, {"include_schemas": True, **ours}]:
+    for options in [{}, {"include_schemas": True, **ours}] if db.dialect.name == "postgresql" else [ours]:
         print(compare_metadata(MigrationContext.configure(db, opts=options), models) or "", end="")
 """
 
@@ -49,8 +50,11 @@ from django.core.management import call_command
 
 url = urlsplit(sys.argv[1])
 database = {"ENGINE": "django.db.backends.sqlite3", "NAME": sys.argv[1]}
+if url.scheme == "mysql":
+    import pymysql
+    pymysql.install_as_MySQLdb()
 if url.scheme:
-    database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.path[1:]}
+    database = {"ENGINE": f"django.db.backends.{url.scheme}", "NAME": url.path[1:]}
     database |= {"USER": url.username, "HOST": url.hostname, "PORT": url.port}
 settings.configure(DATABASES={"default": database}, INSTALLED_APPS=["zoo"])
 django.setup()

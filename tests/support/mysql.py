@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import pymysql
 from pymysql.constants import CLIENT
 
+from support.mysql_dialect import for_mysql
 from support.postgres import free_port
 from support.site import eventually
 
@@ -30,7 +31,7 @@ def find_server(engine):
 
 
 class Connection:
-    """With the `execute` of the other drivers. It reads quotes as they do, so that tests can share their SQL."""
+    """With the `execute` of the other drivers. It takes their quotes and statements, so tests can share SQL."""
 
     def __init__(self, url):
         parts = urlsplit(url)
@@ -43,12 +44,13 @@ class Connection:
             autocommit=True,
             client_flag=CLIENT.MULTI_STATEMENTS,
             sql_mode="ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES,STRICT_ALL_TABLES",
+            init_command="SET /*M! max_recursive_iterations */ /*!80000 cte_max_recursion_depth */ = 1000000",
             ssl_disabled=True,
         )
 
     def execute(self, statement, parameters=None):
         cursor = self.driver.cursor()
-        cursor.execute(statement, parameters)
+        cursor.execute(for_mysql(statement), parameters)
         while cursor.description is None and cursor.nextset():
             pass
         return cursor

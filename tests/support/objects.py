@@ -3,6 +3,7 @@
 import json
 from base64 import b64encode
 from decimal import Decimal
+from hashlib import md5
 from typing import NamedTuple
 
 KEYS = range(1, 7)
@@ -36,7 +37,9 @@ class World:
 
     def __init__(self, random, engine):
         self.random, self.engine = random, engine
-        keys = {f"t{n}": random.choice(["integer", "text"]) for n in range(3)} | {"t3": None}
+        keys = {
+            f"t{n}": random.choice(["integer", "varchar(9)" if engine == "mysql" else "text"]) for n in range(3)
+        } | {"t3": None}
         targets = [name for name, key in keys.items() if key]
         self.tables = {
             name: Table(name, key, {f"fk{n}": random.choice(targets) for n in range(2)}) for name, key in keys.items()
@@ -105,11 +108,11 @@ class World:
         later = []
         for table in self.tables.values():
             columns = [f"id {table.key} PRIMARY KEY"] if table.key else []
-            columns += ["n bigint", "word text", "flag boolean", '"real" float8', f"blob {blob}", "gone int"]
+            columns += ["n bigint", "word text", "flag boolean", '"real" float8', f'"blob" {blob}', "gone int"]
             columns += ["unused int", "code int UNIQUE"]
             for foreign_key, parent in table.parents.items():
                 action = self.random.choice(["CASCADE", "SET NULL"])
-                reference = f"REFERENCES {parent} ON UPDATE CASCADE ON DELETE {action}"
+                reference = f"REFERENCES {parent} (id) ON UPDATE CASCADE ON DELETE {action}"
                 inline = reference if self.declared and self.engine == "sqlite" else ""
                 columns.append(f"{foreign_key} {self.tables[parent].key} {inline}")
                 if self.declared and not inline:
@@ -205,13 +208,16 @@ class Oracle:
         def item(child):
             return self._follow(child, field["value"]) if "value" in field else self._object(child, field)
 
-        children.sort(key=lambda child: child["id"] if "id" in child else _text(item(child)))
+        children.sort(key=lambda child: child["id"] if "id" in child else self._tie_breaker(item(child)))
         for by in field.get("order") or ([field["value"]] if "value" in field else []):
             children.sort(key=lambda child, by=by: self._rank(child, by.lstrip("-")), reverse=by.startswith("-"))
         return list(map(item, children))
 
+    def _tie_breaker(self, item):
+        return md5(_text(item)).hexdigest() if self.world.engine == "mysql" else _text(item)
+
     def _rank(self, row, path):
-        """Null is the least of all values in SQLite, and the greatest in PostgreSQL."""
+        """Null is the least of all values in SQLite and MySQL, and the greatest in PostgreSQL."""
         value = self._follow(row, path)
         return (value is None) == (self.world.engine == "postgres"), value or 0
 
