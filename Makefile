@@ -37,10 +37,10 @@ mysql: .venv-mysql/bin/mysqld
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-mysql" --override-channels --channel conda-forge \
 		mysql-server=8 mysql-client=8
 
-# Three runs side by side: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
+# Four runs side by side: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
 torture: install
 	TORTURE_MINUTES=$(or $(MINUTES),10) TORTURE_SEED=$(or $(SEED),$$(date +%s)) TORTURE_PACE=$(PACE) \
-		$(BIN)/pytest -n 3 -rP tests/torture/test_torture.py $(ARGS)
+		$(BIN)/pytest -n 4 -rP tests/torture/test_torture.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

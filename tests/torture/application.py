@@ -4,6 +4,7 @@ import sqlite3
 import zlib
 
 import psycopg
+import pymysql
 
 from torture import writes
 from torture.history import TABLES
@@ -17,9 +18,9 @@ class Application:
         self.engine = source.engine
         self.tables = TABLES  # those that it may touch
         self.checksum = 0  # of every statement so far, which shows that a replay took the same steps
-        self._at_once = writes.LANES if overlap and self.engine == "postgres" else 1
+        self._at_once = writes.LANES if overlap and self.engine != "sqlite" else 1
         self._open = {}  # for each lane in a transaction, how many savepoints it has
-        source.execute(*writes.SCHEMA)
+        source.execute(*writes.schema(self.engine))
         self.connect()
         self.record()
 
@@ -33,6 +34,9 @@ class Application:
         if self.engine == "postgres":
             db.prepare_threshold = None
             db.execute(f"SET lock_timeout = '{LOCK_WAIT}s'")
+        elif self.engine == "mysql":  # at the default level, the lanes would wait for each other's locks on gaps
+            db.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            db.execute(f"SET lock_wait_timeout = {LOCK_WAIT}, innodb_lock_wait_timeout = {LOCK_WAIT}")
         else:
             for pragma in ("foreign_keys = ON", "synchronous = OFF", f"busy_timeout = {LOCK_WAIT * 1000}"):
                 db.execute(f"PRAGMA {pragma}")
@@ -51,7 +55,7 @@ class Application:
             self.checksum = zlib.crc32(f"{lane} {statement}".encode(), self.checksum)
             try:
                 self._writers[lane % self._at_once].execute(statement)
-            except (sqlite3.Error, psycopg.Error) as error:
+            except (sqlite3.Error, psycopg.Error, pymysql.Error) as error:
                 self.judge.does_no_harm(f"{statement!r} failed: {error}")
             else:
                 self.judge.does_no_harm(None)
@@ -70,14 +74,14 @@ class Application:
         if self.random.random() < ends:
             return self._end(lane, commit=self.random.random() < 0.85)
         if self._open[lane] and self.random.random() < 0.5:
+            mark, undo = f"mark{self._open[lane]}", self.random.random() < 0.6
             self._open[lane] -= 1
-            undo = self.random.random() < 0.6
-            self.execute(*["ROLLBACK TO mark"] * undo, "RELEASE mark", lane=lane)
+            self.execute(*[f"ROLLBACK TO {mark}"] * undo, f"RELEASE SAVEPOINT {mark}", lane=lane)
             self.judge.tally["savepoints rolled back"] += undo
         else:
             if self.random.random() < 0.4:
                 self._open[lane] += 1
-                self.execute("SAVEPOINT mark", lane=lane)
+                self.execute(f"SAVEPOINT mark{self._open[lane]}", lane=lane)
             self._write(lane)
         return False
 
@@ -86,10 +90,10 @@ class Application:
         self._open[lane] = 0
 
     def _write(self, lane):
-        everything = writes.OF_SQLITE if self.engine == "sqlite" else writes.OF_BOTH
+        everything = writes.BY_ENGINE[self.engine]
         for _ in range(self.random.randint(1, 3)):
             templates = everything if "entries" in self.tables else writes.OF_ACCOUNTS
-            self.execute(*writes.draw(self.random, templates, lane), lane=lane)
+            self.execute(*writes.draw(self.random, templates, lane, self.engine), lane=lane)
 
     def _end(self, lane, *, commit=True):
         self.execute("COMMIT" if commit else "ROLLBACK", lane=lane)
@@ -114,6 +118,14 @@ class Application:
         else:
             self._write(lane)
         self._end(lane)
+
+    def migrate(self, *statements):
+        """In one transaction, where the engine allows DDL in one."""
+        if self.engine != "mysql":
+            self.commit(*statements)
+            return
+        for statement in statements:
+            self.commit(statement)
 
     def touch(self, *statements):
         """Commit a change to each table that no earlier state can be taken for, with these statements."""

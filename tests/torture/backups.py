@@ -1,4 +1,4 @@
-"""Physical copies of a source or a store. A restored table keeps its oid and its triggers, so little gives it away."""
+"""Copies of a source or a store. A physical one keeps each table's oid and triggers, so little gives it away."""
 
 import shutil
 import sqlite3
@@ -45,3 +45,18 @@ class PostgresBackup:
         self._close()
         self._cluster.admin(f"DROP DATABASE {self._name} WITH (FORCE)")
         self._cluster.admin(f"ALTER DATABASE {self._name}_backup RENAME TO {self._name}")
+
+
+class MySqlBackup:
+    """A dump. It is restored one table at a time, so everyone else is shut out meanwhile."""
+
+    def __init__(self, server, url):
+        self._server, self._url, self._name = server, url, url.rpartition("/")[2]
+        self._dump = server.client("mysqldump", url, "--single-transaction", user="root")
+
+    def restore(self):
+        self._server.admin(f"REVOKE ALL ON {self._name}.* FROM app@'127.0.0.1'")
+        self._server.drop_database(self._url)
+        self._server.admin(f"CREATE DATABASE {self._name} CHARACTER SET utf8mb4")
+        self._server.client("mysql", self._url, user="root", script=self._dump)
+        self._server.admin(f"GRANT ALL ON {self._name}.* TO app@'127.0.0.1'")

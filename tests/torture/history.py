@@ -13,7 +13,7 @@ PASSING_COLUMNS = ("colour", "tint")  # which migrations add, rename and drop
 
 _UNPUBLISHED = ("owner", "secret", "updated_at")
 _QUERIES = {
-    "accounts": "SELECT company_id AS owner, * FROM accounts",
+    "accounts": "SELECT company_id AS owner, accounts.* FROM accounts",
     "entries": "SELECT company_id AS owner, entries.*, note AS account_note"
     " FROM entries JOIN accounts ON accounts.id = account_id WHERE deleted_at IS NULL",
 }

@@ -3,6 +3,7 @@
 import re
 
 from torture.history import PASSING_COLUMNS, TABLES
+from torture.writes import MYSQL_ACTIONS
 
 _NUMBERS = {"accounts": "balance", "entries": "amount", "splits": "share"}  # a published column of each table
 
@@ -23,6 +24,8 @@ def rewrite_the_storage(app):
     """On PostgreSQL, rows change with no trigger firing, and the key changes its type."""
     if app.engine == "sqlite":
         app.execute("VACUUM")
+    elif app.engine == "mysql":
+        app.commit(f"ALTER TABLE entries MODIFY id {app.random.choice(('integer', 'bigint'))}, FORCE")
     else:
         width = app.random.choice(("integer", "bigint"))
         app.commit(f"ALTER TABLE entries ALTER id TYPE {width}, ALTER amount TYPE {width} USING amount + id % 2")
@@ -30,7 +33,7 @@ def rewrite_the_storage(app):
 
 def empty_and_refill(app):
     table = app.random.choice(("entries", "splits"))
-    app.commit(
+    app.migrate(
         f"CREATE TEMP TABLE kept AS SELECT * FROM {table} WHERE id % 7 <> {app.random.randrange(7)}",
         f"DELETE FROM {table}" if app.engine == "sqlite" else f"TRUNCATE {table}",
         f"INSERT INTO {table} SELECT * FROM kept",
@@ -40,6 +43,9 @@ def empty_and_refill(app):
 
 def rebuild_a_table(app):
     """Copy, drop and rename, which loses the triggers."""
+    if app.engine == "mysql":
+        _swap_a_table(app)
+        return
     if app.engine == "sqlite":
         table = app.random.choice(list(_NUMBERS))
         [(definition,)] = app.source.query(f"SELECT sql FROM sqlite_schema WHERE name = '{table}'")
@@ -61,14 +67,30 @@ def rebuild_a_table(app):
         app.execute("PRAGMA foreign_keys = ON")
 
 
+def _swap_a_table(app):
+    """As MySQL's online schema tools do it. The triggers go along with the old table."""
+    table = app.random.choice(("entries", "splits"))
+    foreign_key = f"ALTER TABLE fresh ADD FOREIGN KEY (account_id) REFERENCES accounts (id) {MYSQL_ACTIONS}"
+    app.migrate(
+        f"CREATE TABLE fresh LIKE {table}",
+        *[foreign_key] * (table == "entries"),
+        f"INSERT INTO fresh SELECT * FROM {table}",
+        f"UPDATE fresh SET {_NUMBERS[table]} = {_NUMBERS[table]} + 1 WHERE id % 3 = 0",
+        f"RENAME TABLE {table} TO stale, fresh TO {table}",
+        "DROP TABLE stale",
+    )
+
+
 def drop_triggers(app):
     if app.engine == "sqlite":
         found = app.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
+    elif app.engine == "mysql":
+        found = sorted((name,) for name, *_ in app.source.query("SHOW TRIGGERS"))
     else:
         found = app.source.query(
             "SELECT tgname || ' ON ' || tgrelid::regclass FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
         )
-    app.commit(*(f"DROP TRIGGER {name}" for (name,) in app.random.sample(found, 2)), *_unseen_writes(app))
+    app.migrate(*(f"DROP TRIGGER {name}" for (name,) in app.random.sample(found, 2)), *_unseen_writes(app))
 
 
 def write_behind_the_triggers(app):
@@ -76,6 +98,11 @@ def write_behind_the_triggers(app):
     if app.engine == "sqlite":
         found = app.source.query("SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
         off, on = [f"DROP TRIGGER {name}" for name, _ in found], [sql for _, sql in found]
+    elif app.engine == "mysql":
+        names = sorted(name for name, *_ in app.source.query("SHOW TRIGGERS"))
+        off = [f"LOCK TABLES {' WRITE, '.join((*TABLES, 'splits', 'shares'))} WRITE"]
+        off += [f"DROP TRIGGER {name}" for name in names]
+        on = [*(app.source.query(f"SHOW CREATE TRIGGER {name}")[0][2] for name in names), "UNLOCK TABLES"]
     else:
         off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in (*TABLES, "splits", "shares")]
         found = app.source.query("SELECT tgrelid::regclass::text, tgname FROM pg_trigger WHERE NOT tgisinternal")

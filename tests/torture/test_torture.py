@@ -15,10 +15,10 @@ PACE = float(os.environ.get("TORTURE_PACE") or 0)
 
 
 @pytest.mark.timeout(MINUTES * 60 + 600)
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "two_servers"])
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "two_servers", "mariadb"])
 def test_every_guarantee_holds(kind, make_database, request, tmp_path):
-    source = make_database("sqlite" if kind == "sqlite" else "postgres")
-    cluster = None if kind == "sqlite" else request.getfixturevalue("cluster")
+    source = make_database("postgres" if kind == "two_servers" else kind)
+    cluster = request.getfixturevalue("cluster") if source.engine == "postgres" else getattr(source, "server", None)
     store_url = make_database("postgres").url if kind == "two_servers" else None
 
     with closing(Deployment(tmp_path, source, cluster, store_url)) as servers:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from functools import wraps
 
 from torture import migrations
-from torture.backups import PostgresBackup, SqliteBackup
+from torture.backups import MySqlBackup, PostgresBackup, SqliteBackup
 from torture.clients import PutOffError
 from torture.clock import DAY
 from torture.history import EVERYONE, MEMBER, TABLES
@@ -128,14 +128,14 @@ def take_the_memberships_away(run):
     """The member is shown nothing later, whatever happens meanwhile."""
     app = run.app
     run.judge.out_of_reach.add("shares")
-    app.commit("ALTER TABLE shares RENAME revoked TO ended")
+    app.commit("ALTER TABLE shares RENAME COLUMN revoked TO ended")
     app.commit(f"UPDATE shares SET company_id = {run.random.randint(1, 3)}")
     for client in run.clients:
         if client.reader == MEMBER:
             app.touch()
             with suppress(PutOffError):
                 client.turn(limit=100)
-    app.commit("ALTER TABLE shares RENAME ended TO revoked")
+    app.commit("ALTER TABLE shares RENAME COLUMN ended TO revoked")
     run.recover(run.judge.heals_itself)
 
 
@@ -145,7 +145,8 @@ def restore_the_source(run):
     if app.engine == "sqlite":
         backup = SqliteBackup(app.db)
     else:
-        backup = _during_an_outage(run, lambda: PostgresBackup(run.servers.cluster, app.source.url))
+        kind = MySqlBackup if app.engine == "mysql" else PostgresBackup
+        backup = _during_an_outage(run, lambda: kind(run.servers.cluster, app.source.url))
         run.recover(run.judge.heals_itself)
     run.play(0.5)
     if run.random.random() < 0.3:

@@ -55,7 +55,17 @@ _OF_SPLITS = (
     "UPDATE splits SET secret = {secret}, share = share WHERE {lane}",
 )
 
-OF_BOTH = (
+_REFILL = (
+    "CREATE TEMP TABLE kept AS SELECT * FROM entries WHERE {lane}; DELETE FROM entries WHERE {lane};"
+    "INSERT INTO entries SELECT * FROM kept; DROP TABLE kept"
+)
+_REFILL_BY_ID = (  # MySQL's DELETE would wait for each row that it scans
+    "CREATE TEMP TABLE kept AS SELECT * FROM entries WHERE {lane};"
+    "DELETE entries FROM kept STRAIGHT_JOIN entries FORCE INDEX (PRIMARY) ON entries.id = kept.id;"
+    "INSERT INTO entries SELECT * FROM kept; DROP TEMPORARY TABLE kept"
+)
+
+OF_ALL = (
     *OF_ACCOUNTS,
     *_OF_SPLITS,
     *[_UPSERT_ENTRY] * 4,
@@ -68,19 +78,40 @@ OF_BOTH = (
     "UPDATE entries SET id = {other} WHERE id = {entry} AND NOT EXISTS (SELECT 1 FROM entries WHERE id = {other})",
     "UPDATE entries SET amount = amount + 1 WHERE {lane}",
     "UPDATE entries SET secret = {secret}, amount = amount WHERE {lane}",
-    "CREATE TEMP TABLE kept AS SELECT * FROM entries WHERE {lane}; DELETE FROM entries WHERE {lane};"
-    "INSERT INTO entries SELECT * FROM kept; DROP TABLE kept",
+    _REFILL,
 )
 
 # REPLACE evicts whichever row has the code, and no trigger fires for that one.
-OF_SQLITE = (*OF_BOTH, *("REPLACE " + put.replace("{code}", "{number} % 3") for put in (_PUT_ENTRY, _PUT_SPLIT)))
+_EVICTIONS = ["REPLACE " + put.replace("{code}", "{number} % 3") for put in (_PUT_ENTRY, _PUT_SPLIT)]
+# In MySQL, no trigger fires for the entries that these reach.
+_CASCADES = [
+    "UPDATE accounts SET id = {other_passing} WHERE id = {passing}"
+    " AND NOT EXISTS (SELECT 1 FROM accounts WHERE id = {other_passing})",
+    "UPDATE entries SET account_id = {passing} WHERE id = {entry}"
+    " AND EXISTS (SELECT 1 FROM accounts WHERE id = {passing})",
+    "DELETE FROM accounts WHERE id = {passing}",
+    "REPLACE INTO accounts (id, company_id, balance, note) VALUES ({passing}, {company}, 0, {text})",
+]
+BY_ENGINE = {
+    "sqlite": (*OF_ALL, *_EVICTIONS),
+    "postgres": OF_ALL,
+    "mysql": (*(write for write in OF_ALL if write != _REFILL), _REFILL_BY_ID, *_CASCADES * 2),
+}
+MYSQL_ACTIONS = "ON DELETE CASCADE ON UPDATE CASCADE"
 
 
-def draw(random, templates, lane):
+def schema(engine):
+    return [part.replace("ON DELETE CASCADE", MYSQL_ACTIONS) for part in SCHEMA] if engine == "mysql" else SCHEMA
+
+
+def draw(random, templates, lane, engine):
     """The statements of one write."""
     lasting, passing = random.randrange(LASTING_ACCOUNTS), random.randrange(LASTING_ACCOUNTS + lane, ACCOUNTS, LANES)
+    if engine == "mysql":  # it would wait for a parent that another lane has written
+        lasting = lasting - lasting % LANES + lane
     statements = random.choice(templates).format(
         lane=f"id % {LANES} = {lane}",
+        other_passing=random.randrange(LASTING_ACCOUNTS + lane, ACCOUNTS, LANES),
         account=random.randrange(lane, ACCOUNTS, LANES),
         own_lasting=random.randrange(lane, LASTING_ACCOUNTS, LANES),
         lasting=lasting,
