@@ -4,9 +4,16 @@ import random
 import re
 from itertools import count
 
+import pytest
+
 from support.post_office import ALL_STYLES, GRANTS, SyncFollower, WatermarkFollower, join, leave, post_office
 
 BOXES = range(1, 13)
+
+
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def api(request, make_api):
+    return make_api(request.param)
 
 
 def dice_for(api):
