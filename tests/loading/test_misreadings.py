@@ -108,6 +108,11 @@ def test_numbers_that_may_be_versions_are_named(sqlite_load, other):
     assert "'1.10' and '1.1' are read as the same" in sqlite_load.warnings(export(other, "1.10"))
 
 
+@pytest.mark.parametrize("codes", [["612 345 678", "699 000 111"], ["192.168.100.200", "192.168.100.201"]])
+def test_numbers_that_may_be_phone_numbers_or_addresses_are_named(sqlite_load, codes):
+    assert f"'{codes[0]}' is read as one number" in sqlite_load.warnings(export(*codes).replace("\t", ";"))
+
+
 AMOUNTS = {
     "4,50 €": 4.5,
     "$89.99": 89.99,

@@ -19,6 +19,7 @@ from gapless.loading.values import fits_float
 
 _KEPT = "The column is made text; to change that, drop it or the table, and load again"
 _DATE_LIKE = re.compile(r"[0-9]{1,2}([/.-])(?:[0-9]{1,2}|[A-Za-z]{3})\1[0-9]{2}(?:[0-9]{2})?(?: [0-9].*)?")
+_GROUPED_CODE = re.compile(r"[0-9]{3}(?:[ .][0-9]{3}){2,3}")  # as in 612 345 678 or 192.168.100.200
 _WHOLE = re.compile(r"-?[0-9]+(?:\.0)?")
 
 
@@ -123,6 +124,7 @@ class Judge:
         if kind == Kind.DECIMAL:
             self._warn_if_versions()
             return self._decimals(spelling, is_key)
+        self._warn_if_grouped_codes()
         return kind
 
     def _amounts(self, suspects: Iterable[str]) -> Kind | None:
@@ -149,6 +151,16 @@ class Judge:
                     "If the column holds codes, drop it or the table, and load again with --type COL=text.",
                 )
                 return
+
+    def _warn_if_grouped_codes(self) -> None:
+        """Amounts differ in length. Phone numbers and addresses do not."""
+        sample = list(islice(self._evidence.values(), SAMPLE))
+        if all(map(_GROUPED_CODE.fullmatch, sample)):
+            self._evidence.warn(
+                "grouped codes",
+                f"{self._evidence.cite(sample[0])} is read as one number. "
+                "If the column holds codes, drop it or the table, and load again with --type COL=text.",
+            )
 
     def _decimals(self, spelling: Spelling, is_key: bool) -> Kind:
         """Prices that are all 12.00 today will not be tomorrow, but a key of whole numbers stays one."""
