@@ -10,9 +10,9 @@ its bodies goes. So what is pruned or erased leaves only an empty line, and no e
 import io
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, zip_longest
 from typing import Any, NamedTuple, Protocol
 
 # Python's own zstd module sets up a new context for every frame, which can take as long as decompressing a chunk.
@@ -27,6 +27,7 @@ LARGEST = 2**14  # bytes. A larger body stays loose.
 _CHUNK_BYTES = 2**15  # to read one body is to decompress its whole chunk
 _FEWEST = 32  # bodies that are worth packing
 _THIN = 0.75  # a chunk is thin if it is less full than this
+_SHORTEST_RUN = 16
 _STEP = 256  # chunks in memory at once
 _EMPTY = b"\n"
 
@@ -79,22 +80,31 @@ class Chunks:
     def page(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
         """Framed rows, joined by commas. Those whose place is 0 or less have the `loose` bodies, in their order.
 
-        Most of a large page is whole chunks, which are framed without being split into lines.
+        Most of a feed is runs of rows from one chunk, which are much quicker to frame than the scattered rows between.
         """
-        starts = [] if frame.opening else list(_whole_chunks(places, endings))
-        between = list(map(slice, [0, *(start + SLOTS for start in starts)], [*starts, None]))
-        scattered = list(chain.from_iterable(places[rows] for rows in between))
+        runs = list(_runs(places))
+        gaps = list(map(slice, [0, *(run.stop for run in runs)], [*(run.start for run in runs), None]))
+        scattered = list(chain.from_iterable(places[gap] for gap in gaps))
         lines = self._lines([place for place in scattered if place > 0])
         loose_lines = iter(to_lines(loose) if len(lines) < len(scattered) else ())
-        whole = self._texts([places[start] // SLOTS for start in starts])
+        texts = self._texts([places[run.start] // SLOTS for run in runs])
 
         parts = []
-        for rows in between:
-            if its_lines := [lines[place] if place > 0 else next(loose_lines) for place in places[rows]]:
-                parts.append(framed(frame, its_lines, endings[rows]))
-            if rows.stop is not None:
-                parts.append(closed(frame, next(whole), endings[rows.stop] if endings else 0))
+        for gap, run in zip_longest(gaps, runs):
+            if its_lines := [lines[place] if place > 0 else next(loose_lines) for place in places[gap]]:
+                parts.append(framed(frame, its_lines, endings[gap]))
+            if run:
+                parts.append(self._framed_run(frame, next(texts), places[run], endings[run]))
         return b"".join([*parts[:-1], parts[-1][:-1]]) if parts else b""
+
+    def _framed_run(self, frame: Frame, text: bytes, places: list[int], endings: list[int]) -> bytes:
+        ending = endings[0] if endings else 0
+        if len(places) == SLOTS and not frame.opening and endings.count(ending) == len(endings):
+            return closed(frame, text, ending)  # with no need to split it
+        lines = _lines_of(text)
+        wanted = [lines[place % SLOTS] for place in places]
+        self._require_all(wanted)
+        return framed(frame, wanted, endings)
 
     def pack(self, bodies: Sequence[bytes], owners: Sequence[bytes | None]) -> Packed:
         """Put these versions' bodies in new chunks, unless they are too few or too large."""
@@ -150,9 +160,12 @@ class Chunks:
 
     def _lines(self, places: Iterable[int]) -> dict[int, bytes]:
         found = {place: lines[place % SLOTS] for its_places, lines in self._split(places) for place in its_places}
-        if _EMPTY in found.values():
-            raise self._table.damaged("a row is missing from its chunk")
+        self._require_all(found.values())
         return found
+
+    def _require_all(self, lines: Collection[bytes]) -> None:
+        if _EMPTY in lines:
+            raise self._table.damaged("a row is missing from its chunk")
 
     def _split(self, places: Iterable[int]) -> Iterator[tuple[list[int], list[bytes]]]:
         """For each chunk that has some of these places: those, and all of its lines."""
@@ -161,15 +174,13 @@ class Chunks:
             by_chunk[place // SLOTS].append(place)
         numbers = sorted(by_chunk)
         for number, text in zip(numbers, self._texts(numbers), strict=True):
-            # Three times as fast as splitlines, which also splits at carriage returns.
-            lines = io.BytesIO(text).readlines()
-            yield by_chunk[number], lines + [_EMPTY] * (SLOTS - len(lines))
+            yield by_chunk[number], _lines_of(text)
 
     def _texts(self, numbers: Sequence[int]) -> Iterator[bytes]:
         for start in range(0, len(numbers), _STEP):
             step = numbers[start : start + _STEP]
             chunks, decompress = self._table.get(step), ZstdDecompressor().decompress
-            if len(chunks) < len(step):
+            if chunks.keys() != set(step):
                 raise self._table.damaged("a chunk of rows is missing")
             try:
                 yield from (decompress(chunks[number]) for number in step)
@@ -187,14 +198,23 @@ class Chunks:
                 self._table.remove(empty)
 
 
-def _whole_chunks(places: list[int], endings: list[int]) -> Iterator[int]:
-    """The positions from which these places run through all of a chunk, in rows that end alike."""
-    for probe in range(0, len(places), SLOTS):  # one of these falls in every such run
-        number, slot = divmod(places[probe], SLOTS)
-        start, end = probe - slot, probe - slot + SLOTS
-        is_whole = start >= 0 and number > 0 and places[start:end] == [*range(number * SLOTS, (number + 1) * SLOTS)]
-        if is_whole and (not endings or endings[start:end].count(endings[start]) == SLOTS):
-            yield start
+def _lines_of(text: bytes) -> list[bytes]:
+    lines = io.BytesIO(text).readlines()  # three times as fast as splitlines, which also splits at carriage returns
+    return lines + [_EMPTY] * (SLOTS - len(lines))
+
+
+def _runs(places: list[int]) -> Iterator[slice]:
+    """Where many of these places in a row rise within one chunk. It may miss some, which only costs time."""
+    start = 0
+    while start < len(places):
+        next_chunk = (places[start] // SLOTS + 1) * SLOTS
+        end = bisect_left(places, next_chunk, start, min(start + SLOTS, len(places)))  # a guess, unless they rise
+        run = places[start:end]
+        if len(run) >= _SHORTEST_RUN and run[0] > 0 and run[-1] < next_chunk and run == sorted(run):
+            yield slice(start, end)
+            start = end
+        else:
+            start += _SHORTEST_RUN
 
 
 def _groups(positions: list[int], sizes: list[int]) -> Iterator[list[int]]:
