@@ -10,16 +10,16 @@ its bodies goes. So what is pruned or erased leaves only an empty line, and no e
 import io
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, chain, islice, zip_longest
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, Protocol
 
 # Python's own zstd module sets up a new context for every frame, which can take as long as decompressing a chunk.
 from zstandard import ZstdCompressor, ZstdDecompressor, ZstdError
 
-from gapless.store.framing import closed, framed, to_bodies, to_lines
-from gapless.store.model import Frame, NewVersion, Version
+from gapless.store.framing import to_bodies, to_lines
+from gapless.store.model import NewVersion, Version
 
 SLOTS = 64  # Part of the stored format: a place is its chunk's number times this, plus its line's.
 LARGEST = 2**14  # bytes. A larger body stays loose.
@@ -27,7 +27,6 @@ LARGEST = 2**14  # bytes. A larger body stays loose.
 _CHUNK_BYTES = 2**15  # to read one body is to decompress its whole chunk
 _FEWEST = 32  # bodies that are worth packing
 _THIN = 0.75  # a chunk is thin if it is less full than this
-_SHORTEST_RUN = 16
 _STEP = 256  # chunks in memory at once
 _EMPTY = b"\n"
 
@@ -64,7 +63,7 @@ class Chunks:
         self._table = table
 
     def bodies(self, places: Sequence[int]) -> list[bytes]:
-        lines = self._lines(places)
+        lines = self.lines(places)
         return to_bodies(lines[place] for place in places)
 
     def filled(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
@@ -77,34 +76,33 @@ class Chunks:
         """The same for rows that have a Version's fields, and then a place."""
         return list(map(_as_version, self.filled(rows)))
 
-    def page(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
-        """Framed rows, joined by commas. Those whose place is 0 or less have the `loose` bodies, in their order.
+    def lines(self, places: Iterable[int]) -> dict[int, bytes]:
+        """The line in each of these places. Each chunk is decompressed once, in whatever order they come."""
+        found: dict[int, bytes] = {}
+        by_chunk = _by_chunk(places)
+        for its_places, text in zip(by_chunk.values(), self.texts([*by_chunk]), strict=True):
+            found.update(zip(its_places, self.lines_in(text, its_places), strict=True))
+        return found
 
-        Most of a feed is runs of rows from one chunk, which are much quicker to frame than the scattered rows between.
-        """
-        runs = list(_runs(places))
-        gaps = list(map(slice, [0, *(run.stop for run in runs)], [*(run.start for run in runs), None]))
-        scattered = list(chain.from_iterable(places[gap] for gap in gaps))
-        lines = self._lines([place for place in scattered if place > 0])
-        loose_lines = iter(to_lines(loose) if len(lines) < len(scattered) else ())
-        texts = self._texts([places[run.start] // SLOTS for run in runs])
-
-        parts = []
-        for gap, run in zip_longest(gaps, runs):
-            if its_lines := [lines[place] if place > 0 else next(loose_lines) for place in places[gap]]:
-                parts.append(framed(frame, its_lines, endings[gap]))
-            if run:
-                parts.append(self._framed_run(frame, next(texts), places[run], endings[run]))
-        return b"".join([*parts[:-1], parts[-1][:-1]]) if parts else b""
-
-    def _framed_run(self, frame: Frame, text: bytes, places: list[int], endings: list[int]) -> bytes:
-        ending = endings[0] if endings else 0
-        if len(places) == SLOTS and not frame.opening and endings.count(ending) == len(endings):
-            return closed(frame, text, ending)  # with no need to split it
-        lines = _lines_of(text)
+    def lines_in(self, text: bytes, places: Iterable[int]) -> list[bytes]:
+        """Some lines of one chunk's text."""
+        lines = _split(text)
         wanted = [lines[place % SLOTS] for place in places]
-        self._require_all(wanted)
-        return framed(frame, wanted, endings)
+        if _EMPTY in wanted:
+            raise self._table.damaged("a row is missing from its chunk")
+        return wanted
+
+    def texts(self, numbers: Sequence[int]) -> Iterator[bytes]:
+        """These chunks, decompressed."""
+        for start in range(0, len(numbers), _STEP):
+            step = numbers[start : start + _STEP]
+            chunks, decompress = self._table.get(step), ZstdDecompressor().decompress
+            if chunks.keys() != set(step):
+                raise self._table.damaged("a chunk of rows is missing")
+            try:
+                yield from (decompress(chunks[number]) for number in step)
+            except (ZstdError, MemoryError) as error:  # a damaged header may claim any size
+                raise self._table.damaged(f"a chunk of rows cannot be read ({error})") from error
 
     def pack(self, bodies: Sequence[bytes], owners: Sequence[bytes | None]) -> Packed:
         """Put these versions' bodies in new chunks, unless they are too few or too large."""
@@ -125,9 +123,11 @@ class Chunks:
     def worth_moving(self, places: Mapping[int, int | None]) -> list[int]:
         """Given versions' places by their stamps, the stamps of those that are loose or in a thin chunk."""
         thin: set[int | None] = {None}
-        for its_places, lines in self._split(place for place in places.values() if place):
-            if SLOTS - lines.count(_EMPTY) < _THIN * SLOTS and sum(map(len, lines)) < _THIN * _CHUNK_BYTES:
-                thin.update(its_places)
+        by_chunk = _by_chunk(place for place in places.values() if place)
+        doubtful = [number for number, its_places in by_chunk.items() if len(its_places) < _THIN * SLOTS]
+        for number, text in zip(doubtful, self.texts(doubtful), strict=True):
+            if SLOTS - _split(text).count(_EMPTY) < _THIN * SLOTS and len(text) < _THIN * _CHUNK_BYTES:
+                thin.update(by_chunk[number])
         stamps = [stamp for stamp, place in places.items() if place in thin]
         return stamps if len(stamps) >= _FEWEST else []
 
@@ -147,45 +147,23 @@ class Chunks:
 
     def discard(self, places: Iterable[int | None]) -> None:
         """Empty the places of versions that have been removed."""
-        self._overwrite({place: _EMPTY for place in places if place})
+        by_chunk = _by_chunk(place for place in places if place)
+        if whole := [number for number, its_places in by_chunk.items() if len(its_places) == SLOTS]:
+            self._table.remove(whole)
+        rest = (its_places for its_places in by_chunk.values() if len(its_places) < SLOTS)
+        self._overwrite(dict.fromkeys(chain.from_iterable(rest), _EMPTY))
 
     def _overwrite(self, new_lines: Mapping[int, bytes]) -> None:
+        by_chunk = _by_chunk(new_lines)
+
         def changed() -> Iterator[tuple[int, list[bytes]]]:
-            for places, lines in self._split(new_lines):
-                for place in places:
+            for number, text in zip(by_chunk, self.texts([*by_chunk]), strict=True):
+                lines = _split(text)
+                for place in by_chunk[number]:
                     lines[place % SLOTS] = new_lines[place]
-                yield places[0] // SLOTS, lines
+                yield number, lines
 
         self._save(changed())
-
-    def _lines(self, places: Iterable[int]) -> dict[int, bytes]:
-        found = {place: lines[place % SLOTS] for its_places, lines in self._split(places) for place in its_places}
-        self._require_all(found.values())
-        return found
-
-    def _require_all(self, lines: Collection[bytes]) -> None:
-        if _EMPTY in lines:
-            raise self._table.damaged("a row is missing from its chunk")
-
-    def _split(self, places: Iterable[int]) -> Iterator[tuple[list[int], list[bytes]]]:
-        """For each chunk that has some of these places: those, and all of its lines."""
-        by_chunk = defaultdict(list)
-        for place in places:
-            by_chunk[place // SLOTS].append(place)
-        numbers = sorted(by_chunk)
-        for number, text in zip(numbers, self._texts(numbers), strict=True):
-            yield by_chunk[number], _lines_of(text)
-
-    def _texts(self, numbers: Sequence[int]) -> Iterator[bytes]:
-        for start in range(0, len(numbers), _STEP):
-            step = numbers[start : start + _STEP]
-            chunks, decompress = self._table.get(step), ZstdDecompressor().decompress
-            if chunks.keys() != set(step):
-                raise self._table.damaged("a chunk of rows is missing")
-            try:
-                yield from (decompress(chunks[number]) for number in step)
-            except (ZstdError, MemoryError) as error:  # a damaged header may claim any size
-                raise self._table.damaged(f"a chunk of rows cannot be read ({error})") from error
 
     def _save(self, chunks: Iterator[tuple[int, list[bytes]]]) -> None:
         """Each is given as its number and its lines."""
@@ -198,23 +176,18 @@ class Chunks:
                 self._table.remove(empty)
 
 
-def _lines_of(text: bytes) -> list[bytes]:
+def _split(text: bytes) -> list[bytes]:
+    """A line for every slot."""
     lines = io.BytesIO(text).readlines()  # three times as fast as splitlines, which also splits at carriage returns
     return lines + [_EMPTY] * (SLOTS - len(lines))
 
 
-def _runs(places: list[int]) -> Iterator[slice]:
-    """Where many of these places in a row rise within one chunk. It may miss some, which only costs time."""
-    start = 0
-    while start < len(places):
-        next_chunk = (places[start] // SLOTS + 1) * SLOTS
-        end = bisect_left(places, next_chunk, start, min(start + SLOTS, len(places)))  # a guess, unless they rise
-        run = places[start:end]
-        if len(run) >= _SHORTEST_RUN and run[0] > 0 and run[-1] < next_chunk and run == sorted(run):
-            yield slice(start, end)
-            start = end
-        else:
-            start += _SHORTEST_RUN
+def _by_chunk(places: Iterable[int]) -> dict[int, list[int]]:
+    """The places under their chunks' numbers, which are in order."""
+    by_chunk = defaultdict(list)
+    for place in places:
+        by_chunk[place // SLOTS].append(place)
+    return dict(sorted(by_chunk.items()))
 
 
 def _groups(positions: list[int], sizes: list[int]) -> Iterator[list[int]]:

@@ -9,6 +9,7 @@ import msgspec
 from gapless.store.chunks import Chunks
 from gapless.store.framing import ENDING
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.pages import join_page
 from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.owners import PostgresOwners
@@ -141,7 +142,7 @@ class PostgresView:
         if not (found := self._query(query, *values)):
             return b"", 0, False, None
         [(places, endings, loose, last, more)] = found
-        return self._chunks.page(frame, places, loose or (), endings), len(places), bool(more), last
+        return join_page(self._chunks, frame, places, loose or (), endings), len(places), bool(more), last
 
 
 def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Index], list[Term | str]]:

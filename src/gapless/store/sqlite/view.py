@@ -10,6 +10,7 @@ import msgspec
 from gapless.store.chunks import Chunks
 from gapless.store.framing import ENDING
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
+from gapless.store.pages import join_page
 from gapless.store.sqlite.chunks import SqliteChunkTable, integers
 from gapless.store.sqlite.owners import SqliteOwners
 
@@ -148,7 +149,7 @@ class SqliteView:
             values,
         ).get
         places = _decode_numbers(places)
-        rows = self._chunks.page(frame, places, self._loose_bodies(places), _decode_numbers(endings))
+        rows = join_page(self._chunks, frame, places, self._loose_bodies(places), _decode_numbers(endings))
         full = count == values["limit"]
         more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
         return rows, count, more, last
