@@ -65,6 +65,7 @@ bench-publish: install
 	for name in couchdb wrk; do test -d .venv-bench/$$name/bin \
 		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-bench/$$name" --channel conda-forge $$name \
 		|| echo "Could not get $$name from conda-forge with micromamba."; done
+	$(MAKE) mysql || echo "Could not get MySQL from conda-forge with micromamba."
 	touch $@
 
 # Release 0.1.0, from this repository's history, on today's libraries. A shallow clone does without it.

@@ -14,11 +14,25 @@ import msgspec
 from bench import setting
 from bench.lab import LAST_RUN, Lab
 from bench.report import Report, progress
-from bench.sections import breadth, capture, feed, fields, load, members, mirror, polls, release, scale, size, triggers
+from bench.sections import (
+    breadth,
+    capture,
+    feed,
+    fields,
+    load,
+    members,
+    mirror,
+    mysql,
+    polls,
+    release,
+    scale,
+    size,
+    triggers,
+)
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (feed, mirror, polls, load, triggers, capture, fields, members, scale, size, breadth, release)
+    for module in (feed, mirror, polls, load, triggers, capture, mysql, fields, members, scale, size, breadth, release)
 }
 
 

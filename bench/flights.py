@@ -14,6 +14,8 @@ import apsw
 import duckdb
 import psycopg
 
+from support import mysql
+
 COLUMNS = (
     *("id", "year", "month", "day", "dep_time", "sched_dep_time", "dep_delay", "arr_time", "sched_arr_time"),
     *("arr_delay", "carrier", "flight", "tailnum", "origin", "dest", "air_time", "distance", "hour", "minute"),
@@ -56,6 +58,13 @@ def write_postgres(url, rows):
         db.execute("VACUUM ANALYZE flights")
 
 
+def write_mysql(url, rows):
+    with connect(url) as db:
+        db.execute(_CREATE.replace("TEXT", "varchar(20)"))
+        db.driver.cursor().executemany(f"INSERT INTO flights VALUES ({','.join(['%s'] * len(COLUMNS))})", rows)
+        db.execute("ANALYZE TABLE flights")
+
+
 def write_csv(path, rows):
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
@@ -74,9 +83,11 @@ def multiply(path, times):
 
 
 def connect(database):
-    """A connection that commits each statement, to a PostgreSQL URL or a SQLite file."""
+    """A connection that commits each statement, to a server's URL or a SQLite file."""
     if str(database).startswith("postgresql://"):
         return closing(psycopg.connect(database, autocommit=True))
+    if str(database).startswith("mysql://"):
+        return closing(mysql.Connection(database))
     db = apsw.Connection(str(database))
     db.set_busy_timeout(10_000)
     return closing(db)

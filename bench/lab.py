@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from bench import flights
+from support import mysql
 from support.postgres import Cluster, find_tools
 from support.site import GAPLESS, Site
 
@@ -84,9 +85,21 @@ class Lab:
         with self.cluster() as cluster:
             yield self.fill(cluster)
 
-    def fill(self, cluster):
-        url = cluster.create_database()
-        flights.write_postgres(url, flights.read(self.flights))
+    @contextmanager
+    def mysql(self, engine):
+        """A server of "mysql" or "mariadb"."""
+        if not mysql.find_server(engine):
+            raise UnavailableError(mysql.HINTS[engine])
+        server = mysql.Server(engine, fsync=True)
+        try:
+            yield server
+        finally:
+            server.remove()
+
+    def fill(self, server):
+        url = server.create_database()
+        write = flights.write_mysql if url.startswith("mysql") else flights.write_postgres
+        write(url, flights.read(self.flights))
         return url
 
     @property

@@ -12,6 +12,7 @@ import apsw
 
 from bench.lab import TOOLS
 from bench.measuring import command
+from support import mysql
 from support.postgres import find_tools
 
 
@@ -22,6 +23,10 @@ def describe(lab):
     engines = [f"SQLite {apsw.sqlite_lib_version()}"]
     if tools := find_tools():
         engines.append(f"PostgreSQL {command(tools / 'postgres', '--version').output.split()[2]}")
+    for name, engine in (("MySQL", "mysql"), ("MariaDB", "mariadb")):
+        if program := mysql.find_server(engine):
+            version = re.search(r"Ver ([\d.]+)", command(program, "--version").output)
+            engines.append(f"{name} {version[1]}")
     peers = _versions(TOOLS / "peers", "datasette", "dlt", "sqlite-utils", "requests")
     for record in TOOLS.glob("couchdb/conda-meta/couchdb-*.json"):
         peers.append(f"CouchDB {json.loads(record.read_text())['version']}")

@@ -21,19 +21,24 @@ _CHURN = (
 
 def run(lab, report):
     for engine, new_source in lab.engines.items():
-        with report.unless_unavailable(engine), new_source() as source, lab.site(source, tables=None) as server:
-            report.figure(f"Reading in from {engine}", [lab.rows / seconds(server.start)], "rows/s")
-            _copy_exactly(server, source)
-            report.note(
-                f"From {engine}, `init`, `serve` and `mirror` copied exactly, and again after updates and deletions."
-            )
+        with report.unless_unavailable(engine), new_source() as source:
+            from_source(lab, report, engine, source)
 
-            report.figure(f"Changes captured from {engine}", [captured(server, source) for _ in range(3)], "/s")
-            with polled_gapless(server) as polled:
-                delays = [wake(polled, waiters=1, settle=random.uniform(0.03, 0.06)) for _ in range(100)]
-            what = f"From a commit on {engine} to a waiting client"
-            report.figure(f"{what}, median", delays, "s")
-            report.figure(f"{what}, 95th percentile", quantiles(delays, n=20)[-1:], "s")
+
+def from_source(lab, report, engine, source):
+    with lab.site(source, tables=None) as server:
+        report.figure(f"Reading in from {engine}", [lab.rows / seconds(server.start)], "rows/s")
+        _copy_exactly(server, source)
+        report.note(
+            f"From {engine}, `init`, `serve` and `mirror` copied exactly, and again after updates and deletions."
+        )
+
+        report.figure(f"Changes captured from {engine}", [captured(server, source) for _ in range(3)], "/s")
+        with polled_gapless(server) as polled:
+            delays = [wake(polled, waiters=1, settle=random.uniform(0.03, 0.06)) for _ in range(100)]
+        what = f"From a commit on {engine} to a waiting client"
+        report.figure(f"{what}, median", delays, "s")
+        report.figure(f"{what}, 95th percentile", quantiles(delays, n=20)[-1:], "s")
 
 
 def _copy_exactly(server, source):

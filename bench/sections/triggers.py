@@ -41,7 +41,7 @@ def _postgres_commits(lab, pgbench, url):
     return float(re.search(r"tps = ([\d.]+)", output)[1])
 
 
-def _compare(lab, report, work, commits, sources, goal):
+def compare_commits(lab, report, work, commits, sources, goal=None):
     """`sources` are three equal databases: one to leave alone, one to give triggers, and one to serve as well."""
     plain, captured, served = sources
     with lab.gapless(captured):
@@ -81,31 +81,32 @@ def _bulk_statements(url, rows):
         return {kind: seconds(db.execute, statement) for kind, statement in statements.items()}
 
 
-def _compare_bulk(lab, report, cluster):
+def compare_bulk(lab, report, engine, cluster, create, goals):
     rows = min(_BULK_ROWS, lab.rows)
     plain, captured = sources = lab.fill(cluster), lab.fill(cluster)
     for source in sources:
         with flights.connect(source) as db:
-            db.execute("CREATE TABLE bulk (LIKE flights INCLUDING ALL) WITH (autovacuum_enabled = false)")
+            db.execute(create)
     with lab.gapless(captured, "[tables.bulk.watermark]"):
         pass
     turns = take_turns({source: (_BULK_REPEATS, partial(_bulk_statements, source, rows)) for source in sources})
-    for kind, goal in _BULK_GOALS.items():
+    for kind in _BULK_GOALS:
         ours, theirs = ([turn[kind] for turn in turns[source]] for source in (captured, plain))
-        report.compare(f"One {kind} of {rows:,} rows on PostgreSQL", "no triggers", ours, theirs, goal)
+        report.compare(f"One {kind} of {rows:,} rows on {engine}", "no triggers", ours, theirs, goals.get(kind))
 
 
 def run(lab, report):
     with report.unless_unavailable("large statements on PostgreSQL"), lab.cluster() as cluster:
-        _compare_bulk(lab, report, cluster)
+        create = "CREATE TABLE bulk (LIKE flights INCLUDING ALL) WITH (autovacuum_enabled = false)"
+        compare_bulk(lab, report, "PostgreSQL", cluster, create, _BULK_GOALS)
     for durable in (True, False):
         work = "One-row commits on {}" + ("" if durable else ", fsync off")
         with ExitStack() as stack:
             sources = [stack.enter_context(lab.sqlite()) for _ in range(3)]
             commits = partial(_sqlite_commits, lab, durable=durable)
-            _compare(lab, report, work.format("SQLite"), commits, sources, 0.65 if durable else None)
+            compare_commits(lab, report, work.format("SQLite"), commits, sources, 0.65 if durable else None)
         with report.unless_unavailable(work.format("PostgreSQL")), lab.cluster(fsync=durable) as cluster:
             sources = [lab.fill(cluster) for _ in range(3)]
             commits = partial(_postgres_commits, lab, cluster.tools / "pgbench")
-            _compare(lab, report, work.format("PostgreSQL"), commits, sources, 0.75 if durable else None)
+            compare_commits(lab, report, work.format("PostgreSQL"), commits, sources, 0.75 if durable else None)
             _compare_with_release(lab, report, work.format("PostgreSQL"), commits, cluster)
