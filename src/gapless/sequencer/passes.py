@@ -98,10 +98,7 @@ class Passes:
         """
         try:
             passed = self._run_alone(wait, forced, quick, stop)
-            try:
-                announce(self._store, self.table, passed.state)
-            finally:
-                passed.acknowledge()
+            self.finish(passed)
         except (PassRunningError, StoppedError):
             raise
         except GaplessError as error:
@@ -109,6 +106,14 @@ class Passes:
             raise
         self.note_in_force(passed.state)
         return passed.state
+
+    def finish(self, passed: Passed) -> Passed:
+        """For a pass that is in no cut: announce it, and let its queue go."""
+        try:
+            announce(self._store, self.table, passed.state)
+        finally:
+            passed.acknowledge()
+        return passed._replace(read=None)
 
     def _run_alone(self, wait: float, forced: str | None, quick: bool, stop: threading.Event | None) -> Passed:
         with TableLock(self._store, self.table, wait) as lock, ExitStack() as stack:

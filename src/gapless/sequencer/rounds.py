@@ -100,7 +100,9 @@ class Round:
         known, began = table.state, Moment(time.monotonic(), self._began.time)
 
         def run(attempt: Attempt) -> Passed:
-            return table.passes.run_in_round(snapshot, known, began.time, reason=due.reason, stop=attempt.stop)
+            passed = table.passes.run_in_round(snapshot, known, began.time, reason=due.reason, stop=attempt.stop)
+            # If it was left alone, its queue may be long. Emptying that must not hold up the scheduler.
+            return table.passes.finish(passed) if table.attempt is attempt else passed
 
         attempt = Attempt(self._alone.pools[Place.ROUND], run, due, self._began)
         has_ended = wait([attempt.outcome], LONGEST_PASS).done
