@@ -89,6 +89,24 @@ def test_values_are_exact_as_keys_whatever_the_writers_time_zone(source, rig):
     assert (len(changes.deleted), len(changes.put), changes.rescanned) == (1, 1, False)
 
 
+def test_the_two_instants_of_a_repeated_hour_stay_apart(source, rig):
+    source.server.admin(
+        "REPLACE INTO time_zone VALUES (1, 'N'); REPLACE INTO time_zone_name VALUES ('Autumn', 1);"
+        "REPLACE INTO time_zone_transition_type VALUES (1, 0, 7200, 1, 'S'), (1, 1, 3600, 0, 'W');"
+        "REPLACE INTO time_zone_transition VALUES (1, 1774746000, 0), (1, 1792890000, 1)",  # 2026-10-25 01:00 UTC
+        "mysql",
+    )
+    source.execute(
+        "CREATE TABLE birds (id timestamp PRIMARY KEY DEFAULT '2000-01-01', legs integer)",
+        "SET time_zone = '+00:00'",
+        "INSERT INTO birds VALUES ('2026-10-25 00:30', 1), ('2026-10-25 01:30', 1)",
+    )
+    rig.follow()
+    source.execute("SET time_zone = 'Autumn'", "UPDATE birds SET legs = 2")
+
+    assert ids(rig.sync().put) == ["2026-10-25T00:30:00Z", "2026-10-25T01:30:00Z"]
+
+
 def test_a_key_is_its_bytes_whatever_its_collation(source, rig):
     source.execute(
         "CREATE TABLE birds (id varchar(9) COLLATE utf8mb4_general_ci PRIMARY KEY)", "INSERT INTO birds VALUES ('a')"

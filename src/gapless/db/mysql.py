@@ -1,5 +1,6 @@
 """Connecting to MySQL and MariaDB."""
 
+import re
 import select
 import socket
 from collections.abc import Generator, Iterator
@@ -79,15 +80,22 @@ class Connection:
                 read_timeout=5,
                 program_name="gapless",
             )
+            self.is_mariadb = "MariaDB" in self._driver.get_server_info()
+            self._refuse_old_server()
             self.execute(_SETTINGS)
         except (pymysql.Error, OSError) as error:
             raise _cannot_connect(url, error) from None
         self.id: int = self._driver.thread_id()
-        self.is_mariadb = "MariaDB" in self._driver.get_server_info()
         self._driver._read_timeout = None  # from here on a statement may take long, and TCP notices a lost server
         for name, value in _KEEPALIVE.items():
             with suppress(AttributeError, OSError):  # not on this system, or not a TCP socket
                 self._driver._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def _refuse_old_server(self) -> None:
+        version = self._driver.get_server_info().removeprefix("5.5.5-")  # which MariaDB puts first, for old clients
+        if tuple(map(int, re.findall("[0-9]+", version)[:3])) < ((10, 11) if self.is_mariadb else (8, 0, 17)):
+            self.close()
+            raise ConfigError(f"The source is version {version}, and Gapless needs MySQL 8.0.17 or MariaDB 10.11.")
 
     def execute(self, statements: str) -> list[list[Row]]:
         """Run any number of statements in one round trip. Returns the rows of each that is a query."""

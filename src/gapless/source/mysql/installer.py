@@ -8,7 +8,7 @@ from functools import partial
 import pymysql
 
 from gapless.config.spec import Spec
-from gapless.db.mysql import DENIED, Connection, code, reason
+from gapless.db.mysql import DENIED, LOCKED, Connection, code, reason
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
 from gapless.source.mysql import capture, catalog, locks, progress
@@ -59,6 +59,11 @@ class Installer:
             except pymysql.Error as error:
                 if code(error) in (*DENIED, _NEEDS_SUPER):
                     raise MayNotInstallError(spec.table, error) from None
+                if code(error) in LOCKED:
+                    raise TryAgainError(
+                        f"Cannot install the triggers of table {spec.table!r}, since another session holds a lock.",
+                        hint="If its tables are never idle, run the script from `gapless install --sql`.",
+                    ) from None
                 raise
         if store_id:
             self.claim(store_id, take_over=False)

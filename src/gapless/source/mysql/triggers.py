@@ -82,8 +82,10 @@ def _direct(n: int, tap: Tap) -> Iterator[_Step]:
     table = native(tap.relation)
     old, new = _append(n, queue.entry(tap, "OLD")), _append(n, queue.entry(tap, "NEW"))
     update = f"{old}; {_if_changed(table, tap.columns, new)}" if queue.columns(tap) else old
+    if n > 0 and not table.partitions:  # any update may move a row to another partition, whose witnesses must know
+        update = _if_changed(table, tap.used, update)
     yield _Step(table.name, "AFTER INSERT", new)
-    yield _Step(table.name, "AFTER UPDATE", update if n == 0 else _if_changed(table, tap.used, update))
+    yield _Step(table.name, "AFTER UPDATE", update)
     yield _Step(table.name, "AFTER DELETE", old)
 
 
