@@ -182,9 +182,16 @@ class Judge:
         self._require("G2", (state or 0) >= earliest, lambda: f"{client} saw state {state} as fresh after {earliest}")
         self.tally["instants of all tables"] += 1
 
-    def needed_restart(self, client, began):
-        """G3. A run is refused only if it has outlasted its snapshot, or if a member has left an owner meanwhile."""
+    def _outlasted_retention(self, table, since):
+        return time.monotonic() - since.time + self._clock.highest - since.highest + _ROUNDING >= RETENTION[table]
+
+    def needed_restart(self, client, began, checkpoints=None):
+        """G3. A run is refused only if it has outlasted its snapshot, or if a member has left an owner meanwhile.
+
+        A sync is also refused if one of the `checkpoints` that it began from has expired since its first page.
+        """
         needed = self._outlasted_snapshot(began) or self.history.has_left(client.reader, began.earliest)
+        needed |= any(self._outlasted_retention(table, since) for table, since in (checkpoints or {}).items())
         self._require("G3", needed, lambda: f"{client} lost its snapshot of {began}")
         self.tally["runs refused as too old"] += 1
 
@@ -199,8 +206,7 @@ class Judge:
         if window:  # which goes by the clock, where retention goes by the horizon
             aged = self._clock.forward - since.forward >= window
         else:
-            aged = time.monotonic() - since.time + self._clock.highest - since.highest + _ROUNDING
-            aged = aged >= RETENTION[client.table]
+            aged = self._outlasted_retention(client.table, since)
         needed = aged or since.expiries != self.expiries
         self._require("G5", needed, lambda: f"{client} had to rebuild, with a checkpoint of {since}")
         self.tally["rebuilds, all needed"] += 1

@@ -55,7 +55,7 @@ class Sync:
             judge.was_put_off()
             return True
         if response.status_code == 404:
-            judge.needed_restart(self, self._began)
+            judge.needed_restart(self, self._began, self._since and self._passes_since)
             self._cursor = None
             return False
 
