@@ -19,6 +19,7 @@ from bench.sections import (
     capture,
     feed,
     fields,
+    huge,
     load,
     members,
     mirror,
@@ -30,10 +31,8 @@ from bench.sections import (
     triggers,
 )
 
-SECTIONS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (feed, mirror, polls, load, triggers, capture, mysql, fields, members, scale, size, breadth, release)
-}
+USUAL = feed, mirror, polls, load, triggers, capture, mysql, fields, members, scale, size, breadth, release
+SECTIONS = {module.__name__.rpartition(".")[2]: module for module in (*USUAL, huge)}
 
 
 def parse_arguments():
@@ -42,7 +41,7 @@ def parse_arguments():
         epilog="\n".join(f"{name:10}{module.__doc__}" for name, module in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but huge")
     parser.add_argument("--rows", type=int, metavar="N", help="use only the first N flights, at least 10,000")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
@@ -74,7 +73,8 @@ def main():
     with tempfile.TemporaryDirectory(prefix="gapless-bench-") as folder:
         lab = Lab(Path(folder), arguments.rows)
         report = Report(setting.describe(lab))
-        sound = [run_section(name, lab, report) for name in SECTIONS if name in (arguments.sections or SECTIONS)]
+        names = arguments.sections or [name for name, module in SECTIONS.items() if module in USUAL]
+        sound = [run_section(name, lab, report) for name in names]
     report.whole = all(sound) and not (arguments.sections or arguments.rows)
     LAST_RUN.write_bytes(msgspec.json.encode(report))
     print(report.markdown())

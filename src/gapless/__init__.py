@@ -1,4 +1,4 @@
-"""Gapless: a "what changed since?" API for SQLite and PostgreSQL tables, and exact mirrors of such APIs.
+"""Gapless: a "what changed since?" API for SQLite, PostgreSQL and MySQL tables, and exact mirrors of such APIs.
 
 The names in `__all__` are the whole Python API. Every submodule is private.
 """
