@@ -158,3 +158,14 @@ def test_mysql_takes_no_files_and_is_no_destination(site):
 
     assert "only into a SQLite or PostgreSQL source" in site.run("load", "birds.csv", "birds", code=2).stderr
     assert "cannot be a destination" in site.run("mirror", site.url, site.source.url, key="key", code=2).stderr
+
+
+def test_the_script_takes_odd_names_whatever_the_clients_character_set(source, rig):
+    source.execute("""CREATE TABLE birds ("clé""; */ `x' //%s" integer PRIMARY KEY)""")
+    script = rig.follow().sequencer.site.source.install_script([rig.state().spec], None)
+    source.server.client("mysql", source.url, "--default-character-set=latin1", script=script)
+    rig.sync()
+    source.execute("INSERT INTO birds VALUES (1)")
+
+    assert not rig.sync().rescanned
+    assert rig.rows() == [(1,)]

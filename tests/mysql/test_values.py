@@ -198,3 +198,14 @@ def test_a_mirror_takes_every_kind_of_value(source, make_database, tmp_path, des
         api.serve('[tables.birds]\npk = ["id"]\n[tables.birds.watermark]')
         gapless.mirror(api.host.url, copy.url, api_key=api.key(raw=True))
     assert copy.query("SELECT id, c16 FROM birds") == [(1, 'é "\\\n😀')]
+
+
+@pytest.mark.parametrize(("type_", "key"), [("date", "'2020-02-31'"), ("char(1) CHARSET cp1250", "_cp1250 x'81'")])
+def test_a_key_that_the_server_stores_but_cannot_look_up_keeps_its_row(source, rig, type_, key):
+    lax = "SET sql_mode = 'ALLOW_INVALID_DATES'"
+    source.execute(f"CREATE TABLE birds (id {type_} PRIMARY KEY, n int)", lax, f"INSERT INTO birds VALUES ({key}, 1)")
+    [(published, _)] = rig.follow().rows()
+    source.execute(lax, "UPDATE birds SET n = 2")
+    rig.sync()
+
+    assert rig.rows() == [(published, 2)]

@@ -13,13 +13,12 @@ from typing import Any
 import pymysql
 
 from gapless.config.spec import Layout, Spec
-from gapless.db import quote
 from gapless.db.mysql import Connection, translating
 from gapless.db.pool import Pool
 from gapless.db.shares import UNCAPPED, Shares
 from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
-from gapless.source.mysql import capture, catalog, planning, updating
+from gapless.source.mysql import capture, catalog, planning, queue, updating
 from gapless.source.mysql.capture import Capture
 from gapless.source.mysql.installer import Installer
 from gapless.source.mysql.memory import Memory
@@ -108,7 +107,7 @@ class MySqlSource:
     def backlog(self, spec: Spec, bookmark: str) -> int:
         with self._connection() as db:
             queues = capture.queues_of(db, spec.table)
-            return sum(db.query(f"SELECT COUNT(*) FROM {quote(name)}")[0][0] for name in queues)
+            return sum(db.query(f"SELECT COUNT(*) FROM {queue.entries_in(name)}")[0][0] for name in queues)
 
     def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
         with self._connection() as db:

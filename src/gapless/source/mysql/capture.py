@@ -21,9 +21,12 @@ from gapless.source.plan import Plan, capture_name
 from gapless.source.planner import make_plan
 
 _OUR_NAME = re.compile(f"{OURS}([a-z0-9_]*_[0-9a-f]{{8}})_[0-9a-f]{{8}}(_[ab][iud])?")
+# A queue in MariaDB keeps a row with id 0, which is no entry. A session that has turned off `unique_checks` and
+# `foreign_key_checks` would lock an empty table whole, and hold up every other writer until it commits.
 _QUEUE = """CREATE TABLE IF NOT EXISTS {} (
     id bigint unsigned PRIMARY KEY, tap smallint unsigned NOT NULL, entry longblob
-) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'"""
+) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'
+/*M! SELECT 0 AS id, 0 AS tap, NULL AS entry */"""
 
 _SCRIPT = """\
 -- Written by `gapless install --sql`. It is safe to run twice. The triggers will run as the user who runs it.
@@ -32,10 +35,10 @@ DELIMITER //
 """
 # A trigger keeps the mode in which it was made. The short wait is because the application queues behind it.
 _SCRIPT_BEGINS = (
-    "SET @gapless_mode = @@sql_mode, @gapless_wait = @@lock_wait_timeout,"
-    f" sql_mode = '{SQL_MODE}', lock_wait_timeout = 1"
+    "SET @gapless_mode = @@sql_mode, @gapless_wait = @@lock_wait_timeout, @gapless_text = @@character_set_client,"
+    f" sql_mode = '{SQL_MODE}', character_set_client = utf8mb4, lock_wait_timeout = 1"
 )
-_SCRIPT_ENDS = "SET sql_mode = @gapless_mode, lock_wait_timeout = @gapless_wait"
+_SCRIPT_ENDS = "SET sql_mode = @gapless_mode, lock_wait_timeout = @gapless_wait, character_set_client = @gapless_text"
 
 
 @dataclass(frozen=True)

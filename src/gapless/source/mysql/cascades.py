@@ -23,6 +23,11 @@ class Link(NamedTuple):
     constraint: Constraint
     child: MySqlRelation
 
+    @property
+    def is_by_primary_key(self) -> bool:
+        """If so, a lock on a parent's row keeps new children out. InnoDB checks a new one in the index alone."""
+        return list(map(self.parent.column_named, self.constraint.targets)) == self.parent.primary_key
+
 
 class Effect(NamedTuple):
     """What happens to some rows of a table."""

@@ -9,6 +9,7 @@ import struct
 from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
 from decimal import Decimal
 from tempfile import SpooledTemporaryFile
 
@@ -33,6 +34,11 @@ _PLACE = struct.Struct("HQ")  # of an entry: the number of its queue, and its id
 _decode = msgspec.json.Decoder(list[bool | int | float | str | None]).decode
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 _split = msgspec.json.Decoder(list[Raw]).decode
+
+
+def entries_in(queue: str) -> str:
+    """For FROM. It leaves out the row that keeps a queue from being empty."""
+    return f"{quote(queue)} WHERE id > 0"
 
 
 def columns(tap: Tap) -> list[str]:
@@ -66,7 +72,12 @@ def is_usable(tap: Tap, entry: bytes | None) -> bool:
 def _constants(tap: Tap, entry: bytes) -> list[str]:
     types, values = native(tap.relation).native, []
     for column, value in zip(tap.columns, _decode_exactly(entry), strict=True):
-        values.append(constant(b64decode(str(value)) if types[column].kind == "bytes" else value, types[column]))
+        type_ = types[column]
+        if type_.may_lose_characters and "?" in str(value):
+            raise ValueError("it may stand for a byte that is no character, and would not find its row")
+        if type_.kind in ("date", "datetime") and "-00" not in str(value):
+            date.fromisoformat(str(value)[:10])  # MySQL can store 31 February, but refuses to look it up
+        values.append(constant(b64decode(str(value)) if type_.kind == "bytes" else value, type_))
     return values
 
 
@@ -103,7 +114,7 @@ class Taken:
         self._places = SpooledTemporaryFile(2**20)  # noqa: SIM115
 
     def read(self, db: Connection) -> None:
-        parts = (f"SELECT {n}, id, tap, entry FROM {quote(name)}" for n, name in enumerate(self._queues))
+        parts = (f"SELECT {n}, id, tap, entry FROM {entries_in(name)}" for n, name in enumerate(self._queues))
         different = size = 0
         for n, id_, tap, entry in db.stream(" UNION ALL ".join(parts)):
             self.count += 1

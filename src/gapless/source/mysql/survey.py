@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import pymysql
 
 from gapless.config.spec import Spec
-from gapless.db import quote
 from gapless.db.mysql import BRIEF_SELECT, Connection
-from gapless.source.mysql import locks
+from gapless.source.mysql import locks, queue
 from gapless.source.mysql.capture import Capture
 from gapless.source.mysql.memory import Memory
 
@@ -37,7 +36,7 @@ def with_empty_queues(db: Connection, memory: Memory, specs: Sequence[Spec]) -> 
 def _ask(db: Connection, captures: list[Capture]) -> set[str]:
     tests = []
     for capture in captures:
-        has_entries = " OR ".join(f"EXISTS (SELECT 1 FROM {quote(name)})" for name in capture.queues)
+        has_entries = " OR ".join(f"EXISTS (SELECT 1 FROM {queue.entries_in(name)})" for name in capture.queues)
         tests.append(f"{has_entries} OR {locks.opening(capture.tables)}")
     [found] = db.query(f"{BRIEF_SELECT} {', '.join(f'({test}) AS t{n}' for n, test in enumerate(tests))}")
     return {capture.plan.spec.table for capture, has_work in zip(captures, found, strict=True) if not has_work}

@@ -22,6 +22,7 @@ _BODY = """BEGIN
     END;
 END"""
 _QUEUE = "\0"  # stands for a trigger's queue until that is known. No name can hold it.
+_SHARED = "LOCK IN SHARE MODE"
 
 
 class Trigger(NamedTuple):
@@ -48,11 +49,12 @@ class _Step(NamedTuple):
 
 
 def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None], *, is_mariadb: bool) -> list[Trigger]:
+    isolation = "@@tx_isolation" if is_mariadb else "@@transaction_isolation"
     steps = defaultdict[tuple[str, str], list[str]](list)
     for n, tap in enumerate(plan.taps):
         for table, event, statement in (
             *_direct(n, tap),
-            *_cascading(n, tap, Ancestry(native(tap.relation), describe)),
+            *_cascading(n, tap, Ancestry(native(tap.relation), describe), isolation),
         ):
             steps[table, event].append(statement)
 
@@ -89,23 +91,45 @@ def _direct(n: int, tap: Tap) -> Iterator[_Step]:
     yield _Step(table.name, "AFTER DELETE", old)
 
 
-def _cascading(n: int, tap: Tap, ancestry: Ancestry) -> Iterator[_Step]:
+def _cascading(n: int, tap: Tap, ancestry: Ancestry, isolation: str) -> Iterator[_Step]:
     """After a cascade, rows no longer say whose they were. So their old values are read before it."""
-
-    def appending(chain: Chain, written: str) -> str:
-        entry, limit = ("NULL", " LIMIT 1") if chain.is_cut_short else (queue.entry(tap, "t0"), "")
-        # Only a locking read sees the rows that the cascade will: also those committed since the writer's snapshot.
-        rows = f"{chain.rows(written)}{limit} LOCK IN SHARE MODE"
-        return f"INSERT INTO {_QUEUE} SELECT UUID_SHORT(), {n}, {entry} FROM {rows}"
-
     for name, ancestor in ancestry.ancestors.items():
         for chain in ancestry.chains(ancestor, deleting=True):
-            yield _Step(name, "BEFORE DELETE", appending(chain, "OLD"))
+            yield _Step(name, "BEFORE DELETE", _before_cascade(n, tap, chain, isolation))
         for chain in ancestry.chains(ancestor, deleting=False):
             targets = [ancestor.column_named(target) for target in chain.links[0].constraint.targets]
-            yield _Step(name, "BEFORE UPDATE", _if_changed(ancestor, targets, appending(chain, "OLD")))
+            before, after = _before_cascade(n, tap, chain, isolation), _append_reached(n, tap, chain, "NEW", _SHARED)
+            yield _Step(name, "BEFORE UPDATE", _if_changed(ancestor, targets, before))
             if not chain.is_cut_short and set(chain.links[-1].constraint.columns) & set(tap.columns):
-                yield _Step(name, "AFTER UPDATE", _if_changed(ancestor, targets, appending(chain, "NEW")))
+                yield _Step(name, "AFTER UPDATE", _if_changed(ancestor, targets, after))
+
+
+def _append_reached(n: int, tap: Tap, chain: Chain, written: str, lock: str) -> str:
+    """Only a locking read sees the rows that the cascade will: also those committed since the writer's snapshot."""
+    entry, limit = ("NULL", " LIMIT 1") if chain.is_cut_short else (queue.entry(tap, "t0"), "")
+    return f"INSERT INTO {_QUEUE} SELECT UUID_SHORT(), {n}, {entry} FROM {chain.rows(written)}{limit} {lock}"
+
+
+def _before_cascade(n: int, tap: Tap, chain: Chain, isolation: str) -> str:
+    """A row that another session adds between the trigger and the cascade would be reached, and yet not be queued.
+
+    An exclusive lock on each parent along the way keeps such rows out. So do the gap locks of REPEATABLE READ.
+    With neither, the whole table is queued.
+    """
+    first = chain.links[0]
+    shared = _append_reached(n, tap, chain, "OLD", _SHARED)
+    if not first.is_by_primary_key:
+        whole = _append(n, "NULL")
+    elif len(chain.links) > 1:
+        whole = _append_reached(n, tap, Chain((first,), is_cut_short=True), "OLD", _SHARED)
+    else:
+        return shared  # the write itself has locked the only parent
+    cautious = f"{shared}; IF {isolation} LIKE 'READ%' THEN {whole}; END IF"
+    if not all(link.is_by_primary_key for link in chain.links):
+        return cautious
+    # The lock is refused on a table that is locked for reading, that the definer may not write, or that the write uses.
+    exclusive = _append_reached(n, tap, chain, "OLD", "FOR UPDATE")
+    return f"BEGIN DECLARE EXIT HANDLER FOR 1099, 1142, 1442 BEGIN {cautious}; END; {exclusive}; END"
 
 
 def _if_changed(table: MySqlRelation, columns: Iterable[str], statement: str) -> str:

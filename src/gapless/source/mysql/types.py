@@ -45,6 +45,7 @@ class NativeType(NamedTuple):
     has_fraction: bool = False  # of a second
     declared: str = ""  # all that shapes a column's values
     generated: bool = False
+    may_lose_characters: bool = False  # its character set has bytes that are published as "?"
 
     @property
     def published(self) -> ColumnType:
@@ -62,6 +63,7 @@ def column_type(name: str, declared: str, collation: str | None, expression: str
         has_fraction=kind in ("time", "datetime", "timestamp") and "(" in declared,
         declared=f"{declared} {collation} {expression}",
         generated=bool(expression),
+        may_lose_characters=not (collation or "utf").startswith(("utf", "ucs", "latin1_")),
     )
 
 
