@@ -9,10 +9,11 @@ import time
 from contextlib import suppress
 from random import Random
 
+from support.site import eventually
 from torture.application import Application
 from torture.checkers import Judge, ViolationError
 from torture.clients import STYLES, Glance, PutOffError
-from torture.history import EVERYONE, OWNERS, READERS, TABLES
+from torture.history import EVERYONE, MEMBER, OWNERS, READERS, TABLES
 from torture.sync_clients import Mirror, Sync
 from torture.upsets import UPSETS
 from torture.writes import ACCOUNTS
@@ -125,8 +126,13 @@ class Torture:
         """End an upset. From here on there is no excuse for a stale answer but a slow pass."""
         self.app.touch()
         checker(self._shown)
+        eventually(self._memberships_are_fresh, 60)  # their triggers may be the last to be repaired
         self.judge.out_of_reach.clear()
         self._foreign_commits = self.app.foreign_commits()
+
+    def _memberships_are_fresh(self):
+        response = self.servers.get(self, MEMBER, "/accounts", limit=1)
+        assert response.status_code == 200 and "Gapless-Stale-Since" not in response.headers, response.text
 
     def _shown(self, table):
         rows, _, asked = self._glances[table, EVERYONE].whole()
