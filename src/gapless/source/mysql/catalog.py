@@ -1,11 +1,14 @@
 """What a MySQL or MariaDB database says about its tables."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pymysql
+
 from gapless.db import literal, quote
-from gapless.db.mysql import Connection, Row
+from gapless.db.mysql import Connection, Row, is_transient
 from gapless.source.mysql.types import NativeType, column_type
 from gapless.source.plan import Relation
 
@@ -40,6 +43,12 @@ _DEFINITION = """
     WHERE constraint_schema = DATABASE() AND table_name = {name}
     AND level = 'Column' AND check_clause LIKE 'json_valid(%' */
 """
+
+_NAME, _RULE = '(?:"[^"]*")+', "(CASCADE|SET NULL|NO ACTION|RESTRICT)"
+_FOREIGN_KEY = re.compile(
+    rf'^  CONSTRAINT ({_NAME}) FOREIGN KEY (?:"[^"]*"|[^"\n])*\)(?: ON DELETE {_RULE})?(?: ON UPDATE {_RULE})?,?$',
+    re.MULTILINE,
+)
 
 
 class Index(NamedTuple):
@@ -105,6 +114,8 @@ def describe(db: Connection, name: str) -> MySqlRelation | None:
     name, kind, engine, created, read_only, database = tables[0]
     types = {column: column_type(*rest, holds_json=(column,) in json_columns) for column, *rest in columns}
     indexes = _indexes(index_parts)
+    if key_parts and not rules:
+        rules = _rules_as_declared(db, name)
     constraints = _constraints(key_parts, rules, database)
     obstacle = _obstacle(kind, engine, read_only, constraints)
     return MySqlRelation(
@@ -154,11 +165,25 @@ def _indexes(parts: list[Row]) -> list[Index]:
     ]
 
 
+def _rules_as_declared(db: Connection, table: str) -> list[Row]:
+    """MariaDB's catalog shows what foreign keys do only to a user who may do more than read the whole database."""
+    try:
+        [(_, definition)] = db.query(f"SET STATEMENT sql_quote_show_create = 1 FOR SHOW CREATE TABLE {quote(table)}")
+    except pymysql.Error as error:
+        if is_transient(error):
+            raise
+        return []
+    return [
+        (name[1:-1].replace('""', '"'), on_delete or "RESTRICT", on_update or "RESTRICT")
+        for name, on_delete, on_update in _FOREIGN_KEY.findall(definition)
+    ]
+
+
 def _constraints(parts: list[Row], rules: list[Row], database: str) -> list[Constraint]:
     found = []
     for name, rows in _by_first(parts).items():
         columns, schemas, parents, targets = map(list, zip(*rows, strict=True))
-        # MariaDB hides the rules from a user who can only read. To take them for cascades loses nothing.
+        # To take rules that we cannot see for cascades loses nothing.
         on_delete, on_update = next((row[1:] for row in rules if row[0] == name), ("CASCADE", "CASCADE"))
         found.append(Constraint(columns, parents[0], targets, on_delete, on_update, schemas[0] == database))
     return found
