@@ -150,6 +150,14 @@ def test_no_migration_makes_a_trigger_fail_a_write(source, rig, app, migration):
         assert (cursor.rowcount, cursor.warning_count) == (1, 0), write
 
 
+def test_a_key_that_is_no_longer_a_number_fails_no_write(source, rig, app):
+    source.execute("CREATE TABLE birds (id integer PRIMARY KEY, name text)")
+    rig.follow().stop()
+    source.execute("ALTER TABLE birds DROP id", "ALTER TABLE birds ADD id point")
+
+    assert app.execute("INSERT INTO birds VALUES ('wren', POINT(1, 2))").rowcount == 1
+
+
 def test_a_dump_restores_under_another_name_and_writes_only_to_its_own_queue(source, birds, make_database):
     staging = make_database(source.server.engine)
     dump = source.server.client("mysqldump", source.url, "--single-transaction", user="root")

@@ -12,12 +12,12 @@ from gapless.source.mysql.catalog import OURS, FoundTrigger, MySqlRelation, nati
 from gapless.source.plan import Plan, Tap, capture_name
 
 # After a migration a trigger may name what is gone. The application's write must not fail for that, so the trigger
-# queues the whole table instead. The numbers are: an unknown column, table and index, collations that do not mix,
-# a taken id, and a table or column that its definer may no longer read. Without its queue it can do nothing.
+# queues the whole table instead. The numbers are: an unknown column, table and index, types or collations that do
+# not mix, a taken id, and a table or column that its definer may no longer read. Without its queue it can do nothing.
 _BODY = """BEGIN
     DECLARE CONTINUE HANDLER FOR 1146 BEGIN END;
     BEGIN
-        DECLARE EXIT HANDLER FOR 1054, 1146, 1176, 1267, 1062, 1142, 1143 {fallback};
+        DECLARE EXIT HANDLER FOR 1054, 1146, 1176, 1210, 1267, 4078, 1062, 1142, 1143 {fallback};
         {statements};
     END;
 END"""
