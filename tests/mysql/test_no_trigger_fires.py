@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from gapless.errors import ConfigError, GaplessError
+from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.interface import SnapshotOutdatedError
-from support.rig import ids
+from support.rig import ids, only
 
 CASCADE = "ON DELETE CASCADE ON UPDATE CASCADE"
 NUMBERS = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})".format
@@ -220,3 +220,18 @@ def test_a_cascade_from_a_table_that_is_gone_is_a_fault(source, zoo):
 
     with pytest.raises(GaplessError, match="Writes to 'keepers' cascade to table 'birds'"):
         zoo.sync()
+
+
+@only("mariadb")
+def test_after_a_crash_of_the_source_the_queue_goes_on_unless_a_receipt_was_lost(source, birds):
+    source.execute("DELETE FROM birds WHERE id = 1")
+    source.server.kill()
+    with pytest.raises(TryAgainError, match="Cannot connect"):
+        birds.sync()
+    source.server.start()
+    assert_exact(source, birds)
+
+    source.execute("UPDATE _gapless_receipts SET token = token - 1")  # as on a replica that lacks the last commits
+    source.server.kill()
+    source.server.start()
+    assert_exact(source, birds, rescanned=True)

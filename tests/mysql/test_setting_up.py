@@ -169,3 +169,13 @@ def test_the_script_takes_odd_names_whatever_the_clients_character_set(source, r
 
     assert not rig.sync().rescanned
     assert rig.rows() == [(1,)]
+
+
+@only("mariadb")
+def test_the_store_can_be_in_postgres_and_the_connections_capped(source, site, rig, make_database):
+    source.execute(*CAGED)
+    site.store = make_database("postgres").url
+    rig.follow("max_connections = 9\n[tables.birds.watermark]")
+    source.execute("DELETE FROM cages")
+
+    assert ids(rig.sync().deleted) == [1]

@@ -76,6 +76,17 @@ def test_values_are_exact_in_a_row_and_in_its_children(source, rig):
     assert rig.listing().decode().split(",") == ",".join(rows).split(",")
 
 
+def test_values_are_exact_through_a_foreign_key(source, rig):
+    columns, insert, expected = create(source, KEYABLE + OTHERS)
+    source.execute(
+        IN_ANOTHER_ZONE, insert, "CREATE TABLE eggs (bird integer PRIMARY KEY)", "INSERT INTO eggs VALUES (1)"
+    )
+    fields = "".join(f'{column} = "bird.{column}"\n' for column in columns)
+    rig.follow(f'references = {{ "eggs.bird" = "birds.id" }}\n[tables.eggs.fields]\n{fields}')
+
+    assert rig.listing("eggs").decode().split(",") == f'{{"bird":1,{expected}}}'.split(",")
+
+
 def test_values_are_exact_as_keys_whatever_the_writers_time_zone(source, rig):
     columns, insert, expected = create(source, KEYABLE)
     rig.follow(f"[tables.birds]\npk = {columns}\n[tables.birds.watermark]")

@@ -9,11 +9,12 @@ import pymysql
 from pymysql.constants import ER
 
 from gapless.db import quote
-from gapless.db.mysql import BRIEF_SELECT, LOCKED, SERVER, Connection, code
+from gapless.db.mysql import BRIEF_SELECT, LOCKED, SERVER, TIMED_OUT, Connection, code
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError
 
 _INTERVAL = 0.1  # seconds
+_TRIES_TO_LOCK = 2  # one can run out of time on a busy machine, or in loading the tables' definitions
 _TRIES_WITHOUT_WAITING = 20
 
 
@@ -24,7 +25,14 @@ def opening(tables: Iterable[str]) -> str:
 
 def lock(db: Connection, tables: Iterable[str]) -> None:
     """Keep DDL off these tables until the transaction ends. It fails if anyone has, or waits for, a stronger lock."""
-    db.execute(f"{BRIEF_SELECT} {opening(tables)}")
+    statement = f"{BRIEF_SELECT} {opening(tables)}"
+    for tries_left in reversed(range(_TRIES_TO_LOCK)):
+        try:
+            db.execute(statement)
+            return
+        except pymysql.Error as error:
+            if code(error) not in TIMED_OUT or not tries_left:
+                raise
 
 
 def are_wanted(db: Connection, tables: Iterable[str]) -> bool:
@@ -63,8 +71,8 @@ def giving_way(reader: Connection, server: str, tables: list[str], lookouts: Poo
     """Ends a read that someone waits for. We block only DDL and LOCK TABLES, but all else queues behind those."""
 
     def should_end(db: Connection) -> bool:
-        # A busy machine can fail one probe. And after a restart, the reader's id would be someone else's.
-        return are_wanted(db, tables) and are_wanted(db, tables) and db.query(f"SELECT {SERVER}") == [(server,)]
+        # After a restart, the reader's id would be someone else's.
+        return are_wanted(db, tables) and db.query(f"SELECT {SERVER}") == [(server,)]
 
     return Watchdog(lookouts, should_end, f"KILL CONNECTION {reader.id}")
 

@@ -68,7 +68,7 @@ def _text(value: str, type_: NativeType) -> str:
         case "double":
             return _double(f"CAST({value} AS DOUBLE)")
         case "float":  # it prints with six digits, which may not be enough to tell it from its neighbours
-            short = f"CAST(CONCAT({value}) AS DOUBLE)"
+            short = f"CAST(CONCAT(CAST({value} AS FLOAT)) AS DOUBLE)"  # a subquery would print as a double
             return _double(f"IF(CAST({short} AS FLOAT) = {value}, {short}, CAST({value} AS DOUBLE))")
         case "bytes":
             return f"REPLACE(CONVERT(TO_BASE64({value}) USING utf8mb4), _utf8mb4 x'0A', '')"
