@@ -130,7 +130,9 @@ def test_a_table_with_no_key_is_followed_through_writes_and_a_truncate(source, r
 def test_ddl_on_other_tables_and_writes_at_both_ends_need_no_rescan(source, rig):
     source.execute("CREATE TABLE birds (id integer PRIMARY KEY)", f"{NUMBERS(40)} INSERT INTO birds SELECT i FROM n")
     rig.follow()
-    source.execute("CREATE TABLE other (id int)", "TRUNCATE other", "DELETE FROM birds WHERE id < 20 OR id = 40")
+    source.execute("CREATE TABLE other (id int)", "TRUNCATE other")
+    assert not rig.with_work()
+    source.execute("TRUNCATE other", "DELETE FROM birds WHERE id < 20 OR id = 40")
 
     assert_exact(source, rig)
 

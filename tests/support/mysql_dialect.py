@@ -3,7 +3,8 @@
 import re
 
 _REFERENCE = re.compile(
-    r'([(,]\s*)("[^"]+"|\w+)( [^,()]*?(?:\(\d+\)[^,()]*?)?)\s*REFERENCES (\w+)(?: ?\((\w+)\))?((?: ON \w+ (?:CASCADE|SET NULL))*)'
+    r'([(,]\s*)("[^"]+"|\w+)( [^,()]*?(?:\(\d+\)[^,()]*?)?)\s*'
+    r"REFERENCES (\w+)(?: ?\((\w+)\))?((?: ON \w+ (?:CASCADE|SET NULL))*)"
 )
 
 

@@ -5,9 +5,9 @@ DDL commits at once, so each step is one that is safe to repeat, and capture cou
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from gapless.config.spec import Spec
 from gapless.db import literal, quote
@@ -80,9 +80,18 @@ class Capture:
 
     def is_current(self, db: Connection) -> bool:
         """Whether its tables are still as they were."""
-        return all(catalog.describe(db, name) == table for name, table in self.tables.items())
+        return self.fits(catalog.describe_all(db, self.tables))
+
+    def fits(self, described: Mapping[str, MySqlRelation]) -> bool:
+        """The same, given their descriptions. The triggers of other served tables may have come and gone."""
+
+        def own(table: MySqlRelation) -> MySqlRelation:
+            return replace(table, triggers=[t for t in table.triggers if _belongs(t.name, self.plan.spec.table)])
+
+        return all(name in described and own(described[name]) == own(table) for name, table in self.tables.items())
 
 
+@cache
 def _capture_of(name: str) -> str | None:
     """The `capture_name` of the table that a trigger or queue of ours is for."""
     match = _OUR_NAME.fullmatch(name)

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pymysql
 
@@ -14,33 +15,34 @@ from gapless.source.plan import Relation
 
 OURS = "_gapless_"  # begins the name of each of our tables and triggers
 
-# Each query names the table with `=`. Otherwise MariaDB would open every table of the database to answer it.
-_DEFINITION = """
+# Each query begins with the table's name, and has a plain condition on it, so that MariaDB opens no other table.
+_DEFINITIONS = """
     SELECT table_name, table_type, engine, CONCAT(create_time), CONCAT(@@read_only) NOT IN ('0', 'OFF'), DATABASE()
-    FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = {name};
+    FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name {named};
 
-    SELECT column_name, data_type, column_type, collation_name, COALESCE(generation_expression, '')
-    FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name = {name} ORDER BY ordinal_position;
+    SELECT table_name, column_name, data_type, column_type, collation_name, COALESCE(generation_expression, '')
+    FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name {named} ORDER BY ordinal_position;
 
-    SELECT index_name, column_name, non_unique FROM information_schema.statistics
-    WHERE table_schema = DATABASE() AND table_name = {name} AND index_type = 'BTREE' ORDER BY index_name, seq_in_index;
+    SELECT table_name, index_name, column_name, non_unique FROM information_schema.statistics
+    WHERE table_schema = DATABASE() AND table_name {named} AND index_type = 'BTREE' ORDER BY index_name, seq_in_index;
 
-    SELECT constraint_name, column_name, referenced_table_schema, referenced_table_name, referenced_column_name
+    SELECT table_name, constraint_name, column_name,
+        referenced_table_schema, referenced_table_name, referenced_column_name
     FROM information_schema.key_column_usage
-    WHERE table_schema = DATABASE() AND table_name = {name} AND referenced_table_name IS NOT NULL
+    WHERE table_schema = DATABASE() AND table_name {named} AND referenced_table_name IS NOT NULL
     ORDER BY constraint_name, ordinal_position;
 
-    SELECT constraint_name, delete_rule, update_rule FROM information_schema.referential_constraints
-    WHERE constraint_schema = DATABASE() AND table_name = {name};
+    SELECT table_name, constraint_name, delete_rule, update_rule FROM information_schema.referential_constraints
+    WHERE constraint_schema = DATABASE() AND table_name {named};
 
-    SELECT COALESCE(subpartition_name, partition_name) FROM information_schema.partitions
-    WHERE table_schema = DATABASE() AND table_name = {name} AND partition_name IS NOT NULL ORDER BY 1;
+    SELECT table_name, COALESCE(subpartition_name, partition_name) FROM information_schema.partitions
+    WHERE table_schema = DATABASE() AND table_name {named} AND partition_name IS NOT NULL ORDER BY 2;
 
-    SELECT trigger_name, event_object_table, LEFT(action_statement, 40), CONCAT(created), definer
-    FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND event_object_table = {name} ORDER BY 1;
+    SELECT event_object_table, trigger_name, event_object_table, LEFT(action_statement, 40), CONCAT(created), definer
+    FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND event_object_table {named} ORDER BY 2;
 
-    SELECT NULL FROM DUAL WHERE FALSE /*M! UNION ALL SELECT constraint_name FROM information_schema.check_constraints
-    WHERE constraint_schema = DATABASE() AND table_name = {name}
+    SELECT NULL, NULL FROM DUAL WHERE FALSE /*M! UNION ALL SELECT table_name, constraint_name
+    FROM information_schema.check_constraints WHERE constraint_schema = DATABASE() AND table_name {named}
     AND level = 'Column' AND check_clause LIKE 'json_valid(%' */
 """
 
@@ -107,11 +109,22 @@ def all_names(db: Connection) -> set[str]:
 def describe(db: Connection, name: str) -> MySqlRelation | None:
     if not name or "\0" in name or max(name) > "\uffff":  # no table can be named so, and asking would be an error
         return None
-    found = [list(map(_decoded, rows)) for rows in db.execute(_DEFINITION.replace("{name}", literal(name)))]
-    tables, columns, index_parts, key_parts, rules, partitions, triggers, json_columns = found
-    if not (tables and columns):
-        return None
-    name, kind, engine, created, read_only, database = tables[0]
+    found = describe_all(db, [name])
+    return found.get(name) or next(iter(found.values()), None)  # a server may be set to ignore the case of names
+
+
+def describe_all(db: Connection, names: Collection[str]) -> dict[str, MySqlRelation]:
+    """Those of these tables that exist, in one round trip."""
+    listed = ", ".join(map(literal, names))
+    results = db.execute(_DEFINITIONS.replace("{named}", f"= {listed}" if len(names) == 1 else f"IN ({listed})"))
+    by_table = [_by_first(map(_decoded, rows)) for rows in results]
+    tables, columns, *_ = by_table
+    return {name: _relation(db, name, [rows[name] for rows in by_table]) for name in tables if columns[name]}
+
+
+def _relation(db: Connection, name: str, results: list[list[Row]]) -> MySqlRelation:
+    tables, columns, index_parts, key_parts, rules, partitions, triggers, json_columns = results
+    kind, engine, created, read_only, database = tables[0]
     types = {column: column_type(*rest, holds_json=(column,) in json_columns) for column, *rest in columns}
     indexes = _indexes(index_parts)
     if key_parts and not rules:
@@ -151,10 +164,10 @@ def _decoded(row: Row) -> Row:
     return tuple(value.decode() if isinstance(value, bytes) else value for value in row)
 
 
-def _by_first(rows: list[Row]) -> dict[str, list[list[Any]]]:
+def _by_first(rows: Iterable[Row]) -> defaultdict[str, list[Row]]:
     groups = defaultdict(list)
-    for first, *rest in rows:
-        groups[first].append(rest)
+    for row in rows:
+        groups[row[0]].append(row[1:])
     return groups
 
 

@@ -17,7 +17,7 @@ from gapless.source.mysql.catalog import native
 from gapless.source.mysql.changes import Changes, find_changes
 from gapless.source.mysql.memory import Known, Memory
 from gapless.source.mysql.progress import Bookmark, Present
-from gapless.source.mysql.survey import with_empty_queues
+from gapless.source.mysql.survey import untouched_by_ddl, with_empty_queues
 from gapless.source.mysql.table_snapshot import MySqlTableSnapshot, Session, reading
 from gapless.source.receipts import another_store
 
@@ -43,25 +43,35 @@ class MySqlSnapshot:
         self._store_id = store_id
 
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
-        memory, specs = self._memory, [table.spec for table in tables]
-        memory.surveyed = specs
-        with translating():
-            try:
-                empty = with_empty_queues(self._db, memory, specs)
-                now = Present.read(self._db) if empty else None
-                self._db.execute(_RESET)
-            except pymysql.Error:  # opening each table will say what to do
-                now = None
-                self._db.attempt(_RESET)
+        self._memory.surveyed = [table.spec for table in tables]
+        try:
+            idle = self._idle(tables)
+            self._db.execute(_RESET)
+        except pymysql.Error:  # opening each table will say what to do
+            idle = set()
+            self._db.attempt(_RESET)
+        return {table.spec.table for table in tables} - idle
 
-        def is_idle(table: str, text: str) -> bool:
-            if not (now and now.store == self._store_id and table in empty):
-                return False
-            bookmark = Bookmark.parse(text)
-            had_no_ddl = bookmark.loads == now.loads or memory.quiet.get(table) == (text, now.loads)
-            return had_no_ddl and not bookmark.mismatch(table, now)
-
-        return {spec.table for spec, bookmark in tables if not is_idle(spec.table, bookmark)}
+    def _idle(self, tables: Sequence[Watched]) -> set[str]:
+        memory = self._memory
+        empty = with_empty_queues(self._db, memory, [table.spec for table in tables])
+        if not empty or (now := Present.read(self._db)).store != self._store_id:
+            return set()
+        idle, suspects, texts = set(), [], {spec.table: text for spec, text in tables}
+        for spec, text in tables:
+            if spec.table not in empty or (bookmark := Bookmark.parse(text)).mismatch(spec.table, now):
+                continue
+            if bookmark.loads == now.loads or memory.quiet.get(spec.table) == (text, now.loads):
+                idle.add(spec.table)
+            elif known := memory.recall(spec):
+                suspects.append((known.capture, bookmark))
+        if suspects:
+            self._db.execute(_RESET)
+            with self._others.connection() as other:
+                cleared = untouched_by_ddl(self._db, other, suspects)
+            memory.quiet |= {table: (texts[table], now.loads) for table in cleared}
+            idle |= cleared
+        return idle
 
     def table(self, spec: Spec, bookmark: str) -> MySqlTableSnapshot:
         if self._db.closed:  # the read of another table was cut short

@@ -57,11 +57,18 @@ class Part:
         )
 
     def has_any(self, entries: Collection[bytes]) -> bool:
+        return bool(entries and self._db.query(f"SELECT {self._having(entries)}")[0][0])
+
+    def is_intact(self, witnesses: Witnesses) -> str:
+        """A condition that shows that it was not truncated, given that nothing is queued."""
+        if witnesses.entries:
+            return self._having(witnesses.entries)
+        return f"NOT EXISTS (SELECT 1 FROM {self._rows})" if witnesses.are_all else "FALSE"
+
+    def _having(self, entries: Collection[bytes]) -> str:
         """By their very bytes: a collation may take a new 'A' for the old 'a'."""
-        if not entries:
-            return False
         condition = "TRUE"
         if self._columns:
             exactly = ", ".join(f"x'{entry.hex()}'" for entry in entries)
             condition = f"{queue.matching(self._tap, entries)} AND {self._entry} IN ({exactly})"
-        return bool(self._db.query(f"SELECT 1 FROM {self._rows} AS t0 WHERE {condition} LIMIT 1"))
+        return f"EXISTS (SELECT 1 FROM {self._rows} AS t0 WHERE {condition})"
