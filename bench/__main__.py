@@ -31,7 +31,7 @@ from bench.sections import (
     triggers,
 )
 
-USUAL = feed, mirror, polls, load, triggers, capture, mysql, fields, members, scale, size, breadth, release
+USUAL = feed, mirror, polls, load, triggers, capture, release, breadth, size, fields, members, mysql, scale
 SECTIONS = {module.__name__.rpartition(".")[2]: module for module in (*USUAL, huge)}
 
 
@@ -74,7 +74,10 @@ def main():
         lab = Lab(Path(folder), arguments.rows)
         report = Report(setting.describe(lab))
         names = arguments.sections or [name for name, module in SECTIONS.items() if module in USUAL]
-        sound = [run_section(name, lab, report) for name in names]
+        sound = []
+        for name in names:
+            sound.append(run_section(name, lab, report))
+            LAST_RUN.write_bytes(msgspec.json.encode(report))  # so that an interrupted run keeps its results
     report.whole = all(sound) and not (arguments.sections or arguments.rows)
     LAST_RUN.write_bytes(msgspec.json.encode(report))
     print(report.markdown())

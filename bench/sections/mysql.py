@@ -17,8 +17,9 @@ def run(lab, report):
                 _compare_reading_in(lab, report, name, server)
             capture.from_source(lab, report, name, lab.fill(server))
             sources = [lab.fill(server) for _ in range(3)]
-            triggers.compare_commits(lab, report, f"One-row commits on {name}", partial(_commits, lab, server), sources)
-            triggers.compare_bulk(lab, report, name, server, "CREATE TABLE bulk LIKE flights", goals={})
+            commits = partial(_commits, lab, server)
+            triggers.compare_commits(lab, report, f"One-row commits on {name}", commits, sources, repeats=5)
+            triggers.compare_bulk(lab, report, name, server, "CREATE TABLE bulk LIKE flights", goals={}, repeats=3)
 
 
 def _compare_reading_in(lab, report, name, server):

@@ -41,7 +41,7 @@ def _postgres_commits(lab, pgbench, url):
     return float(re.search(r"tps = ([\d.]+)", output)[1])
 
 
-def compare_commits(lab, report, work, commits, sources, goal=None):
+def compare_commits(lab, report, work, commits, sources, goal=None, repeats=_REPEATS):
     """`sources` are three equal databases: one to leave alone, one to give triggers, and one to serve as well."""
     plain, captured, served = sources
     with lab.gapless(captured):
@@ -56,7 +56,7 @@ def compare_commits(lab, report, work, commits, sources, goal=None):
         turns = {plain: partial(commits, plain), captured: partial(commits, captured), served: while_served}
         for measure in turns.values():
             measure()  # to warm it up
-        rates = take_turns({source: (_REPEATS, measure) for source, measure in turns.items()})
+        rates = take_turns({source: (repeats, measure) for source, measure in turns.items()})
     report.compare(work, "no triggers", rates[captured], rates[plain], goal, "/s")
     report.compare(f"{work}, while served", "no triggers", rates[served], rates[plain], None, "/s")
 
@@ -81,7 +81,7 @@ def _bulk_statements(url, rows):
         return {kind: seconds(db.execute, statement) for kind, statement in statements.items()}
 
 
-def compare_bulk(lab, report, engine, cluster, create, goals):
+def compare_bulk(lab, report, engine, cluster, create, goals, repeats=_BULK_REPEATS):
     rows = min(_BULK_ROWS, lab.rows)
     plain, captured = sources = lab.fill(cluster), lab.fill(cluster)
     for source in sources:
@@ -89,7 +89,7 @@ def compare_bulk(lab, report, engine, cluster, create, goals):
             db.execute(create)
     with lab.gapless(captured, "[tables.bulk.watermark]"):
         pass
-    turns = take_turns({source: (_BULK_REPEATS, partial(_bulk_statements, source, rows)) for source in sources})
+    turns = take_turns({source: (repeats, partial(_bulk_statements, source, rows)) for source in sources})
     for kind in _BULK_GOALS:
         ours, theirs = ([turn[kind] for turn in turns[source]] for source in (captured, plain))
         report.compare(f"One {kind} of {rows:,} rows on {engine}", "no triggers", ours, theirs, goals.get(kind))
