@@ -73,18 +73,19 @@ def test_a_row_that_keeps_changing_leaves_only_the_versions_that_open_runs_show(
     assert not rest["has_more"]
 
 
-def test_pruning_keeps_up_with_passes_that_replace_many_batches_of_rows(sqlite_api, monkeypatch):
+def test_many_batches_are_pruned_between_the_passes_of_a_busy_table(sqlite_api, monkeypatch):
     monkeypatch.setattr(pruning, "_MOST_ROWS", 100)
-    api, key = sqlite_api, serve_notes(sqlite_api, 500, f'snapshot_ttl = "1s"\n{SETTINGS}')
+    api, key = sqlite_api, serve_notes(sqlite_api, 10_000, f'snapshot_ttl = "1s"\n{SETTINGS}')
+    api.source.execute("UPDATE notes SET text = 'second'")
 
-    updates = itertools.count(1)
+    updates = itertools.count()
 
     def most_are_pruned_while_the_writer_goes_on():
-        api.source.execute(f"UPDATE notes SET text = '{(done := next(updates))}'")
+        api.source.execute(f"UPDATE notes SET text = '{next(updates)}' WHERE id = 0")
         api.read("/notes/0", key)
-        assert replaced_versions(api) < done * 500 / 2
+        assert replaced_versions(api) < 1000
 
-    eventually(most_are_pruned_while_the_writer_goes_on, 60)
+    eventually(most_are_pruned_while_the_writer_goes_on, 80)  # too short for one batch in each turn
 
 
 def test_a_failure_to_prune_is_logged_once_and_tried_again_and_the_feed_goes_on(sqlite_api, caplog):
