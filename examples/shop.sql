@@ -18,6 +18,7 @@ CREATE TABLE messages (
     body     TEXT NOT NULL,
     is_read  BOOLEAN NOT NULL
 );
+CREATE INDEX messages_by_order ON messages (order_id);
 INSERT INTO messages VALUES (1, 1, 'On its way', true), (2, 2, 'Received', false), (3, 3, 'Received', false);
 
 CREATE TABLE products (

@@ -21,7 +21,7 @@ work whether or not a server is running.
 | Exit code | Means |
 |---|---|
 | 0 | Success. |
-| 1 | Checked, and it is wrong (`verify`, `status`). |
+| 1 | Checked, and it is wrong (`check`, `status`, `verify`). |
 | 2 | Bad usage or configuration. |
 | 3 | A failure. |
 | 75 | Try again later. |
