@@ -15,6 +15,9 @@ T = TypeVar("T")
 BATCH_BYTES = 2**21
 BATCH_ROWS = 4000
 
+# For when the database finds several rows in a subquery for one parent.
+SEVERAL_PARENTS_HINT = "A foreign key may lead to two rows. `gapless check` names those that can."
+
 
 class RejectedChangeError(GaplessError):
     """The database refused a write. Its own message is withheld, since that can quote unpublished columns."""

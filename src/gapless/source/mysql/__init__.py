@@ -45,7 +45,7 @@ class MySqlSource:
     @contextmanager
     def _installer(self) -> Iterator[Installer]:
         with translating(), self._readers.connection() as db:
-            yield Installer(db, lookouts=self._others)
+            yield Installer(db, others=self._others)
 
     def relations(self) -> dict[str, Relation]:
         with self._connection() as db:

@@ -34,9 +34,9 @@ class MayNotInstallError(GaplessError):
 
 
 class Installer:
-    def __init__(self, db: Connection, lookouts: Pool[Connection]) -> None:
+    def __init__(self, db: Connection, others: Pool[Connection]) -> None:
         self._db = db
-        self._lookouts = lookouts
+        self._others = others
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """If there is no queue yet, installing it will claim it."""
@@ -55,7 +55,7 @@ class Installer:
                 return
             try:
                 for statement in list(capture.installing(db, wanted, definer=definer)):
-                    locks.run_ddl(db, statement, self._lookouts, may_wait=may_wait)
+                    locks.run_ddl(db, statement, self._others, may_wait=may_wait)
             except pymysql.Error as error:
                 if code(error) in (*DENIED, _NEEDS_SUPER):
                     raise MayNotInstallError(spec.table, error) from None
@@ -82,7 +82,7 @@ class Installer:
 
     def uninstall(self, keep: Collection[str]) -> int:
         with self._alone():
-            run = partial(locks.run_ddl, self._db, lookouts=self._lookouts, may_wait=True)
+            run = partial(locks.run_ddl, self._db, others=self._others, may_wait=True)
             return capture.uninstall(self._db, keep, run)
 
     @contextmanager

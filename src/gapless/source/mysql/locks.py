@@ -1,9 +1,8 @@
 """Keeps the application from queueing behind our metadata locks, and behind our waits for one."""
 
-import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable
+from contextlib import closing
 
 import pymysql
 from pymysql.constants import ER
@@ -11,9 +10,8 @@ from pymysql.constants import ER
 from gapless.db import quote
 from gapless.db.mysql import BRIEF_SELECT, LOCKED, SERVER, TIMED_OUT, Connection, code
 from gapless.db.pool import Pool
-from gapless.errors import GaplessError
+from gapless.source.watchdog import Watchdog
 
-_INTERVAL = 0.1  # seconds
 _TRIES_TO_LOCK = 2  # one can run out of time on a busy machine, or in loading the tables' definitions
 _TRIES_WITHOUT_WAITING = 20
 
@@ -46,49 +44,33 @@ def are_wanted(db: Connection, tables: Iterable[str]) -> bool:
     return False
 
 
-class Watchdog:
-    """From another connection, ends a session or its statement as soon as `should_end` says so."""
-
-    def __init__(self, lookouts: Pool[Connection], should_end: Callable[[Connection], bool], kill: str) -> None:
-        self.has_fired = False
-        self._done = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(lookouts, should_end, kill), daemon=True)
-        self._thread.start()
-
-    def _watch(self, lookouts: Pool[Connection], should_end: Callable[[Connection], bool], kill: str) -> None:
-        while not (self.has_fired or self._done.wait(_INTERVAL)):
-            with suppress(pymysql.Error, GaplessError), lookouts.connection() as db:
-                if should_end(db) and not self._done.is_set():
-                    self.has_fired = True
-                    db.execute(kill)
-
-    def close(self) -> None:
-        self._done.set()
-        self._thread.join()
-
-
-def giving_way(reader: Connection, server: str, tables: list[str], lookouts: Pool[Connection]) -> Watchdog:
+def giving_way(reader: Connection, server: str, tables: list[str], others: Pool[Connection]) -> Watchdog:
     """Ends a read that someone waits for. We block only DDL and LOCK TABLES, but all else queues behind those."""
 
     def should_end(db: Connection) -> bool:
         # After a restart, the reader's id would be someone else's.
         return are_wanted(db, tables) and db.query(f"SELECT {SERVER}") == [(server,)]
 
-    return Watchdog(lookouts, should_end, f"KILL CONNECTION {reader.id}")
+    return Watchdog(
+        others, pymysql.Error, check=should_end, action=lambda db: db.execute(f"KILL CONNECTION {reader.id}")
+    )
 
 
-def run_ddl(db: Connection, statement: str, lookouts: Pool[Connection], *, may_wait: bool) -> None:
+def run_ddl(db: Connection, statement: str, others: Pool[Connection], *, may_wait: bool) -> None:
     """Gives up on a lock after about 100 ms, or, unless it `may_wait`, at once where the server can do that.
 
     While DDL waits, the server ends any transaction that has read the table and goes on to write it, as a deadlock.
     """
 
-    def is_waiting(lookout: Connection) -> bool:
-        state = lookout.query(f"SELECT state FROM information_schema.processlist WHERE id = {db.id}")
+    def is_waiting(other: Connection) -> bool:
+        state = other.query(f"SELECT state FROM information_schema.processlist WHERE id = {db.id}")
         return bool(state and "metadata lock" in (state[0][0] or ""))
 
+    def cancel(other: Connection) -> None:
+        other.execute(f"KILL QUERY {db.id}")
+
     prefix = "" if may_wait else "/*M! SET STATEMENT lock_wait_timeout = 0 FOR */ "
-    with closing(Watchdog(lookouts, is_waiting, f"KILL QUERY {db.id}")) as watchdog:
+    with closing(Watchdog(others, pymysql.Error, check=is_waiting, action=cancel)) as watchdog:
         for tries_left in reversed(range(1 if may_wait else _TRIES_WITHOUT_WAITING)):
             try:
                 db.execute(prefix + statement)

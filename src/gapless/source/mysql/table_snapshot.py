@@ -12,11 +12,11 @@ from pymysql.constants import ER
 from gapless.db.mysql import DENIED, TABLE_CHANGED, Connection, code, translate, translating
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
-from gapless.source.interface import Batch, SnapshotOutdatedError
+from gapless.source.interface import SEVERAL_PARENTS_HINT, Batch, SnapshotOutdatedError
 from gapless.source.mysql import progress, queue, rendering
 from gapless.source.mysql.changes import Changes
-from gapless.source.mysql.locks import Watchdog
 from gapless.source.plan import Plan
+from gapless.source.watchdog import GaveWayError, Watchdog
 
 ENTRIES_AT_ONCE = 500  # in one query. MariaDB turns a longer list into a join, which may scan the table.
 
@@ -45,7 +45,7 @@ class MySqlTableSnapshot:
                 yield from rendering.batches(self._plan, rows)
         except TryAgainError:
             if self._session.watchdog.has_fired:
-                raise TryAgainError(f"A pass over {table!r} gave way to a statement that needed its table.") from None
+                raise GaveWayError(table) from None
             raise
 
     def _entries(self) -> Iterator[tuple[int, list[bytes]]]:
@@ -105,9 +105,7 @@ def reading(table: str) -> Iterator[None]:
             raise SnapshotOutdatedError(table) from error
         ours = translate(error)
         if code(error) == ER.SUBQUERY_NO_1_ROW:
-            ours = GaplessError(
-                ours.message, "A foreign key may lead to two rows. `gapless check` names those that can."
-            )
+            ours = GaplessError(ours.message, SEVERAL_PARENTS_HINT)
         elif code(error) in DENIED:
             ours = GaplessError(ours.message, "Gapless needs SELECT on each table that it reads or watches.")
         raise ours from error

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, results, translate, translating
-from gapless.errors import GaplessError, TryAgainError
-from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch
+from gapless.errors import GaplessError
+from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, SEVERAL_PARENTS_HINT, Batch
 from gapless.source.plan import Plan
 from gapless.source.postgres import queue, rendering
 from gapless.source.postgres.changes import Changes
-from gapless.source.postgres.lock_watchdog import LockWatchdog
+from gapless.source.watchdog import GaveWayError, Watchdog
 
 # Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
 _PIECE = 8192
@@ -37,7 +37,7 @@ class PostgresTableSnapshot:
         self._plan = plan
         self._changes = changes
         self._release = release
-        self._watchdog: LockWatchdog | None = None
+        self._watchdog: Watchdog | None = None
         self._cursors = count()
         self._found_by_key = 0  # how many rows the queued keys have led to
         self._bookmark = changes.bookmark
@@ -48,16 +48,15 @@ class PostgresTableSnapshot:
     def _giving_way(self) -> Iterator[None]:
         """Wrap each statement that may take long, or that comes after slow work in the store."""
         if not self._watchdog:
-            db, backend, others, _ = self._session
-            self._watchdog = self._release.enter_context(closing(LockWatchdog(db, backend, others)))
+            self._watchdog = self._release.enter_context(closing(_cancel_when_waited_for(self._session)))
         try:
-            if not self._watchdog.gave_way:
+            if not self._watchdog.has_fired:
                 yield
                 return
         except psycopg.Error as error:
-            if not self._watchdog.gave_way:
+            if not self._watchdog.has_fired:
                 raise read_error(error) from error
-        raise TryAgainError(f"A pass over {self._plan.spec.table!r} gave way to a statement that needed its table.")
+        raise GaveWayError(self._plan.spec.table)
 
     def _read(self, query: str, first: str = "", skip: int = 0) -> Iterator[Batch]:
         """`first` is a statement to run beforehand, in the same round trip."""
@@ -138,6 +137,18 @@ class PostgresTableSnapshot:
                 raise
 
 
+def _cancel_when_waited_for(session: Session) -> Watchdog:
+    def is_waited_for(other: Connection) -> bool:
+        blocked = "SELECT FROM pg_locks WHERE NOT granted AND $1 = ANY (pg_blocking_pids(pid)) LIMIT 1"
+        return other.execute(blocked, (session.backend,)).rowcount > 0
+
+    def cancel(_: Connection) -> None:
+        session.db.cancel_safe(timeout=2)
+
+    # It repeats, since PostgreSQL ignores a cancellation that arrives before its statement.
+    return Watchdog(session.others, psycopg.Error, check=is_waited_for, action=cancel, repeats=True)
+
+
 def _join_pieces(rows: list[tuple[bytes, bytes | None]], unfinished: list[bytes]) -> Batch:
     """The rows that end among these pieces. The start of one that does not is left in `unfinished`."""
     bodies, owners = [], []
@@ -154,9 +165,7 @@ def read_error(error: psycopg.Error) -> GaplessError:
     """Our error for one in reading the application's tables."""
     ours = translate(error, "the source")
     if isinstance(error, psycopg.errors.CardinalityViolation):
-        return GaplessError(
-            ours.message, hint="A foreign key may lead to two rows. `gapless check` names those that can."
-        )
+        return GaplessError(ours.message, hint=SEVERAL_PARENTS_HINT)
     if isinstance(error, psycopg.DataError):
         return GaplessError(ours.message, hint="See whether a field's `sql` or a `deleted_when` fails on some row.")
     if not isinstance(error, psycopg.errors.InsufficientPrivilege):
