@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gapless.config.spec import Layout, Spec, require_columns
+from gapless.config.spec import Layout, Spec
 from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.source.layout import require_columns
 from gapless.source.plan import Relation
 
 T = TypeVar("T")

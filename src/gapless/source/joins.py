@@ -5,9 +5,10 @@ from functools import cache
 from itertools import count
 
 from gapless.config.expressions import columns_in, tokens, unqualified
-from gapless.config.spec import ColumnType, MisfitError, Spec
+from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import nearest
+from gapless.source.layout import MisfitError
 from gapless.source.plan import BadSqlError, Catalog, Join, Relation, Route, Scalar, Tap
 
 MAX_STEPS = 12

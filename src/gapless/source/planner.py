@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from gapless.config.expressions import OTHER_TABLE, objection
 from gapless.config.field_checks import bad_field
-from gapless.config.spec import Column, FieldSpec, MisfitError, Spec, lay_out, lay_out_object, spelled
+from gapless.config.spec import Column, FieldSpec, Spec
 from gapless.errors import ConfigError, all_of
 from gapless.source.joins import Node, NoSuchTableError, Tree
+from gapless.source.layout import MisfitError, lay_out, lay_out_object, spelled
 from gapless.source.plan import BadSqlError, Catalog, MissingTableError, Nested, Plan, Scalar, Value
 
 
