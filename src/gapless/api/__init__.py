@@ -1,1 +1,1 @@
-"""HTTP. A request is authenticated and counted in `app`, then parsed, read and answered in its style's module."""
+"""HTTP. `app` hands each request to `request/`, which identifies it through `auth/`. `styles/` or `admin/` answers."""

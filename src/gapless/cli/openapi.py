@@ -16,7 +16,7 @@ def openapi(scopes: Sequence[str], categories: Sequence[str], config: Path) -> N
     """Print the OpenAPI description that a customer's key would get. By default it has *:read and every category."""
     import json
 
-    from gapless.api.admin.publishing import for_customers
+    from gapless.api.admin.openapi_offline import for_customers
     from gapless.config import read_config
 
     say_what_is_logged()

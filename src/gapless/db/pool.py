@@ -28,7 +28,7 @@ class Pool(Generic[C]):
         self._slots = threading.BoundedSemaphore(size)
         self._wait = wait
         self._idle: list[C] = []
-        self._era = 0
+        self._generation = 0  # how often the pool has been closed
 
     @property
     def idle(self) -> int:
@@ -40,12 +40,12 @@ class Pool(Generic[C]):
         if not self._slots.acquire(timeout=self._wait):
             raise TryAgainError("Every database connection is in use.")
         try:
-            era = self._era
+            generation = self._generation
             connection = self._take()
             try:
                 yield connection
             finally:
-                if era == self._era and self._reusable(connection):
+                if generation == self._generation and self._reusable(connection):
                     self._idle.append(connection)
                 else:
                     connection.close()
@@ -67,6 +67,6 @@ class Pool(Generic[C]):
 
     def close(self) -> None:
         """Close the idle connections now, and the lent ones when they return. The pool stays usable."""
-        self._era += 1
+        self._generation += 1
         while connection := self._pop():
             connection.close()

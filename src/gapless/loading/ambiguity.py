@@ -38,12 +38,12 @@ def settle_decimal_mark(evidence: Evidence, plain: Spelling, table_doubts_points
         if first is None or not all(map(_POINTS_MAY_GROUP.fullmatch, marked())):
             return plain
         is_money = any(amount and amount.currency for amount in map(split_amount, marked()))
-        if not (is_money or evidence.sheet.decimal_commas_likely or table_doubts_points()):
+        if not (is_money or evidence.spool.decimal_commas_likely or table_doubts_points()):
             return plain
     comma = replace(plain, decimal=",")
     settled = _settle(evidence, marked(), Spelling.number, "--decimal", {plain: ".", comma: ","})
     # Where commas also part the cells, "1,2" may as well be a list.
-    may_be_lists = not plain.is_number and any(file.delimiter == "," for file in evidence.sheet.files)
+    may_be_lists = not plain.is_number and any(file.delimiter == "," for file in evidence.spool.files)
     if settled == comma and may_be_lists and evidence.mostly(comma.number, ","):
         raise AmbiguousError(
             f"{evidence.cite(next(marked()))} may or may not be a number. "

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, islice
 
-from gapless.loading.spool import Field, File, Sheet, shown, text_of
+from gapless.loading.spool import Field, File, Spool, shown, text_of
 
 SAMPLE = 200
 
@@ -14,21 +14,21 @@ SAMPLE = 200
 class Evidence:
     """It leaves out nulls and most repeats."""
 
-    sheet: Sheet
+    spool: Spool
     field: Field
     is_missing: Callable[[str], bool]
     within: File | None = None  # or else all of the table's files
 
     def values(self, decimal: str = ".") -> Iterator[str]:
         """All as text. The cells that are stored as numbers get this decimal mark, so that they keep their value."""
-        cells = self.sheet.values(self.field, self.within)
+        cells = self.spool.values(self.field, self.within)
         if self.field.has_number_cells:
             cells = (text_of(cell, decimal) for cell in cells)
         return filterfalse(self.is_missing, cells)
 
     def texts(self) -> Iterator[str]:
         """Only those that someone wrote as text, which alone say anything of the spelling."""
-        cells = self.sheet.values(self.field, self.within)
+        cells = self.spool.values(self.field, self.within)
         if self.field.has_number_cells:
             cells = (cell for cell in cells if isinstance(cell, str))
         return filterfalse(self.is_missing, cells)
@@ -43,7 +43,7 @@ class Evidence:
 
     def cite(self, text: str) -> str:
         """A value and its place, to start a message."""
-        return f"{self.sheet.find(self.field, text, self.within)}: {shown(text)}"
+        return f"{self.spool.find(self.field, text, self.within)}: {shown(text)}"
 
     def warn(self, kind: str, message: str) -> None:
-        self.sheet.warnings.add(kind, message, "column", self.field.name)
+        self.spool.warnings.add(kind, message, "column", self.field.name)

@@ -14,7 +14,7 @@ from gapless.loading.evidence import SAMPLE, Evidence
 from gapless.loading.kinds import INT64, MOMENTS, NUMBERS, Kind
 from gapless.loading.options import Options
 from gapless.loading.parsing import MISSING, PLAIN_INTEGER, SHORT_DECIMAL, AmountError, CodeError, Spelling
-from gapless.loading.spool import Field, Sheet, shown
+from gapless.loading.spool import Field, Spool, shown
 from gapless.loading.values import fits_float
 
 _KEPT = "The column is made text; to change that, drop it or the table, and load again"
@@ -24,10 +24,10 @@ _WHOLE = re.compile(r"-?[0-9]+(?:\.0)?")
 
 
 class Judge:
-    def __init__(self, sheet: Sheet, field: Field, options: Options, asked: Kind | None, *, exact: bool) -> None:
+    def __init__(self, spool: Spool, field: Field, options: Options, asked: Kind | None, *, exact: bool) -> None:
         """`asked` is the type that the user gave. `exact` says if the source has decimals of any length, and a NaN."""
-        self._sheet, self._field, self._options, self._exact = sheet, field, options, exact
-        self._given = _given_kind(field, sheet)
+        self._spool, self._field, self._options, self._exact = spool, field, options, exact
+        self._given = _given_kind(field, spool)
         missing = MISSING
         if self._given is not None:  # then nobody typed "NA"
             missing = frozenset({""} if self._given == Kind.TEXT else () if exact else {"nan"})
@@ -39,13 +39,13 @@ class Judge:
             true=options.true,
             false=options.false,
         )
-        self._evidence = Evidence(sheet, field, self._plain.is_missing)
+        self._evidence = Evidence(spool, field, self._plain.is_missing)
 
     def spelling(self, kind: Kind, table_doubts_points: Callable[[], bool]) -> Spelling:
         """How the files write values of this kind. The callback says if the table would rather read 1.500 as 1500."""
         spelling = self._spelling(kind, self._evidence, table_doubts_points)
         # Each file may come from another system, so what one shows does not prove how another is written.
-        for file in self._sheet.files if len(self._sheet.files) > 1 else ():
+        for file in self._spool.files if len(self._spool.files) > 1 else ():
             try:
                 self._spelling(kind, replace(self._evidence, within=file), table_doubts_points)
             except AmbiguousError as doubt:
@@ -78,7 +78,7 @@ class Judge:
         if len(self._field.kinds) > 1:
             return self._as_text(None, "mixes strings with other values")
         try:
-            numbers = self._numbers(is_key) if self._sheet.family == "grid" else self._amounts(())
+            numbers = self._numbers(is_key) if self._spool.family == "grid" else self._amounts(())
             return numbers or self._dates() or Kind.TEXT
         except AmbiguousError as doubt:
             self._evidence.warn(doubt.flag, f"{doubt} {_KEPT} with that flag.")
@@ -86,7 +86,7 @@ class Judge:
 
     def _is_boolean(self, is_key: bool) -> bool:
         words = frozenset() if is_key else self._plain.true | self._plain.false  # they may be 1 and 0
-        if self._sheet.family == "grid":
+        if self._spool.family == "grid":
             words |= {"true", "false"}
         return all(text.lower() in words for text in self._evidence.values())
 
@@ -194,7 +194,7 @@ class Judge:
         """Warn of a value, or with None of the whole column."""
         if text is None:
             self._evidence.warn(
-                reason, f"{self._sheet.name}: column {self._field.name!r} {reason}. {_KEPT} with --type."
+                reason, f"{self._spool.name}: column {self._field.name!r} {reason}. {_KEPT} with --type."
             )
         else:
             remedy = remedy or "with the cells mended, or with --null or --type"
@@ -202,10 +202,10 @@ class Judge:
         return Kind.TEXT
 
 
-def _given_kind(field: Field, sheet: Sheet) -> Kind | None:
+def _given_kind(field: Field, spool: Spool) -> Kind | None:
     """The kind that the files themselves give a field, if they give it one."""
     kinds = field.kinds
-    if kinds == {Kind.TEXT} and sheet.family == "JSON":
+    if kinds == {Kind.TEXT} and spool.family == "JSON":
         return None  # strings may be dates, for which JSON has no type
     if len(kinds) == 1 or (kinds and (kinds <= set(NUMBERS) or kinds <= set(MOMENTS))):
         return max(kinds, key=list(Kind).index)

@@ -11,9 +11,9 @@ from gapless.loading.ambiguity import AmbiguousError
 from gapless.loading.inference import Judge
 from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table, fold
 from gapless.loading.options import Options
-from gapless.loading.spool import Cell, Field, File, Sheet, shown
+from gapless.loading.spool import Cell, Field, File, Spool, shown
 from gapless.loading.targets import Batch, Target
-from gapless.loading.values import Converter, MisfitError
+from gapless.loading.values import BadCellError, Converter
 
 _REMEMBERED = 300_000  # converted values, over all columns
 _FEW_PLACES = re.compile(r", *[0-2] *\)")  # in a declared type
@@ -32,15 +32,15 @@ class _Pair:
 class Plan:
     """`table` is the table as the load will leave it, less the columns that the source computes itself."""
 
-    def __init__(self, sheet: Sheet, target: Target, pk: Sequence[str], options: Options):
-        self._sheet, self._target, self._options = sheet, target, options
+    def __init__(self, spool: Spool, target: Target, pk: Sequence[str], options: Options):
+        self._spool, self._target, self._options = spool, target, options
         existing = target.existing
         held = existing.columns if existing else ()
-        fields = list(sheet.fields.values())
-        if not fields and not sheet.size:  # JSON with no records has no header to go by
+        fields = list(spool.fields.values())
+        if not fields and not spool.size:  # JSON with no records has no header to go by
             fields = [Field(column.name) for column in held]
         if not fields:
-            raise GaplessError(f"{sheet.name} names no columns.", hint="Load a file that has rows.")
+            raise GaplessError(f"{spool.name} names no columns.", hint="Load a file that has rows.")
         columns = {fold(column.name): column for column in held}
         self._names = self._column_names(fields, columns)
         self._fields = {fold(self._names[field.name]): field for field in fields}  # by their columns' folded names
@@ -75,14 +75,14 @@ class Plan:
         """What converting the rows took for granted."""
         if nulling := [pair for pair in self._pairs if pair.converter.nulled]:
             words = sorted({word for pair in nulling for word in pair.converter.nulled})
-            self._sheet.warnings.add(
+            self._spool.warnings.add(
                 "nulls",
-                f"{self._sheet.name}: {' or '.join(map(repr, words))} is read as null in {_listed(nulling)}. "
+                f"{self._spool.name}: {' or '.join(map(repr, words))} is read as null in {_listed(nulling)}. "
                 "Confirm that with --null.",
             )
         if unzoned := [pair for pair in self._pairs if pair.converter.assumed_utc]:
-            message = f"{self._sheet.name}: times with no offset are read as UTC in {_listed(unzoned)}."
-            self._sheet.warnings.add("UTC", message)
+            message = f"{self._spool.name}: times with no offset are read as UTC in {_listed(unzoned)}."
+            self._spool.warnings.add("UTC", message)
 
     def _column_names(self, fields: list[Field], columns: dict[str, Column]) -> dict[str, str]:
         """A field's column has its name, unless the source would not allow that."""
@@ -95,9 +95,9 @@ class Plan:
             taken.add(names[name].lower())
         if any(fold(names[name]) not in columns for name in unfit):
             renamed = ", ".join(f"{name!r} is called {names[name]!r}" for name in unfit)
-            self._sheet.warnings.add("names", f"{self._sheet.name}: to be a name that the source allows, {renamed}.")
+            self._spool.warnings.add("names", f"{self._spool.name}: to be a name that the source allows, {renamed}.")
         if len(set(map(fold, names.values()))) < len(names):
-            raise GaplessError(f"{self._sheet.name} has two long names that are one when cut.", hint="Rename one.")
+            raise GaplessError(f"{self._spool.name} has two long names that are one when cut.", hint="Rename one.")
         return names
 
     def _check_covered(self, held: Sequence[Column], columns: dict[str, Column]) -> None:
@@ -105,9 +105,9 @@ class Plan:
             raise GaplessError(f"{self._target.name!r} has two columns that a file would both call {twins[0]!r}.")
         if missing := [c.name for c in held if fold(c.name) not in self._fields and not c.generated]:
             new = ", ".join(repr(field.name) for name, field in self._fields.items() if name not in columns)
-            has_no_header = self._sheet.family == "grid" and not self._fields.keys() & columns.keys()
+            has_no_header = self._spool.family == "grid" and not self._fields.keys() & columns.keys()
             raise GaplessError(
-                f"{self._sheet.name} lacks these columns of {self._target.name!r}: {', '.join(map(repr, missing))}."
+                f"{self._spool.name} lacks these columns of {self._target.name!r}: {', '.join(map(repr, missing))}."
                 + (f" It has these that the table does not: {new}." if new else ""),
                 hint="If it has no header, name each column with --header. Otherwise check its --delimiter and --skip."
                 if has_no_header
@@ -116,15 +116,15 @@ class Plan:
 
     def _named(self, name: str, flag: str) -> str:
         """A flag may name a column as the files do, or as the table does."""
-        if field := self._sheet.fields.get(fold(name)):
+        if field := self._spool.fields.get(fold(name)):
             return fold(self._names[field.name])
         if fold(name) not in self._fields:
-            raise ConfigError(f"{self._sheet.name} has no column {name!r} ({flag}).", hint=nearest(name, self._names))
+            raise ConfigError(f"{self._spool.name} has no column {name!r} ({flag}).", hint=nearest(name, self._names))
         return fold(name)
 
     def _pair(self, name: str, column: Column | None, *, is_key: bool) -> _Pair:
         field, asked = self._fields[name], self._types.get(name)
-        judge = Judge(self._sheet, field, self._options, asked, exact=self._target.database.exact)
+        judge = Judge(self._spool, field, self._options, asked, exact=self._target.database.exact)
         kind = (column and column.kind) or self._target.stored_as(asked or judge.kind(is_key=is_key))
         # To name any type of number says that the cells are numbers. The column's own type holds.
         if asked and asked != kind and not (asked == Kind.DECIMAL and kind in NUMBERS):
@@ -154,11 +154,11 @@ class Plan:
                 pair.converter.clear()
             try:
                 values = list(map(pair.converter.__getitem__, cells))
-            except MisfitError as misfit:
+            except BadCellError as bad:
                 flag = f" say how it is written with {_FLAGS[pair.kind]}," if pair.kind in _FLAGS else ""
                 raise GaplessError(
-                    f"{self._sheet.find(pair.field, misfit.cell, file)}: {shown(misfit.cell)} {misfit.reason}.",
-                    hint=misfit.hint
+                    f"{self._spool.find(pair.field, bad.cell, file)}: {shown(bad.cell)} {bad.reason}.",
+                    hint=bad.hint
                     or f"The column is {pair.kind}: mend the cell,{flag} make it null with --null, "
                     "or change the column's type.",
                 ) from None
@@ -166,7 +166,7 @@ class Plan:
             role = "is NOT NULL"
             if pair.column.name in (*self.table.key, *self.partition_by):
                 role = "is part of the key" if pair.column.name in self.table.key else "names the row's partition"
-            place = self._sheet.find(pair.field, cells[values.index(None)], file)
+            place = self._spool.find(pair.field, cells[values.index(None)], file)
             raise GaplessError(f"{place}: the cell has no value, but the column {role}.", "Fill it or remove the row.")
         return values
 

@@ -43,7 +43,7 @@ class Field:
 class File:
     """What a reader fills. Cells are stored in batches, column by column, so one column can be judged alone."""
 
-    def __init__(self, sheet: "Sheet", name: str) -> None:
+    def __init__(self, spool: "Spool", name: str) -> None:
         self.name = name
         self.fields: list[Field] = []
         self.size = 0
@@ -51,13 +51,15 @@ class File:
         self.family: Family = "grid"
         self.delimiter: str | None = None
         self.stores_numbers = False  # whether its format has them, so that cells may be bytes
-        self.known_names = sheet.known_names
+        self.known_names = spool.known_names
         # A row's position is its line plus the start, so that no two rows of a table's files have the same.
-        self.start: int = sheet.files[-1].end if sheet.files else 0
+        self.start: int = spool.files[-1].end if spool.files else 0
         self.end: int = self.start
-        self._sheet = sheet
+        self._spool = spool
         self._numbers: dict[str, int] = {}  # of its fields, by folded name
-        self._batches: list[array[int]] = []  # where in the spool its positions begin, then each column, then its end
+        self._batches: list[
+            array[int]
+        ] = []  # where in the temporary file its positions begin, then each column, then its end
 
     def add_field(self, name: str, kinds: Iterable[Kind] = ()) -> None:
         if not name or "\0" in name:
@@ -77,25 +79,25 @@ class File:
         return fold(name) in self._numbers
 
     def warn(self, kind: str, message: str) -> None:
-        self._sheet.warnings.add(kind, message, "file", self.name)
+        self._spool.warnings.add(kind, message, "file", self.name)
 
     def place(self, line: int, column: str | None = None) -> str:
         return f"{self.name}, {self.unit} {line}" + (f", column {column!r}" if column else "")
 
     def fill(self, rows: Iterable[Row]) -> None:
         """Store rows. Those of JSON may grow longer, as fields are added on the way."""
-        rows, wanted, spool = iter(rows), 1, self._sheet.spool
+        rows, wanted, file = iter(rows), 1, self._spool.temporary_file
         while batch := list(islice(rows, wanted)):
             lines, cells = zip(*batch, strict=True)
             if min(map(len, cells)) < len(self.fields):
                 cells = tuple([*row, *[None] * (len(self.fields) - len(row))] for row in cells)
-            offsets = array("Q", [spool.tell()])
+            offsets = array("Q", [file.tell()])
             positions = [self.start + line for line in lines] if self.start else lines
             for encoded in (msgpack.encode(positions), *map(self._encode, self.fields, zip(*cells, strict=True))):
-                offsets.append(offsets[-1] + spool.write(encoded))
+                offsets.append(offsets[-1] + file.write(encoded))
             self._batches.append(offsets)
             self.size, self.end = self.size + len(batch), positions[-1]
-            self._sheet.on_rows(self._sheet.size + self.size)
+            self._spool.on_rows(self._spool.size + self.size)
             fitting = _BATCH_BYTES * len(batch) // (offsets[-1] - offsets[0])
             wanted = max(1, min(4 * wanted, fitting, _BATCH_ROWS))
 
@@ -115,7 +117,7 @@ class File:
         self._batches.clear()
 
     def _encode(self, of: Field, cells: Sequence[Cell]) -> bytes:
-        if (nulls := self._sheet.nulls) and not nulls.isdisjoint(cells):
+        if (nulls := self._spool.nulls) and not nulls.isdisjoint(cells):
             cells = [None if cell in nulls else cell for cell in cells]
         encoded = msgpack.encode(cells)
         of.may_have_points = of.may_have_points or b"." in encoded
@@ -129,12 +131,12 @@ class File:
         return self._read(offsets, number + 1) if number is not None and number + 2 < len(offsets) else []
 
     def _read(self, offsets: Sequence[int], part: int) -> list[Any]:
-        self._sheet.spool.seek(offsets[part])
-        cells: list[Any] = msgpack.decode(self._sheet.spool.read(offsets[part + 1] - offsets[part]))
+        self._spool.temporary_file.seek(offsets[part])
+        cells: list[Any] = msgpack.decode(self._spool.temporary_file.read(offsets[part + 1] - offsets[part]))
         return cells
 
 
-class Sheet:
+class Spool:
     """The files of one table, as one. Their columns match by name."""
 
     def __init__(self, known_names: Iterable[str], nulls: Collection[str], on_rows: Callable[[int], None]) -> None:
@@ -146,7 +148,7 @@ class Sheet:
         self.known_names = set(map(fold, known_names))
         self.nulls = {*nulls, *(text.encode() for text in nulls)}
         self.on_rows = on_rows
-        self.spool = TemporaryFile()  # noqa: SIM115
+        self.temporary_file = TemporaryFile()  # noqa: SIM115
 
     @property
     def name(self) -> str:
@@ -228,7 +230,7 @@ class Sheet:
 
     def close(self) -> None:
         """The cells go. What a message needs to name a place stays."""
-        self.spool.close()
+        self.temporary_file.close()
         for file in self.files:
             file.forget_cells()
 

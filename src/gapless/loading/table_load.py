@@ -16,7 +16,7 @@ from gapless.loading.formats import read_file
 from gapless.loading.options import Options
 from gapless.loading.plan import Plan
 from gapless.loading.progress import Bar
-from gapless.loading.spool import File, Sheet, shown
+from gapless.loading.spool import File, Spool, shown
 from gapless.loading.targets import Batch, Database, RejectedError, Target
 from gapless.loading.warnings import Warnings
 
@@ -33,7 +33,7 @@ class RefusedError(GaplessError):
 
 class TableLoad:
     target: Target  # these two are set by `stage`, if it finds no problem
-    _sheet: Sheet
+    _spool: Spool
 
     def __init__(self, config: Config, name: str, patterns: list[str] | None, flags: Mapping[str, Any]) -> None:
         """With no `patterns`, the files are those of the table's settings."""
@@ -60,11 +60,11 @@ class TableLoad:
             paths = self._paths(settings)
 
             known = [column.name for column in self.target.existing.columns] if self.target.existing else []
-            sheet = Sheet(known, self._options.nulls, lambda rows: bar.show(f"Reading {self.name}", rows))
-            with closing(sheet):
-                self._sheet, self.warnings = sheet, sheet.warnings
+            spool = Spool(known, self._options.nulls, lambda rows: bar.show(f"Reading {self.name}", rows))
+            with closing(spool):
+                self._spool, self.warnings = spool, spool.warnings
                 self._read(paths)
-                if sheet.files:
+                if spool.files:
                     self._fill_stage(self._options.pk or self._default_key(sections), bar)
 
     def compare(self) -> None:
@@ -78,13 +78,13 @@ class TableLoad:
                     what = f"a partition of {what}"
                     which = f": {_spelled(self.target.partition_by, shrinkage.partition)}"
                 raise GaplessError(
-                    f"{self._sheet.name} would take {what} from {shrinkage.held:,} rows to {shrinkage.staged:,}, "
+                    f"{self._spool.name} would take {what} from {shrinkage.held:,} rows to {shrinkage.staged:,}, "
                     f"as a cut-off export would{which}.",
                     hint="If over half of the rows are really gone, pass --allow-shrink.",
                 )
             if position := self.target.key_of_another_partition():
                 raise GaplessError(
-                    f"{self._sheet.place(position)}: in {self.name!r}, this key belongs to a row with another "
+                    f"{self._spool.place(position)}: in {self.name!r}, this key belongs to a row with another "
                     f"{', '.join(self.target.partition_by)}, which these files do not replace.",
                     hint="If the row has moved, load the files of both partitions together. If keys repeat between "
                     "partitions, the table's key needs the --partition-by column too.",
@@ -97,7 +97,7 @@ class TableLoad:
         with self._noting_problems():
             if orphan := self.target.orphan(loaded):
                 raise GaplessError(
-                    f"{self._sheet.place(orphan.position, ', '.join(orphan.columns))}: this foreign key refers to a "
+                    f"{self._spool.place(orphan.position, ', '.join(orphan.columns))}: this foreign key refers to a "
                     f"row that {loaded[orphan.parent]!r} would not have.",
                     hint="Add that row, or remove this one.",
                 )
@@ -108,7 +108,7 @@ class TableLoad:
         try:
             yield
         except RejectedError as rejected:
-            place = self._sheet.place(rejected.position, rejected.column)
+            place = self._spool.place(rejected.position, rejected.column)
             self.problems.append(GaplessError(f"{place}: {rejected.reason}."))
         except OSError as error:
             self.problems.append(GaplessError(f"Cannot load {self.name!r}: {error}."))
@@ -143,10 +143,10 @@ class TableLoad:
         names_differ = len({path.name for path in paths}) == len(paths)
         for path in paths:
             with self._noting_problems():
-                file = File(self._sheet, path.name if names_differ else str(path))
+                file = File(self._spool, path.name if names_differ else str(path))
                 read_file(path, file, self._options)
-                self._sheet.add(file)
-        self.rows = self._sheet.size
+                self._spool.add(file)
+        self.rows = self._spool.size
 
     def _default_key(self, sections: list[Table]) -> Sequence[str]:
         existing = self.target.existing
@@ -160,14 +160,14 @@ class TableLoad:
 
     def _fill_stage(self, key: Sequence[str], bar: Bar) -> None:
         whole = []
-        for file in self._sheet.files:
+        for file in self._spool.files:
             with self._noting_problems():
-                self._sheet.check_has_all_columns(file)
+                self._spool.check_has_all_columns(file)
                 whole.append(file)
         if not whole:
             return
         bar.show(f"Judging the types of {self.name}", self.rows)
-        plan = Plan(self._sheet, self.target, key, self._options)
+        plan = Plan(self._spool, self.target, key, self._options)
         self.target.create_stage(plan.table, plan.partition_by)
         done = 0
 
@@ -188,12 +188,12 @@ class TableLoad:
     def _note_repeated_keys(self) -> None:
         """The first in each file."""
         after = 0
-        while after < self._sheet.files[-1].end and (repeat := self.target.repeated_key(after)):
-            file = self._sheet.file_at(repeat.again)
-            first = self._sheet.place(repeat.first).removeprefix(f"{file.name}, ")
+        while after < self._spool.files[-1].end and (repeat := self.target.repeated_key(after)):
+            file = self._spool.file_at(repeat.again)
+            first = self._spool.place(repeat.first).removeprefix(f"{file.name}, ")
             self.problems.append(
                 GaplessError(
-                    f"{self._sheet.place(repeat.again)}: the key {_spelled(self.target.table.key, repeat.key)} "
+                    f"{self._spool.place(repeat.again)}: the key {_spelled(self.target.table.key, repeat.key)} "
                     f"is also on {first}.",
                     hint="Remove one of the rows, or name more columns with --pk.",
                 )

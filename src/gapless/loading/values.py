@@ -33,7 +33,7 @@ _EXPECTED = {
 }
 
 
-class MisfitError(Exception):
+class BadCellError(Exception):
     """A cell that its column cannot hold. `reason` completes a sentence that starts with the cell."""
 
     def __init__(self, cell: Cell, reason: str, hint: str | None = None) -> None:
@@ -70,11 +70,11 @@ class Converter(dict[Cell, object]):
                 if isinstance(error, AmountError):
                     reason = "has a currency or an accountant's sign"
                 flag = shlex.quote(f"{self._column.name}={Kind.DECIMAL if self._kind == Kind.FLOAT else self._kind}")
-                raise MisfitError(cell, reason, f"To read it as a number, pass --type {flag}.") from None
+                raise BadCellError(cell, reason, f"To read it as a number, pass --type {flag}.") from None
             except _LossError as loss:
-                raise MisfitError(cell, *loss.args) from None
+                raise BadCellError(cell, *loss.args) from None
             except (ValueError, KeyError, OverflowError, RecursionError, msgspec.DecodeError):
-                raise MisfitError(cell, f"is not {_EXPECTED[self._kind]}") from None
+                raise BadCellError(cell, f"is not {_EXPECTED[self._kind]}") from None
         elif text:
             self.nulled.add(text)
         self[cell] = value

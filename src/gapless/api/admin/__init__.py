@@ -1,1 +1,1 @@
-"""Routes about the API itself: discovery, OpenAPI, the console and the metrics."""
+"""Routes about the API itself: discovery, OpenAPI, keys, the console and the metrics."""

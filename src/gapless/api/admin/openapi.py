@@ -10,8 +10,17 @@ from starlette.responses import Response
 
 from gapless.api.admin import openapi_keys, openapi_styles, openapi_sync
 from gapless.api.admin.discovery import Offer, offers
-from gapless.api.admin.operations import BAD_PARAMETER, HEADERS, Operation, as_json, described, may_be_stale
-from gapless.api.admin.schemas import BOOLEAN, INTEGER, STRING, STRING_OR_NULL, Json, array, name_schemas, record
+from gapless.api.admin.openapi_operations import BAD_PARAMETER, HEADERS, Operation, as_json, described, may_be_stale
+from gapless.api.admin.openapi_schemas import (
+    BOOLEAN,
+    INTEGER,
+    STRING,
+    STRING_OR_NULL,
+    Json,
+    array,
+    name_schemas,
+    record,
+)
 from gapless.api.request.call import Call
 from gapless.api.request.errors import json_response
 from gapless.api.styles.served import Served

@@ -3,8 +3,18 @@
 from collections.abc import Iterator
 
 from gapless.api.admin import keys
-from gapless.api.admin.operations import BAD_BODY, INVALID, Operation, described, path_parameter
-from gapless.api.admin.schemas import BOOLEAN, STRING, STRING_OR_NULL, Json, array, closed, limit, parameter, record
+from gapless.api.admin.openapi_operations import BAD_BODY, INVALID, Operation, described, path_parameter
+from gapless.api.admin.openapi_schemas import (
+    BOOLEAN,
+    STRING,
+    STRING_OR_NULL,
+    Json,
+    array,
+    closed,
+    limit,
+    parameter,
+    record,
+)
 
 _OWNER: Json = {"type": ["string", "integer"]}
 _SETTINGS: Json = {

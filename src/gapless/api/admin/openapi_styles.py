@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 from gapless.access import permissions
 from gapless.api.admin.discovery import Offer
-from gapless.api.admin.operations import BAD_BODY, BAD_PARAMETER, INVALID, Operation, described, path_parameter
-from gapless.api.admin.schemas import (
+from gapless.api.admin.openapi_operations import BAD_BODY, BAD_PARAMETER, INVALID, Operation, described, path_parameter
+from gapless.api.admin.openapi_schemas import (
     BOOLEAN,
     INTEGER,
     META,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gapless.api.admin.discovery import Offer
-from gapless.api.admin.operations import BAD_BODY, INVALID, Operation, as_json, described
-from gapless.api.admin.schemas import (
+from gapless.api.admin.openapi_operations import BAD_BODY, INVALID, Operation, as_json, described
+from gapless.api.admin.openapi_schemas import (
     BOOLEAN,
     INTEGER,
     STRING,

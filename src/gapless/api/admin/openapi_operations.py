@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gapless.api.admin.schemas import ERRORS, INTEGER, STRING, Json
+from gapless.api.admin.openapi_schemas import ERRORS, INTEGER, STRING, Json
 
 _ALWAYS = {
     401: "No key, or one that is not valid.",

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gapless.access import api_keys, permissions
 from gapless.api.admin.discovery import Offer, ways_for
 from gapless.api.admin.openapi import document
-from gapless.api.admin.schemas import Json
+from gapless.api.admin.openapi_schemas import Json
 from gapless.api.styles.served import Served
 from gapless.config import Config
 from gapless.config.checks import check_scopes
