@@ -74,12 +74,11 @@ def main():
         lab = Lab(Path(folder), arguments.rows)
         report = Report(setting.describe(lab))
         names = arguments.sections or [name for name, module in SECTIONS.items() if module in USUAL]
-        sound = []
+        wants_all, sound = not (arguments.sections or arguments.rows), []
         for name in names:
             sound.append(run_section(name, lab, report))
+            report.whole = wants_all and len(sound) == len(names) and all(sound)
             LAST_RUN.write_bytes(msgspec.json.encode(report))  # so that an interrupted run keeps its results
-    report.whole = all(sound) and not (arguments.sections or arguments.rows)
-    LAST_RUN.write_bytes(msgspec.json.encode(report))
     print(report.markdown())
     sys.exit(not all(sound))
 

@@ -16,6 +16,11 @@ def listed(value: str | Sequence[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
+def boolean_words(load: Load, value: str) -> frozenset[str]:
+    """The user's words for "true" or for "false", in lower case."""
+    return frozenset(word.strip().lower() for word in listed(load.booleans.get(value)))
+
+
 def check_load(load: Load) -> None:
     """The messages name flags, which have the names of the settings."""
     try:
@@ -55,11 +60,11 @@ def check_load(load: Load) -> None:
 def _check_booleans(load: Load) -> None:
     if unknown := load.booleans.keys() - {"true", "false"}:
         raise ConfigError(f"`booleans` takes the words for true and false, not for {unknown.pop()!r}.")
-    true, false = ({word.strip().lower() for word in listed(load.booleans.get(value))} for value in ("true", "false"))
+    true, false = boolean_words(load, "true"), boolean_words(load, "false")
     if "" in true | false:
         raise ConfigError("--true and --false each take a word. An empty cell is always null.")
     if both := true & false:
-        raise ConfigError(f"{both.pop()!r} cannot be both --true and --false.")
+        raise ConfigError(f"{min(both)!r} cannot be both --true and --false.")
 
 
 def _is_mark(text: str | None) -> bool:

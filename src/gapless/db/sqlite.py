@@ -5,8 +5,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
-from operator import iadd
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +48,8 @@ def transaction(db: apsw.Connection, *, write: bool = False) -> Iterator[apsw.Co
             db.execute("ROLLBACK")
 
 
-def insert_rows(db: apsw.Connection, insert: str, rows: Sequence[Sequence[Any]]) -> None:
-    """Run `insert` with these rows as its VALUES."""
-    if rows:
-        insert_values(db, insert, len(rows[0]), reduce(iadd, rows, []))
-
-
 def insert_columns(db: apsw.Connection, insert: str, columns: Sequence[Sequence[Any]]) -> None:
-    """The same, for rows that are held column by column."""
+    """Run `insert` with some rows as its VALUES. They are given column by column."""
     width = len(columns)
     values = [None] * (width * len(columns[0]))
     for position, column in enumerate(columns):

@@ -18,6 +18,7 @@ from gapless.loading.spool import Field, Spool, shown
 from gapless.loading.values import fits_float
 
 _KEPT = "The column is made text; to change that, drop it or the table, and load again"
+_IF_CODES = "If the column holds codes, drop it or the table, and load again with --type COL=text."
 _DATE_LIKE = re.compile(r"[0-9]{1,2}([/.-])(?:[0-9]{1,2}|[A-Za-z]{3})\1[0-9]{2}(?:[0-9]{2})?(?: [0-9].*)?")
 _GROUPED_CODE = re.compile(r"[0-9]{3}(?:[ .][0-9]{3}){2,3}")  # as in 612 345 678 or 192.168.100.200
 _WHOLE = re.compile(r"-?[0-9]+(?:\.0)?")
@@ -147,8 +148,7 @@ class Judge:
             if text[:-1] in sample or follows_nine:
                 self._evidence.warn(
                     "versions",
-                    f"{self._evidence.cite(text)} and {shown(text[:-1])} are read as the same number. "
-                    "If the column holds codes, drop it or the table, and load again with --type COL=text.",
+                    f"{self._evidence.cite(text)} and {shown(text[:-1])} are read as the same number. {_IF_CODES}",
                 )
                 return
 
@@ -158,8 +158,7 @@ class Judge:
         if all(map(_GROUPED_CODE.fullmatch, sample)):
             self._evidence.warn(
                 "grouped codes",
-                f"{self._evidence.cite(sample[0])} is read as one number. "
-                "If the column holds codes, drop it or the table, and load again with --type COL=text.",
+                f"{self._evidence.cite(sample[0])} is read as one number. {_IF_CODES}",
             )
 
     def _decimals(self, spelling: Spelling, is_key: bool) -> Kind:

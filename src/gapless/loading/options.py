@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gapless.config.load import check_load, listed
+from gapless.config.load import boolean_words, check_load, listed
 from gapless.config.model import Load
 from gapless.errors import ConfigError
 from gapless.loading.kinds import Kind, fold
@@ -58,8 +58,8 @@ class Options:
             date_format=load.date_format,
             types={name: Kind(kind.strip().lower()) for name, kind in load.types.items()},
             nulls=frozenset(listed(load.nulls)),
-            true=frozenset(word.strip().lower() for word in listed(load.booleans.get("true"))),
-            false=frozenset(word.strip().lower() for word in listed(load.booleans.get("false"))),
+            true=boolean_words(load, "true"),
+            false=boolean_words(load, "false"),
             flags=frozenset(given),
         )
 

@@ -117,12 +117,12 @@ def installing(db: Connection, capture: Capture, *, definer: str | None) -> Iter
         if same and may_keep and definer in (None, found.definer):
             missing.remove(same)
         elif _belongs(found.name, table):
-            yield _dropping(found.name)
+            yield _dropping_trigger(found.name)
     yield from SCHEMA if not tables >= {READER, RECEIPTS} else ()
     yield from (_QUEUE.format(quote(name)) for name in capture.queues if name not in tables)
     yield from (trigger.statement for trigger in missing)
     spare = [name for name in queues_of(db, table) if name not in capture.queues]
-    yield from (f"DROP TABLE IF EXISTS {quote(name)}" for name in spare)
+    yield from map(_dropping_table, spare)
 
 
 def script(db: Connection, captures: Sequence[Capture]) -> str:
@@ -134,10 +134,10 @@ def script(db: Connection, captures: Sequence[Capture]) -> str:
     statements = [
         _SCRIPT_BEGINS,
         *SCHEMA,
-        *map(_dropping, sorted(filter(_capture_of, spare_triggers))),
+        *map(_dropping_trigger, sorted(filter(_capture_of, spare_triggers))),
         *(_QUEUE.format(quote(name)) for name in queues),
-        *(statement for trigger in wanted for statement in (_dropping(trigger.name), trigger.statement)),
-        *(f"DROP TABLE IF EXISTS {quote(name)}" for name in sorted(spare_queues)),
+        *(statement for trigger in wanted for statement in (_dropping_trigger(trigger.name), trigger.statement)),
+        *map(_dropping_table, sorted(spare_queues)),
         _SCRIPT_ENDS,
     ]
     return _SCRIPT.format(statements="".join(f"\n{statement} //\n" for statement in statements))
@@ -150,13 +150,17 @@ def uninstall(db: Connection, keep: Collection[str], run: Callable[[str], None])
     doomed_queues = sorted(name for name in tables if _capture_of(name) not in kept)
     doomed = {_capture_of(name) or "" for name in (*doomed_triggers, *doomed_queues)}
     for name in doomed_triggers:
-        run(_dropping(name))
+        run(_dropping_trigger(name))
     if doomed and RECEIPTS in tables:
         db.execute(f"DELETE FROM {RECEIPTS} WHERE name IN ({', '.join(map(literal, doomed))})")
     for name in doomed_queues + ([] if keep else sorted(tables & {READER, RECEIPTS})):
-        run(f"DROP TABLE IF EXISTS {quote(name)}")
+        run(_dropping_table(name))
     return len(doomed)
 
 
-def _dropping(trigger: str) -> str:
+def _dropping_trigger(trigger: str) -> str:
     return f"DROP TRIGGER IF EXISTS {quote(trigger)}"
+
+
+def _dropping_table(table: str) -> str:
+    return f"DROP TABLE IF EXISTS {quote(table)}"

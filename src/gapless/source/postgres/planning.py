@@ -8,7 +8,7 @@ import psycopg
 from gapless.config.expressions import functions_in
 from gapless.config.spec import Column, ColumnType, Spec
 from gapless.db import quote
-from gapless.db.postgres import Connection, constant
+from gapless.db.postgres import LONGEST_NAME, Connection, constant
 from gapless.errors import ConfigError
 from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
@@ -40,8 +40,10 @@ def finding_operators(plan: Plan) -> str:
 
 def _refuse_long_names(columns: Iterable[Column]) -> None:
     for column in columns:
-        if len(column.field.encode()) > 63:
-            raise ConfigError(f"The name {column.field!r} is longer than PostgreSQL's 63 bytes.", "Pick a shorter one.")
+        if len(column.field.encode()) > LONGEST_NAME:
+            raise ConfigError(
+                f"The name {column.field!r} is longer than PostgreSQL's {LONGEST_NAME} bytes.", "Pick a shorter one."
+            )
         _refuse_long_names(column.members)
 
 
