@@ -142,9 +142,9 @@ def _tables_of(config: Config, table: str | None, owner_name: str | None) -> lis
     if owner_name is None:
         return names
     if owned := [name for name in names if config.tables[name].owner_name == owner_name]:
-        if ambiguous := [name for name in owned if table is None and owner_name.lower() == "id"][1:]:
+        if len(owned) > 1 and owner_name.lower() == "id":  # user 7 must not be taken for company 7
             raise ConfigError(
-                f"Tables {owned[0]!r} and {ambiguous[0]!r} both call their owner {owner_name!r}.",
+                f"Tables {owned[0]!r} and {owned[1]!r} both call their owner {owner_name!r}.",
                 hint="Name the table to erase from.",
             )
         return owned

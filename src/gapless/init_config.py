@@ -69,7 +69,9 @@ def write_config(source: str, file: Path, *, everything: bool = False) -> Writte
             left_out += [f"{name}.{column}" for column in hidden[name]]
             served += 1
         sections.append("\n".join(lines) + "\n")
-    variable = None if not had_password else "MYSQL_PWD" if is_mysql(source) else "PGPASSWORD"
+    variable = None
+    if had_password:
+        variable = "MYSQL_PWD" if is_mysql(source) else "PGPASSWORD"
     head = _HEAD.format(source=_text(location), password=_PASSWORD.format(variable) if variable else "")
     file.write_text("\n".join([head, *sections]), encoding="utf-8")
     return Written(served, left_out, variable)

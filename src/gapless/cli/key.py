@@ -92,8 +92,11 @@ def update(name: str, config: Path, **options: Any) -> None:
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value not in (None, ())}
-    if (limit := given.get("rate_limit")) is not None:  # any other text is refused as it is
-        given["rate_limit"] = None if limit.lower() == "none" else int(limit[:20]) if limit.isdecimal() else limit
+    limit = given.get("rate_limit", "")  # text that is neither of these is passed on, and refused
+    if limit.lower() == "none":
+        given["rate_limit"] = None
+    elif limit.isdecimal():
+        given["rate_limit"] = int(limit[:20])  # twenty digits are too many already, and int() fails on thousands
     return given
 
 

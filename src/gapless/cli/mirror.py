@@ -152,7 +152,7 @@ def _print_check(check: "TableCheck") -> None:
     rows = "1 row" if check.count == 1 else f"{check.count:,} rows"
     notes = {"differs": f"{rows} wrong", "repaired": f"{rows} repaired", **_NOTES}
     notes |= {"failed": "not checked", "stale": "not checked (stale)"}
-    listed = f" (the first {len(check.differences):,} are listed)" if check.count > len(check.differences) > 999 else ""
+    listed = f" (the first {len(check.differences):,} are listed)" if check.count > len(check.differences) else ""
     print(printable(f"{check.name}: {notes[check.status]}{listed}"), flush=True)
 
 

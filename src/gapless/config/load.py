@@ -33,7 +33,7 @@ def check_load(load: Load) -> None:
         raise ConfigError(f"--quote takes one character, or the word none, not {load.quote!r}.")
     if load.delimiter not in (None, "tab", "\\t", "none") and not _is_mark(load.delimiter):
         raise ConfigError(f"--delimiter takes one character, or the word tab or none, not {load.delimiter!r}.")
-    if load.delimiter == (load.quote or '"') != "none":
+    if load.delimiter != "none" and load.delimiter == (load.quote or '"'):
         raise ConfigError(f"{load.delimiter!r} cannot be both the --delimiter and the --quote.")
     if load.decimal not in (None, ".", ","):
         raise ConfigError(f"--decimal takes a point or a comma, not {load.decimal!r}.")

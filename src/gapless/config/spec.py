@@ -90,6 +90,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
         table = config.tables[name]
         feed = table.watermark
         joins = table.fields or table.deleted_with or "." in (table.owner_column or "")
+        default_retention = None if feed else 0.0
         return cls(
             table=name,
             pk=table.pk,
@@ -108,7 +109,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             date_column=feed.date_column if feed else None,
             list_order=table.position.list_order if table.position else None,
             polled=table.poll is not None,
-            retention=float(table.retention) if table.retention else None if feed else 0.0,
+            retention=float(table.retention) if table.retention else default_retention,
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed) and table.tombstones == "row",
             ledger=table.members[0].ledger if table.members else "",

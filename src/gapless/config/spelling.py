@@ -26,7 +26,9 @@ def to_source(column: Column, published: Any) -> Any:
     text = _without_prefix(published, column.spelling)
     if not _is_bare(text, column.spelling):
         return text
-    return text == "true" if text in ("true", "false") else int(text) if _INTEGER.fullmatch(text) else Decimal(text)
+    if text in ("true", "false"):
+        return text == "true"
+    return int(text) if _INTEGER.fullmatch(text) else Decimal(text)
 
 
 def respell(rendered: bytes, before: Spelling | None, now: Spelling | None) -> bytes:

@@ -29,14 +29,11 @@ class Judge:
         """`asked` is the type that the user gave. `exact` says if the source has decimals of any length, and a NaN."""
         self._spool, self._field, self._options, self._exact = spool, field, options, exact
         self._given = _given_kind(field, spool)
-        missing = MISSING
-        if self._given is not None:  # then nobody typed "NA"
-            missing = frozenset({""} if self._given == Kind.TEXT else () if exact else {"nan"})
         self._plain = Spelling(
             decimal="." if self._given in NUMBERS else options.decimal or ".",
             date_format=options.date_format or "%Y-%m-%d",
             is_number=asked in NUMBERS,
-            missing=missing - options.true - options.false,
+            missing=_words_for_null(self._given, exact=exact) - options.true - options.false,
             true=options.true,
             false=options.false,
         )
@@ -130,7 +127,9 @@ class Judge:
 
     def _amounts(self, suspects: Iterable[str]) -> Kind | None:
         """Text, with a warning, if --type would make numbers of the column."""
-        for text in (*suspects, *islice(self._evidence.texts(), SAMPLE)) if self._evidence.mostly(split_amount) else ():
+        if not self._evidence.mostly(split_amount):
+            return None
+        for text in (*suspects, *islice(self._evidence.texts(), SAMPLE)):
             try:
                 self._plain.number(text)
             except AmountError:
@@ -167,7 +166,9 @@ class Judge:
             numbers = map(spelling.number, self._evidence.values(spelling.decimal))
             if is_key and all(int(n) == n and int(n) in INT64 for n in numbers):
                 return Kind.INTEGER
-        for text in () if self._exact else self._evidence.values(spelling.decimal):
+        if self._exact:
+            return Kind.DECIMAL
+        for text in self._evidence.values(spelling.decimal):
             try:
                 if not fits_float(text, spelling):
                     return self._as_text(text, "has more digits than SQLite keeps in a number")
@@ -199,6 +200,15 @@ class Judge:
             remedy = remedy or "with the cells mended, or with --null or --type"
             self._evidence.warn(reason, f"{self._evidence.cite(text)} {reason}. {_KEPT} {remedy}.")
         return Kind.TEXT
+
+
+def _words_for_null(given: Kind | None, *, exact: bool) -> frozenset[str]:
+    """In a column whose type the files give, nobody typed "NA". But a NaN is null where the source has none."""
+    if given is None:
+        return MISSING
+    if given == Kind.TEXT:
+        return frozenset({""})
+    return frozenset() if exact else frozenset({"nan"})
 
 
 def _given_kind(field: Field, spool: Spool) -> Kind | None:

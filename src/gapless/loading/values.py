@@ -57,7 +57,7 @@ class Converter(dict[Cell, object]):
         self._currency: str | None = None
         self._booleans = _BOOLEANS | dict.fromkeys(spelling.true, True) | dict.fromkeys(spelling.false, False)
         # A bound method would make a cycle, and keep what is remembered in memory while other tables are loaded.
-        self._convert: Callable[[Converter, str], object] = getattr(Converter, f"_{kind}")
+        self._convert = _CONVERSIONS[kind]
 
     def __missing__(self, cell: Cell) -> object:
         value = None
@@ -166,6 +166,20 @@ class Converter(dict[Cell, object]):
         if self._column.places is not None and moment.microsecond % 10 ** (6 - self._column.places):
             raise _LossError(f"would be rounded to {self._column.places} decimal places of a second")
         return moment
+
+
+_CONVERSIONS: dict[Kind, Callable[[Converter, str], object]] = {
+    Kind.BOOLEAN: Converter._boolean,
+    Kind.INTEGER: Converter._integer,
+    Kind.DECIMAL: Converter._decimal,
+    Kind.FLOAT: Converter._float,
+    Kind.DATE: Converter._date,
+    Kind.TIMESTAMP: Converter._timestamp,
+    Kind.TIMESTAMPTZ: Converter._timestamptz,
+    Kind.JSON: Converter._json,
+    Kind.BYTES: Converter._bytes,
+    Kind.TEXT: Converter._text,
+}
 
 
 def _fits_single(number: float) -> bool:

@@ -29,4 +29,4 @@ class Warnings:
 def named(noun: str, names: Iterable[str]) -> str:
     """As in "the columns 'a', 'b'"."""
     quoted = list(map(repr, names))
-    return f"the {noun}{'s' * (len(quoted) > 1)} {', '.join(quoted)}"
+    return f"the {noun}{'s' if len(quoted) > 1 else ''} {', '.join(quoted)}"

@@ -123,14 +123,14 @@ class Client:
         try:
             return self._attempt(request, wait)
         except _Transient as fault:
-            first: _Transient | None = fault
+            first_fault = fault
         import stamina  # only now: a run that goes well should not pay for the import
 
         try:
             for attempt in stamina.retry_context(self._backoff, ATTEMPTS, timeout=None, wait_jitter=0.3):
                 with attempt:
-                    if attempt.num == 1 and first:
-                        raise first
+                    if attempt.num == 1:  # that attempt was made above, and stamina must pause after it
+                        raise first_fault
                     reply = self._attempt(request, wait)
         except _Transient as fault:
             later = f"in {math.ceil(fault.retry_after)} seconds" if fault.retry_after else "later"

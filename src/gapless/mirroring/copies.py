@@ -5,7 +5,7 @@ from gapless.mirroring.bookkeeping import Record
 from gapless.mirroring.channels import for_sync
 from gapless.mirroring.columns import Shape, with_declared, with_fields
 from gapless.mirroring.destinations.base import Described, Destination
-from gapless.mirroring.feeds import Feed
+from gapless.mirroring.feeds import Feed, have_same_rows, style_of
 from gapless.mirroring.styles import Checkpoint
 
 
@@ -59,19 +59,19 @@ class Copy:
         if record is None:
             return None
         same_owner = record.checkpoint.bound_to_owner or record.credential == self.credential
-        same_rows = (record.origin[1:], record.recipe.filters) == (feed.origin[1:], feed.recipe.filters)
+        same_rows = have_same_rows(record.origin, feed.origin) and record.recipe.filters == feed.recipe.filters
         same_table = record.shape == self.held and record.shape.key == feed.key
         if not (same_owner and same_rows and same_table and self.keeps_values(self.held, self.shape)):
             return None
-        style = record.origin[0]
+        style = style_of(record.origin)
         if feed.uses_sync:
             return for_sync(style, record.checkpoint)
-        return record.checkpoint if style == feed.origin[0] else None
+        return record.checkpoint if style == style_of(feed.origin) else None
 
     @property
     def always_comes_whole(self) -> bool:
         """The tables style has no other way to send a change, so to read such a table whole is no rebuild."""
-        return self.record is not None and self.checkpoint is not None and self.record.origin[0] == "tables"
+        return self.record is not None and self.checkpoint is not None and style_of(self.record.origin) == "tables"
 
     def keeps_values(self, old: Shape, new: Shape) -> bool:
         """Whether the engine can convert rows of the old shape exactly. If not, only the server still has them."""

@@ -22,6 +22,15 @@ Origin = tuple[str | None, ...]
 Fetch = Callable[[Step], Reply]
 
 
+def style_of(origin: Origin) -> str | None:
+    return origin[0]
+
+
+def have_same_rows(one: Origin, other: Origin) -> bool:
+    """Whatever their styles."""
+    return one[1:] == other[1:]
+
+
 class Recipe(Struct, frozen=True):
     """How a table is mirrored. The destination remembers it, so `verify` needs only the URL."""
 
@@ -84,7 +93,7 @@ class Feed:
     @property
     def uses_sync(self) -> bool:
         """Sync serves only tables that have a key. The others come through their `style`."""
-        return self.origin[0] == "sync"
+        return style_of(self.origin) == "sync"
 
     @property
     def protocol_fields(self) -> tuple[str, ...]:

@@ -36,7 +36,8 @@ class Checkpoint(Struct, array_like=True, gc=False):
     def following(self, earlier: "Checkpoint") -> "Checkpoint":
         # A watermark is in whole seconds, so a sound client too may send the same one again for a moment.
         ignored = earlier.stuck or earlier.rows > earlier.sent + 2 * SECOND
-        return replace(self, stuck=0 < self.sent == earlier.sent and ignored)
+        asks_the_same = self.sent > 0 and self.sent == earlier.sent
+        return replace(self, stuck=asks_the_same and ignored)
 
 
 _decode = msgspec.json.Decoder(Checkpoint).decode

@@ -82,7 +82,7 @@ _TABLES = _List(
     name=lambda table: table.name,
     text=lambda table: f"{table.name} {table.state}",
     orders={
-        "state": lambda table: ("fault", "stalled", "pending", table.state).index(table.state),
+        "state": lambda table: ("fault", "stalled", "pending", "ok").index(table.state),
         "name": lambda table: table.name.casefold(),
         "rows": lambda table: _greatest(table.rows),
         "changes": lambda table: _greatest(table.changes),

@@ -48,7 +48,7 @@ def key_rows(report: Report) -> list[tuple[str, ...]]:
             key.state,
             " ".join(owner_pairs(key.owners)),
             _ago(key.last_request, report),
-            "" if key.lag_seconds is None else span(key.lag_seconds) if key.lag_seconds else "0",
+            _lag(key),
             _expiry(key),
             f"{key.rate_used:,}" + ("" if key.rate_limit is None else f" of {key.rate_limit:,}"),
             key.webhook.state if key.webhook else "",
@@ -59,6 +59,12 @@ def key_rows(report: Report) -> list[tuple[str, ...]]:
 
 def _ago(moment: datetime | None, report: Report) -> str:
     return f"{span((report.time - moment).total_seconds())} ago" if moment else "never"
+
+
+def _lag(key: KeyStatus) -> str:
+    if key.lag_seconds is None:
+        return ""
+    return span(key.lag_seconds) if key.lag_seconds else "0"
 
 
 def _expiry(key: KeyStatus) -> str:

@@ -32,9 +32,8 @@ class News:
         for table, settings in self._config.tables.items():
             if not (table in changed or (settings.members and settings.members[0].ledger in changed)):
                 continue
-            if any(
-                audience in self._listeners.get(table, ()) for audience in of_ledgers
-            ):  # one of our keys joined or left
+            a_key_joined_or_left = any(audience in self._listeners.get(table, ()) for audience in of_ledgers)
+            if a_key_joined_or_left:
                 del self._listeners[table]
             listeners = self._listeners_of(table)
             for audience in changes & listeners.keys():

@@ -70,8 +70,8 @@ def _find_delimiter(sample: list[str], file: File, options: Options) -> str:
         return NO_DELIMITER
     fits = {each: fit(each) for each in _DELIMITERS if each != options.quote}
     best = max(fits, key=fits.__getitem__)
-    rivals = [each for each in fits if each != best and fits[each].rows == fits[best].rows > 0]
-    if rivals and best != "\t":  # few values hold a tab
+    rivals = [each for each in fits if each != best and fits[each].rows == fits[best].rows]
+    if rivals and fits[best].rows and best != "\t":  # few values hold a tab
         file.warn(
             "delimiter",
             f"{file.name} is split at {best!r}, though {rivals[0]!r} would split its lines as evenly. "

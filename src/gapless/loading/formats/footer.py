@@ -21,7 +21,7 @@ def warn_of_footer(last_rows: Sequence[Line], file: File) -> None:
         is_set_apart = line > line_above + 1 and not any("\n" in cell for cell in above if cell)
         if _is_labelled_total(cells, above) or (line == last_rows[-1][0] and _is_bare_total(cells, above)):
             what = "a row of totals"
-        elif is_set_apart and filled(cells) == 1 < filled(above):
+        elif is_set_apart and filled(cells) == 1 and filled(above) > 1:
             what = "a note below the table"
         else:
             continue

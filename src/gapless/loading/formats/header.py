@@ -49,7 +49,7 @@ def find_header(sample: Sequence[Line], file: File) -> int:
     line, header = sample[start]
     # What looks like a title may be the header of a single column, whose values hold the delimiter.
     may_be_one_column = bool(start and file.delimiter) and all(len(cells) == 1 for _, cells in sample[:start])
-    other_reading = f" {_ONE_COLUMN}" * may_be_one_column
+    other_reading = f" {_ONE_COLUMN}" if may_be_one_column else ""
     if not file.known_names.issuperset(fold(name) for name in header if name):
         _check_is_names(sample[start], sample[start + 1 :], file, other_reading)
         # A program that writes one column of CSV puts quotes around commas, but not around the other delimiters.

@@ -47,4 +47,6 @@ def mistake_in_line(line: str) -> str | None:
     bare = _STRING.sub('""', line)
     if re.search(r"}\s*+{", bare):
         return "JSON Lines has only one object on each line"
-    return "the object does not end on its line, as if the file were cut short" * (bare.count("{") > bare.count("}"))
+    if bare.count("{") > bare.count("}"):
+        return "the object does not end on its line, as if the file were cut short"
+    return None

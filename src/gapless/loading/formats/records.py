@@ -39,7 +39,8 @@ def read_json(path: Path, file: File, options: Options) -> None:
         for number, line in enumerate(lines_of(path, file, options, whole=False), 1):
             if len(line) >= MAX_TEXT:
                 break
-            if mistake := mistake_in("," * previous.endswith(",") + line.rstrip()):
+            comma = "," if previous.endswith(",") else ""  # it is a mistake if this line closes a bracket
+            if mistake := mistake_in(comma + line.rstrip()):
                 raise GaplessError(f"{file.name}, line {number}, is not valid JSON: {mistake}.") from None
             previous = line.rstrip() or previous
         raise

@@ -135,4 +135,5 @@ def _duration(length: timedelta) -> str:
     """As a spreadsheet shows it: 37:30:00."""
     minutes, seconds = divmod(abs(length) // timedelta(seconds=1), 60)
     fraction = f".{abs(length).microseconds:06}".rstrip("0.")
-    return f"{'-' * (length < timedelta())}{minutes // 60}:{minutes % 60:02}:{seconds:02}{fraction}"
+    sign = "-" if length < timedelta() else ""
+    return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds:02}{fraction}"

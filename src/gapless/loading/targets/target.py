@@ -146,7 +146,7 @@ class Target:
     def reshape(self) -> None:
         """Create the table, or add its new columns."""
         if self.existing is None:
-            parts = [f"{quote(c.name)} {c.declared}{' NOT NULL' * c.required}" for c in self.table.columns]
+            parts = [f"{quote(c.name)} {c.declared}{' NOT NULL' if c.required else ''}" for c in self.table.columns]
             parts += [f"PRIMARY KEY ({', '.join(map(quote, self.table.key))})"] if self.table.key else []
             self.database.write(f"CREATE TABLE {self.sql} ({', '.join(parts)})")
         for column in self._new_columns():

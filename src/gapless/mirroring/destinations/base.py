@@ -144,7 +144,8 @@ class Destination(ABC):
 
     def creation(self, table: str, definitions: list[str], shape: Shape, *, temporary: bool) -> str:
         constraints = [] if temporary else [*self.primary_key(shape), f"CHECK ({literal(MARK)} <> '')"]
-        return f"CREATE {'TEMP ' * temporary}TABLE {quote(table)} ({', '.join(definitions + constraints)})"
+        kind = "TEMP TABLE" if temporary else "TABLE"
+        return f"CREATE {kind} {quote(table)} ({', '.join(definitions + constraints)})"
 
     def reshape(self, table: str, old: Shape, new: Shape) -> None:
         """Add and widen columns in place. Values that cannot be converted become null, for a whole run to fill."""

@@ -118,7 +118,8 @@ def installing(db: Connection, capture: Capture, *, definer: str | None) -> Iter
             missing.remove(same)
         elif _belongs(found.name, table):
             yield _dropping_trigger(found.name)
-    yield from SCHEMA if not tables >= {READER, RECEIPTS} else ()
+    if not tables >= {READER, RECEIPTS}:
+        yield from SCHEMA
     yield from (_QUEUE.format(quote(name)) for name in capture.queues if name not in tables)
     yield from (trigger.statement for trigger in missing)
     spare = [name for name in queues_of(db, table) if name not in capture.queues]

@@ -112,7 +112,8 @@ class MySqlCatalog:
             "SELECT LOWER(routine_name) FROM information_schema.routines WHERE routine_schema = DATABASE()"
             " AND (is_deterministic = 'NO' OR sql_data_access LIKE '%SQL DATA')"
         )
-        for name in calls.intersection(name for (name,) in stored):
+        if called := calls.intersection(name for (name,) in stored):
+            name = min(called)
             raise BadSqlError(f"{name}() is not DETERMINISTIC or reads data, so it may read another table or the clock")
 
     def evaluate(self, query: str) -> Any:

@@ -97,9 +97,8 @@ def acknowledge(db: Connection, table: str, bookmark: Bookmark, deletions: Itera
     first = "; ".join(filter(None, [receipt, next(deletions, None)]))  # for most passes, one commit does it all
     for statements in chain([first], deletions):
         with db.transaction():
-            if db.query(f"SELECT {SERVER}, claim FROM {READER} LOCK IN SHARE MODE") != [
-                (bookmark.server, bookmark.claim)
-            ]:
+            found = db.query(f"SELECT {SERVER}, claim FROM {READER} LOCK IN SHARE MODE")
+            if found != [(bookmark.server, bookmark.claim)]:
                 return
             db.execute(statements)
 

@@ -36,7 +36,7 @@ def select(plan: Plan, columns: Sequence[Column], rows: str, *, with_owner: bool
         selected += f", CAST({_text(plan.owner, plan.owner_type)} AS BINARY)"
     # Other engines lock a table against writes while it is read. A buffer lets go of it before we have all the rows.
     buffered = any(native(tap.relation).engine != "InnoDB" for tap in plan.taps)
-    return f"SELECT {'SQL_BUFFER_RESULT ' * buffered}{selected} FROM {rows}"
+    return f"SELECT {'SQL_BUFFER_RESULT ' if buffered else ''}{selected} FROM {rows}"
 
 
 def json_of(value: str, type_: NativeType) -> str:

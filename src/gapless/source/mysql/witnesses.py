@@ -50,7 +50,7 @@ class Part:
     def _end(self, direction: str, *, distinct: bool) -> str:
         return (
             f"SELECT {self._entry} FROM ("
-            f"SELECT {'DISTINCT ' * distinct}{', '.join(self._columns)} FROM {self._rows} AS t0"
+            f"SELECT {'DISTINCT ' if distinct else ''}{', '.join(self._columns)} FROM {self._rows} AS t0"
             f" WHERE {' AND '.join(f'{column} IS NOT NULL' for column in self._columns)}"
             f" ORDER BY {', '.join(f'{column} {direction}' for column in self._columns)} LIMIT {_FROM_EACH_END}"
             ") AS t0"
