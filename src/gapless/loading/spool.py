@@ -57,9 +57,8 @@ class File:
         self.end: int = self.start
         self._spool = spool
         self._numbers: dict[str, int] = {}  # of its fields, by folded name
-        self._batches: list[
-            array[int]
-        ] = []  # where in the temporary file its positions begin, then each column, then its end
+        # For each batch, offsets in the temporary file: of its positions, then of each column, then of its end.
+        self._batches: list[array[int]] = []
 
     def add_field(self, name: str, kinds: Iterable[Kind] = ()) -> None:
         if not name or "\0" in name:
