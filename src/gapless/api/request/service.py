@@ -19,11 +19,14 @@ from gapless.sequencer.open_runs import OpenRuns
 from gapless.sequencer.requests import PATIENCE
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
+from gapless.store.model import Selection
 from gapless.webhooks.sender import Sender
 
 T = TypeVar("T")
 
 log = logging.getLogger("gapless")
+
+_LITTLE_ROWS, _LITTLE_BYTES = 16, 2**16
 
 
 class _Fresh(NamedTuple):
@@ -39,10 +42,18 @@ class _Poll(NamedTuple):
     def outcome(self, view: View) -> Any:
         """A refusal is this request's alone. Any other failure is the snapshot's, and so the whole batch's."""
         try:
-            with room_for_a_page():
-                return self.reader(view)
+            return self.reader(view)
         except ApiError as refusal:
             return refusal
+
+
+def _is_little(view: View, after: int) -> bool:
+    """Whether the changes after a stamp take less time to read than a change of threads."""
+    state = view.state
+    if state.changed <= after:
+        return True
+    most = min(_LITTLE_ROWS, _LITTLE_BYTES // (state.widest or 1))
+    return after > 0 and len(view.stamps(Selection(), after, state.horizon, most + 1)) <= most
 
 
 class Service:
@@ -98,12 +109,16 @@ class Service:
 
     async def _poll_together(self, table: str, polls: list[_Poll]) -> list[Any]:
         def read() -> list[Any]:
+            outcomes = []
             with self.store.read(table) as view:
-                return [poll.outcome(view) for poll in polls]
+                for poll in polls:
+                    with room_for_a_page():
+                        outcomes.append(poll.outcome(view))
+            return outcomes
 
         if self.store.local:
             with self.store.read(table) as view:
-                if all(view.state.changed <= poll.after for poll in polls):  # nothing to read, so no need of a thread
+                if _is_little(view, min(poll.after for poll in polls)):
                     return [poll.outcome(view) for poll in polls]
         return await self.in_thread(read)
 

@@ -1,6 +1,7 @@
 """Tells whether a table's file is damaged."""
 
-from contextlib import closing, suppress
+import os
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from gapless.store.sqlite.files import PAGE_SIZE
 
 
 def size_of(path: Path | str) -> int:
-    with suppress(FileNotFoundError):
-        return Path(path).stat().st_size
-    return 0
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0
 
 
 def check_length(db: apsw.Connection, path: Path) -> None:

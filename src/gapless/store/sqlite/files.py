@@ -35,6 +35,7 @@ class StoreFile(File):
                 db.pragma("journal_size_limit", 2**23)
                 if self._durable and self._kind != "table":  # or its log would grow to 8 MB, for a few small rows
                     db.pragma("wal_autocheckpoint", 64)
+                db.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)  # or a query with a bound LIMIT is compiled each time
                 db.pragma("secure_delete", "ON")  # what is pruned or hidden leaves the file too
                 migrate(db, self._kind)
         except (apsw.IOError, apsw.FullError, apsw.CantOpenError):

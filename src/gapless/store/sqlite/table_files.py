@@ -55,11 +55,15 @@ class TableFiles:
         self._shrinker = Shrinker()
 
     def read(self, table: str) -> AbstractContextManager[SqliteView]:
-        if not self._file(table).inode() and not self._last_change(table):
-            return _never_written()
+        if not size_of((file := self._file(table)).path):
+            if not file.inode() and not self._last_change(table):
+                return _never_written()
+            self._replace_if_damaged(table)
         return self._transaction(table, _begin_read)
 
     def write(self, table: str, wait: float) -> AbstractContextManager[SqliteWriter]:
+        if not size_of(self._file(table).path):
+            self._replace_if_damaged(table)
         return self._transaction(table, partial(_begin_write, table=table, wait=wait))
 
     def scrub(self, table: str, wait: float) -> None:
@@ -85,8 +89,6 @@ class TableFiles:
         file = self._file(table)
         with ExitStack() as stack:
             stack.callback(self._close_least_used, file)
-            if not size_of(file.path):
-                self._replace_if_damaged(table)
             stack.enter_context(self._replacing_on_damage(table))
             try:
                 opened = stack.enter_context(begin(file))
