@@ -199,7 +199,8 @@ class Scheduler:
         troubled = frozenset([*self.freshness.behind, *tables.due])
         self._settled = _Settled(object() if unfinished else pulse, began.time // SECOND, self._last_sync, troubled)
         self._requests.release(troubled)
-        tables.acknowledge(began)
+        if not self._listeners:  # else it would slow their answers, and the next step comes soon
+            tables.acknowledge(began)
         if upkeep or self._upkeep.backlog:  # it gets as much time as the passes took, so that pruning keeps up
             self._upkeep.take_turns(upkeep, seconds=max(0.02, time.monotonic() - began.ticks))
         return unfinished

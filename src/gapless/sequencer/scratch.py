@@ -13,6 +13,7 @@ from gapless.db.sqlite import translating
 class Scratch:
     def __init__(self) -> None:
         self._db: apsw.Connection | None = None
+        self._highest = 0  # of the stamps seen. A rescan mostly meets them in order, which spares it looking them up.
 
     def _run(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
         with translating("the temporary folder"):
@@ -31,9 +32,11 @@ class Scratch:
     def see(self, stamps: list[int]) -> None:
         """Remember that these versions' rows are still in the source."""
         self._with_stamps("INSERT OR IGNORE INTO seen SELECT value FROM json_each(?)", stamps)
+        self._highest = max(self._highest, max(stamps, default=0))
 
     def seen(self, stamps: list[int]) -> list[int]:
-        return self._with_stamps("SELECT value FROM json_each(?) WHERE value IN seen", stamps) if self._db else []
+        doubtful = [stamp for stamp in stamps if stamp <= self._highest]
+        return self._with_stamps("SELECT value FROM json_each(?) WHERE value IN seen", doubtful)
 
     def unseen(self, stamps: list[int]) -> list[int]:
         query = "SELECT value FROM json_each(?) WHERE value NOT IN seen"

@@ -74,7 +74,12 @@ class Chunks:
 
     def versions(self, rows: Iterable[Sequence[Any]]) -> list[Version]:
         """The same for rows that have a Version's fields, and then a place."""
-        return list(map(_as_version, self.filled(rows)))
+        rows = list(rows)
+        packed = iter(self.bodies([row[-1] for row in rows if row[-1]]))
+        return [
+            _as_version((stamp, key, owner, deleted, outdated, next(packed) if place else body))
+            for stamp, key, owner, deleted, outdated, body, place in rows
+        ]
 
     def lines(self, places: Iterable[int]) -> dict[int, bytes]:
         """The line in each of these places. Each chunk is decompressed once, in whatever order they come."""
