@@ -11,6 +11,7 @@ Clock = Callable[[], int]
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
+LAST_SECOND = 253402300799  # of the year 9999, in Unix seconds
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TIMESTAMP = re.compile(

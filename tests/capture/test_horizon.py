@@ -5,6 +5,7 @@ import pytest
 from gapless.clock import DAY, SECOND
 from gapless.errors import GaplessError
 from gapless.sequencer.pruning import prune
+from gapless.store.model import Selection
 from support.rig import ids, only
 
 pytestmark = only("sqlite")  # none of this depends on the source
@@ -46,16 +47,19 @@ def test_pruning_takes_deletions_up_to_the_floor_and_none_from_under_a_reader(so
     source.execute("DELETE FROM birds WHERE id < 3")
     passes.run(wait=1)  # the two tombstones are stamped `first`, and one microsecond later
 
+    def tombstones(view, after):
+        return len(view.departed(Selection(), after=after, at=view.state.horizon, limit=10))
+
     with store.read("birds") as before:
         birds.frozen += DAY
         passes.run(wait=1)
         prune(birds.sequencer.site, "birds")
         assert before.state.floor < first
-        assert len(before.deleted_keys(None, after=0)) == 2
+        assert tombstones(before, after=0) == 2
 
     with store.read("birds") as after:
         assert after.state.floor == first
-        assert len(after.deleted_keys(None, after=0)) == len(after.deleted_keys(None, after=first)) == 1
+        assert tombstones(after, after=0) == tombstones(after, after=first) == 1
 
 
 def test_hiding_a_column_takes_it_out_of_tombstones_and_replaced_versions(source, birds):

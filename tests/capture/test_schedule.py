@@ -7,7 +7,7 @@ from gapless.clock import DAY, SECOND
 from gapless.config import read_config
 from gapless.config.spec import Column, Layout, Spec
 from gapless.sequencer import schedule
-from gapless.sequencer.schedule import SMALL, Due, Place, Recent
+from gapless.sequencer.schedule import SMALL, Due, Lane, Recent
 from gapless.store.model import SlowSpell, State
 
 NOW = 1000 * DAY
@@ -38,17 +38,17 @@ def test_nothing_is_due_for_a_table_that_is_in_order(specs):
 @pytest.mark.parametrize(
     ("changes", "reason", "place_if_small"),
     [
-        ({"layout": None}, schedule.FIRST_READ, Place.RESCANS),
-        ({"lineage": "b"}, schedule.STORE_WENT_BACK, Place.QUICK),
-        ({"rescanned": 0}, schedule.EXPIRED, Place.ROUND),
-        ({"now": NOW - 2 * SECOND}, schedule.CLOCK_WENT_BACK, Place.ROUND),
-        ({"now": NOW + DAY}, schedule.DAILY, Place.ROUND),
-        ({"recent": Recent(forced=schedule.REQUESTED)}, schedule.REQUESTED, Place.ROUND),
+        ({"layout": None}, schedule.FIRST_READ, Lane.RESCANS),
+        ({"lineage": "b"}, schedule.STORE_WENT_BACK, Lane.QUICK),
+        ({"rescanned": 0}, schedule.EXPIRED, Lane.ROUND),
+        ({"now": NOW - 2 * SECOND}, schedule.CLOCK_WENT_BACK, Lane.ROUND),
+        ({"now": NOW + DAY}, schedule.DAILY, Lane.ROUND),
+        ({"recent": Recent(forced=schedule.REQUESTED)}, schedule.REQUESTED, Lane.ROUND),
     ],
 )
 def test_each_rescan_has_a_reason_and_that_of_a_large_table_leaves_the_round(specs, changes, reason, place_if_small):
     assert due(specs["birds"], **changes) == Due(place_if_small, reason)
-    assert due(specs["birds"], rows=SMALL, **changes) == Due(Place.RESCANS, reason)
+    assert due(specs["birds"], rows=SMALL, **changes) == Due(Lane.RESCANS, reason)
 
 
 def test_new_settings_come_before_any_other_reason(specs):
@@ -62,15 +62,15 @@ def test_a_rescan_that_is_owed_is_not_taken_for_a_routine_one(specs):
 
 
 def test_a_fault_is_tried_again_in_a_round_whoever_met_it(specs):
-    assert due(specs["birds"], recent=Recent(failed=True)) == Due(Place.ROUND)
-    assert due(specs["birds"], fault="It was locked.") == Due(Place.ROUND)
+    assert due(specs["birds"], recent=Recent(failed=True)) == Due(Lane.ROUND)
+    assert due(specs["birds"], fault="It was locked.") == Due(Lane.ROUND)
 
 
 def test_a_poll_never_takes_the_place_of_a_rescan_and_a_slow_one_not_that_of_a_quick_one(specs):
     later = NOW + POLL * SECOND
-    assert due(specs["view"], now=later) == Due(Place.POLLS, schedule.POLL)
-    assert due(specs["view"], now=later, recent=Recent(was_quick=True)) == Due(Place.QUICK, schedule.POLL)
-    assert due(specs["view"], layout=None) == Due(Place.POLLS, schedule.FIRST_READ)
+    assert due(specs["view"], now=later) == Due(Lane.POLLS, schedule.POLL)
+    assert due(specs["view"], now=later, recent=Recent(was_quick=True)) == Due(Lane.QUICK, schedule.POLL)
+    assert due(specs["view"], layout=None) == Due(Lane.POLLS, schedule.FIRST_READ)
 
 
 def test_slow_passes_are_followed_by_a_break_which_a_waiting_request_or_a_jump_of_the_clock_shortens():

@@ -54,7 +54,7 @@ def test_history_keeps_one_hour(store, clock):
 
 
 def test_latest_checkpoint_wins_whichever_worker_writes_last(store, clock):
-    key, _ = api_keys.create(store, CONFIG, "acme")
+    key, _ = api_keys.create(store, "acme")
     slow, quick = Checkpoints(store), Checkpoints(store)
     slow.see(key, Checkpoint("birds", "watermark", 0, 1, 1))
     clock[0] += 1
@@ -67,7 +67,7 @@ def test_latest_checkpoint_wins_whichever_worker_writes_last(store, clock):
 
 
 def test_tokens_deleted_keys_and_dropped_tables_leave_no_checkpoint(store):
-    (kept, _), (deleted, _) = api_keys.create(store, CONFIG, "kept"), api_keys.create(store, CONFIG, "deleted")
+    (kept, _), (deleted, _) = api_keys.create(store, "kept"), api_keys.create(store, "deleted")
     worker = Checkpoints(store)
     token = ApiKey(id="jwt:1", name="a token")
     for key, table in ((kept, "birds"), (kept, "dropped"), (deleted, "birds"), (token, "birds")):

@@ -10,7 +10,7 @@ import pytest
 
 from gapless.store.interface import PassRunningError
 from gapless.store.model import State
-from gapless.store.postgres.locks import PATIENCE
+from gapless.store.postgres.locks import LONGEST_SILENCE
 from support import busy_store
 from support.database import Database
 from support.site import eventually
@@ -60,7 +60,7 @@ def test_frozen_holder_loses_its_lock_and_publishes_nothing_and_a_slow_one_keeps
         freeze(frozen[activity], database, stall)
 
     with opened(location).write("slow", 0) as slow:
-        with pytest.raises(PassRunningError), store.write("slow", PATIENCE + 2):
+        with pytest.raises(PassRunningError), store.write("slow", LONGEST_SILENCE + 2):
             pass
         slow.append([version(1)])
     assert stored(store, "slow") == [1]
@@ -78,7 +78,7 @@ def test_frozen_holder_loses_its_lock_and_publishes_nothing_and_a_slow_one_keeps
 def test_killed_holder_frees_its_lock_at_once(store, busy):
     busy("idle").kill()
 
-    with store.write("idle", PATIENCE / 2) as writer:
+    with store.write("idle", LONGEST_SILENCE / 2) as writer:
         assert writer.state == State()
 
 

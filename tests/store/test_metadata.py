@@ -72,7 +72,7 @@ def test_simultaneous_updates_of_a_key_all_hold(store, location, opened, tmp_pat
     (tmp_path / "gapless.toml").write_text('source = "app.db"')
     config = read_config(tmp_path / "gapless.toml")
     changes = {"disabled": True, "rate_limit": 7, "expires": NOON, "scopes": ["mail:read"]}
-    made = [api_keys.create(store, config, f"key {n:02}")[0] for n in range(20)]
+    made = [api_keys.create(store, f"key {n:02}")[0] for n in range(20)]
     start = threading.Barrier(len(changes), timeout=30)
 
     def update(setting):

@@ -12,6 +12,10 @@ from support.versions import END, by_key, by_stamp, fill, numbers, stored, versi
 unpooled = pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)  # for the heavy tests
 
 
+def deleted_keys(view, owner, after):
+    return [departure.key for departure in view.departed(Selection(owner=owner), after=after, at=2**62, limit=10**6)]
+
+
 def test_table_that_was_never_written_is_empty(store):
     with store.read("birds") as view:
         assert view.state == State()
@@ -19,7 +23,7 @@ def test_table_that_was_never_written_is_empty(store):
         assert view.tally(None) == view.tally(b"ann") == Tally(0, 0)
         assert view.count(Selection()) == 0
         assert view.find(b"k", None) is None
-        assert view.deleted_keys(None, 0) == view.owners_changed(0) == []
+        assert deleted_keys(view, None, 0) == view.owners_changed(0) == []
 
 
 def test_page_says_whether_more_follows_even_when_it_is_exactly_full(store):
@@ -97,8 +101,8 @@ def test_row_that_moves_is_a_deletion_for_its_old_owner_and_one_change_for_all(s
         assert view.find(b"wren", b"ann") == Version(2, b"wren", b"ann", True, 3, b'{"n":2}')
         assert view.find(b"wren", None).stamp == 3
         assert view.find(b"wren", b"cy") is None
-        assert view.deleted_keys(b"ann", 1) == [b"wren"]
-        assert view.deleted_keys(b"ann", 2) == view.deleted_keys(None, 0) == []
+        assert deleted_keys(view, b"ann", 1) == [b"wren"]
+        assert deleted_keys(view, b"ann", 2) == deleted_keys(view, None, 0) == []
 
 
 def test_view_keeps_its_snapshot_while_a_pass_commits(store):
@@ -171,7 +175,7 @@ def test_every_selection_gives_what_a_plain_scan_would(store):
                 assert view.count(selection) == len(live), selection
             else:
                 dead = [row[1] for row in chosen if row[3] and row[0] > after and row[0] not in replaced]
-                assert view.deleted_keys(selection.owner, after) == dead
+                assert deleted_keys(view, selection.owner, after) == dead
 
 
 @unpooled

@@ -76,8 +76,8 @@ def test_small_requests_read_little_of_a_large_table(store, location, statistics
             lambda: by_key(view, owner=b"big", after=key),
             lambda: view.count(Selection(equal=pink)),
             lambda: view.find(key, b"big"),
-            lambda: view.deleted_keys(None, 0),
-            lambda: view.deleted_keys(b"big", 0),
+            lambda: view.departed(Selection(), after=0, at=2**62, limit=100),
+            lambda: view.departed(Selection(owner=b"big"), after=0, at=2**62, limit=100),
         )
         check(  # these first try an index that turns out to be wide
             view._query,

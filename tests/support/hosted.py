@@ -107,7 +107,7 @@ class Api:
 
     def key(self, name=None, **settings):
         with self._store() as store:
-            return api_keys.create(store, self.config, name or f"key{next(self._names)}", **settings)[1]
+            return api_keys.create(store, name or f"key{next(self._names)}", **settings)[1]
 
     def update_key(self, name, **settings):
         with self._store() as store:

@@ -73,7 +73,7 @@ def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
         )
 
 
-def create(store: Store, config: Config, name: str, **settings: Any) -> tuple[ApiKey, str]:
+def create(store: Store, name: str, **settings: Any) -> tuple[ApiKey, str]:
     """Returns the key and its secret, which is not kept."""
     key, secret = ApiKey(id=secrets.token_hex(8), name=name, **settings), _new_secret()
     _check(key)

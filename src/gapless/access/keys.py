@@ -80,7 +80,7 @@ class KeyManager:
         with self._opened() as store:
             fields = key_settings.changeable(given, self._config, store.now())
             key, secret = api_keys.create(
-                store, self._config, name, raw=type == "raw", admin=type == "admin", owners=owners, **fields
+                store, name, raw=type == "raw", admin=type == "admin", owners=owners, **fields
             )
             self._log(key, f"created, of type {type},")
             self._warn(store, key)

@@ -81,13 +81,12 @@ def _create_keys(path: Path) -> dict[str, str]:
     config = read_config(path)
     with closing(open_store(config.store)) as store:
         made = [
-            api_keys.create(store, config, "warehouse", raw=True),
-            api_keys.create(store, config, "console", raw=True),
+            api_keys.create(store, "warehouse", raw=True),
+            api_keys.create(store, "console", raw=True),
         ]
         made += [
             api_keys.create(
                 store,
-                config,
                 customer,
                 owners={"customer": customer},
                 scopes=["messages:read", "orders:read"],

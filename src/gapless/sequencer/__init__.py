@@ -102,10 +102,6 @@ class Sequencer:
         """Those that have been behind for a while."""
         return self.scheduler.freshness.stale(self.passes, None)
 
-    def stale_since(self, table: str) -> int | None:
-        """If a table has been behind for a while, the time up to which it is complete."""
-        return self.scheduler.freshness.stale([table], None).get(table) or None
-
     def instant(self, tables: Collection[str], asked: float | None = None) -> Instant:
         return self.scheduler.freshness.instant(tables, asked)
 

@@ -9,25 +9,25 @@ from gapless.clock import Clock
 from gapless.sequencer import schedule
 from gapless.sequencer.passes import Passed
 from gapless.sequencer.pools import ThreadPool
-from gapless.sequencer.schedule import Due, Place
+from gapless.sequencer.schedule import Due, Lane
 from gapless.sequencer.tables import Attempt, Moment, Table, Tables
 
 # Threads in each pool. They bound a process's memory, and each may hold a connection to the source and to the store.
-THREADS = {Place.ROUND: 4, Place.QUICK: 2, Place.RESCANS: 2, Place.POLLS: 4}
+THREADS = {Lane.ROUND: 4, Lane.QUICK: 2, Lane.RESCANS: 2, Lane.POLLS: 4}
 _MOST_FROM_ROUNDS = 2  # passes at once that outlast their round. One more is stopped, and starts among the rescans.
 
 _LOCK_WAIT = 0.05  # seconds. A round may hold the table's lock for a moment, and another worker for hours.
 
 
-def _make_pools(spare: int) -> dict[Place, ThreadPool]:
+def _make_pools(spare: int) -> dict[Lane, ThreadPool]:
     """Pools that together run at most `spare` passes outside the rounds."""
-    pools = {Place.ROUND: ThreadPool(Place.ROUND.value, THREADS[Place.ROUND])}
-    places = [place for place in THREADS if place is not Place.ROUND]
-    if spare < len(places):
-        return pools | dict.fromkeys(places, ThreadPool("passes alone", spare))
-    for done, place in enumerate(places):
-        size = min(THREADS[place], spare // (len(places) - done))
-        pools[place], spare = ThreadPool(place.value, size), spare - size
+    pools = {Lane.ROUND: ThreadPool(Lane.ROUND.value, THREADS[Lane.ROUND])}
+    lanes = [lane for lane in THREADS if lane is not Lane.ROUND]
+    if spare < len(lanes):
+        return pools | dict.fromkeys(lanes, ThreadPool("passes alone", spare))
+    for done, lane in enumerate(lanes):
+        size = min(THREADS[lane], spare // (len(lanes) - done))
+        pools[lane], spare = ThreadPool(lane.value, size), spare - size
     return pools
 
 
@@ -36,7 +36,7 @@ class PassesAlone:
         """`most_passes` is how many there are connections for. One of those is always left to the rounds."""
         spare = most_passes - 1
         self.pools = _make_pools(spare)
-        in_pools = sum(size for place, size in THREADS.items() if place is not Place.ROUND)
+        in_pools = sum(size for lane, size in THREADS.items() if lane is not Lane.ROUND)
         self.most_from_rounds = max(0, min(_MOST_FROM_ROUNDS, spare - in_pools))
         self._tables = tables
         self._now = now
@@ -47,13 +47,13 @@ class PassesAlone:
     def start(self, table: Table, due: Due) -> None:
         if table.rescan_asked:  # it stays owed if this pass fails. One that is asked for meanwhile is another.
             table.recent, table.rescan_asked = table.recent._replace(forced=schedule.REQUESTED), False
-        forced, quick = table.recent.forced, due.place is Place.QUICK
+        forced, quick = table.recent.forced, due.lane is Lane.QUICK
 
         def run(attempt: Attempt) -> Passed:
             attempt.began = Moment(time.monotonic(), self._now())
             return Passed(table.passes.run(wait=_LOCK_WAIT, forced=forced, quick=quick, stop=attempt.stop))
 
-        self.follow(table, Attempt(self.pools[due.place], run, due, Moment(time.monotonic(), self._now())))
+        self.follow(table, Attempt(self.pools[due.lane], run, due, Moment(time.monotonic(), self._now())))
 
     def follow(self, table: Table, attempt: Attempt) -> None:
         """Wake the scheduler when this attempt has ended."""

@@ -63,7 +63,6 @@ class FirstRead:
     def __init__(self, lock: TableLock, snapshot: TableSnapshot, publisher: Callable[[Writer], Publisher]) -> None:
         """If the lock has found an unfinished read, the snapshot's queue must cover the time since."""
         self._lock = lock
-        self._snapshot = snapshot
         self._publisher = publisher
         self._earlier = lock.stored.unfinished
         self._rows = int(self._earlier.state.rows * (1 - _READ_AGAIN)) if self._earlier else 0  # listed or skipped

@@ -14,7 +14,7 @@ from gapless.errors import GaplessError
 from gapless.sequencer import schedule
 from gapless.sequencer.alone import PassesAlone
 from gapless.sequencer.passes import Passed
-from gapless.sequencer.schedule import Due, Place
+from gapless.sequencer.schedule import Due, Lane
 from gapless.sequencer.tables import Attempt, Moment, Table, Tables
 from gapless.site import Site
 from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutdatedError
@@ -57,7 +57,7 @@ class Round:
                 for line in self._lines(work, due, urgency):
                     for table in line:
                         if self._has_snapshot and (self._budget > 0 or table is line[0]):
-                            self._pass(table, snapshot, due.get(table.name, Due(Place.ROUND)), stack)
+                            self._pass(table, snapshot, due.get(table.name, Due(Lane.ROUND)), stack)
                         else:
                             self.unfinished = True
         for name in advance:
@@ -104,7 +104,7 @@ class Round:
             # If it was left alone, its queue may be long. Emptying that must not hold up the scheduler.
             return table.passes.finish(passed) if table.attempt is attempt else passed
 
-        attempt = Attempt(self._alone.pools[Place.ROUND], run, due, self._began)
+        attempt = Attempt(self._alone.pools[Lane.ROUND], run, due, self._began)
         has_ended = wait([attempt.outcome], LONGEST_PASS).done
         spent, routine = time.monotonic() - began.ticks, False
         table.last_turn = began.ticks
@@ -118,7 +118,7 @@ class Round:
         try:
             passed = attempt.outcome.result()
         except CaptureBrokenError:  # a repair may wait for locks
-            self._tables.hand_over(table, Due(Place.QUICK))
+            self._tables.hand_over(table, Due(Lane.QUICK))
         except SnapshotOutdatedError:
             self._try_next_round(table)
         except Exception as error:
@@ -141,7 +141,7 @@ class Round:
             return
         release = stack.pop_all()
         attempt.outcome.add_done_callback(lambda _: release.close())
-        if sum(other.due.place is Place.ROUND for other in self._alone.attempts) >= self._alone.most_from_rounds:
+        if sum(other.due.lane is Lane.ROUND for other in self._alone.attempts) >= self._alone.most_from_rounds:
             attempt.stop.set()
         if table.attempt:  # a routine rescan that was waiting, and will be due again
             table.attempt.outcome.cancel()
@@ -151,7 +151,7 @@ class Round:
         self._tables.outdated.add(table.name)
         self.left_out.add(table.name)
         if table.busy_since and time.monotonic() - table.busy_since > LONGEST_PASS:
-            self._tables.hand_over(table, Due(Place.QUICK))  # a pass alone tries for longer, and reports a fault
+            self._tables.hand_over(table, Due(Lane.QUICK))  # a pass alone tries for longer, and reports a fault
 
     def _advance(self, table: Table) -> None:
         try:

@@ -25,7 +25,7 @@ REQUESTED = "a rescan was asked for"
 ROUTINE = (DAILY, EXPIRED, CLOCK_WENT_BACK)
 
 
-class Place(Enum):
+class Lane(Enum):
     """Where a pass runs. All but the round are pools of threads, so that each kind of slow work fills only its own."""
 
     ROUND = "round"
@@ -35,7 +35,7 @@ class Place(Enum):
 
 
 class Due(NamedTuple):
-    place: Place
+    lane: Lane
     reason: str | None = None  # for a rescan
 
 
@@ -79,16 +79,16 @@ def due(state: State, spec: Spec, lineage: str, poll: float | None, recent: Rece
 
     if spec.polled:
         if reason or needs_retry:
-            return Due(Place.QUICK if recent.was_quick else Place.POLLS, reason or AFTER_FAILURE)
+            return Due(Lane.QUICK if recent.was_quick else Lane.POLLS, reason or AFTER_FAILURE)
         return None
     if recent.handed_over:
         return recent.handed_over
     if reason is None:
-        return Due(Place.ROUND) if needs_retry else None
+        return Due(Lane.ROUND) if needs_retry else None
     if not is_small(state):
-        return Due(Place.RESCANS, reason)
+        return Due(Lane.RESCANS, reason)
     # These two change more than the table's rows, which a round leaves alone.
-    return Due(Place.QUICK if reason in (NEW_SETTINGS, STORE_WENT_BACK) else Place.ROUND, reason)
+    return Due(Lane.QUICK if reason in (NEW_SETTINGS, STORE_WENT_BACK) else Lane.ROUND, reason)
 
 
 def may_make_slow_passes(last: SlowSpell, now: int, *, is_wanted: bool) -> bool:

@@ -21,7 +21,7 @@ from gapless.sequencer.ledgers import Ledgers
 from gapless.sequencer.passes import Passes
 from gapless.sequencer.requests import PATIENCE, Request, Requests
 from gapless.sequencer.rounds import Round
-from gapless.sequencer.schedule import Due, Place
+from gapless.sequencer.schedule import Due, Lane
 from gapless.sequencer.tables import Moment, Table, Tables
 from gapless.sequencer.upkeep import Upkeep
 from gapless.site import Site
@@ -227,7 +227,7 @@ class Scheduler:
                 continue
             if due.reason not in schedule.ROUTINE or table.polled:
                 table.busy_since = table.busy_since or began.ticks
-            if due.place is Place.ROUND:
+            if due.lane is Lane.ROUND:
                 in_round[name] = due
             else:
                 self._alone.start(table, due)

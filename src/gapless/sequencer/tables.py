@@ -14,7 +14,7 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer import horizon, schedule, syncs
 from gapless.sequencer.passes import LongRescanError, Passed, Passes, StoppedError
 from gapless.sequencer.pools import ThreadPool
-from gapless.sequencer.schedule import Due, Place, Recent
+from gapless.sequencer.schedule import Due, Lane, Recent
 from gapless.site import Site
 from gapless.source.interface import Watched
 from gapless.source.plan import MissingTableError
@@ -208,9 +208,9 @@ class Tables:
         if isinstance(error, PassRunningError):
             self._wait_for_other_worker(table)
         elif isinstance(error, LongRescanError):
-            self.hand_over(table, Due(Place.QUICK if schedule.is_small(table.state) else Place.RESCANS, error.reason))
+            self.hand_over(table, Due(Lane.QUICK if schedule.is_small(table.state) else Lane.RESCANS, error.reason))
         elif isinstance(error, StoppedError):
-            self.hand_over(table, Due(Place.RESCANS))
+            self.hand_over(table, Due(Lane.RESCANS))
         else:
             self.failed(table, error, began)
             table.passes.note_fault(

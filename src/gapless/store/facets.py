@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gapless.clock import in_utc
+from gapless.clock import LAST_SECOND, in_utc
 from gapless.config.spec import ColumnType
 
 _LONGEST = 80
@@ -51,6 +51,6 @@ def _plain(number: bytes) -> bytes:
 
 def date_facet(value: Any) -> bytes | None:
     """YYYY-MM-DD, from an ISO 8601 date or timestamp, or from Unix seconds."""
-    if type(value) is int and 0 <= value <= 253402300799:
+    if type(value) is int and 0 <= value <= LAST_SECOND:
         return datetime.fromtimestamp(value, UTC).date().isoformat().encode()
     return value[:10].encode() if type(value) is str else None

@@ -50,9 +50,6 @@ class View(Protocol):
     def find(self, key: bytes, owner: bytes | None) -> Version | None:
         """A key's current version, which may be a tombstone."""
 
-    def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
-        """The keys whose current version is a tombstone stamped after `after`, oldest first."""
-
     def owners_changed(self, after: int) -> list[bytes]: ...
 
 

@@ -23,6 +23,7 @@ from gapless.api.admin.openapi_schemas import (
 from gapless.api.request.query import MAX_WAIT
 from gapless.api.styles import position, table_pages, watermark
 from gapless.api.styles.served import Served
+from gapless.clock import LAST_SECOND
 from gapless.config import Config, PositionFeed, WatermarkFeed
 from gapless.store.model import ApiKey
 
@@ -120,7 +121,7 @@ def _watermark(offer: Offer, feed: WatermarkFeed) -> Iterator[Operation]:
     by_id = [path_parameter("id", "A composite key is JSON.")]
     one = {400: INVALID, 404: "resource_missing: no such row."}
     if "watermark" in offer.ways:
-        seconds = {"type": "integer", "minimum": 0, "maximum": watermark.LAST_SECOND}
+        seconds = {"type": "integer", "minimum": 0, "maximum": LAST_SECOND}
         dates = ("start_date", "end_date") if feed.date_column else ()
         parameters = [
             parameter("updated_after", "0, or the last run's watermark. Without it: the live rows, by key.", seconds),

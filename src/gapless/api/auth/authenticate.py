@@ -1,9 +1,7 @@
 """Who is calling, and whether they have requests left this hour."""
 
-import asyncio
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from gapless.access import api_keys
 from gapless.api.auth.rates import RateCounter
@@ -34,8 +32,6 @@ class Authenticator:
             from gapless.api.auth.jwt import Tokens
 
             self._tokens = Tokens(service.config.auth.jwt)
-        # Their own, so that a key server that hangs holds up no page.
-        self._token_threads = ThreadPoolExecutor(8, "gapless tokens")
         self._recent: dict[str, ApiKey] = {}
         self._recent_until = 0.0
         self._rates = RateCounter(service)
@@ -56,7 +52,7 @@ class Authenticator:
 
     async def _look_up(self, secret: str) -> ApiKey:
         if self._tokens and secret.count(".") == 2:
-            if key := await asyncio.wrap_future(self._token_threads.submit(self._tokens.verify, secret)):
+            if key := await self._service.checking_token(self._tokens.verify, secret):
                 return key
             raise _unauthorized("This token is invalid or has expired.", 401, "API key required")
         if key := await self._service.lookup(self._service.store.keys.find, api_keys.digest(secret)):

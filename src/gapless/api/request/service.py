@@ -76,6 +76,7 @@ class Service:
         self._lookup_threads = ThreadPoolExecutor(8, "gapless lookups")
         # Writes may wait for the application's locks. They are few, to leave the passes some of the connections.
         self._write_threads = ThreadPoolExecutor(3, "gapless writes")
+        self._token_threads = ThreadPoolExecutor(8, "gapless tokens")  # a key server that hangs holds up no page
         self._passes = Batcher(self._freshen_together)
         self._polls = Batcher(self._poll_together)
 
@@ -84,6 +85,9 @@ class Service:
 
     async def writing(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._write_threads, work, *args)
+
+    async def checking_token(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._token_threads, work, *args)
 
     async def lookup(self, work: Callable[..., T], *args: Any) -> T:
         """For a look-up in the store. On this machine that takes less time than a change of threads."""
@@ -139,7 +143,7 @@ class Service:
         return [asked] * len(callers)
 
     def close(self) -> None:
-        for threads in (self._threads, self._lookup_threads, self._write_threads):
+        for threads in (self._threads, self._lookup_threads, self._write_threads, self._token_threads):
             threads.shutdown(wait=False, cancel_futures=True)
         self._webhooks.close()
         self.recorder.close()

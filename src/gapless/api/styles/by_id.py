@@ -76,7 +76,7 @@ async def get_row(served: Served, call: Call) -> Response:
 async def patch_row(served: Served, call: Call) -> Response:
     grant = call.admit(served.name, "patch")
     call.query()
-    document = await patches.read_body(call.request)
+    document = await patches.read_document(call.request)
     version, state = await _live(served, call)
     if call.caller.behind:  # it may have left this owner, and a write cannot be taken back as a stale row can
         raise memberships_unknown()

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from starlette.requests import Request
 
+from gapless.api.request.body import read_body
 from gapless.api.request.errors import ApiError, bad_parameter
 from gapless.clock import in_utc
 from gapless.config import Table
@@ -34,12 +35,8 @@ _ACCEPTED: dict[ColumnType, tuple[tuple[type, ...], str]] = {
 }
 
 
-async def read_body(request: Request) -> dict[str, Any]:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise ApiError(413, "invalid_request", f"The body is larger than {MAX_BODY} bytes.")
+async def read_document(request: Request) -> dict[str, Any]:
+    body = await read_body(request, MAX_BODY)
     brackets = b"".join(_TOKENS.findall(body))
     if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
         raise ApiError(400, "invalid_request", f"The body is nested more than {MAX_DEPTH} levels deep.")

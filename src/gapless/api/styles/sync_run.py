@@ -30,7 +30,7 @@ class RunLostError(Exception):
     """The store has forgotten deletions that the run needs, so only a new run can go on."""
 
 
-class Span(Struct, array_like=True, gc=False):
+class TableSpan(Struct, array_like=True, gc=False):
     """What a run has to read of one table."""
 
     held: int  # the client's checkpoint; 0 if the table comes whole
@@ -39,7 +39,7 @@ class Span(Struct, array_like=True, gc=False):
 
 
 class Run(Struct, array_like=True):
-    spans: list[Span]  # one for each wanted table, in their order
+    spans: list[TableSpan]  # one for each wanted table, in their order
     stale: list[str]
     total: int = 0  # rows in the tables that come whole
     position: int = 0  # of the table to read next
@@ -86,9 +86,9 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         if instant.stale and checkpoint < at and (at < state.floor or not state.is_whole_at(at)):
             at, reachable = state.horizon, False
         at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
-        spans.append(Span(checkpoint, checkpoint if checkpoint < state.changed else at, at))
+        spans.append(TableSpan(checkpoint, checkpoint if checkpoint < state.changed else at, at))
     if not reachable:  # that instant is pruned or unknown, so a client stays at its own while a table is behind
-        spans = [Span(span.held, span.held, span.held) if span.held else span for span in spans]
+        spans = [TableSpan(span.held, span.held, span.held) if span.held else span for span in spans]
     stale = set(instant.stale)
     return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
 

@@ -65,16 +65,17 @@ async def changes(call: Call) -> Response:
             if call.key == key:
                 break
         _check_category(call, category)
+        tables = config.tables
         listed = [
             {
                 "table_name": name,
                 "last_sync_at": sync_text(time),
-                "category": table.category,
-                "api_table_name": table.api_name if table.category else None,
+                "category": tables[name].category,
+                "api_table_name": tables[name].api_name if tables[name].category else None,
                 "endpoint_url": quote(config.table_path(name)),
             }
             for name, time in sorted(times.items(), key=lambda item: -item[1])
-            if time > since and category in (None, (table := config.tables[name]).category)
+            if time > since and category in (None, tables[name].category)
         ]
         grants = key.raw, key.categories, key.tables, key.scopes, sorted(key.owners.items())
         etag = f'"{hashlib.sha256(encode([since, category, grants, sorted(times.items())])).hexdigest()[:32]}"'

@@ -13,12 +13,11 @@ from gapless.api.request.reading import poll_rows, read_rows
 from gapless.api.styles import by_id
 from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served, as_of
-from gapless.clock import SECOND
+from gapless.clock import LAST_SECOND, SECOND
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Page, Place
 
 DEFAULT_LIMIT, MAX_LIMIT = 100, 10_000
-LAST_SECOND = 253402300799
 
 _START_AGAIN = "Start again from updated_after=0."
 

@@ -7,14 +7,13 @@ import msgspec
 
 from gapless.store.interface import PassRunningError, RoundRunningError
 from gapless.store.model import Cut
-from gapless.store.postgres.database import ConnectionPool, Transaction
+from gapless.store.postgres.database import NOT_DURABLE, ConnectionPool, Transaction
 from gapless.store.postgres.locks import PassLocks
 from gapless.store.postgres.writer import LINEAGE
 
 _decode = msgspec.json.Decoder(Cut).decode
 
 _ROUNDS = ""  # the lock's name, which no table can have
-_NOT_DURABLE = "SET LOCAL synchronous_commit = off"
 
 
 def _select_after(number: int) -> str:
@@ -34,7 +33,7 @@ class PostgresCuts:
         with ExitStack() as stack:
             try:
                 transaction, (_, newer, [(lineage,)]) = stack.enter_context(
-                    self._locks.hold(_ROUNDS, wait, then=[_NOT_DURABLE, _select_after(after), LINEAGE])
+                    self._locks.hold(_ROUNDS, wait, then=[NOT_DURABLE, _select_after(after), LINEAGE])
                 )
             except PassRunningError:
                 raise RoundRunningError from None

@@ -17,7 +17,7 @@ from gapless.store.postgres.migrations import migrate, refuse_newer
 Rows = list[tuple[Any, ...]]
 
 DURABLE = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
-_NOT_DURABLE = "SET LOCAL synchronous_commit = off"
+NOT_DURABLE = "SET LOCAL synchronous_commit = off"
 _CHECK = f"SELECT id, format, pg_is_in_recovery(), {NOW} FROM gapless_store.store"
 _OLDEST_SERVER = 14
 
@@ -157,7 +157,7 @@ class ConnectionPool:
         It is one message, which PostgreSQL commits without waiting for us. So a process that freezes at any
         point holds none of its locks.
         """
-        preamble = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {DURABLE if durable else _NOT_DURABLE}"
+        preamble = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {DURABLE if durable else NOT_DURABLE}"
         preamble += f"; SET LOCAL lock_timeout = {round(1000 * lock_wait)}"  # 0 waits for as long as it takes
         with self.transaction() as transaction:
             return transaction.begin(preamble, statements, values)[-1]

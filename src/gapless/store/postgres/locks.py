@@ -20,7 +20,7 @@ from gapless.store.postgres.database import DURABLE, ConnectionPool, Rows, Trans
 from gapless.store.postgres.ranges import PLAIN_PLANS
 
 BEAT = 1.0  # seconds between heartbeats
-PATIENCE = 5.0  # seconds of silence after which a holder loses its lock
+LONGEST_SILENCE = 5.0  # seconds of silence after which a holder loses its lock
 
 # Read committed, so that the statements after the lock see what its last holder wrote.
 # It may stay idle, since a pass may wait minutes for the source.
@@ -54,7 +54,7 @@ class PassLocks:
         while True:
             # A long wait is many short ones: each looks at the holder's heartbeat, and starts our own patience anew.
             turn = round(1000 * min(max(deadline - time.monotonic(), 0), BEAT))
-            values = {"table": table, "lock": lock, "wait": turn, "patience": PATIENCE}
+            values = {"table": table, "lock": lock, "wait": turn, "patience": LONGEST_SILENCE}
             with self._passes.transaction() as transaction:
                 [(taken,)], *results = transaction.begin(_BEGIN, [_TAKE, *then], values)
                 if taken:

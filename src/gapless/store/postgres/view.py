@@ -106,14 +106,6 @@ class PostgresView:
         )
         return self._chunks.versions(found)[0] if found else None
 
-    def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
-        values = Values([after])
-        terms = terms_of(Selection(owner=owner), values)
-        index = self._choose([TOMBSTONES, *(Index(term, "stamp") for term in terms)], "stamp", "$1", values)
-        current = "outdated IS NULL" if owner is None else "true"
-        rows = index.rows(self._versions, [*terms, "deleted", "replaced IS NULL", current], "stamp", "$1")
-        return [key for (key,) in self._query(f"SELECT key {rows}", *values)]
-
     def owners_changed(self, after: int) -> list[bytes]:
         return [owner for (owner,) in self._query(f"SELECT owner FROM {self._owners} WHERE changed > $1", after)]
 

@@ -110,17 +110,6 @@ class SqliteView:
         ).get
         return self._chunks.versions([found])[0] if found else None
 
-    def deleted_keys(self, owner: bytes | None, after: int) -> list[bytes]:
-        values = {"after": after, "owner": owner}
-        terms = {"tombstones": "deleted AND stamp > :after", "by_owner": "owner = :owner AND stamp > :after"}
-        index = "tombstones" if owner is None else self._narrowest(terms, values) or "tombstones"
-        found = self._db.execute(
-            f"SELECT key FROM versions INDEXED BY {index}"
-            f" WHERE deleted AND stamp > :after AND {_current_for(owner)} ORDER BY stamp",
-            values,
-        )
-        return [key for (key,) in found]
-
     def owners_changed(self, after: int) -> list[bytes]:
         return [owner for (owner,) in self._db.execute("SELECT owner FROM owners WHERE changed > ?", (after,))]
 
@@ -142,17 +131,16 @@ class SqliteView:
             sizes = [size for (size,) in self._db.execute(f"SELECT {SIZE} {first}", values)]
             values["limit"] = fitting(sizes)
         # A loose body is listed as the negative of its stamp.
-        places, endings, count, last = self._db.execute(
+        places, endings, last = self._db.execute(
             f"SELECT json_group_array(place), {'json_group_array(ending)' if frame.closing else 'json_array()'},"
-            f" count(*), max({order})"
-            f" FROM (SELECT {order}, coalesce(place, -stamp) AS place, {ENDING} AS ending {first})",
+            f" max({order}) FROM (SELECT {order}, coalesce(place, -stamp) AS place, {ENDING} AS ending {first})",
             values,
         ).get
         places = _decode_numbers(places)
         rows = join_page(self._chunks, frame, places, self._loose_bodies(places), _decode_numbers(endings))
-        full = count == values["limit"]
+        full = len(places) == values["limit"]
         more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
-        return rows, count, more, last
+        return rows, len(places), more, last
 
     def _loose_bodies(self, places: list[int]) -> Iterator[bytes]:
         """The query runs only if one is asked for."""
