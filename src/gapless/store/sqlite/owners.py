@@ -50,16 +50,15 @@ class SqliteOwners:
 
     def recent(self, after: int, most: int) -> set[bytes] | None:
         later = "FROM versions NOT INDEXED WHERE stamp > ?"
-        if self._db.execute(f"SELECT 1 {later} LIMIT 1 OFFSET +?", (after, most - 1)).get:
+        if self._db.execute(f"SELECT 1 {later} LIMIT 1 OFFSET ?", (after, most - 1)).get:
             return None
         found: list[Any] = self._db.execute(f"SELECT DISTINCT owner {later}", (after,)).fetchall()
         return {owner for (owner,) in found}
 
     def stamps(self, ranges: Sequence[StampRange], *, only_deleted: bool = False) -> list[list[int]]:
-        # A bare parameter after LIMIT would have SQLite plan the statement again for each range.
         found = self._db.executemany(
             "SELECT json_group_array(stamp) FROM (SELECT stamp FROM versions INDEXED BY by_owner WHERE owner = ?"
-            f" AND stamp > ? AND stamp <= ? {'AND deleted' if only_deleted else ''} ORDER BY stamp LIMIT +?)",
+            f" AND stamp > ? AND stamp <= ? {'AND deleted' if only_deleted else ''} ORDER BY stamp LIMIT ?)",
             ranges,
         )
         return [_decode_stamps(stamps) for (stamps,) in found]
@@ -67,7 +66,7 @@ class SqliteOwners:
     def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
         query = (
             "SELECT key, stamp FROM versions INDEXED BY by_owner_key"
-            " WHERE owner = ? AND key > ? AND replaced IS NULL AND NOT deleted ORDER BY key LIMIT +?"
+            " WHERE owner = ? AND key > ? AND replaced IS NULL AND NOT deleted ORDER BY key LIMIT ?"
         )
         found: list[Any] = [self._db.execute(query, one).fetchall() for one in ranges]
         return found
@@ -77,7 +76,7 @@ class SqliteOwners:
         conditions = [f"f{facet} > ?2", *(f"f{other} = ?{n}" for n, other in enumerate(equal, 4))]
         query = (
             f"SELECT f{facet}, stamp FROM versions INDEXED BY {scope.name} WHERE replaced IS NULL AND NOT deleted"
-            f" AND {'owner = ?1' if scope.owned else 'true'} AND {' AND '.join(conditions)} ORDER BY f{facet} LIMIT +?3"
+            f" AND {'owner = ?1' if scope.owned else 'true'} AND {' AND '.join(conditions)} ORDER BY f{facet} LIMIT ?3"
         )
         found: list[Any] = [self._db.execute(query, (*one, *equal.values())).fetchall() for one in ranges]
         return found
@@ -120,7 +119,7 @@ class SqliteOwners:
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         found = self._db.execute(
             f"SELECT key, came, coalesce(went, {FOR_EVER}) FROM stays"
-            " WHERE owner = ? AND (key, came) > (?, ?) ORDER BY key, came LIMIT +?",
+            " WHERE owner = ? AND (key, came) > (?, ?) ORDER BY key, came LIMIT ?",
             (owner, *after, limit),
         )
         return list(starmap(Stay, found))
