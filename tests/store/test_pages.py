@@ -30,8 +30,8 @@ def test_page_says_whether_more_follows_even_when_it_is_exactly_full(store):
     fill(store, [version(stamp) for stamp in (1, 2, 3, 4)])
 
     with store.read("birds") as view:
-        assert by_stamp(view, limit=2) == Page(rows=b'{"n":1},{"n":2}', count=2, more=True, last_stamp=2)
-        assert by_stamp(view, limit=2, after=2) == Page(rows=b'{"n":3},{"n":4}', count=2, more=False, last_stamp=4)
+        assert by_stamp(view, limit=2) == Page(parts=[b'{"n":1},{"n":2}'], count=2, more=True, last_stamp=2)
+        assert by_stamp(view, limit=2, after=2) == Page(parts=[b'{"n":3},{"n":4}'], count=2, more=False, last_stamp=4)
         assert not by_stamp(view, limit=2, at=2).more
         assert by_key(view, limit=3).more
         assert not by_key(view, limit=4).more
@@ -197,7 +197,7 @@ def test_large_pages_hold_what_small_ones_do(store, frame, tombstones):
         return b",".join(page.rows for page in pages[1:]), sum(page.count for page in pages), pages[-1].last_stamp
 
     for at in (SECOND + 5000, END):
-        assert run(at, 2000) == run(at, 2500) == run(at, 500)
+        assert run(at, 2001) == run(at, 2500) == run(at, 4000) == run(at, 500)
 
 
 @pytest.mark.parametrize(

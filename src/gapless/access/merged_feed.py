@@ -58,8 +58,8 @@ class MergedFeed:
                 last = part.stretch.place_of(entries[-1])
             if more := count < len(part.places):
                 break
-        rows = self._view.framed(frame, places, self._loose_bodies(entries, places), endings)
-        return Page(rows=rows, count=len(entries), more=more, last_stamp=last.stamp, within=last.within)
+        parts = self._view.framed(frame, places, self._loose_bodies(entries, places), endings)
+        return Page(parts=parts, count=len(entries), more=more, last_stamp=last.stamp, within=last.within)
 
     def _parts(self, batch: list[Stretch], *, tombstones: bool) -> Iterator[_Part]:
         listing = self._view.listing(_stamps_in(batch), self._selection, self._at)

@@ -146,4 +146,4 @@ def page_of(rows: Iterable[_Row], frame: Frame, limit: int) -> tuple[list[_Row],
         if more := len(shown) == limit or (size > page_bytes.get() and len(shown) > 0):
             break
         shown.append(row)
-    return shown, Page(rows=joined(frame, [row[1:] for row in shown]), count=len(shown), more=more)
+    return shown, Page(parts=[joined(frame, [row[1:] for row in shown])], count=len(shown), more=more)

@@ -144,12 +144,17 @@ class Frame(Struct, frozen=True):
 
 
 class Page(Struct, kw_only=True):
-    rows: bytes = b""  # JSON objects, joined by commas
+    parts: list[bytes] = []  # of `rows`. To send a large page in them saves copying it.
     count: int = 0
     more: bool = False
     last_stamp: int = 0  # by_stamp only
     within: bytes = b""  # likewise; see Place
     last_key: bytes = b""  # lists only
+
+    @property
+    def rows(self) -> bytes:
+        """JSON objects, joined by commas."""
+        return b"".join(self.parts)
 
 
 class Departure(NamedTuple):

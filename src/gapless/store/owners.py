@@ -84,8 +84,8 @@ class OwnersView(Protocol):
     def listing(self, stamps: Sequence[int], filters: Selection, at: int) -> Listing:
         """Those of these versions that match the filters and had not been replaced at `at`, in the order given."""
 
-    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
-        """A page's rows, as `pages.join_page` makes them."""
+    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> list[bytes]:
+        """A page's parts, as `pages.page_parts` makes them."""
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         """An owner's stays in the order of their key and start, beginning after this key and start."""

@@ -14,8 +14,10 @@ from gapless.store.model import Frame
 _SHORTEST_RUN = 16
 
 
-def join_page(chunks: Chunks, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
-    """Framed rows, joined by commas. Those whose place is 0 or less have the `loose` bodies, in their order."""
+def page_parts(
+    chunks: Chunks, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]
+) -> list[bytes]:
+    """A page's `parts`. The rows whose place is 0 or less have the `loose` bodies, in their order."""
     runs = list(_runs(places))
     gaps = list(map(slice, [0, *(run.stop for run in runs)], [*(run.start for run in runs), None]))
     scattered = list(chain.from_iterable(places[gap] for gap in gaps))
@@ -29,7 +31,9 @@ def join_page(chunks: Chunks, frame: Frame, places: list[int], loose: Iterable[b
             parts.append(framed(frame, its_lines, endings[gap]))
         if run:
             parts.append(_framed_run(chunks, frame, next(texts), places[run], endings[run]))
-    return b"".join([*parts[:-1], parts[-1][:-1]]) if parts else b""
+    if parts:
+        parts[-1] = parts[-1].removesuffix(b",")
+    return parts
 
 
 def _framed_run(chunks: Chunks, frame: Frame, text: bytes, places: list[int], endings: list[int]) -> bytes:

@@ -8,6 +8,7 @@ from functools import partial
 
 from starlette.responses import Response
 
+from gapless.api.request.sending import LargeResponse
 from gapless.api.request.service import Service
 
 if sys.version_info >= (3, 14):
@@ -24,13 +25,21 @@ _CODINGS: dict[str, Callable[[bytes], bytes]] = {
 
 
 async def compress(response: Response, accepted: str, service: Service) -> None:
-    if len(response.body) < _LARGE:
+    parts = response.parts if isinstance(response, LargeResponse) else [response.body]
+    if (size := sum(map(len, parts))) < _LARGE:
         return
     response.headers.add_vary_header("Accept-Encoding")
     offers = (offer.partition(";") for offer in accepted.lower().replace(" ", "").split(","))
     wanted = {name: not re.fullmatch(r"q=0(\.0*)?", quality) for name, _, quality in offers}
     if coding := next((name for name in _CODINGS if wanted.get(name, name == "gzip" and wanted.get("*"))), None):
-        body, pack = bytes(response.body), _CODINGS[coding]
-        response.body = await service.in_thread(pack, body) if len(body) > _WORTH_A_THREAD else pack(body)
+
+        def pack() -> bytes:
+            return _CODINGS[coding](b"".join(parts))
+
+        body = await service.in_thread(pack) if size > _WORTH_A_THREAD else pack()
+        if isinstance(response, LargeResponse):
+            response.parts = [body]
+        else:
+            response.body = body
         response.headers["Content-Encoding"] = coding
-        response.headers["Content-Length"] = str(len(response.body))
+        response.headers["Content-Length"] = str(len(body))

@@ -47,8 +47,18 @@ def window_expired(remedy: str) -> ApiError:
 def json_response(
     body: Any, headers: Mapping[str, str] | None = None, status: int = 200, media_type: str = "application/json"
 ) -> Response:
-    content = body if type(body) is bytes else encode(body)
-    return (LargeResponse if len(content) > PIECE else Response)(content, status, headers, media_type)
+    return _response([body if type(body) is bytes else encode(body)], status, headers, media_type)
+
+
+def page_response(parts: list[bytes], headers: Mapping[str, str] | None = None) -> Response:
+    """For JSON that is encoded already, and may be too large to copy for nothing."""
+    return _response(parts, 200, headers, "application/json")
+
+
+def _response(parts: list[bytes], status: int, headers: Mapping[str, str] | None, media_type: str) -> Response:
+    if sum(map(len, parts)) > PIECE:
+        return LargeResponse(parts, status, headers, media_type)
+    return Response(b"".join(parts), status, headers, media_type)
 
 
 # Renders a refusal, given the request's path and id.

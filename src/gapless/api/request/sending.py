@@ -10,7 +10,7 @@ import logging
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from starlette.responses import Response
@@ -60,7 +60,13 @@ def room_for_a_page(most: int = PAGE_BYTES) -> Iterator[int]:
 class LargeResponse(Response):
     """It counts against the budget from when it is made until it is sent, or else is garbage."""
 
-    _key_id = ""
+    def __init__(self, parts: Sequence[bytes], status: int, headers: Mapping[str, str] | None, media_type: str) -> None:
+        size = sum(map(len, parts))
+        super().__init__(None, status, {**(headers or {}), "Content-Length": str(size)}, media_type)
+        self.parts = parts  # in place of `body`
+        self._key_id = ""
+        in_flight.add(size)
+        self._release = weakref.finalize(self, in_flight.add, -size)
 
     def admit(self, key_id: str) -> bool:
         """Say whose it is. If that key must first read the answers that it has, this one is dropped."""
@@ -71,25 +77,35 @@ class LargeResponse(Response):
         return admitted
 
     def _drop(self) -> None:
-        self.body = b""
+        self.parts = ()
         self._release()
 
-    def render(self, content: bytes) -> bytes:
-        in_flight.add(len(content))
-        self._release = weakref.finalize(self, in_flight.add, -len(content))
-        return content
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = b"" if scope["method"] == "HEAD" else self.body
+        parts = () if scope["method"] == "HEAD" else self.parts
+        size = left = sum(map(len, parts))
         in_flight.answers[self._key_id] += 1
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            for start in range(0, len(body) or 1, PIECE):
-                piece, more = body[start : start + PIECE], start + PIECE < len(body)
+            for piece in _pieces(parts) if size else [b""]:
+                left -= len(piece)
                 async with asyncio.timeout(SEND_TIMEOUT):
-                    await send({"type": "http.response.body", "body": piece, "more_body": more})
+                    await send({"type": "http.response.body", "body": piece, "more_body": left > 0})
         except TimeoutError:
-            log.info("Dropped an answer of %d bytes, since its client stopped reading.", len(body))
+            log.info("Dropped an answer of %d bytes, since its client stopped reading.", size)
         finally:
             in_flight.answers -= Counter([self._key_id])
             self._drop()
+
+
+def _pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, in pieces of at most PIECE."""
+    gathered, size = list[bytes](), 0
+    for part in parts:
+        for start in range(0, len(part), PIECE):
+            more = part[start : start + PIECE]
+            if size + len(more) > PIECE:
+                yield b"".join(gathered)
+                gathered, size = [], 0
+            gathered.append(more)
+            size += len(more)
+    yield b"".join(gathered)

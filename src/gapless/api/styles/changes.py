@@ -16,7 +16,7 @@ _decode_marks = msgspec.msgpack.Decoder(tuple[Place, Place]).decode
 
 
 class Changes(NamedTuple):
-    rows: bytes  # JSON objects, joined by commas
+    parts: list[bytes]  # of the rows, as in a Page
     deleted: list[bytes]  # row keys
     size: int  # how many there are of both
     resume: bytes | None  # where the next page starts, if more follows
@@ -35,11 +35,11 @@ def read_changes(rows: Rows, selection: Selection, *, after: int, at: int, resum
     if len(departed) > limit:
         if limit:
             deletions_mark = Place(departed[limit - 1].stamp, departed[limit - 1].within)
-        return Changes(b"", deleted, limit, _encode_marks((deletions_mark, rows_mark)))
+        return Changes([], deleted, limit, _encode_marks((deletions_mark, rows_mark)))
 
     room = limit - len(deleted)
     page = rows.by_stamp(selection, Frame(), after=rows_mark, at=at, limit=room or 1, tombstones=False)
     if not room:
-        return Changes(b"", deleted, limit, _encode_marks((end, rows_mark)) if page.count else None)
+        return Changes([], deleted, limit, _encode_marks((end, rows_mark)) if page.count else None)
     following = _encode_marks((end, Place(page.last_stamp, page.within))) if page.more else None
-    return Changes(page.rows, deleted, len(deleted) + page.count, following)
+    return Changes(page.parts, deleted, len(deleted) + page.count, following)

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from gapless.access.grants import Grant
 from gapless.access.rows import Rows
 from gapless.api.request.call import Answer, Call
-from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable, window_expired
+from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response, unavailable, window_expired
 from gapless.api.request.query import Query, whole_number
 from gapless.api.request.reading import poll_rows, read_rows
 from gapless.api.styles.cursors import BadSealError, ForeignSealError, MisdirectedSealError
@@ -70,14 +70,13 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
         marks = page.last_stamp if page.more else at, at
         handle = cursors.seal(for_handle, *marks, rest=page.within if page.more else b"")
         call.log_entry.checkpoint = Checkpoint(served.name, "position", 0 if timestamp else deletions_mark, *marks)
-        body = b'{"data":{"object":%s,"updated":[%s],"deleted":[%s],%s,"meta":%s}' % (
-            encode(f"{feed.name}_changes"),
-            page.rows,
+        opening = b'{"data":{"object":%s,"updated":[' % encode(f"{feed.name}_changes")
+        rest = b'],"deleted":[%s],%s,"meta":%s}' % (
             b",".join(key_json(departure.key) for departure in deleted),
             encode({"has_more": page.more, "next_since": handle})[1:],
             encode({"request_id": call.log_entry.id}),
         )
-        return json_response(body), bool(page.count or deleted)
+        return page_response([opening, *page.parts, rest]), bool(page.count or deleted)
 
     async def attempt() -> Answer:
         call.admit(served.name, "position")
@@ -115,7 +114,8 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
             "next_since": cursors.seal(_for_handle(served, grant), since, since),
             "meta": {"request_id": call.log_entry.id},
         }
-        return json_response(b'{"data":[%s],%s' % (page.rows, encode(rest)[1:]), None if began else as_of(rows.state))
+        headers = None if began else as_of(rows.state)
+        return page_response([b'{"data":[', *page.parts, b"],", encode(rest)[1:]], headers)
 
     return await read_rows(call, served.name, read)
 

@@ -103,7 +103,7 @@ class Messages:
         messages = []
         for row_key in changes.deleted:
             messages.append(self._message(b"delete", dict(zip(self._key, key_parts(row_key), strict=True))))
-        for body in split_items(b"[%s]" % changes.rows):
+        for body in split_items(b"".join([b"[", *changes.parts, b"]"])):
             row = {field: bytes(value) for field, value in split_fields(bytes(body)).items()}
             if replacing:
                 messages.append(self._message(b"delete", {field: row[field] for field in self._key}))

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from gapless.api.request.body import read_body
 from gapless.api.request.call import Answer, Call
-from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response
+from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response
 from gapless.api.request.query import MAX_WAIT
 from gapless.api.styles import sync_checkpoints, sync_run
 from gapless.api.styles.cursors import BadSealError, Cursors
@@ -132,8 +132,8 @@ class _Sync:
         parts = [b'{"changes":{']
         for name, changes in page.changes.items():
             opening = b'%s%s:{"rows":[' % (b"," if len(parts) > 1 else b"", encode(name))
-            parts += [opening, changes.rows, b'],"deleted":[%s]}' % b",".join(map(key_json, changes.deleted))]
-        return json_response(b"".join([*parts, b"},", encode(rest)[1:]]))
+            parts += [opening, *changes.parts, b'],"deleted":[%s]}' % b",".join(map(key_json, changes.deleted))]
+        return page_response([*parts, b"},", encode(rest)[1:]])
 
     def _new_checkpoints(self, page: RunPage) -> dict[str, str]:
         """Sealing a thousand takes a while, so one that was sealed before the wait is used again after it."""

@@ -185,5 +185,5 @@ def _fill_page(
         if changes.resume is not None:
             return RunPage(found, replace(run, position=position, resume=changes.resume, torn=torn), more=True)
         limit -= changes.size
-        size += len(changes.rows) + sum(map(len, changes.deleted))
+        size += sum(map(len, changes.parts)) + sum(map(len, changes.deleted))
     return RunPage(found, replace(run, position=len(tables), resume=b"", torn=torn), more=torn)

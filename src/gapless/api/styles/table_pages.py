@@ -7,7 +7,7 @@ from starlette.responses import Response
 from gapless.access.rows import Rows
 from gapless.api.request.call import Call
 from gapless.api.request.caller import memberships_unknown
-from gapless.api.request.errors import ApiError, encode, json_response
+from gapless.api.request.errors import ApiError, encode, page_response
 from gapless.api.request.reading import read_rows
 from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served
@@ -89,6 +89,6 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
             **({"table_name": served.name} if raw else {}),
         }
         headers = {"X-Snapshot-At": sync_text(run.synced)} if raw else None
-        return json_response(b'{"data":[%s],%s' % (found.rows, encode(rest)[1:]), headers)
+        return page_response([b'{"data":[', *found.parts, b"],", encode(rest)[1:]], headers)
 
     return await read_rows(call, served.name, read)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from gapless.access.grants import Grant
 from gapless.access.rows import Rows
 from gapless.api.request.call import Answer, Call
-from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, window_expired
+from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response, window_expired
 from gapless.api.request.query import Query, whole_number
 from gapless.api.request.reading import poll_rows, read_rows
 from gapless.api.styles import by_id
@@ -120,4 +120,4 @@ def _unknown_cursor() -> ApiError:
 
 def _envelope(page: Page, paging: Mapping[str, object], headers: dict[str, str] | None = None) -> Response:
     rest = encode({"has_more": page.more, **paging})[1:]
-    return json_response(b"".join((b'{"data":[', page.rows, b"],", rest)), headers)
+    return page_response([b'{"data":[', *page.parts, b"],", rest], headers)

@@ -10,7 +10,7 @@ from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Frame, Selection, Tally
 from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay
-from gapless.store.pages import join_page
+from gapless.store.pages import page_parts
 from gapless.store.postgres.database import Transaction
 from gapless.store.postgres.ranges import Index, Term, Values, array_text, facet_column, terms_of
 from gapless.store.ranks import RankScope
@@ -150,8 +150,8 @@ class PostgresOwners:
         )
         return Listing(*(_decode_stamps(column or "[]") for column in columns))
 
-    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> bytes:
-        return join_page(self._chunks, frame, places, loose, endings)
+    def framed(self, frame: Frame, places: list[int], loose: Iterable[bytes], endings: list[int]) -> list[bytes]:
+        return page_parts(self._chunks, frame, places, loose, endings)
 
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         found = self._query(

@@ -9,7 +9,7 @@ import msgspec
 from gapless.store.chunks import Chunks
 from gapless.store.framing import ENDING
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
-from gapless.store.pages import join_page
+from gapless.store.pages import page_parts
 from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.owners import PostgresOwners
@@ -57,8 +57,8 @@ class PostgresView:
         indexes, conditions = _current_at(selection, at, values := Values([after]))
         if not tombstones:
             conditions.append("NOT deleted")
-        rows, count, more, last = self._page(indexes, conditions, "stamp", values, frame, limit)
-        return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+        parts, count, more, last = self._page(indexes, conditions, "stamp", values, frame, limit)
+        return Page(parts=parts, count=count, more=more, last_stamp=last or 0)
 
     def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
         values = Values([after])
@@ -85,8 +85,8 @@ class PostgresView:
         terms = terms_of(selection, values)
         owner = None if selection.owner is None else terms[0]
         indexes = [Index(owner, "key", "replaced IS NULL"), *(Index(term, "stamp") for term in terms if term != owner)]
-        rows, count, more, last = self._page(indexes, [*terms, LIVE], "key", values, frame, limit)
-        return Page(rows=rows, count=count, more=more, last_key=last or b"")
+        parts, count, more, last = self._page(indexes, [*terms, LIVE], "key", values, frame, limit)
+        return Page(parts=parts, count=count, more=more, last_key=last or b"")
 
     def count(self, selection: Selection) -> int:
         if not selection.is_filtered:
@@ -122,7 +122,7 @@ class PostgresView:
         values: Values,
         frame: Frame,
         limit: int,
-    ) -> tuple[bytes, int, bool, Any]:
+    ) -> tuple[list[bytes], int, bool, Any]:
         """The first of `values` is the stamp or key to start after."""
         index = self._choose(indexes, order, "$1", values)
         first = index.rows(self._versions, conditions, order, "$1")
@@ -132,9 +132,9 @@ class PostgresView:
         rest = index.rows(self._versions, conditions, order, "page.last")
         query = _PAGE.format(order=order, ending=ENDING, first=first, rest=rest, limit=limit)
         if not (found := self._query(query, *values)):
-            return b"", 0, False, None
+            return [], 0, False, None
         [(places, endings, loose, last, more)] = found
-        return join_page(self._chunks, frame, places, loose or (), endings), len(places), bool(more), last
+        return page_parts(self._chunks, frame, places, loose or (), endings), len(places), bool(more), last
 
 
 def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Index], list[Term | str]]:

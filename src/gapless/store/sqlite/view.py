@@ -1,16 +1,18 @@
 """Reads pages from a table's file. SQLite lists a page's places in one value, which is much faster than row by row."""
 
+import math
 from collections.abc import Iterator
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 import msgspec
 
+from gapless.clock import SECOND
 from gapless.store.chunks import Chunks
-from gapless.store.framing import ENDING
+from gapless.store.framing import ENDING, ending
 from gapless.store.model import Departure, Frame, Page, Selection, State, Tally, Version, fitting
-from gapless.store.pages import join_page
+from gapless.store.pages import page_parts
 from gapless.store.sqlite.chunks import SqliteChunkTable, integers
 from gapless.store.sqlite.owners import SqliteOwners
 
@@ -18,9 +20,18 @@ VERSION = "stamp, key, owner, deleted, outdated, body"
 SIZE = "coalesce(size, length(body))"
 _LIVE = "replaced IS NULL AND NOT deleted"
 _FEW = 2000  # entries of an index that are cheaper to sort than to look for in another order
+_SMALL_PAGE = 500  # rows that are not worth a second query
 
 _decode_state = msgspec.json.Decoder(State).decode
 _decode_numbers = msgspec.json.Decoder(list[int]).decode
+
+
+class _Listed(NamedTuple):
+    """The rows of a page, in its order."""
+
+    places: list[int]  # a loose body has the negative of its stamp
+    endings: list[int]
+    last: Any  # the stamp or key to go on after
 
 
 def read_state(db: apsw.Connection) -> State:
@@ -47,8 +58,8 @@ class SqliteView:
     ) -> Page:
         index, conditions, values = self._current_at(selection, at)
         conditions += [] if tombstones else ["NOT deleted"]
-        rows, count, more, last = self._page("stamp", index, conditions, {**values, "after": after}, frame, limit)
-        return Page(rows=rows, count=count, more=more, last_stamp=last or 0)
+        parts, count, more, last = self._page("stamp", index, conditions, {**values, "after": after}, frame, limit)
+        return Page(parts=parts, count=count, more=more, last_stamp=last or 0)
 
     def stamps(self, selection: Selection, after: int, at: int, limit: int) -> list[int]:
         index, conditions, values = self._current_at(selection, at)
@@ -65,7 +76,8 @@ class SqliteView:
         ordered = next((index for index, term in terms.items() if "BETWEEN" not in term), None)
         index = ordered if len(terms) == bool(ordered) else self._narrowest(terms, values) or ordered
         end = "outdated" if selection.owner is None else "replaced"
-        return index, [*terms.values(), "stamp <= :at", f"({end} IS NULL OR {end} > :at)"], {**values, "at": at}
+        conditions = [*terms.values(), "stamp <= :upto", f"({end} IS NULL OR {end} > :at)"]
+        return index, conditions, {**values, "at": at, "upto": at}
 
     def departed(self, selection: Selection, *, after: int, at: int, limit: int) -> list[Departure]:
         terms, values = _terms(selection)
@@ -90,10 +102,10 @@ class SqliteView:
         terms, values = _terms(selection)
         filters = {index: term for index, term in terms.items() if index != "by_owner"}
         index = self._narrowest(filters, values) or ("by_key" if selection.owner is None else "by_owner_key")
-        rows, count, more, last = self._page(
+        parts, count, more, last = self._page(
             "key", index, [*terms.values(), _LIVE], {**values, "after": after}, frame, limit
         )
-        return Page(rows=rows, count=count, more=more, last_key=last or b"")
+        return Page(parts=parts, count=count, more=more, last_key=last or b"")
 
     def count(self, selection: Selection) -> int:
         if not selection.is_filtered:
@@ -123,24 +135,45 @@ class SqliteView:
 
     def _page(
         self, order: str, index: str | None, conditions: list[str], values: dict[str, Any], frame: Frame, limit: int
-    ) -> tuple[bytes, int, bool, Any]:
+    ) -> tuple[list[bytes], int, bool, Any]:
         matching = _following(order, index, conditions)
-        first = f"{matching} ORDER BY {order} LIMIT :limit"
-        values["limit"] = limit
         if self.state.may_overfill(limit):
-            sizes = [size for (size,) in self._db.execute(f"SELECT {SIZE} {first}", values)]
-            values["limit"] = fitting(sizes)
-        # A loose body is listed as the negative of its stamp.
-        places, endings, last = self._db.execute(
-            f"SELECT json_group_array(place), {'json_group_array(ending)' if frame.closing else 'json_array()'},"
-            f" max({order}) FROM (SELECT {order}, coalesce(place, -stamp) AS place, {ENDING} AS ending {first})",
-            values,
-        ).get
-        places = _decode_numbers(places)
-        rows = join_page(self._chunks, frame, places, self._loose_bodies(places), _decode_numbers(endings))
-        full = len(places) == values["limit"]
+            sizes = self._db.execute(f"SELECT {SIZE} {matching} ORDER BY {order} LIMIT {limit:d}", values)
+            limit = fitting([size for (size,) in sizes])
+        listed = _Listed([], [], values["after"])
+        if order == "stamp" and frame.closing and limit > _SMALL_PAGE:
+            listed = self._ending_alike(matching, values, limit)
+        if room := limit - len(listed.places):
+            rest = self._list(order, matching, {**values, "after": listed.last}, room, endings=bool(frame.closing))
+            listed = _Listed(listed.places + rest.places, listed.endings + rest.endings, rest.last)
+
+        places, endings, last = listed
+        parts = page_parts(self._chunks, frame, places, self._loose_bodies(places), endings)
+        full = len(places) == limit
         more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
-        return rows, len(places), more, last
+        return parts, len(places), more, last if places else None
+
+    def _ending_alike(self, matching: str, values: dict[str, Any], limit: int) -> _Listed:
+        """The first rows, up to the next second or tombstone. To list them with no endings takes half the time.
+
+        A large pass stamps its rows a microsecond apart, so for most of a large table this is the whole page.
+        """
+        after = values["after"]
+        tombstone = self._db.execute(
+            "SELECT min(stamp) FROM versions INDEXED BY tombstones WHERE deleted AND stamp > ?", (after,)
+        ).get
+        end = min((after // SECOND + 1) * SECOND, tombstone or math.inf, values["upto"] + 1)
+        places, _, last = self._list("stamp", matching, {**values, "upto": end - 1}, limit, endings=False)
+        return _Listed(places, [ending(after, deleted=False)] * len(places), last)
+
+    def _list(self, order: str, matching: str, values: dict[str, Any], limit: int, *, endings: bool) -> _Listed:
+        places, found_endings, last = self._db.execute(
+            f"SELECT json_group_array(place), {'json_group_array(ending)' if endings else 'json_array()'}, max({order})"
+            f" FROM (SELECT {order}, coalesce(place, -stamp) AS place, {ENDING if endings else 0} AS ending"
+            f" {matching} ORDER BY {order} LIMIT :limit)",
+            {**values, "limit": limit},
+        ).get
+        return _Listed(_decode_numbers(places), _decode_numbers(found_endings), last or values["after"])
 
     def _loose_bodies(self, places: list[int]) -> Iterator[bytes]:
         """The query runs only if one is asked for."""
