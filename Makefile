@@ -20,8 +20,11 @@ demo: install
 mail: install
 	$(BIN)/python examples/mail/app.py $(PORT)
 
+# The tests' files go in memory if it has room, since they wait for a disk much of the time.
+IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk '$$4 + 0 > 8000000 { print "/dev/shm" }')
+
 test: install $(if $(shell command -v npm),clients)
-	$(BIN)/pytest -n 4 $(ARGS)
+	TMPDIR="$(or $(TMPDIR),$(IN_MEMORY),/tmp)" $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # The JavaScript libraries that the tests run against Gapless. Gapless itself needs no Node.js.
 clients: tests/clients/node_modules/installed
