@@ -1,14 +1,17 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack, closing
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
-from support import mysql  # noqa: E402
+from gapless.sequencer import freshness, requests, rounds  # noqa: E402
+from support import mysql, patience  # noqa: E402
 from support.database import Database  # noqa: E402
 from support.pgbouncer import PgBouncer, find_pgbouncer  # noqa: E402
 from support.postgres import Cluster, Pair, find_tools  # noqa: E402
@@ -18,6 +21,31 @@ from support.site import Site  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("torture", "clients"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all the modules and tests again
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patient_servers():
+    patience.lengthen()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support/startup"), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A server in this process gives up on a busy table at the usual time, but still waits out a stall of its round."""
+    for module in (requests, freshness):
+        monkeypatch.setattr(module, "PATIENCE", patience.USUAL)
+    monkeypatch.setattr(rounds, "LONGEST_PASS", patience.LONG)
 
 
 @pytest.fixture(scope="session")
@@ -90,7 +118,7 @@ def pooler(require):
     """Starts a PgBouncer in front of a cluster."""
     require(find_pgbouncer(), "PgBouncer is not installed (on Debian, apt-get install pgbouncer)")
     with ExitStack() as stack:
-        yield lambda cluster: stack.enter_context(closing(PgBouncer(cluster)))
+        yield lambda cluster, **options: stack.enter_context(closing(PgBouncer(cluster, **options)))
 
 
 @pytest.fixture

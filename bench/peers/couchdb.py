@@ -12,7 +12,7 @@ from bench import flights
 from bench.client import PAGE, Client, Feed, despite_resets, last_field, target, wait_until_up
 from bench.lab import program
 from bench.measuring import running
-from support.postgres import free_port
+from support.ports import free_port
 
 _SETTINGS = """
 [couchdb]

@@ -6,7 +6,7 @@ from bench import flights
 from bench.client import PAGE, Feed, last_field, target, wait_until_up
 from bench.lab import PEERS
 from bench.measuring import running
-from support.postgres import free_port
+from support.ports import free_port
 
 _QUERY = f"SELECT * FROM flights WHERE id > :after ORDER BY id LIMIT {PAGE}"
 

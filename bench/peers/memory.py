@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.client import wait_until_up
 from bench.lab import ROOT
 from bench.measuring import running
-from support.postgres import free_port
+from support.ports import free_port
 
 
 @contextmanager

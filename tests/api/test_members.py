@@ -48,8 +48,8 @@ def test_joining_brings_the_live_rows_and_leaving_takes_them_with_no_content(api
     key = post_office(api)
     clients = followers(api, key)
     api.travel(seconds=100)
-    api.source.execute("BEGIN", "DELETE FROM mail WHERE id = 22", join(2), "COMMIT")
     joined = api.now() // 10**6
+    api.source.execute("BEGIN", "DELETE FROM mail WHERE id = 22", join(2), "COMMIT")
     all_hear(clients, 20, 21)
     assert api.read("/mail/20", key)["updated_at"] >= joined > api.read("/mail/10", key)["updated_at"]
 
@@ -198,13 +198,13 @@ def test_a_long_poll_hears_of_a_joining_and_of_an_owner_that_was_joined_while_it
     assert wait_while(leave(4)) == [40]
 
 
-def test_a_joining_is_not_lost_while_the_table_is_in_a_long_pass(api):
+def test_a_joining_is_not_lost_while_the_table_is_in_a_long_pass(api, impatient):
     key = post_office(api)
     clients = followers(api, key, [WatermarkFollower, PlainWatermarkFollower])
     api.source.execute(join(3))
     for client in clients:
         client.sync()
-    with api.sequencer.site.store.write("mail", wait=5):
+    with api.sequencer.site.store.write("mail", wait=30):
         api.source.execute(join(2), leave(3))
         api.travel(seconds=5)
         assert api.get("/mail/30", key).status_code == 404

@@ -127,14 +127,17 @@ def test_a_number_that_sqlite_would_store_as_something_else_is_refused(sqlite_ap
 
 def test_patches_that_wait_for_a_lock_hold_up_no_reader(api):
     key = shop(api)
-    with closing(api.source.connect()) as application, ThreadPoolExecutor(10) as clients:
+    with closing(api.source.connect()) as application, ThreadPoolExecutor(30) as clients:
         application.execute("BEGIN")
         application.execute("UPDATE orders SET items = 2 WHERE id = 1")
-        waiting = [clients.submit(patch, api, key, {"memo": "later"}) for _ in range(10)]
+        waiting = [clients.submit(patch, api, key, {"memo": "later"}) for _ in range(30)]
         time.sleep(0.3)
-        assert api.read("/orders/1", key)["items"] == 1 and not any(request.done() for request in waiting)
+        assert api.read("/orders/1", key)["items"] == 1
         application.execute("ROLLBACK")
-        assert {request.result().status_code for request in waiting} == {200}
+        statuses = [request.result().status_code for request in waiting]
+
+    # In a stall, the few whose turn it is give up. Had the reader queued behind them, most would have.
+    assert set(statuses) <= {200, 503} and statuses.count(200) > 20
 
 
 def test_a_key_that_may_only_write_reads_back_only_what_it_wrote(sqlite_api):

@@ -126,7 +126,7 @@ def test_a_table_at_fault_says_how_far_it_is_complete_and_holds_back_only_those_
 def test_every_answer_is_stale_while_the_source_is_out_of_reach(shop, cluster):
     name = shop.source.url.rpartition("/")[2]
     cluster.admin(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
-    cluster.admin(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
+    cluster.admin(f"SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE datname = '{name}'")
     lost = shop.ago()
 
     for table in ("orders", "lines"):
@@ -170,7 +170,7 @@ def serve_with_slow_tables(shop, names):
 
 
 @on_postgres
-def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop):
+def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop, impatient):
     serve_with_slow_tables(shop, slow := ["heavy_1", "heavy_2"])
     shop.sequencer.scheduler.listen(1)  # as a long poll does
 
@@ -189,7 +189,7 @@ def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop):
 
 
 @on_postgres
-def test_workers_share_their_passes_over_a_slow_table_and_take_a_break_for_the_others(shop):
+def test_workers_share_their_passes_over_a_slow_table_and_take_a_break_for_the_others(shop, impatient):
     def write():
         with closing(shop.source.connect()) as db:
             while not done.wait(0.01):
@@ -229,7 +229,7 @@ def test_a_poll_that_another_worker_made_does_not_count_against_the_next_request
     def is_waiting(expected):
         assert not table.attempt and bool(table.busy_since) == expected
 
-    with site.store.write("notes", wait=5) as other_worker:
+    with site.store.write("notes", wait=30) as other_worker:
         sqlite_api.travel(seconds=3600)
         eventually(lambda: is_waiting(True))
         other_worker.save(replace(other_worker.state, rescanned=sqlite_api.now()))

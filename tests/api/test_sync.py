@@ -255,13 +255,13 @@ def test_a_wait_ends_when_one_of_its_tables_is_closed_to_the_key(sqlite_api):
         assert "called 'lines'" in str(pages.exception(30))
 
 
-def test_a_wait_ends_when_one_of_its_tables_falls_behind_in_a_long_pass(sqlite_api, monkeypatch):
+def test_a_wait_ends_when_one_of_its_tables_falls_behind_in_a_long_pass(sqlite_api, impatient, monkeypatch):
     monkeypatch.setattr(freshness, "PATIENCE", 0.5)
     with ThreadPoolExecutor(1) as threads:
         pages = waiting(sqlite_api, threads, everything(sqlite_api, shop(sqlite_api)))
-        with sqlite_api.sequencer.site.store.write("goods", wait=5):  # as another worker's rescan does
+        with sqlite_api.sequencer.site.store.write("goods", wait=30):  # as another worker's rescan does
             sqlite_api.source.execute("DELETE FROM goods", "DELETE FROM lines")
-            assert pages.result(20)[0]["stale"] == ["goods"]
+            assert pages.result(30)[0]["stale"] == ["goods"]
 
 
 def test_a_table_at_fault_holds_back_only_those_who_ask_for_it(api):

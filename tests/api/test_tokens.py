@@ -8,6 +8,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from gapless.api.auth import key_set
 from gapless.config import checks, read_config
 from support.site import eventually
 
@@ -46,7 +47,7 @@ def key_server():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests += 1
-            server.answering.wait(20)
+            server.answering.wait(60)
             public = {
                 kid: jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) for kid, key in server.keys.items()
             }
@@ -61,7 +62,7 @@ def key_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.keys, server.requests, server.answering = {}, 0, threading.Event()
         server.answering.set()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
@@ -109,7 +110,12 @@ def test_signing_keys_are_cached_and_follow_a_rotation(sqlite_api, key_server):
     assert status(old, "old") == 401
 
 
-def test_a_key_server_that_hangs_delays_neither_keys_nor_tokens_whose_key_is_cached(sqlite_api, key_server):
+def test_a_key_server_that_hangs_delays_neither_keys_nor_tokens_whose_key_is_cached(
+    sqlite_api, key_server, monkeypatch
+):
+    client = jwt.PyJWKClient
+    monkeypatch.setattr(jwt, "PyJWKClient", lambda url, **options: client(url, **options | {"timeout": 60}))
+    monkeypatch.setattr(key_set, "_PAUSE", 0)
     api, signer = sqlite_api, ec.generate_private_key(ec.SECP256R1())
     key_server.keys = {"known": signer}
     post_office(api, f'jwks_url = "http://127.0.0.1:{key_server.server_port}/jwks.json"')
@@ -122,7 +128,7 @@ def test_a_key_server_that_hangs_delays_neither_keys_nor_tokens_whose_key_is_cac
         assert key_server.requests == 2
 
     assert status("known") == 200
-    time.sleep(1)
+    monkeypatch.setattr(key_set, "_PAUSE", 60)  # after the next fetch
     key_server.answering.clear()
     with ThreadPoolExecutor(12) as clients:
         stuck = [clients.submit(status, "unknown")]

@@ -3,6 +3,8 @@ from email.utils import parsedate_to_datetime
 
 import pytest
 
+from support.site import eventually
+
 SETTINGS = """
 [tables.birds]
 filters = ["habitat", "ringed", "weight"]
@@ -176,21 +178,22 @@ def test_a_table_that_does_not_exist_yet_is_unavailable_until_it_does(api):
     response = api.get("/birds", key, updated_after=0)
     assert refusal(response) == (503, "unavailable", None) and response.headers["Retry-After"]
     api.source.execute("CREATE TABLE birds (id integer PRIMARY KEY)", "INSERT INTO birds VALUES (1)")
-    api.host.wait_for("/_gapless/health")
-    time.sleep(1)
-    assert ids(api.read("/birds", key, updated_after=0)) == [1]
+
+    assert ids(eventually(lambda: api.read("/birds", key, updated_after=0))) == [1]
 
 
 @pytest.mark.parametrize("api", ["sqlite"], indirect=True)
 def test_a_list_that_is_behind_dates_itself_by_its_last_good_state(api):
     key = aviary(api)
-    api.travel(seconds=1)
+    api.travel(seconds=1000)  # away from the machine's clock
     watermark = api.read("/birds", key, updated_after=0)["watermark"]
     api.source.execute("ALTER TABLE birds RENAME TO gone")
-    time.sleep(3.1)
+    broken = api.now() / 10**6
+    api.travel(seconds=100)
+
     response = api.get("/birds", key)
     assert len(response.json()["data"]) == 4
-    assert watermark <= parsedate_to_datetime(response.headers["Date"]).timestamp() <= watermark + 1
+    assert watermark <= parsedate_to_datetime(response.headers["Date"]).timestamp() <= broken + 1
 
 
 @pytest.mark.parametrize("api", ["postgres"], indirect=True)

@@ -7,6 +7,7 @@ import pytest
 
 from gapless.errors import GaplessError, TryAgainError
 from gapless.store.interface import PassRunningError
+from support.gate import Gate
 from support.rig import Rig, ids, only
 from support.site import eventually
 
@@ -73,7 +74,7 @@ def test_through_an_outage_of_the_source_the_last_state_is_served_and_no_checkpo
     name = source.url.rpartition("/")[2]
     source.execute("DELETE FROM birds WHERE id = 1")
     cluster.admin(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
-    cluster.admin(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
+    cluster.admin(f"SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE datname = '{name}'")
     horizon = birds.state().horizon
     birds.jump(60)
 
@@ -140,24 +141,23 @@ def test_two_workers_take_turns_and_neither_publishes_a_change_twice(source, sit
 def test_a_worker_that_loses_its_lock_in_a_shared_store_publishes_nothing(source, rig, make_database, threads):
     store = make_database("postgres")
     rig.site.store = store.url
-    source.execute("CREATE TABLE names AS SELECT 1 AS id, 0 AS pause")
-    source.execute("CREATE VIEW birds AS SELECT id FROM names, pg_sleep(pause)")
+    gate = Gate(source)
+    source.execute("CREATE TABLE names AS SELECT 1 AS id")
+    source.execute("CREATE VIEW birds AS SELECT id FROM names WHERE CASE id WHEN 2 THEN gate() ELSE true END")
     rig.follow('[tables.birds]\npk = ["id"]\npoll = "1h"')
-    source.execute("UPDATE names SET id = 2, pause = 1")
+    source.execute("UPDATE names SET id = 2")
     slow = threads.submit(rig.sequencer.passes["birds"].run, wait=1, forced="a test asked for it")
 
-    def reading():
-        assert source.query(
-            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
+    try:
+        gate.wait_for_a_statement()
+        store.execute(
+            "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity"
+            " WHERE datname = current_database() AND application_name = 'gapless'"
         )
-
-    eventually(reading)
-    store.execute(
-        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
-        " WHERE datname = current_database() AND application_name = 'gapless'"
-    )
-    source.execute("UPDATE names SET id = 3, pause = 0")
-    rig.sequencer.rescan("birds")
+        source.execute("UPDATE names SET id = 3")
+        rig.sequencer.rescan("birds")
+    finally:
+        gate.open()
 
     assert isinstance(slow.exception(), GaplessError)
     assert rig.rows() == [(3,)]

@@ -1,12 +1,13 @@
 """G6: the application never fails or waits because Gapless is there."""
 
-import threading
-import time
-from contextlib import closing, suppress
+import itertools
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from gapless.errors import TryAgainError
+from gapless.source import sqlite
 from support.rig import ids, only
 from support.site import eventually
 
@@ -48,7 +49,7 @@ def test_a_rescan_gives_way_to_a_migration(source, rig, threads):
         )
 
     eventually(reading)
-    source.execute("SET lock_timeout = '10s'", "ALTER TABLE birds ALTER pause TYPE real USING 0")
+    source.execute("SET lock_timeout = '30s'", "ALTER TABLE birds ALTER pause TYPE real USING 0")
 
     with pytest.raises(TryAgainError, match="gave way"):
         rescan.result()
@@ -74,21 +75,21 @@ def test_our_triggers_do_not_change_what_a_sqlite_writer_is_told(source, birds):
 
 
 @only("sqlite")
-def test_triggers_are_not_repaired_in_the_middle_of_a_sqlite_migration(source, birds):
-    def try_a_pass():
-        with suppress(TryAgainError):
-            birds.sync()
+def test_triggers_are_not_repaired_in_the_middle_of_a_sqlite_migration(source, birds, monkeypatch):
+    def take_a_step(_seconds=None):
+        db.execute(f"CREATE TABLE step{next(steps)} (id); COMMIT")  # refused if anyone has written since the read
+        db.execute("BEGIN; SELECT count(*) FROM birds").fetchall()
 
+    steps = itertools.count()
     source.execute("CREATE TABLE new (id integer PRIMARY KEY)", "DROP TABLE birds", "ALTER TABLE new RENAME TO birds")
-    with closing(source.connect()) as db:
-        passing = threading.Thread(target=try_a_pass)
-        for step in range(20):
-            db.execute("BEGIN; SELECT count(*) FROM birds").fetchall()
-            if step == 0:
-                passing.start()
-            time.sleep(0.02)
-            db.execute(f"CREATE TABLE step{step} (id); COMMIT")  # refused if anyone has written since that read
-    passing.join()
+    with closing(source.connect()) as db, monkeypatch.context() as patch:
+        db.execute("BEGIN; SELECT count(*) FROM birds").fetchall()
+        patch.setattr(
+            sqlite, "time", SimpleNamespace(sleep=take_a_step)
+        )  # whenever Gapless waits, the migration goes on
+        with pytest.raises(TryAgainError):
+            birds.sync()
+        take_a_step()
 
     birds.sync()
     assert birds.rows() == []

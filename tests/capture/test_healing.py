@@ -174,17 +174,18 @@ def test_a_failover_that_loses_commits_takes_them_out_of_the_feed(rig, pair):
     assert rig.rows() == [(1,), (99,)]
 
 
-@only("postgres")
+@pytest.mark.parametrize("source", ["postgres", "mariadb", "mysql"], indirect=True)
 def test_a_restored_store_is_noticed_and_expires_checkpoints(source, birds, tmp_path):
     store = tmp_path / "gapless-store"
     birds.stop()
     shutil.copytree(store, tmp_path / "backup")
-    source.execute("INSERT INTO birds VALUES (4, 'swift')")
+    source.execute("INSERT INTO birds VALUES (4, 'swift'), (5, 'tern')")
     birds.follow().stop()
     source.execute("DELETE FROM birds WHERE id = 4")  # the restored store never knew it, so can send no tombstone
     shutil.copytree(tmp_path / "backup", store, dirs_exist_ok=True)
 
     assert birds.start().sync().expired
+    assert [id_ for id_, _ in birds.rows()] == [1, 2, 3, 5]
     assert_healed(source, birds)
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from gapless.errors import GaplessError, TryAgainError
+from gapless.source.postgres import snapshot
 from support.database import Database
 from support.rig import ids, only
 from support.site import eventually
@@ -20,9 +21,9 @@ PARTITIONED = (
 )
 
 
-def test_a_table_that_is_truncated_and_refilled_never_looks_empty(source, birds):
+def test_a_table_that_is_truncated_and_refilled_never_looks_empty(source, birds, monkeypatch):
     def commit_once_the_pass_waits():
-        while not done.is_set() and not db.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount:
+        while not done.wait(0.01) and not db.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount:
             pass
         db.execute("COMMIT")
 
@@ -31,6 +32,7 @@ def test_a_table_that_is_truncated_and_refilled_never_looks_empty(source, birds)
         db.execute("BEGIN; TRUNCATE birds; INSERT INTO birds VALUES (1, 'wren'), (2, 'rook'), (3, 'kite')")
         with pytest.raises(TryAgainError, match="lock"):
             birds.sync()
+        monkeypatch.setattr(snapshot, "BEGIN", f"{snapshot.BEGIN} SET LOCAL lock_timeout = '60s';")
         committer = threading.Thread(target=commit_once_the_pass_waits)
         committer.start()
         try:

@@ -100,26 +100,28 @@ def test_every_client_stays_equal_to_the_source(site, node):
     node("start")
     for _ in range(3):
         write_at_random(source, chance, 40)
-        eventually(all_are_exact, 60)
+        eventually(all_are_exact)
     assert node("counts")["refused"] >= 4  # each had to get a new token
 
     # The app is closed and opened again, and then the server is killed. Nobody has to start over.
     node("stop")
     write_at_random(source, chance, 20)
     node("start")
-    eventually(all_are_exact, 60)
+    eventually(all_are_exact)
     site.kill()
     write_at_random(source, chance, 20)
     site.start()
-    eventually(all_are_exact, 60)
+    eventually(all_are_exact)
     assert (node("counts")["reset"], node("counts")["refetched"]) == (2, 0)
 
     # After an expiry, only a fresh start can show that these rows are gone.
+    node("stop")  # or the recipes' pauses between tries would double for as long as these commands take
     site.kill()
     source.execute("DELETE FROM mail WHERE id <= 10")
     site.run("rescan", "mail")
     site.run("expire", "mail")
     site.start()
+    node("start")
     write_at_random(source, chance, 20)
-    eventually(all_are_exact, 60)
+    eventually(all_are_exact)
     assert node("counts")["reset"] >= 4 and node("counts")["refetched"] >= 2

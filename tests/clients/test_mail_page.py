@@ -11,7 +11,7 @@ import httpx2
 import pytest
 from selenium.webdriver.common.by import By
 
-from support.postgres import free_port
+from support.ports import free_port
 from support.site import eventually, kill
 
 APP = Path(__file__).parents[2] / "examples/mail/app.py"
@@ -57,7 +57,7 @@ def test_messages_arrive_move_and_vanish_live_for_those_who_share_the_mailbox(ap
         def check():
             assert {user: "".join(chromium.execute_script(WHERE_IT_IS, user, subject)) for user in places} == places
 
-        eventually(check, 60)
+        eventually(check)
 
     chromium.get(app.url)
     is_in("Lunch on Friday?", Ada="Ada/inbox", Ben="")

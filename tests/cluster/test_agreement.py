@@ -86,7 +86,7 @@ def test_rate_limit_is_one_exact_count_and_a_key_is_disabled_everywhere(fleet):
     assert abs(int(resets) - time.time() - 3600) < 60
 
     fleet.sites[1].run("key", "disable", "counted")
-    time.sleep(2)
+    time.sleep(1)  # until no worker trusts what it read before
     assert [site.get("/v1/catalog", key).status_code for site in fleet.sites] == [403, 403]
 
 

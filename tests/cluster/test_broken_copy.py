@@ -31,7 +31,7 @@ def cut_off(database):
 
     def items(item):
         ended = database.query(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
+            "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity"
             " WHERE datname = current_database() AND state = 'active' AND query LIKE 'COPY%'"
         )
         assert ended == [(True,)]

@@ -31,7 +31,7 @@ def test_passes_of_a_killed_server_are_taken_over(duo):
     stop_within_a_pass(fleet, first, lambda site: kill(site.server))
     second.start()
 
-    eventually(lambda: copy.catch_up(second), seconds=10)
+    eventually(lambda: copy.catch_up(second))
     assert copy.rows[1] == "stale"
 
 
@@ -41,7 +41,7 @@ def test_frozen_server_is_taken_over_and_publishes_nothing_stale_when_it_wakes(d
     stop_within_a_pass(fleet, first, freeze)
     fleet.source.execute("UPDATE birds SET name = 'fresh' WHERE id = 1")
     second.start()
-    eventually(lambda: copy.catch_up(second), seconds=15)
+    eventually(lambda: copy.catch_up(second))
 
     thaw(first)
 
@@ -58,7 +58,8 @@ def test_frozen_server_is_taken_over_and_publishes_nothing_stale_when_it_wakes(d
 @pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pgbouncer"])
 def test_requests_get_503_while_postgresql_restarts_and_then_all_goes_on(pair, make_fleet, request, pooled):
     url = pair.primary.url(pair.name)
-    fleet = make_fleet(request.getfixturevalue("pooler")(pair.primary).url(url) if pooled else url)
+    recommended = {"query_wait_timeout": 2}  # by docs/deployment.md
+    fleet = make_fleet(request.getfixturevalue("pooler")(pair.primary, **recommended).url(url) if pooled else url)
     site = fleet.add().start()
     copy = Copy(fleet, site)
     copy.catch_up()

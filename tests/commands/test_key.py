@@ -1,7 +1,6 @@
 import json
 import re
-
-from support.site import eventually
+import time
 
 
 def test_a_key_from_creation_to_deletion(sqlite_site, tmp_path):
@@ -14,10 +13,8 @@ def test_a_key_from_creation_to_deletion(sqlite_site, tmp_path):
     assert not any(secret.encode() in file.read_bytes() for file in (tmp_path / "gapless-store").iterdir())
 
     def answers(status):
-        def check():
-            assert site.get("/t", secret).status_code == status
-
-        eventually(check, 5)
+        time.sleep(0.6)  # until no worker trusts what it read before
+        assert site.get("/t", secret).status_code == status
 
     answers(403)
     [logged] = site.run("key", "update", name, "--scope", "t:read", "--rate-limit", "999").stderr.splitlines()

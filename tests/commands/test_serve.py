@@ -1,13 +1,13 @@
+import itertools
 import os
 import signal
 import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.postgres import free_port
+from support.ports import free_port
 from support.site import eventually, kill
 
 
@@ -27,10 +27,14 @@ def until_port_is_free(site):
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_stop_answers_the_long_polls_and_exits_cleanly(sqlite_site, stop):
     site = one_table(sqlite_site).start("--workers", 2)
-    key = site.key("--type", "raw", limit=100)
+    key, probes = site.key("--type", "raw", limit=10_000), itertools.count(1)
+
+    def the_long_poll_is_counted():
+        assert int(site.get("/v1/catalog", key).headers["X-RateLimit-Remaining"]) == 10_000 - next(probes) - 1
+
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(site.get, "/t", key, updated_after=0, wait=60)
-        time.sleep(1)
+        eventually(the_long_poll_is_counted)
         (os.killpg if stop == signal.SIGINT else os.kill)(site.server.pid, stop)  # a terminal tells the whole group
         assert waiting.result(30).json()["data"] == []
     assert site.server.wait(30) == 0

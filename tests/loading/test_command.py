@@ -3,10 +3,11 @@
 import os
 import pty
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
+from support.gate import Gate
 from support.site import eventually, kill
 
 
@@ -71,15 +72,23 @@ def test_a_terminal_sees_progress(sqlite_site):
     assert process.wait() == 0 and b"100 rows" in shown
 
 
-def stall_on_insert(source):
-    """Make the load's last step, which follows its deletes and updates, run for a long time."""
+@contextmanager
+def stalling_inserts(source):
+    """The load's last step, which follows its deletes and updates, hangs. Yields a function that waits for that."""
     if source.engine == "postgres":
+        gate = Gate(source)
         source.execute(
-            "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql"
-            " AS $$BEGIN PERFORM pg_sleep(2); RETURN NULL; END$$",
+            "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM gate(); RETURN NULL; END$$",
             "CREATE TRIGGER stall AFTER INSERT ON units EXECUTE FUNCTION stall()",
         )
-        return lambda: source.query("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
+        yield gate.wait_for_a_statement
+        gate.open()
+        source.execute("DROP TRIGGER stall ON units")
+        return
+
+    def has_spilled():
+        assert os.path.exists(log := f"{source.url}-wal") and os.path.getsize(log) > 1_000_000
+
     source.execute(
         "CREATE TABLE ballast (bytes)",  # more than the page cache holds, so that uncommitted pages reach the log
         """CREATE TRIGGER stall AFTER INSERT ON units BEGIN
@@ -87,24 +96,21 @@ def stall_on_insert(source):
             SELECT count(*) FROM units a, units b, units c, units d, units e;
         END""",
     )
-    return lambda: os.path.exists(log := f"{source.url}-wal") and os.path.getsize(log) > 1_000_000
+    yield lambda: eventually(has_spilled)
+    source.execute("DROP TRIGGER stall")
 
 
 def test_kill_9_in_the_middle_of_writing_leaves_the_old_rows(site):
     export(site.configure(""), range(200))
     site.run("load", "units.csv", "units", "--pk", "id")
-    is_stalled = stall_on_insert(site.source)
     export(site, range(1, 201), rent=11)
 
-    def stalled():
-        assert is_stalled()
-
-    process = site.spawn("load", "units.csv", "units")
-    try:
-        eventually(stalled)
-    finally:
-        kill(process)
+    with stalling_inserts(site.source) as wait_for_the_insert:
+        process = site.spawn("load", "units.csv", "units")
+        try:
+            wait_for_the_insert()
+        finally:
+            kill(process)
 
     assert site.source.query("SELECT * FROM units ORDER BY id") == [(n, 10) for n in range(200)]
-    site.source.execute("DROP TRIGGER stall" + " ON units" * (site.source.engine == "postgres"))
     assert "1 added, 199 changed, 1 removed" in site.run("load", "units.csv", "units").stdout

@@ -190,7 +190,8 @@ def test_two_postgres_tables_may_refer_to_each_other(postgres_load):
     assert changes == {"orders": (1, 0, 1), "lines": (1, 0, 1)}
 
 
-def test_a_writer_that_takes_the_tables_in_another_order_meets_no_deadlock(postgres_load):
+def test_a_writer_that_takes_the_tables_in_another_order_meets_no_deadlock(postgres_load, monkeypatch):
+    monkeypatch.setattr("gapless.loading.targets.postgres.LOCK_WAIT", 60)
     load, source = postgres_load, postgres_load.source
     load.configure(TWO_TABLES)
     load_all(load, orders="id,n\n1,1\n", lines="id,n\n1,1\n")

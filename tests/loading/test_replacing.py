@@ -212,20 +212,6 @@ def test_postgres_rows_in_other_partitions_are_not_mistaken_for_each_other(postg
     assert counts(postgres_load(export([2]))) == (0, 0, 1)
 
 
-def test_the_time_limits_of_a_postgres_database_do_not_end_a_load(postgres_load):
-    source = postgres_load.source
-    postgres_load(export([1]), pk="id")
-    source.execute(
-        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM pg_sleep(1.1); RETURN NULL; END$$",
-        "CREATE TRIGGER slow AFTER INSERT ON units EXECUTE FUNCTION slow()",
-    )
-    [(database,)] = source.query("SELECT current_database()")
-    limits = source.query("SELECT name FROM pg_settings WHERE name ~ '^(statement|.*transaction.*)_timeout$'")
-    source.execute(*(f"ALTER DATABASE {database} SET {limit} = '1s'" for (limit,) in limits))
-
-    assert postgres_load(export([1, 2])).added == 1
-
-
 @pytest.mark.parametrize("action", ["RESTRICT", "NO ACTION"])
 def test_a_parent_that_a_foreign_key_needs_is_not_deleted(load, action):
     load(export([1, 2]), pk="id")

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from support.postgres import Cluster, find_tools, free_port
+from support.ports import free_port
+from support.postgres import Cluster, find_tools
 from support.site import kill
 
 ROOT = Path(__file__).parents[2]

@@ -8,10 +8,11 @@ import threading
 import time
 from contextlib import suppress
 
+import duckdb
 import pytest
 
 from gapless import ConfigError, mirror
-from support.site import kill
+from support.site import eventually, kill
 from support.vendor import Answer
 
 
@@ -89,7 +90,14 @@ def test_a_mirror_killed_in_mid_run_leaves_the_last_run_and_no_lock(sqlite_site,
     reached = stalled.wait(60)
     kill(process)
 
+    def sessions_are_gone():  # PostgreSQL notices a moment later
+        assert not copy.query(
+            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        )
+
     assert reached
+    if copy.engine == "postgres":
+        eventually(sessions_are_gone)
     assert copy.query("SELECT name FROM items ORDER BY id") == [("wren",), ("rook",)]
     assert sync(copy) == (2, 2, 0)
 
@@ -103,7 +111,7 @@ def test_follow_spreads_what_is_left_of_the_rate_limit(sqlite_site, vendor, comm
     time.sleep(6)  # longer than the usual pause between rounds
     process.terminate()
 
-    assert (len(vendor.asked), process.wait(10)) == (1, 0)
+    assert (len(vendor.asked), process.wait(30)) == (1, 0)
 
 
 def test_follow_outlives_an_outage_and_frees_a_duckdb_file(sqlite_site, vendor, make_database, command, request):
@@ -114,7 +122,14 @@ def test_follow_outlives_an_outage_and_frees_a_duckdb_file(sqlite_site, vendor, 
 
     assert "(failed)" in process.stdout.readline()
     assert "2 added" in process.stdout.readline()
-    assert copy.query("SELECT count(*) FROM items") == [(2,)]
+
+    def is_free():  # the mirror takes the file again for each of its rounds
+        try:
+            assert copy.query("SELECT count(*) FROM items") == [(2,)]
+        except duckdb.IOException as error:
+            raise AssertionError from error
+
+    eventually(is_free)
 
 
 def test_a_long_run_shows_progress_on_a_terminal(sqlite_site, vendor, command):

@@ -1,12 +1,15 @@
 """G6: the application sees no difference, and does not wait for us."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from gapless.errors import TryAgainError
+from gapless.source.mysql import installer
 from support.rig import ids
 from support.site import eventually
 
@@ -167,14 +170,25 @@ def test_a_dump_restores_under_another_name_and_writes_only_to_its_own_queue(sou
     assert birds.sequencer.site.source.backlog(birds.state().spec, "") == 0
 
 
-def test_a_restore_is_not_raced_by_a_repair(source, birds):
+def test_a_restore_is_not_raced_by_a_repair(source, birds, monkeypatch):
+    def wait_for_the_restore_to_move_on(_seconds):
+        """In place of a fixed pause, which a stall between two of the restore's statements would outlast."""
+        filling = "SELECT 1 FROM information_schema.processlist WHERE state = 'User sleep'"
+        while not restored.wait(0.02) and not source.server.admin(filling):
+            pass
+
+    restored = threading.Event()
+    monkeypatch.setattr(installer, "time", SimpleNamespace(sleep=wait_for_the_restore_to_move_on))
     dump = source.server.client("mysqldump", source.url, user="root")
     slow_dump = dump.replace("INSERT INTO `birds`", "DO SLEEP(0.7); INSERT INTO `birds`")
     assert slow_dump != dump
     source.execute("DELETE FROM birds")
     birds.sequencer.start()
     birds.sequencer.scheduler.listen(1)  # as for a long poll: it looks at the source all the time
-    source.server.client("mysql", source.url, user="root", script=slow_dump)
+    try:
+        source.server.client("mysql", source.url, user="root", script=slow_dump)
+    finally:
+        restored.set()
     source.execute("DELETE FROM birds WHERE id = 1")
 
     def converged():

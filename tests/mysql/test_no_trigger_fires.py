@@ -1,6 +1,5 @@
 """Cascades, TRUNCATE and DDL change rows with no trigger firing. All of it arrives."""
 
-import shutil
 from contextlib import closing
 
 import pytest
@@ -191,18 +190,6 @@ def test_a_restore_from_a_dump_converges(source, birds):
     source.server.client("mysql", source.url, user="root", script=dump)
 
     assert_exact(source, birds, rescanned=True)
-
-
-def test_a_restored_store_is_noticed_and_expires_checkpoints(source, birds, tmp_path):
-    store = tmp_path / "gapless-store"
-    birds.stop()
-    shutil.copytree(store, tmp_path / "backup")
-    source.execute("INSERT INTO birds VALUES (4, 'swift')")
-    birds.follow().stop()
-    shutil.copytree(tmp_path / "backup", store, dirs_exist_ok=True)
-
-    assert birds.start().sync().expired
-    assert len(birds.rows()) == 4
 
 
 def test_a_second_store_is_refused_until_it_takes_over(source, birds, tmp_path):

@@ -1,11 +1,12 @@
 import json
+import re
 from contextlib import closing
 
 from gapless.clock import HOUR, system_clock
 from gapless.config import read_config
 from gapless.site import Site
 from gapless.status.collecting import collect
-from support.postgres import free_port
+from support.ports import free_port
 
 BIRDS = """
 [tables.birds]
@@ -43,7 +44,7 @@ def test_status_shows_rows_keys_and_a_backlog_that_grows_while_no_server_runs(si
     assert report["store_bytes"] > 0
 
     [problem] = an_hour_later(site).problems
-    assert "none has ended for 60m. Start `gapless serve`" in problem
+    assert re.search(r"none has ended for 6\dm\. Start `gapless serve`", problem)
 
 
 def test_stopped_server_with_nothing_queued_is_a_warning(sqlite_site):

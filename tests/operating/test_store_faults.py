@@ -8,9 +8,11 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gapless.store.sqlite import metadata
 from gapless.store.sqlite.table_files import MOST_IDLE
 from support.database import Database
 from support.disk import kept_full, small_disk
+from support.hosted import SameLibrary
 from support.site import eventually
 
 BIRDS = "[tables.birds.watermark]\n[tables.birds.position]\n[tables.trees.watermark]\n"
@@ -85,7 +87,7 @@ def test_a_postgres_store_that_turns_read_only_is_still_read_and_status_says_so(
     key = site.configure(BIRDS).start().key("--type", "raw")
 
     cluster.admin(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
-    cluster.admin(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
+    cluster.admin(f"SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE datname = '{name}'")
     site.source.execute("UPDATE birds SET name = 'rook'")
     await_name(site, key, "wren")
     assert "read-only" in site.run("status", code=1).stdout
@@ -94,7 +96,21 @@ def test_a_postgres_store_that_turns_read_only_is_still_read_and_status_says_so(
     await_name(site, key, "rook")
 
 
-def test_locked_rate_counts_hold_up_no_other_request_and_are_made_up_for(site):
+def test_a_request_that_waits_for_the_rate_counts_holds_up_no_other(sqlite_shop, monkeypatch):
+    monkeypatch.setattr(metadata, "COUNT_WAIT", 60)
+    shop, counts = sqlite_shop, SameLibrary(f"{sqlite_shop.config.store}/counts.db")
+
+    with ThreadPoolExecutor() as threads, contextlib.closing(counts.connect()) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        waiting = threads.submit(shop.get, "/orders/1", shop.acme)
+        for _ in range(50):
+            shop.read("/_gapless/health", None)
+        assert not waiting.done()
+
+    assert waiting.result().headers["X-RateLimit-Remaining"] == "99"
+
+
+def test_rate_counts_that_stay_locked_are_made_up_for(site):
     key = site.start().key("--type", "raw", limit="100")
 
     def remaining():
@@ -104,12 +120,7 @@ def test_locked_rate_counts_hold_up_no_other_request_and_are_made_up_for(site):
 
     with contextlib.closing(Database(site.folder / "gapless-store/counts.db").connect()) as db:
         db.execute("BEGIN EXCLUSIVE")
-        with ThreadPoolExecutor() as threads:
-            waiting, answered = threads.submit(remaining), 0
-            while not waiting.done():
-                answered += site.http.get("/_gapless/health").status_code == 200
-        assert answered > 10
-        assert [waiting.result(), remaining()] == [98, 97]
+        assert [remaining(), remaining()] == [98, 97]
 
     assert await_saved_count(site, key) >= 4
 

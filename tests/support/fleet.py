@@ -16,13 +16,6 @@ category = "property"
 [tables.birds.position]
 """
 
-# Python imports a sitecustomize module from its path as it starts.
-_WRONG_CLOCK = """
-import time
-true_time, true_time_ns = time.time, time.time_ns
-time.time, time.time_ns = lambda: true_time() + {0}, lambda: true_time_ns() + {0} * 10**9
-"""
-
 
 class Fleet:
     """Serves the table `birds`, which starts with ids 1 to 5."""
@@ -41,9 +34,7 @@ class Fleet:
         folder = self.folder / f"server{len(self.sites)}"
         folder.mkdir()
         site = Site(folder, self.source, store=self.store).configure(BIRDS.format(settings=settings))
-        if clock_error:
-            (folder / "sitecustomize.py").write_text(_WRONG_CLOCK.format(clock_error))
-            site.env["PYTHONPATH"] = str(folder)
+        site.env["WRONG_CLOCK_SECONDS"] = str(clock_error)  # for startup/sitecustomize.py
         self.sites.append(site)
         self.key = self.key or site.key("--type", "raw")
         return site

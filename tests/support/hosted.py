@@ -23,7 +23,7 @@ from gapless.sequencer.pruning import prune
 from gapless.site import Site
 from gapless.store import open_store
 from support.database import Database
-from support.postgres import free_port
+from support.ports import free_port
 from support.site import eventually
 
 
@@ -46,12 +46,12 @@ class Host:
             except httpx2.TransportError as error:
                 raise AssertionError from error
 
-        eventually(up, 60)
+        eventually(up)
 
     def close(self):
         self.http.close()
         self._loop.call_soon_threadsafe(self._server.stop)
-        self._thread.join(10)
+        self._thread.join(30)
 
 
 class SameLibrary(Database):

@@ -13,7 +13,7 @@ import pymysql
 from pymysql.constants import CLIENT
 
 from support.mysql_dialect import for_mysql
-from support.postgres import free_port
+from support.ports import free_port
 from support.site import eventually
 
 HINTS = {

@@ -8,10 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.postgres import free_port
+from support.ports import free_port
 
 # Round robin gives each transaction another server connection, so that anything left in a session is soon missed.
-# The two timeouts are those that docs/deployment.md recommends.
 SETTINGS = """
 [databases]
 * = host=127.0.0.1 port={upstream}
@@ -26,7 +25,7 @@ pool_mode = transaction
 server_round_robin = 1
 default_pool_size = 30
 max_client_conn = 200
-query_wait_timeout = 2
+query_wait_timeout = {query_wait_timeout}
 server_login_retry = 1
 """
 
@@ -36,10 +35,11 @@ def find_pgbouncer():
 
 
 class PgBouncer:
-    def __init__(self, cluster, lifetime=600):
+    def __init__(self, cluster, lifetime=600, query_wait_timeout=60):
         self.port, self._upstream = free_port(), cluster.port
         self.home = Path(tempfile.mkdtemp(prefix="gapless-pgbouncer-"))
-        (self.home / "pgbouncer.ini").write_text(SETTINGS.format(upstream=cluster.port, port=self.port))
+        settings = SETTINGS.format(upstream=cluster.port, port=self.port, query_wait_timeout=query_wait_timeout)
+        (self.home / "pgbouncer.ini").write_text(settings)
         (self.home / "users").write_text('"app" ""\n')
         self.home.chmod(0o755)
         with (self.home / "log").open("w") as log:

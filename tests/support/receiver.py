@@ -42,7 +42,7 @@ class Receiver:
             assert len(calls) >= count
             return calls
 
-        return eventually(arrived, 40)
+        return eventually(arrived)
 
     def close(self):
         self._loop.call_soon_threadsafe(self._closed.set)

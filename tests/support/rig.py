@@ -89,7 +89,7 @@ class Rig:
     def sync(self, table="birds", owner=None):
         """Run a pass, and bring a client up to date."""
         before = self.state(table)
-        after = self.sequencer.passes[table].run(wait=5)
+        after = self.sequencer.passes[table].run(wait=30)
         changes = self.fetch(table, owner)
         changes.rescanned = after.rescanned != before.rescanned
         return changes
@@ -130,7 +130,7 @@ class Rig:
 
     def history(self, table="birds"):
         """Every body that the store holds: live, replaced or deleted."""
-        with self.sequencer.site.store.write(table, wait=5) as writer:
+        with self.sequencer.site.store.write(table, wait=30) as writer:
             return [json.loads(version.body) for version in writer.fetch(writer.stamps(0, 2**62, _ALL))]
 
 

@@ -12,21 +12,22 @@ import time
 
 import httpx2
 
-from support.postgres import free_port
+from support.ports import free_port
 
 GAPLESS = [sys.executable, "-m", "gapless"]
 
 
-def eventually(check, seconds=20):
+def eventually(check, seconds=60):
     """Repeat `check` until it stops raising AssertionError, and return its result."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.01
     while True:
         try:
             return check()
         except AssertionError:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.1)
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.1)
 
 
 def kill(process):

@@ -32,7 +32,7 @@ class Clock:
         self.set(0)
 
     def environment(self, error=0):
-        """For a process that is to see this clock, wrong by `error`."""
+        """For a process that is to see this clock, wrong by `error`. Its sitecustomize replaces the other tests'."""
         paths = [str(Path(__file__).with_name("clockwork")), os.environ.get("PYTHONPATH")]
         return {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),

@@ -126,7 +126,7 @@ class Torture:
         """End an upset. From here on there is no excuse for a stale answer but a slow pass."""
         self.app.touch()
         checker(self._shown)
-        eventually(self._memberships_are_fresh, 60)  # their triggers may be the last to be repaired
+        eventually(self._memberships_are_fresh)  # their triggers may be the last to be repaired
         self.judge.out_of_reach.clear()
         self._foreign_commits = self.app.foreign_commits()
 

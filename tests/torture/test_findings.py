@@ -2,12 +2,12 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from email.utils import parsedate_to_datetime
 
 import pytest
 
-from gapless.store import open_store
+from support.hosted import Api
 from support.site import eventually
 from torture.clock import DAY, Clock
 
@@ -35,37 +35,42 @@ def test_a_lists_date_can_be_followed_from_while_the_clock_is_behind_the_horizon
     assert response.json()["data"]["deleted"] == [1]
 
 
-def _ids(site, key):
-    return [row["id"] for row in site.get("/birds", key).json()["data"]]
+@pytest.fixture
+def api(make_database, tmp_path, impatient):
+    with closing(Api(tmp_path, make_database("sqlite"), "store")) as made:
+        made.source.execute("CREATE TABLE birds (id integer PRIMARY KEY)", "INSERT INTO birds VALUES (1)")
+        yield made.serve("[tables.birds.watermark]")
 
 
-@contextmanager
-def _another_workers_pass(site):
-    with closing(open_store(str(site.folder / site.store))) as store, store.write("birds", wait=10):
-        yield
+def _ids(api, key):
+    return [row["id"] for row in api.read("/birds", key)["data"]]
 
 
-def test_a_table_that_was_slow_to_be_found_missing_is_fresh_as_soon_as_it_is_back(sqlite_site, clock):
-    site, key = sqlite_site.start(), sqlite_site.key("--type", "raw")
-    with ThreadPoolExecutor() as threads, _another_workers_pass(site):
-        site.source.execute("ALTER TABLE birds RENAME TO away")
-        threads.submit(_ids, site, key)
+def _another_workers_pass(api):
+    return api.sequencer.site.store.write("birds", wait=30)
+
+
+def test_a_table_that_was_slow_to_be_found_missing_is_fresh_as_soon_as_it_is_back(api):
+    key = api.key(raw=True)
+    with ThreadPoolExecutor() as threads, _another_workers_pass(api):
+        api.source.execute("ALTER TABLE birds RENAME TO away")
+        threads.submit(_ids, api, key)
         time.sleep(1)
-    site.source.execute("INSERT INTO away VALUES (2)", "ALTER TABLE away RENAME TO birds")
+    api.source.execute("INSERT INTO away VALUES (2)", "ALTER TABLE away RENAME TO birds")
 
-    assert _ids(site, key) == [1, 2]
+    assert _ids(api, key) == [1, 2]
 
 
-def test_a_worker_is_fresh_again_once_another_workers_long_pass_has_ended(sqlite_site, clock):
-    site, key = sqlite_site.start(), sqlite_site.key("--type", "raw")
-    with _another_workers_pass(site):
-        site.source.execute("INSERT INTO birds VALUES (2)")
-        assert _ids(site, key) == [1]
+def test_a_worker_is_fresh_again_once_another_workers_long_pass_has_ended(api):
+    key = api.key(raw=True)
+    with _another_workers_pass(api):
+        api.source.execute("INSERT INTO birds VALUES (2)")
+        assert _ids(api, key) == [1]
         time.sleep(0.3)
     time.sleep(1)
-    site.source.execute("INSERT INTO birds VALUES (3)")
+    api.source.execute("INSERT INTO birds VALUES (3)")
 
-    assert _ids(site, key) == [1, 2, 3]
+    assert _ids(api, key) == [1, 2, 3]
 
 
 def test_the_watermark_of_a_quiet_table_goes_on_after_the_clock_jumps_back(sqlite_site, clock):
@@ -77,4 +82,4 @@ def test_the_watermark_of_a_quiet_table_goes_on_after_the_clock_jumps_back(sqlit
     def moved():
         assert site.get("/birds", key, updated_after=0).json()["watermark"] > ahead + 1
 
-    eventually(moved, seconds=10)
+    eventually(moved)

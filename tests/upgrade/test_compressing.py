@@ -47,7 +47,7 @@ def await_log(site, text):
     def is_logged():
         assert text in site.log.read_text()
 
-    eventually(is_logged, 60)
+    eventually(is_logged)
 
 
 def size_of(folder):

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from gapless.store.model import Webhook
 from gapless.webhooks import courier
-from support.postgres import free_port
+from support.ports import free_port
 from support.receiver import Receiver
 
 

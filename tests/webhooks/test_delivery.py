@@ -12,6 +12,7 @@ from gapless.access.keys import KeyManager
 from gapless.clock import HOUR, SECOND
 from gapless.status import terminal
 from gapless.status.collecting import collect
+from gapless.webhooks import courier, lease
 from gapless.webhooks.outbox import Delivery
 from gapless.webhooks.sender import Sender
 from support.hosted import Api
@@ -54,7 +55,8 @@ def bill(api, id_, org):
     api.read(f"/invoices/{id_}", api.raw)  # which waits for a pass
 
 
-def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, receiver):
+def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, receiver, monkeypatch):
+    monkeypatch.setattr(lease, "_TERM", HOUR)  # or a stall would hand it to the other server
     secret, signing = subscribe(api, receiver, "acme", 7, ["invoices:read"])
     subscribe(api, receiver, "globex", 8)
     with closing(Sender(api.sequencer.site.store, api.config)):  # as of a second server
@@ -108,17 +110,20 @@ def test_a_failed_call_is_tried_again_after_a_restart_with_what_changed_meanwhil
     subscribe(api, receiver, "acme", 7)
     receiver.answers["/acme"] = 500
     bill(api, 1, 7)
-    first, retry = receiver.wait_for("/acme", 2)
+    first, retry, *_ = receiver.wait_for("/acme", 2)
     assert (retry.headers["webhook-id"], retry.body) == (first.headers["webhook-id"], first.body)
 
     api.close()
     api.source.execute("INSERT INTO rates VALUES (1)")
-    receiver.answers.clear()
     api.travel(seconds=3600)
     api.serve(SETTINGS)
 
-    last = receiver.wait_for("/acme", 3)[-1]
-    assert last.tables == ["invoices", "rates"] and last.headers["webhook-id"] != first.headers["webhook-id"]
+    def called_about_both():  # a call may go out before the first pass, and then it fails like the others
+        last = receiver.calls("/acme")[-1]
+        assert last.tables == ["invoices", "rates"]
+        return last
+
+    assert eventually(called_about_both).headers["webhook-id"] != first.headers["webhook-id"]
 
 
 def test_a_failing_webhook_shows_in_status_and_the_metrics_until_it_recovers(api, receiver):
@@ -142,7 +147,7 @@ def test_a_failing_webhook_shows_in_status_and_the_metrics_until_it_recovers(api
     assert report.ok and "/acme" not in str(report) and failures() >= 1
 
     del receiver.answers["/acme"]
-    assert (eventually(lambda: shows("ok"), 60).warnings, failures()) == ([], 0)
+    assert (eventually(lambda: shows("ok")).warnings, failures()) == ([], 0)
 
 
 def test_pauses_grow_to_an_hour_and_no_further():
@@ -176,7 +181,8 @@ def test_calls_follow_the_key_as_it_is_disabled_granted_more_moved_and_removed(a
 
 
 @on_sqlite
-def test_a_thousand_receivers_that_hang_or_flood_delay_no_feed_and_no_other_receiver(api, receiver):
+def test_a_thousand_receivers_that_hang_or_flood_delay_no_feed_and_no_other_receiver(api, receiver, monkeypatch):
+    monkeypatch.setattr(courier, "TIMEOUT", 600)  # so that they all hang until the end
     keys = KeyManager(api.config, lambda: nullcontext(api.sequencer.site.store), "a test")
     for n in range(1000):
         keys.create(f"key {n}", owners={"org": n}, scopes=["rates:read"])
@@ -189,7 +195,7 @@ def test_a_thousand_receivers_that_hang_or_flood_delay_no_feed_and_no_other_rece
     bill(api, 1, 7)
     receiver.wait_for("/acme")
 
-    assert len(receiver.calls("/hang")) == 900  # so none of them had timed out and been tried again
+    assert len(receiver.calls("/hang")) == receiver.most_hanging == 900
 
 
 def test_receivers_that_hang_leave_a_server_with_few_open_files_enough_for_its_feeds(sqlite_site, receiver):
