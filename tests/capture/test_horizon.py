@@ -5,7 +5,7 @@ import pytest
 from gapless.clock import DAY, SECOND
 from gapless.errors import GaplessError
 from gapless.sequencer.pruning import prune
-from gapless.store.model import Selection
+from gapless.store.model import Selection, State
 from support.rig import ids, only
 
 pytestmark = only("sqlite")  # none of this depends on the source
@@ -84,3 +84,23 @@ def test_renaming_a_hidden_column_stops_the_table_and_does_not_publish_it(source
 def test_a_new_filter_finds_old_rows_and_sends_none_again(birds):
     assert not birds.start('[tables.birds]\nfilters = ["name"]\n[tables.birds.watermark]').sync()
     assert birds.rows(equal={0: b"rook"}) == [(2, "rook")]
+
+
+def test_a_table_that_gets_members_is_not_left_behind_its_ledger(source, rig):
+    """Or a member's next leaving would seem older than the stays, and expire its checkpoints."""
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, flock integer)",
+        "CREATE TABLE keepers (flock integer, keeper integer, PRIMARY KEY (flock, keeper))",
+        "INSERT INTO birds VALUES (1, 1)",
+    )
+    birds = '[tables.birds]\nowner_column = "flock"\n[tables.birds.watermark]\n'
+    rig.follow(birds).start(
+        f'[[members]]\ntable = "keepers"\nowner_column = "flock"\nmember_column = "keeper"\n{birds}'
+    )
+    rig.frozen = rig.now()
+    passes = rig.sequencer.passes["birds"]
+    with rig.sequencer.site.store.write(passes.spec.ledger, wait=5) as ledger:
+        ledger.save(State(horizon=rig.frozen + SECOND))  # a new ledger starts in the next second
+
+    state = passes.run(wait=5)
+    assert state.horizon >= state.stays_since > rig.frozen + SECOND

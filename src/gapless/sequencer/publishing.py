@@ -83,7 +83,7 @@ class Publisher:
             self._writer.stays.note(after=first_stamp - 1)
 
         now = self._now()
-        end = max(diff.last_stamp, horizon.next_stamp(state, now))
+        end = max(diff.last_stamp, horizon.next_stamp(state, now), state.stays_since)
         return replace(
             horizon.advance(replace(state, spec=spec), end, now),
             layout=snapshot.layout,
