@@ -197,6 +197,16 @@ def test_a_restore_is_not_raced_by_a_repair(source, birds, monkeypatch):
     eventually(converged)
 
 
+def test_a_receipt_does_not_get_in_the_way_of_a_restore_of_the_receipts(source, birds):
+    [dumped] = source.query("SELECT name, token FROM _gapless_receipts")
+    source.execute("DELETE FROM _gapless_receipts", "DELETE FROM birds WHERE id = 1")  # as if it were just made anew
+    birds.sync()
+    source.execute(f"INSERT INTO _gapless_receipts VALUES {dumped!r}", "DELETE FROM birds WHERE id = 2")
+
+    assert ids(birds.sync().deleted) == [2]
+    assert source.query("SELECT count(*) FROM _gapless_receipts") == [(1,)]
+
+
 def test_writers_at_the_default_isolation_level_never_deadlock_with_passes(source, birds):
     def write(lane):
         with closing(source.connect()) as db:

@@ -37,9 +37,11 @@ _SETTINGS = f"""
 # Begins a query that gives up after 100 ms. MySQL's `lock_wait_timeout` cannot be less than a second.
 BRIEF_SELECT = "/*M! SET STATEMENT max_statement_time = 0.1 FOR */ SELECT /*+ MAX_EXECUTION_TIME(100) */"
 
-# Names one unbroken run of one server, in which no commit is lost. UUID_SHORT has the second in which it started.
-# A server can start twice in one second, so this adds the part of a UUID that is drawn at random for each run.
-SERVER = "CONCAT_WS(' ', @@server_id, UUID_SHORT() >> 24, SUBSTRING(UUID(), 20, 4))"
+# A server, and the second in which it started.
+STARTED = "CONCAT(@@server_id, ' ', UUID_SHORT() >> 24, ' ')"
+# Names one unbroken run of one server, in which no commit is lost. A server can start twice in one second, so this adds
+# a UUID's clock sequence, which each run draws anew. Setting the clock back changes it too, and may cost a rescan.
+SERVER = f"CONCAT({STARTED}, SUBSTRING(UUID(), 20, 4))"
 
 TABLE_CHANGED = 1412  # since the transaction's snapshot
 TIMED_OUT = {1969, 3024}  # how each server ends a BRIEF_SELECT

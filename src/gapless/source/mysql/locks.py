@@ -8,7 +8,7 @@ import pymysql
 from pymysql.constants import ER
 
 from gapless.db import quote
-from gapless.db.mysql import BRIEF_SELECT, LOCKED, SERVER, TIMED_OUT, Connection, code
+from gapless.db.mysql import BRIEF_SELECT, LOCKED, STARTED, TIMED_OUT, Connection, code
 from gapless.db.pool import Pool
 from gapless.source.watchdog import Watchdog
 
@@ -49,7 +49,7 @@ def giving_way(reader: Connection, server: str, tables: list[str], others: Pool[
 
     def should_end(db: Connection) -> bool:
         # After a restart, the reader's id would be someone else's.
-        return are_wanted(db, tables) and db.query(f"SELECT {SERVER}") == [(server,)]
+        return are_wanted(db, tables) and server.startswith(db.query(f"SELECT {STARTED}")[0][0])
 
     return Watchdog(
         others, pymysql.Error, check=should_end, action=lambda db: db.execute(f"KILL CONNECTION {reader.id}")

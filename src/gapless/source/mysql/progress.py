@@ -24,8 +24,9 @@ SCHEMA = [
     claim bigint unsigned NOT NULL COMMENT 'Changes with each take-over'
 ) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'""",
     f"""CREATE TABLE IF NOT EXISTS {RECEIPTS} (
-    name varchar(40) CHARACTER SET ascii PRIMARY KEY,
-    token bigint NOT NULL COMMENT 'The horizon of the store when it had taken entries from the queues'
+    name varchar(40) CHARACTER SET ascii,
+    token bigint COMMENT 'The horizon of the store when it had taken entries from the queues. The highest counts',
+    PRIMARY KEY (name, token)
 ) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'""",
     f"INSERT INTO {READER} VALUES (1, {FORMAT}, '', 0) ON DUPLICATE KEY UPDATE id = id",
 ]
@@ -48,7 +49,8 @@ class Present(NamedTuple):
         only = f"WHERE name = {literal(capture_name(table))}" if table else ""
         [(server,)], [(_, loads)], readers, tokens = db.execute(
             f"SELECT {SERVER}; SHOW GLOBAL STATUS LIKE 'Opened_table_definitions';"
-            f" SELECT format, store, claim FROM {READER}; SELECT name, token FROM {RECEIPTS} {only}"
+            f" SELECT format, store, claim FROM {READER};"
+            f" SELECT name, MAX(token) FROM {RECEIPTS} {only} GROUP BY name"
         )
         format_, store, claim = readers[0] if readers else (FORMAT, None, 0)
         if format_ > FORMAT:
@@ -89,9 +91,11 @@ def acknowledge(db: Connection, table: str, bookmark: Bookmark, deletions: Itera
 
     It does nothing on a server other than the one that was read, where the receipt would hide lost commits.
     """
+    name = literal(capture_name(table))
+    # Each receipt is a new row. A restore that is filling this table would fail if we took one of its rows' keys.
     receipt = (
-        f"INSERT INTO {RECEIPTS} VALUES ({literal(capture_name(table))}, {bookmark.token})"
-        f" ON DUPLICATE KEY UPDATE token = GREATEST(token, {bookmark.token})"
+        f"INSERT INTO {RECEIPTS} VALUES ({name}, {bookmark.token}) ON DUPLICATE KEY UPDATE name = name;"
+        f" DELETE FROM {RECEIPTS} WHERE name = {name} AND token < {bookmark.token}"
     )
     deletions = iter(deletions)
     first = "; ".join(filter(None, [receipt, next(deletions, None)]))  # for most passes, one commit does it all
