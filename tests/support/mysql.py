@@ -67,6 +67,7 @@ class Server:
         self.engine, self.program, self.port = engine, find_server(engine), free_port()
         self.home = Path(tempfile.mkdtemp(prefix=f"gapless-{engine}-"))
         self._options = ["--no-defaults", f"--datadir={self.home}/data", *(["--user=root"] * (os.geteuid() == 0))]
+        self._options += [f"--tmpdir={self.home}"]  # a server that starts would delete the others' temporary tables
         if engine == "mariadb":
             setup = ["mariadb-install-db", *self._options, "--auth-root-authentication-method=normal", "--skip-test-db"]
             self._options += [] if fsync else ["--debug-no-sync"]
