@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gapless.api.request import long_poll
+from gapless.sequencer.open_runs import OpenRuns
 from support.site import eventually
 
 SETTINGS = """
@@ -107,3 +108,20 @@ def test_waits_hold_no_thread_are_limited_and_end_when_their_clients_leave(sqlit
     for client in clients:
         client.close()
     until_waiting(api, 0)
+
+
+@pytest.mark.parametrize(("limit", "more"), [(2, True), (3, False)])
+def test_a_few_changes_open_no_run_on_the_event_loop(sqlite_api, monkeypatch, limit, more):
+    """To note a run may wait for a lock."""
+    key, threads, note = board(sqlite_api), [], OpenRuns.note
+    [(path, params), *_] = idle_requests(sqlite_api, key)
+
+    def watched_note(runs, horizons):
+        threads.append(threading.current_thread().name)
+        note(runs, horizons)
+
+    monkeypatch.setattr(OpenRuns, "note", watched_note)
+    sqlite_api.source.execute("INSERT INTO tasks VALUES (2, 'red'), (3, 'red'), (4, 'red')")
+    page = sqlite_api.read(path, key, **params, limit=limit)
+    assert (len(page["data"]), page["has_more"]) == (limit, more)
+    assert [name.startswith("gapless pages") for name in threads] == [True] * more

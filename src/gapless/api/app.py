@@ -102,4 +102,5 @@ class Application:
     async def __aexit__(self, *_: object) -> None:
         if pipeline := self._pipeline:
             self._pipeline = None
+            pipeline.long_polls.close()
             await asyncio.to_thread(pipeline.service.close)

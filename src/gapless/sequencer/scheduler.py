@@ -164,7 +164,7 @@ class Scheduler:
                 tick = _BRIEF_FAILURE / 10 if self._requests.waiting else _TICK
             elif self._listeners and time.monotonic() < self._burst_ends:
                 tick = _BURST_TICK
-            elif self._requests.waiting or self._listeners or self._upkeep.backlog:
+            elif self._requests.waiting or self._listeners or self._upkeep.backlog or self.tables.unacknowledged:
                 tick = _EAGER_LOCAL_TICK if self._site.source.local else _EAGER_TICK
             else:
                 tick = min([_TICK, *((self.tables.all[n].passes.poll or math.inf) / 10 for n in self.tables.polled)])

@@ -90,7 +90,7 @@ class Tables:
         self.changed: set[str] = set()  # since the last round
         self.unreported = set(self.all)  # neither brought up to date yet, nor known to be at fault
         self._unannounced: set[str] = set()
-        self._unacknowledged: list[tuple[Table, Passed]] = []
+        self.unacknowledged: list[tuple[Table, Passed]] = []
         self._unplanned: set[str] = set()
 
     def upkeep_period(self, table: Table) -> float:
@@ -167,7 +167,7 @@ class Tables:
         table.failure, table.busy_since, table.retry_at = None, None, 0.0
         self.unreported.discard(table.name)
         self._unannounced.add(table.name)
-        self._unacknowledged.append((table, passed))
+        self.unacknowledged.append((table, passed))
         self.remember(table, passed.state)
 
     def note_round(self, left_out: Collection[str], left_out_before: Collection[str], began: Moment) -> None:
@@ -197,8 +197,8 @@ class Tables:
 
     def acknowledge(self, began: Moment) -> None:
         """Let go of the queues that passes have read."""
-        while self._unacknowledged:
-            table, passed = self._unacknowledged.pop(0)
+        while self.unacknowledged:
+            table, passed = self.unacknowledged.pop(0)
             try:
                 passed.acknowledge()
             except GaplessError as error:

@@ -63,6 +63,10 @@ class LongPolls:
             if not self._per_key[key_id]:
                 del self._per_key[key_id]
 
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+
     async def _watch(self) -> None:
         """Our own scheduler says when it has news. Other processes' news is found by looking."""
         loop, told = asyncio.get_running_loop(), asyncio.Event()

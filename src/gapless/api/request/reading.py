@@ -40,9 +40,9 @@ async def _was_member_at(call: Call, table: str, access: Access, stamp: int) -> 
     return now.memberships.last_left <= access.ledger.horizon
 
 
-async def poll_rows(call: Call, table: str, reader: Callable[[Rows], T], *, after: int) -> T:
+async def poll_rows(call: Call, table: str, reader: Callable[[Rows], T], *, after: int, limit: int) -> T:
     """For the changes after a stamp, which are usually few or none. The reader must stop at the rows' horizon."""
     access = await call.access(table)
     if access.last_change > after:
         after = -1  # there is much to read, even if the table has not changed
-    return await call.service.poll(table, lambda view: reader(rows_for(view, access)), after=after)
+    return await call.service.poll(table, lambda view: reader(rows_for(view, access)), after=after, limit=limit)

@@ -19,7 +19,6 @@ from gapless.sequencer.open_runs import OpenRuns
 from gapless.sequencer.requests import PATIENCE
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
-from gapless.store.model import Selection
 from gapless.webhooks.sender import Sender
 
 T = TypeVar("T")
@@ -38,6 +37,7 @@ class _Fresh(NamedTuple):
 class _Poll(NamedTuple):
     reader: Callable[[View], Any]
     after: int
+    limit: int
 
     def outcome(self, view: View) -> Any:
         """A refusal is this request's alone. Any other failure is the snapshot's, and so the whole batch's."""
@@ -47,13 +47,16 @@ class _Poll(NamedTuple):
             return refusal
 
 
-def _is_little(view: View, after: int) -> bool:
-    """Whether the changes after a stamp take less time to read than a change of threads."""
-    state = view.state
+def _have_little(view: View, polls: list[_Poll]) -> bool:
+    """Whether their changes take less time to read than a change of threads.
+
+    They must fit on one page too, since to open a run is to write to the store.
+    """
+    state, after = view.state, min(poll.after for poll in polls)
     if state.changed <= after:
         return True
-    most = min(_LITTLE_ROWS, _LITTLE_BYTES // (state.widest or 1))
-    return after > 0 and len(view.stamps(Selection(), after, state.horizon, most + 1)) <= most
+    most = min(_LITTLE_ROWS, _LITTLE_BYTES // (state.widest or 1), *(poll.limit for poll in polls))
+    return after > 0 and view.owners.recent(after, most + 1) is not None
 
 
 class Service:
@@ -107,9 +110,9 @@ class Service:
         with self.store.read(table) as view, room_for_a_page():
             return reader(view)
 
-    def poll(self, table: str, reader: Callable[[View], T], *, after: int) -> Awaitable[T]:
+    def poll(self, table: str, reader: Callable[[View], T], *, after: int, limit: int) -> Awaitable[T]:
         """Read the changes after a stamp, which are usually few or none. Polls that come together share a snapshot."""
-        return self._polls.join(table, _Poll(reader, after))
+        return self._polls.join(table, _Poll(reader, after, limit))
 
     async def _poll_together(self, table: str, polls: list[_Poll]) -> list[Any]:
         def read() -> list[Any]:
@@ -122,7 +125,7 @@ class Service:
 
         if self.store.local:
             with self.store.read(table) as view:
-                if _is_little(view, min(poll.after for poll in polls)):
+                if _have_little(view, polls):
                     return [poll.outcome(view) for poll in polls]
         return await self.in_thread(read)
 

@@ -80,7 +80,7 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
 
     async def attempt() -> Answer:
         call.admit(served.name, "position")
-        return await poll_rows(call, served.name, read, after=rows_mark - bool(within))
+        return await poll_rows(call, served.name, read, after=rows_mark - bool(within), limit=limit)
 
     return await call.answer([served.name], wait, attempt)
 

@@ -98,7 +98,7 @@ async def _incremental(served: Served, call: Call, grant: Grant, query: Query, l
 
     async def attempt() -> Answer:
         call.admit(served.name, "watermark")
-        return await poll_rows(call, served.name, read, after=after)
+        return await poll_rows(call, served.name, read, after=after, limit=limit)
 
     if end:
         return (await read_rows(call, served.name, read))[0]
