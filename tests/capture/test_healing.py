@@ -10,6 +10,7 @@ import pytest
 from gapless.errors import GaplessError
 from support.database import Database
 from support.rig import ids, only
+from torture.backups import PostgresBackup
 
 
 def drop_triggers(source):
@@ -158,6 +159,16 @@ def test_a_postgres_source_restored_from_a_dump_converges(source, birds, cluster
     subprocess.run([cluster.tools / "pg_restore", "--clean", "--dbname", source.url, dump], check=True)
 
     assert_healed(source, birds)
+
+
+@only("postgres")
+def test_a_postgres_source_replaced_by_its_copy_on_the_same_server_converges(source, birds, cluster):
+    backup = PostgresBackup(cluster, source.url)
+    source.execute("DELETE FROM birds WHERE id = 1")
+    birds.follow().stop()  # one pass, so the copy's receipt is the last but one, as if ours were merely late
+    backup.restore()
+
+    assert_healed(source, birds.start())
 
 
 @only("postgres")

@@ -11,11 +11,12 @@ from gapless.source.postgres.triggers import prefix
 CATALOG_VERSION = files(__package__).joinpath("catalog_version.sql").read_text("utf-8")
 _MEMBERS = files(__package__).joinpath("members.sql").read_text("utf-8")
 
-# Names one unbroken run of one server. Within a run no commit is lost, and no transaction id is given out twice.
-# Recovering from a backend's crash leaves the start time alone, but resets the statistics.
+# Names one database in one unbroken run of its server. There no commit is lost, and no transaction id is used twice.
+# Recovering from a backend's crash leaves the start time alone, but resets the statistics. A copy of the database that
+# has taken its name has its files in another folder.
 SERVER = (
     "concat(extract(epoch FROM pg_postmaster_start_time()), ' ',"
-    " extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()))"
+    " extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()), ' ', pg_relation_filepath('pg_catalog.pg_class'))"
 )
 
 
