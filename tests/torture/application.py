@@ -1,15 +1,27 @@
 """The application: writers whose transactions overlap, and end in the order that the seed chooses."""
 
 import sqlite3
+import threading
 import zlib
+from contextlib import contextmanager
 
 import psycopg
 import pymysql
+from pymysql.constants import ER
 
 from torture import writes
 from torture.history import TABLES
 
-LOCK_WAIT = 10  # seconds. Nothing but Gapless can hold a lock that the application wants.
+LOCK_WAIT = 10  # seconds. Nothing but Gapless can hold a lock that the application wants, but for this one:
+
+# InnoDB checks keys with shared locks, which turn into locks on gaps when it purges their rows. So now and then one
+# lane waits for another, as often without our triggers as with them.
+_BEHIND_A_GAP = """
+    SELECT 1 FROM information_schema.innodb_lock_waits
+    JOIN information_schema.innodb_locks ON lock_id = blocking_lock_id
+    WHERE LOCATE(DATABASE(), lock_table) AND NOT LOCATE('_gapless_', lock_table)
+        AND (lock_mode = 'S,GAP' OR lock_mode = 'S' AND lock_data = 'supremum pseudo-record')
+"""
 
 
 class Application:
@@ -54,11 +66,30 @@ class Application:
             self.judge.note(f"lane {lane}: {statement}")
             self.checksum = zlib.crc32(f"{lane} {statement}".encode(), self.checksum)
             try:
-                self._writers[lane % self._at_once].execute(statement)
+                with self._unless_innodb_blocks_it():
+                    self._writers[lane % self._at_once].execute(statement)
             except (sqlite3.Error, psycopg.Error, pymysql.Error) as error:
                 self.judge.does_no_harm(f"{statement!r} failed: {error}")
             else:
                 self.judge.does_no_harm(None)
+
+    @contextmanager
+    def _unless_innodb_blocks_it(self):
+        """A statement that times out _BEHIND_A_GAP is left undone."""
+        if self.engine != "mysql":
+            yield
+            return
+        found, database = [], self.source.url.rpartition("/")[2]
+        look = threading.Timer(LOCK_WAIT / 4, lambda: found.extend(self.source.server.admin(_BEHIND_A_GAP, database)))
+        look.start()
+        try:
+            yield
+        except pymysql.OperationalError as error:
+            if not (found and error.args[0] == ER.LOCK_WAIT_TIMEOUT):
+                raise
+            self.judge.tally["statements that InnoDB's own locks stopped"] += 1
+        finally:
+            look.cancel()
 
     def step(self):
         """One writer begins, writes, sets or returns to a savepoint, or ends. Returns whether it committed."""
