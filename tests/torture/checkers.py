@@ -28,7 +28,7 @@ class Moment(NamedTuple):
     earliest: int
     latest: int
     time: float  # monotonic, and no later than its horizon was set
-    highest: int  # see Clock
+    gained: float  # see Clock
     forward: int
     expiries: int
     out_of_reach: bool = False
@@ -76,7 +76,7 @@ class Judge:
         return dict(self._last_pass)
 
     def _exactly(self, state, asked):
-        return Moment(state, state, asked, self._clock.highest, self._clock.forward, self.expiries)
+        return Moment(state, state, asked, self._clock.gained, self._clock.forward, self.expiries)
 
     def saw_whole(self, table, rows, asked):
         """If these are the table's present rows, and new, a pass has just ended."""
@@ -183,7 +183,7 @@ class Judge:
         self.tally["instants of all tables"] += 1
 
     def _outlasted_retention(self, table, since):
-        return time.monotonic() - since.time + self._clock.highest - since.highest + _ROUNDING >= RETENTION[table]
+        return time.monotonic() - since.time + self._clock.gained - since.gained + _ROUNDING >= RETENTION[table]
 
     def needed_restart(self, client, began, checkpoints=None):
         """G3. A run is refused only if it has outlasted its snapshot, or if a member has left an owner meanwhile.

@@ -22,7 +22,9 @@ class Clock:
 
     def __init__(self, folder, store_url=None):
         self.offset = 0
-        self.highest = 0  # the largest offset so far, which a horizon never falls back from
+        self.highest = 0  # the largest offset so far
+        self.gained = 0  # the most that all jumps can have added to a horizon, which never falls back
+        self._behind_since = None
         self.forward = 0  # all jumps ahead, added up
         self._file = folder / "clock"
         self._file.touch()
@@ -42,6 +44,12 @@ class Clock:
 
     def set(self, offset):
         self.forward += max(0, offset - self.offset)
+        now = time.monotonic()
+        if offset < self.highest:
+            self._behind_since = self._behind_since or now
+        else:  # while the clock was behind, horizons lost a sixteenth of the time. They now make that up too.
+            self.gained += offset - self.highest + (now - (self._behind_since or now)) / 16
+            self._behind_since = None
         self.offset, self.highest = offset, max(offset, self.highest)
         with self._file.open("r+b") as file:
             file.write(struct.pack("q", offset))
