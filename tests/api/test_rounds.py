@@ -72,10 +72,11 @@ def test_each_cut_shows_both_tables_at_one_commit_whichever_worker_made_it(shop)
             number += 1
             db.execute(f"BEGIN; INSERT INTO orders VALUES ({number}, ''); INSERT INTO lines VALUES ({number}); COMMIT")
             for sequencer in (shop.sequencer, other):
-                horizons = sequencer.instant(["orders", "lines"]).horizons
-                orders, lines = (rows_at(sequencer, table, horizons[table]) for table in ("orders", "lines"))
-                assert orders == lines
-                seen.add(orders)
+                # Unlike a request, this waits for no round, so there may be no cut of both tables yet.
+                if horizons := sequencer.instant(["orders", "lines"]).horizons:
+                    orders, lines = (rows_at(sequencer, table, horizons[table]) for table in ("orders", "lines"))
+                    assert orders == lines
+                    seen.add(orders)
 
 
 def test_a_write_to_a_table_that_is_not_served_makes_no_pass(shop):
