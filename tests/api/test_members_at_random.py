@@ -101,7 +101,7 @@ def test_whatever_happens_in_an_owner_while_the_caller_is_no_member_nothing_that
         """With the time of day, and all of a token but its length, left out."""
         responses = [api.get(path, key, **params) for path, params in requests]
         responses += [api.http.post("/_gapless/sync", json=body, headers={"X-API-Key": key}) for body in syncs]
-        texts = (re.sub(r'"watermark":\d+|req_\w+', "", response.text) for response in responses)
+        texts = (re.sub(r'"watermark":\d+|"req_\w+"', "", response.text) for response in responses)
         masked = [re.sub(r"[\w-]{40,}", lambda token: str(len(token[0])), text) for text in texts]
         return masked, [(response.status_code, response.headers.get("ETag")) for response in responses]
 

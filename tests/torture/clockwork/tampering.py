@@ -21,7 +21,6 @@ THRESHOLDS = {
     "gapless.sequencer.memberships": {"_BATCH": 1, "_LONGEST": 0},
     "gapless.sequencer.packing": {"_FEWEST": 6, "_MOST": 20},
     "gapless.sequencer.pruning": {"_MOST_ROWS": 20},
-    "gapless.sequencer.rounds": {"_SLOW_PASS": 0.02, "_SLOW_BUDGET": 0.05},
     "gapless.sequencer.schedule": {"SMALL": 22},
     "gapless.source.interface": {"BATCH_BYTES": 1000, "BATCH_ROWS": 8},
     "gapless.source.mysql.queue": {"MOST_ENTRIES": 12, "_IDS_AT_ONCE": 5},
