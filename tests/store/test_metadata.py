@@ -149,7 +149,7 @@ def test_sync_times_rise_whatever_the_clock_does(store, clock):
         "fish": NOON + 1,
     }
     assert store.syncs.times([]) == {}
-    assert sorted(store.syncs.after(NOON, 9)) == [("birds", b"bob"), ("fish", b"ann")]
+    assert store.syncs.after(NOON, 9) == {("birds", b"bob"): NOON + 2, ("fish", b"ann"): NOON + 1}
     assert len(store.syncs.after(0, 2)) == 2
 
 
@@ -159,7 +159,7 @@ def test_each_horizon_is_recorded_once(store):
     assert store.syncs.record("birds", [b"ann"], (0, 10))
     for audience, overlapping in [(b"bob", (0, 10)), (b"cy", (0, 9)), (b"ann", (0, 12))]:
         assert not store.syncs.record("birds", [audience], overlapping)
-    assert store.syncs.after(0, 9) == [("birds", b"ann")]
+    assert store.syncs.after(0, 9) == {("birds", b"ann"): NOON}
     assert (store.syncs.recorded("birds"), store.syncs.latest()) == (10, NOON)
 
     store.syncs.record("birds", [], (10, 11))

@@ -12,7 +12,7 @@ from gapless.access.keys import KeyManager
 from gapless.clock import HOUR, SECOND
 from gapless.status import terminal
 from gapless.status.collecting import collect
-from gapless.webhooks import courier, lease
+from gapless.webhooks import courier, lease, sender
 from gapless.webhooks.outbox import Delivery
 from gapless.webhooks.sender import Sender
 from support.hosted import Api
@@ -71,6 +71,24 @@ def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, rece
         bill(api, 2, 8)
         assert [call.tables for call in receiver.wait_for("/globex", 2)] == [["rates"], ["invoices"]]
     assert len(receiver.calls("/acme")) == 1
+
+
+def test_a_change_that_comes_while_the_sender_reads_the_keys_is_told_once(api, receiver, monkeypatch):
+    def read_keys_during_a_change(turn):
+        read_keys(turn)
+        if unbilled and receiver.calls("/globex") and api.sequencer.site.store.syncs.latest() != turn._outbox.heard:
+            subscribe(api, receiver, "late", 7, ["invoices:read"])
+            bill(api, unbilled.pop(), 7)
+
+    read_keys, unbilled = sender._Turn._read_keys, [100]
+    monkeypatch.setattr(sender._Turn, "_read_keys", read_keys_during_a_change)
+    subscribe(api, receiver, "acme", 7, ["invoices:read"])
+    subscribe(api, receiver, "globex", 8, ["invoices:read"])
+    for id_ in range(1, 5):  # a second apart, which leaves time for a needless call
+        bill(api, id_, 8)
+        receiver.wait_for("/globex", id_)
+
+    assert len(receiver.wait_for("/acme")) == len(receiver.wait_for("/late")) == 1
 
 
 @on_sqlite

@@ -185,8 +185,8 @@ class Syncs(Protocol):
 
     def latest(self) -> int: ...
 
-    def after(self, time: int, limit: int) -> list[tuple[str, bytes]]:
-        """Tables and audiences with a later time."""
+    def after(self, time: int, limit: int) -> dict[tuple[str, bytes], int]:
+        """The later times, by table and audience, all from one snapshot."""
 
     def tables_after(self, time: int) -> dict[str, int]:
         """The tables with a later time for any audience, each with its latest."""

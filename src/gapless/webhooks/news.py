@@ -1,6 +1,7 @@
-"""Which keys may see something that has changed. It reads the sync times that also wake long polls."""
+"""Which keys may see something that has changed. It goes by the sync times that also wake long polls."""
 
 from collections import defaultdict
+from collections.abc import Set
 
 from gapless.access.audiences import Audience, audiences, ledger_audiences
 from gapless.access.grants import AccessReader, TooManyOwnersError, grant_of
@@ -10,22 +11,18 @@ from gapless.config.members import is_hidden
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 
-_ALL = 2**62
-
 
 class News:
     """For one list of keys. It works out who listens to a table when that first changes, and remembers."""
 
     def __init__(self, store: Store, config: Config, keys: list[ApiKey]) -> None:
         self.keys = keys
-        self._store = store
         self._config = config
         self._accesses = AccessReader(store)
         self._listeners: dict[str, dict[Audience, list[ApiKey]]] = {}  # by table, then by audience
 
-    def after(self, time: int) -> dict[str, set[str]]:
-        """By each key's id, the tables in which something has changed for it since a sync time."""
-        changes = set(self._store.syncs.after(time, _ALL))
+    def by_key(self, changes: Set[Audience]) -> dict[str, set[str]]:
+        """By each key's id, the tables in which something has changed for it."""
         changed = {name for name, _ in changes}
         of_ledgers = {(name, group) for name, group in changes if is_hidden(name)}
         heard = defaultdict(set)

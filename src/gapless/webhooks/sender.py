@@ -25,6 +25,7 @@ log = logging.getLogger("gapless")
 
 _STEP, _STANDBY_STEP = 0.2, 1.0  # seconds
 _CALLS_A_STEP = 100  # so that a change which every key may see cannot take this worker's time all at once
+_ALL = 2**62
 
 
 class Sender:
@@ -122,8 +123,13 @@ class _Turn:
 
     def _hear_news(self, latest: int) -> None:
         first_set = min(key.webhook.since for key in self._keys.values() if key.webhook)
+        changes = self._store.syncs.after(max(self._outbox.heard, first_set), _ALL)
+        if (newest := max(changes.values(), default=0)) > latest:
+            # These came while the keys were read. They count as heard too, or they would be told twice.
+            latest = newest
+            self._read_keys()
         now = self._store.now()
-        for key_id, tables in self._news.after(max(self._outbox.heard, first_set)).items():
+        for key_id, tables in self._news.by_key(changes.keys()).items():
             self._outbox.edit(self._keys[key_id]).add(tables, now)
         self._outbox.heard = latest
 

@@ -94,4 +94,4 @@ class LongPolls:
         news = await self._service.lookup(syncs.after, self._heard, _MANY)
         self._heard = latest
         is_for_all = not 0 < len(news) < _MANY or any(audience == NEW_CUT for _, audience in news)
-        return list(self._events) if is_for_all else news
+        return list(self._events if is_for_all else news)

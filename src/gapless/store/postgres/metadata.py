@@ -193,12 +193,14 @@ class PostgresSyncs:
         self._see(time)
         return int(time)
 
-    def after(self, time: int, limit: int) -> list[tuple[str, bytes]]:
-        return self._run(
-            "SELECT table_name, audience FROM gapless_store.syncs WHERE time > %(time)s ORDER BY time LIMIT %(limit)s",
+    def after(self, time: int, limit: int) -> dict[tuple[str, bytes], int]:
+        rows = self._run(
+            "SELECT table_name, audience, time FROM gapless_store.syncs"
+            " WHERE time > %(time)s ORDER BY time LIMIT %(limit)s",
             time=time,
             limit=limit,
         )
+        return {(table, audience): later for table, audience, later in rows}
 
     def tables_after(self, time: int) -> dict[str, int]:
         return dict(

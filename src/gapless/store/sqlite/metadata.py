@@ -153,9 +153,10 @@ class SqliteSyncs:
         with self._catalog.connection() as db:
             return db.execute("SELECT last_sync FROM store").get or 0
 
-    def after(self, time: int, limit: int) -> list[tuple[str, bytes]]:
+    def after(self, time: int, limit: int) -> dict[tuple[str, bytes], int]:
         with self._catalog.connection() as db:
-            return list(db.execute("SELECT table_name, audience FROM syncs WHERE time > ? LIMIT ?", (time, limit)))
+            rows = db.execute("SELECT table_name, audience, time FROM syncs WHERE time > ? LIMIT ?", (time, limit))
+            return {(table, audience): later for table, audience, later in rows}
 
     def tables_after(self, time: int) -> dict[str, int]:
         with self._catalog.connection() as db:
