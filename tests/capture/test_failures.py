@@ -21,7 +21,7 @@ def await_rows(rig, count, table="birds"):
     def check():
         assert (rig.state(table).rows, rig.state(table).fault) == (count, None)
 
-    eventually(check)
+    eventually(check, seconds=180)  # the pause after a failed pass is four times as long as the pass
 
 
 def await_log(caplog, text):
