@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from gapless.config import read_config
 from gapless.sequencer import Sequencer, schedule
+from gapless.sequencer.cuts import CutHistory
 from gapless.site import Site
 from gapless.status.collecting import collect
 from gapless.store.model import EVERYONE, Frame, Selection
@@ -77,6 +79,18 @@ def test_each_cut_shows_both_tables_at_one_commit_whichever_worker_made_it(shop)
                     orders, lines = (rows_at(sequencer, table, horizons[table]) for table in ("orders", "lines"))
                     assert orders == lines
                     seen.add(orders)
+
+
+def test_a_server_is_healthy_only_once_it_has_recorded_the_tables_that_it_read_in(sqlite_api, monkeypatch):
+    def record_slowly(*arguments):
+        time.sleep(0.3)
+        return record(*arguments)
+
+    record = CutHistory.record
+    monkeypatch.setattr(CutHistory, "record", record_slowly)
+    sqlite_api.source.execute("CREATE TABLE notes (id int PRIMARY KEY)")
+
+    assert sqlite_api.serve("[tables.notes]").sequencer.instant(["notes"]).horizons
 
 
 def test_a_write_to_a_table_that_is_not_served_makes_no_pass(shop):

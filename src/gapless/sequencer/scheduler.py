@@ -55,6 +55,7 @@ class Scheduler:
         self.freshness = Freshness(site, self.tables, self._history)
         self.ledgers = Ledgers(site, self.tables, adopt=adopt)
         self.failure: str | None = None  # why the last step failed
+        self.is_starting = True  # until a step has ended with every table read in or reported
         self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
         self._alone = PassesAlone(self.tables, site.store.now, self.wake, site.shares.passes)
         self._upkeep = Upkeep(site, self.tables, self._history)
@@ -192,6 +193,7 @@ class Scheduler:
             unfinished = self._run_round(began, advance)
         else:
             self.freshness.note_check(began, self.freshness.behind)
+        self.is_starting = bool(tables.unreported)
         if self.failure:
             self.failure = None
             log.info("The source and the store can be used again.")

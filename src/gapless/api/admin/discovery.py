@@ -82,7 +82,7 @@ def _styles(call: Call, served: Served, ways: list[permissions.Way]) -> dict[str
 async def health(service: Service) -> Response:
     """200 for as long as this server can answer, since a load balancer must keep one that serves a last good state."""
     scheduler = service.sequencer.scheduler
-    if scheduler.tables.unreported and not scheduler.failure:
+    if scheduler.is_starting and not scheduler.failure:
         raise unavailable("Tables are still being read in.")
     await service.lookup(service.store.syncs.latest)
     is_stale = scheduler.failure or any(scheduler.freshness.stale(scheduler.tables.all, None).values())
