@@ -25,5 +25,5 @@ def test_cuts_that_are_taken_from_separate_snapshots_are_caught(make_database, t
         torture = Torture(source, servers, seed=1, stretch=0)
         servers.start()
         with closing(torture.app), pytest.raises(ViolationError, match=r"G3: Sync.* no one commit"):
-            for _ in range(100):  # it ends at the first catch, and a busy machine may need many
+            for _ in range(100):  # it ends at the first catch
                 race_the_cuts(torture)
