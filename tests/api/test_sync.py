@@ -277,12 +277,12 @@ def test_a_table_at_fault_holds_back_only_those_who_ask_for_it(api):
     assert both.sync()[0]["changes"] == {}  # it is not taken back to the older instant
 
 
-def test_tables_that_were_behind_by_turns_are_stale_and_not_refused(sqlite_api):
+def test_tables_that_were_behind_by_turns_come_at_their_last_instant_until_that_is_pruned(sqlite_api):
     api = sqlite_api
     key = shop(api)
     api.source.execute("CREATE TABLE crates (id integer PRIMARY KEY)", "INSERT INTO crates VALUES (1)")
     api.serve(SETTINGS + '[tables.crates]\ncategory = "stock"\nshared = true')
-    old, new = (SyncClient(api, key, goods={}, crates={}) for _ in range(2))
+    old, new, late = (SyncClient(api, key, goods={}, crates={}) for _ in range(3))
     old.sync()
     for change in ("goods RENAME TO away", "crates RENAME TO gone", "away RENAME TO goods"):
         api.source.execute(f"ALTER TABLE {change}")
@@ -292,10 +292,15 @@ def test_tables_that_were_behind_by_turns_are_stale_and_not_refused(sqlite_api):
 
     assert "Gapless-Stale-Since" in old.post().headers
     assert (old.sync()[0]["stale"], old.ids("goods")) == (["crates"], [1, 2])  # it stays at its own instant
-    assert (new.sync()[0]["stale"], new.ids("crates")) == (["crates"], [1])
+    assert (new.sync()[0]["stale"], new.ids("goods"), new.ids("crates")) == (["crates"], [1, 2], [1])
+
+    api.travel(days=1)
+    api.prune("goods")
+    assert (old.sync()[0]["stale"], old.ids("goods")) == (["crates"], [1, 2])
+    assert (late.sync()[0]["stale"], late.ids("goods"), late.ids("crates")) == (["crates"], [1], [1])
 
     api.source.execute("ALTER TABLE gone RENAME TO crates")
-    for client in (old, new):
+    for client in (old, new, late):
         eventually(lambda client=client: _is_fresh(client))
         assert (client.ids("goods"), client.ids("crates")) == ([1], [1])
 

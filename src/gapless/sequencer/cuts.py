@@ -13,7 +13,7 @@ _NO_CUT = Cut(number=0, time=0, horizons={})
 
 
 class CutHistory:
-    """The newest cut and, for each table that it lacks, the last one that had it."""
+    """The newest cut, and each earlier one that was the last to have some tables together."""
 
     def __init__(self, tables: Collection[str]) -> None:
         self._tables = frozenset(tables)
@@ -56,12 +56,13 @@ class CutHistory:
         return [cut for cut in self.cuts if self.own and cut.number > self.own.number]
 
     def _worth_keeping(self, cuts: list[Cut]) -> list[Cut]:
-        kept = [cuts[-1]]
-        lacking = self._tables.difference(cuts[-1].horizons)
-        for cut in reversed(cuts[:-1]):
-            if len(kept) < _MOST_KEPT and not cut.horizons.keys().isdisjoint(lacking):
+        kept: list[Cut] = []
+        for cut in reversed(cuts):
+            tables = self._tables.intersection(cut.horizons)
+            if not any(later.horizons.keys() >= tables for later in kept):
                 kept.append(cut)
-                lacking = lacking.difference(cut.horizons)
+        # If there are too many, the oldest stays all the same: it is the likeliest to have every table.
+        del kept[_MOST_KEPT - 1 : -1]
         return kept[::-1]
 
     def last_with(self, tables: Collection[str]) -> Cut | None:
