@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from gapless.sequencer.cuts import CutHistory
 from gapless.site import Site
 from gapless.status.collecting import collect
 from gapless.store.model import EVERYONE, Frame, Selection
+from support.post_office import join, post_office
 from support.site import eventually
 
 STALE = "Gapless-Stale-Since"
@@ -135,6 +136,51 @@ def test_a_table_at_fault_says_how_far_it_is_complete_and_holds_back_only_those_
 
     shop.source.execute("ALTER TABLE orders RENAME COLUMN remark TO note")
     assert fresh_ids(shop, "orders") == [1, 2, 3]
+
+
+@contextmanager
+def behind_by_turns(api, first, second, writes):
+    """Gives a time after the first's write. Each table has been in a round since then, but never with the other."""
+    store, freshness = api.sequencer.site.store, api.sequencer.scheduler.freshness
+
+    def await_behind(*tables):
+        api.sequencer.scheduler.request([], time.monotonic(), advance=False, rescan=False).result()
+        assert set(freshness.behind) == set(tables)
+
+    with ExitStack() as first_lock, ExitStack() as second_lock:
+        first_lock.enter_context(store.write(first, wait=30))
+        api.source.execute(writes[0])
+        asked = time.monotonic()
+        eventually(lambda: await_behind(first))
+        second_lock.enter_context(store.write(second, wait=30))
+        api.source.execute(writes[1])
+        eventually(lambda: await_behind(first, second))
+        first_lock.close()
+        eventually(lambda: await_behind(second))
+        yield asked
+
+
+def test_an_instant_is_stale_if_its_tables_were_in_rounds_only_by_turns(shop):
+    assert fresh_ids(shop, "orders") == fresh_ids(shop, "lines") == [1]
+    writes = "INSERT INTO lines VALUES (2)", "INSERT INTO orders VALUES (2, '')"
+
+    with behind_by_turns(shop, "lines", "orders", writes) as asked:
+        together = shop.sequencer.instant(["orders", "lines"], asked)
+        assert rows_at(shop.sequencer, "lines", together.horizons["lines"]) == 1
+        assert together.stale == ["orders"]
+        assert [shop.sequencer.instant([table], asked).stale for table in ("orders", "lines")] == [[], []]
+
+
+def test_a_member_is_behind_if_its_table_and_the_memberships_were_in_rounds_only_by_turns(sqlite_api):
+    api = sqlite_api
+    api.read("/mail", post_office(api))
+    [members] = api.config.tables["mail"].members
+    writes = "INSERT INTO mail (id, box) VALUES (11, 1)", join(3, user=6)
+
+    with behind_by_turns(api, "mail", members.name, writes) as asked:
+        site = api.sequencer.site
+        assert site.state(members.ledger).horizon < site.state("mail").changed  # so no member reads the new mail yet
+        assert list(api.sequencer.scheduler.freshness.stale(["mail", members.name], asked)) == [members.name]
 
 
 @on_postgres
