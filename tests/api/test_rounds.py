@@ -10,8 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from gapless.config import read_config
-from gapless.sequencer import Sequencer, schedule
+from gapless.sequencer import Sequencer, rounds, schedule
 from gapless.sequencer.cuts import CutHistory
+from gapless.sequencer.passes import Passes
 from gapless.site import Site
 from gapless.status.collecting import collect
 from gapless.store.model import EVERYONE, Frame, Selection
@@ -280,6 +281,23 @@ def test_workers_share_their_passes_over_a_slow_table_and_take_a_break_for_the_o
             eventually(had_a_break)
         finally:
             done.set()
+
+
+@pytest.mark.parametrize("api", ["sqlite"], indirect=True)
+def test_missing_triggers_are_repaired_though_every_pass_outlasts_its_round(shop, monkeypatch, caplog):
+    def run_slowly(*arguments, **options):
+        time.sleep(0.3)
+        return run_in_round(*arguments, **options)
+
+    run_in_round = Passes.run_in_round
+    monkeypatch.setattr(Passes, "run_in_round", run_slowly)
+    monkeypatch.setattr(rounds, "LONGEST_PASS", 0.05)
+    triggers = shop.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = 'lines'")
+    drops = [f'DROP TRIGGER "{name}"' for (name,) in triggers]
+    shop.source.execute("BEGIN IMMEDIATE", *drops, "INSERT INTO lines VALUES (2)", "COMMIT")
+
+    eventually(lambda: _assert_rows(shop, "lines", 2))
+    assert "gapless install" not in caplog.text
 
 
 def test_a_poll_that_another_worker_made_does_not_count_against_the_next_requests_patience(sqlite_api):

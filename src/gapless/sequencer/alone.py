@@ -11,6 +11,7 @@ from gapless.sequencer.passes import Passed
 from gapless.sequencer.pools import ThreadPool
 from gapless.sequencer.schedule import Due, Lane
 from gapless.sequencer.tables import Attempt, Moment, Table, Tables
+from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError
 
 # Threads in each pool. They bound a process's memory, and each may hold a connection to the source and to the store.
 THREADS = {Lane.ROUND: 4, Lane.QUICK: 2, Lane.RESCANS: 2, Lane.POLLS: 4}
@@ -79,7 +80,11 @@ class PassesAlone:
             try:
                 passed = attempt.outcome.result()
             except Exception as error:
-                self._tables.did_not_pass(table, error, attempt.began)
+                if attempt.due.lane is Lane.ROUND and isinstance(error, CaptureBrokenError | SnapshotOutdatedError):
+                    # It began in a round, so it could neither repair capture nor take another snapshot.
+                    self._tables.hand_over(table, Due(Lane.QUICK))
+                else:
+                    self._tables.did_not_pass(table, error, attempt.began)
                 continue
             self._tables.succeeded(table, passed, attempt.began)
             self._tables.changed.add(table.name)
