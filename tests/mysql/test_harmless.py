@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -151,6 +151,17 @@ def test_no_migration_makes_a_trigger_fail_a_write(source, rig, app, migration):
     for write in writes:
         cursor = app.execute(write)
         assert (cursor.rowcount, cursor.warning_count) == (1, 0), write
+
+
+def test_a_table_that_is_slow_to_open_fails_no_write(source, birds, app):
+    """MariaDB parses a table's triggers as it opens it. If a time limit ends that, it keeps them as broken."""
+    source.execute(f"CREATE TRIGGER slow BEFORE DELETE ON birds FOR EACH ROW DO 0 IN ({'1,' * 700_000}1)")
+    birds.sync()
+    source.server.admin("FLUSH TABLES")
+    with suppress(TryAgainError):
+        birds.sync()
+
+    assert app.execute("UPDATE birds SET name = 'jay' WHERE id = 1").rowcount == 1
 
 
 def test_a_key_that_is_no_longer_a_number_fails_no_write(source, rig, app):

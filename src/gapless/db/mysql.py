@@ -34,9 +34,6 @@ _SETTINGS = f"""
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED
 """
 
-# Begins a query that gives up after 100 ms. MySQL's `lock_wait_timeout` cannot be less than a second.
-BRIEF_SELECT = "/*M! SET STATEMENT max_statement_time = 0.1 FOR */ SELECT /*+ MAX_EXECUTION_TIME(100) */"
-
 # A server, and the second in which it started.
 STARTED = "CONCAT(@@server_id, ' ', UUID_SHORT() >> 24, ' ')"
 # Names one unbroken run of one server, in which no commit is lost. A server can start twice in one second, so this adds
@@ -44,8 +41,8 @@ STARTED = "CONCAT(@@server_id, ' ', UUID_SHORT() >> 24, ' ')"
 SERVER = f"CONCAT({STARTED}, SUBSTRING(UUID(), 20, 4))"
 
 TABLE_CHANGED = 1412  # since the transaction's snapshot
-TIMED_OUT = {1969, 3024}  # how each server ends a BRIEF_SELECT
-LOCKED = {ER.LOCK_WAIT_TIMEOUT, ER.LOCK_DEADLOCK, *TIMED_OUT}
+TIMED_OUT = {ER.LOCK_WAIT_TIMEOUT, 3024}  # how each server ends a `select_briefly`
+LOCKED = {ER.LOCK_DEADLOCK, *TIMED_OUT}
 DENIED = {
     ER.DBACCESS_DENIED_ERROR,
     ER.TABLEACCESS_DENIED_ERROR,
@@ -110,6 +107,16 @@ class Connection:
                 found.append(list(cursor.fetchall()))
             if not cursor.nextset():
                 return found
+
+    def select_briefly(self, selected: str) -> list[Row]:
+        """Gives up on a locked table: at once on MariaDB, and after 100 ms on MySQL, which has no shorter lock wait.
+
+        MariaDB must get no time limit. One that ends the opening of a table leaves its triggers half parsed in the
+        server's cache, and the application's writes then fail.
+        """
+        if self.is_mariadb:
+            return self.query(f"SET STATEMENT lock_wait_timeout = 0 FOR SELECT {selected}")
+        return self.query(f"SELECT /*+ MAX_EXECUTION_TIME(100) */ {selected}")
 
     def query(self, sql: str) -> list[Row]:
         return self.execute(sql)[-1]

@@ -8,11 +8,11 @@ import pymysql
 from pymysql.constants import ER
 
 from gapless.db import quote
-from gapless.db.mysql import BRIEF_SELECT, LOCKED, STARTED, TIMED_OUT, Connection, code
+from gapless.db.mysql import LOCKED, STARTED, TIMED_OUT, Connection, code
 from gapless.db.pool import Pool
 from gapless.source.watchdog import Watchdog
 
-_TRIES_TO_LOCK = 2  # one can run out of time on a busy machine, or in loading the tables' definitions
+_TRIES_TO_LOCK = 2  # on MySQL. One can run out of time on a busy machine, or in loading the tables' definitions
 _TRIES_WITHOUT_WAITING = 20
 
 
@@ -23,14 +23,15 @@ def opening(tables: Iterable[str]) -> str:
 
 def lock(db: Connection, tables: Iterable[str]) -> None:
     """Keep DDL off these tables until the transaction ends. It fails if anyone has, or waits for, a stronger lock."""
-    statement = f"{BRIEF_SELECT} {opening(tables)}"
-    for tries_left in reversed(range(_TRIES_TO_LOCK)):
+    condition = opening(tables)
+    for tries_left in reversed(range(_TRIES_WITHOUT_WAITING if db.is_mariadb else _TRIES_TO_LOCK)):
         try:
-            db.execute(statement)
+            db.select_briefly(condition)
             return
         except pymysql.Error as error:
             if code(error) not in TIMED_OUT or not tries_left:
                 raise
+        time.sleep(0.01)
 
 
 def are_wanted(db: Connection, tables: Iterable[str]) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pymysql
 
 from gapless.config.spec import Spec
-from gapless.db.mysql import BRIEF_SELECT, Connection
+from gapless.db.mysql import Connection
 from gapless.source.mysql import catalog, locks, queue
 from gapless.source.mysql.capture import Capture
 from gapless.source.mysql.memory import Memory
@@ -56,7 +56,7 @@ def _ask(db: Connection, conditions: Mapping[str, str]) -> _Answers:
     for group in groups:  # it grows as we go
         selected = ", ".join(f"({conditions[name]}) AS t{n}" for n, name in enumerate(group))
         try:
-            [found] = db.query(f"{BRIEF_SELECT} {selected}")
+            [found] = db.select_briefly(selected)
         except pymysql.Error:
             if db.closed:
                 raise
