@@ -6,6 +6,7 @@ import pytest
 
 from gapless.db import quote
 from gapless.store.facets import wanted_facet
+from support.keys import walkable
 from support.rig import ids, only
 
 TYPES = """
@@ -171,3 +172,18 @@ def test_tables_of_one_name_in_different_schemas_stay_apart(source, birds):
 
     assert ids(birds.sync("Zoo.birds").put) == [7]
     assert not birds.sync()
+
+
+@only("postgres")
+def test_postgres_rows_are_found_again_by_their_published_keys(source, rig):
+    types = {f"c{n}": type_ for n, (type_, _, _) in enumerate(POSTGRES)}
+    values = ", ".join(f"$${value}$$" for _, value, _ in POSTGRES)
+    source.execute(
+        TYPES,
+        f"CREATE TABLE birds (id int, {', '.join(map(' '.join, types.items()))})",
+        f"INSERT INTO birds VALUES (2, {values}), (1, {values})",
+        *(f"CREATE INDEX ON birds ({column}, id)" for column in types),
+    )
+
+    others = {types[column] for column in types.keys() - walkable(rig.start("[tables.birds]"), types)}
+    assert {type_ for type_ in others if not type_.endswith("[]")} == {"timetz", "jsonb", "moments"}

@@ -10,6 +10,7 @@ import gapless
 from gapless.errors import GaplessError
 from gapless.source.interface import RejectedChangeError
 from support.hosted import Api
+from support.keys import walkable
 from support.rig import ids
 
 KEYABLE = [  # a type, a value as SQL, and its JSON
@@ -220,3 +221,13 @@ def test_a_key_that_the_server_stores_but_cannot_look_up_keeps_its_row(source, r
     rig.sync()
 
     assert rig.rows() == [(published, 2)]
+
+
+def test_rows_are_found_again_by_their_published_keys(source, rig):
+    columns, insert, _ = create(source, KEYABLE)
+    types = {column: type_ for column, (type_, _, _) in zip(columns, KEYABLE, strict=True)}
+    indexes = (f"ADD INDEX ({column}{'(9)' if type_ == 'blob' else ''}, id)" for column, type_ in types.items())
+    source.execute(insert.replace("(1,", "(2,", 1), insert, f"ALTER TABLE birds {', '.join(indexes)}")
+
+    others = types.keys() - walkable(rig.start("[tables.birds]"), columns)
+    assert {types[column].partition("(")[0] for column in others} == {"enum", "set", "blob"}

@@ -14,7 +14,7 @@ from gapless.sequencer.reshaping import Reshaping
 from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
 from gapless.store.facets import ANY_VALUE, date_facet, facet
 from gapless.store.ranks import rank
-from gapless.store.row_keys import encode_parts, key_json
+from gapless.store.row_keys import encode_parts, key_json, key_parts
 
 
 class Bodies:
@@ -63,6 +63,10 @@ class Bodies:
         matches_all = (ANY_VALUE, *[None] * (self.facet_count - 1))
         key = set(self._key)
         return [matches_all if split_fields(b).keys() <= key else f for b, f in zip(bodies, facets, strict=True)]
+
+    def of_key(self, key: bytes) -> bytes:
+        """A body that holds only this key."""
+        return msgspec.json.encode(dict(zip(self._key, map(Raw, key_parts(key)), strict=True)))
 
     def key_only(self, body: bytes) -> bytes:
         return msgspec.json.encode({name: value for name, value in split_fields(body).items() if name in self._key})

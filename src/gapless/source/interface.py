@@ -49,6 +49,13 @@ class SnapshotOutdatedError(TryAgainError):
         super().__init__(f"Table {table!r} keeps changing its shape; a migration may be under way.")
 
 
+class OddKeyError(GaplessError):
+    """A row cannot be found again from its published key, as when that is text with bytes that are no characters."""
+
+    def __init__(self, table: str) -> None:
+        super().__init__(f"Table {table!r} has a key by which its row cannot be looked up.")
+
+
 class Watched(NamedTuple):
     """A table with triggers, and how far the store has read its queue."""
 
@@ -91,6 +98,21 @@ class TableSnapshot(Protocol):
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
         """Every key, if rows can go without a trigger firing and there are fewer than expected."""
+
+    def can_walk(self) -> bool:
+        """Whether an index makes the three methods below cost no more than the keys that they are about."""
+
+    def keys_after(self, position: str, count: int) -> tuple[list[bytes], str]:
+        """The next keys in the source's own order, with those of rows that count as deleted; and the position after.
+
+        The first position is empty. There are fewer keys than `count` only at the end of the table.
+        """
+
+    def rows_with(self, keys: list[bytes]) -> Iterator[Batch]:
+        """The live rows whose keys the source takes for equal to these: 'A' may find 'a'. Raises OddKeyError."""
+
+    def live_keys(self, keys: list[bytes]) -> list[bytes]:
+        """The keys of those same rows."""
 
     def close(self) -> None:
         """Let go of the table, and of any lock on it. The two methods below are for afterwards."""

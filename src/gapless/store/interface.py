@@ -66,6 +66,9 @@ class Writer(Protocol):
     def current(self, keys: Sequence[bytes]) -> list[Version]:
         """The versions of these keys that are not replaced, for every owner."""
 
+    def keys_after(self, after: bytes, limit: int) -> list[tuple[bytes, bool]]:
+        """The first versions that are not replaced, by key. Each is given as its key, and whether it is a tombstone."""
+
     def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
         """The stamps, up to one, of those that `current` would give and that are not tombstones."""
 

@@ -64,12 +64,12 @@ def entry(tap: Tap, row: str) -> str:
 def is_usable(tap: Tap, entry: bytes | None) -> bool:
     """Whether rows can be looked up by it. One from an outdated trigger may have any shape."""
     try:
-        return entry is not None and None not in _decode(entry) and bool(_constants(tap, entry))
+        return entry is not None and None not in _decode(entry) and bool(constants(tap, entry))
     except ValueError:
         return False
 
 
-def _constants(tap: Tap, entry: bytes) -> list[str]:
+def constants(tap: Tap, entry: bytes) -> list[str]:
     types, values = native(tap.relation).native, []
     for column, value in zip(tap.columns, _decode_exactly(entry), strict=True):
         type_ = types[column]
@@ -83,7 +83,7 @@ def _constants(tap: Tap, entry: bytes) -> list[str]:
 
 def as_list(tap: Tap, entries: Iterable[bytes]) -> str:
     """For IN, where the tap has one column."""
-    return f"({', '.join(_constants(tap, entry)[0] for entry in entries)})"
+    return f"({', '.join(constants(tap, entry)[0] for entry in entries)})"
 
 
 def matching(tap: Tap, entries: Iterable[bytes]) -> str:
@@ -92,7 +92,7 @@ def matching(tap: Tap, entries: Iterable[bytes]) -> str:
     if len(names) == 1:
         return f"{names[0]} IN {as_list(tap, entries)}"
     # Not (a, b) IN (…), in which both servers compare some types wrongly, and miss rows.
-    rows = (" AND ".join(map("{} = {}".format, names, _constants(tap, entry))) for entry in entries)
+    rows = (" AND ".join(map("{} = {}".format, names, constants(tap, entry))) for entry in entries)
     return f"({' OR '.join(rows)})"
 
 

@@ -15,6 +15,7 @@ from gapless.errors import GaplessError, TryAgainError
 from gapless.source.interface import SEVERAL_PARENTS_HINT, Batch, SnapshotOutdatedError
 from gapless.source.mysql import progress, queue, rendering
 from gapless.source.mysql.changes import Changes
+from gapless.source.mysql.keys import as_entry, following, index_order
 from gapless.source.plan import Plan
 from gapless.source.watchdog import GaveWayError, Watchdog
 
@@ -78,6 +79,30 @@ class MySqlTableSnapshot:
 
     def surviving_keys(self, expected: int) -> None:
         """No row goes without a trigger, a change of fingerprint, or the loss of the witnesses."""
+
+    def can_walk(self) -> bool:
+        return bool(index_order(self._plan))
+
+    def keys_after(self, position: str, count: int) -> tuple[list[bytes], str]:
+        plan = self._plan
+        keys = self._keys(f"{plan.table.sql} AS t0 {following(plan, index_order(plan), position, count)}")
+        return keys, keys[-1].decode() if keys else position
+
+    def rows_with(self, keys: list[bytes]) -> Iterator[Batch]:
+        for condition in self._matching(keys):
+            yield from self._read(f"{self._all} WHERE {condition}")
+
+    def live_keys(self, keys: list[bytes]) -> list[bytes]:
+        return [key for where in self._matching(keys) for key in self._keys(f"{self._plan.live} WHERE {where}")]
+
+    def _matching(self, keys: list[bytes]) -> Iterator[str]:
+        entries = [as_entry(self._plan, key) for key in keys]
+        for start in range(0, len(entries), ENTRIES_AT_ONCE):
+            yield queue.matching(self._plan.taps[0], entries[start : start + ENTRIES_AT_ONCE])
+
+    def _keys(self, rows: str) -> list[bytes]:
+        query = rendering.select(self._plan, self.layout.key, rows, with_owner=False)
+        return [key for batch in self._read(query) for key in batch.bodies]
 
     def close(self) -> None:
         self._release.close()

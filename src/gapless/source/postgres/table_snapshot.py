@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, SEVERAL_PARENTS_HI
 from gapless.source.plan import Plan
 from gapless.source.postgres import queue, rendering
 from gapless.source.postgres.changes import Changes
+from gapless.source.postgres.keys import following, index_order, matching
 from gapless.source.watchdog import GaveWayError, Watchdog
 
 # Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
@@ -115,6 +117,28 @@ class PostgresTableSnapshot:
 
     def surviving_keys(self, expected: int) -> None:
         """No row goes without either a trigger or a change of fingerprint."""
+
+    @cached_property
+    def _key_order(self) -> list[str]:
+        with self._giving_way():
+            return index_order(self._session.db, self._plan)
+
+    def can_walk(self) -> bool:
+        return bool(self._key_order)
+
+    def keys_after(self, position: str, count: int) -> tuple[list[bytes], str]:
+        keys = self._keys(f"{self._plan.table.sql} AS t0", following(self._plan, self._key_order, position, count))
+        return keys, keys[-1].decode() if keys else position
+
+    def rows_with(self, keys: list[bytes]) -> Iterator[Batch]:
+        return self._read(f"{self._rows()} WHERE {matching(self._plan, keys)}")
+
+    def live_keys(self, keys: list[bytes]) -> list[bytes]:
+        return self._keys(self._plan.live, f"WHERE {matching(self._plan, keys)}")
+
+    def _keys(self, rows: str, rest: str = "") -> list[bytes]:
+        query = f"{rendering.select(self._plan, self.layout.key, 'NULL', rows)} {rest}"
+        return [key for batch in self._read(query) for key in batch.bodies]
 
     def close(self) -> None:
         self._release.close()

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
 
 import apsw
 import msgspec
@@ -12,6 +14,7 @@ from gapless.db.sqlite import File, transaction, translating
 from gapless.source.interface import Batch, CaptureBrokenError, Watched
 from gapless.source.plan import Plan, Scalar, Value
 from gapless.source.sqlite import capture, evictions, planning, rendering
+from gapless.source.sqlite.keys import following, index_order, matching, position_at
 
 
 class Bookmark(msgspec.Struct):
@@ -129,21 +132,27 @@ class SqliteTableSnapshot:
         return f"({' UNION ALL '.join(sides)})"
 
     def _read(
-        self, columns: Sequence[Column], values: Mapping[str, Value], owner: str, rest: str, skip: int = 0
+        self,
+        columns: Sequence[Column],
+        values: Mapping[str, Value],
+        owner: str,
+        rest: str,
+        parameters: Sequence[Any] = (),
+        skip: int = 0,
     ) -> Iterator[Batch]:
         with translating("the source"):
-            batches = rendering.read(self._db, columns, values, owner, rest, skip=skip)
+            batches = rendering.read(self._db, columns, values, owner, rest, parameters, skip)
             yield from self._release.enter_context(closing(batches))
 
-    def _rows(self, where: str, skip: int = 0) -> Iterator[Batch]:
+    def _rows(self, where: str, parameters: Sequence[Any] = (), skip: int = 0) -> Iterator[Batch]:
         plan = self._plan
-        return self._read(self.layout.columns, plan.values, plan.owner, f"FROM {plan.joined} {where}", skip)
+        return self._read(self.layout.columns, plan.values, plan.owner, f"FROM {plan.joined} {where}", parameters, skip)
 
-    def _keys(self, values: Mapping[str, Value], rest: str) -> Iterator[list[bytes]]:
-        return (batch.bodies for batch in self._read(self.layout.key, values, "NULL", rest))
+    def _keys(self, values: Mapping[str, Value], rest: str, parameters: Sequence[Any] = ()) -> Iterator[list[bytes]]:
+        return (batch.bodies for batch in self._read(self.layout.key, values, "NULL", rest, parameters))
 
     def all_rows(self, skip: int = 0) -> Iterator[Batch]:
-        return self._rows("", skip)
+        return self._rows("", skip=skip)
 
     def queued_rows(self) -> Iterator[Batch]:
         for tap in self._taps:
@@ -166,6 +175,31 @@ class SqliteTableSnapshot:
             if self._db.execute(f"SELECT count(*) FROM {self._plan.live}").get >= expected:
                 return None
         return self._keys(self._plan.values, f"FROM {self._plan.live}")
+
+    def _key_order(self) -> list[str]:
+        with translating("the source"):
+            return index_order(self._db, self._plan)
+
+    def can_walk(self) -> bool:
+        return bool(self._key_order())
+
+    def keys_after(self, position: str, count: int) -> tuple[list[bytes], str]:
+        plan, order = self._plan, self._key_order()
+        rest, parameters = following(order, position)
+        first = f"FROM (SELECT {', '.join(plan.key)} FROM {plan.table.sql} AS t0 {rest} LIMIT {count:d}) AS t0"
+        keys = [*chain(*self._keys(plan.values, first, parameters))]
+        with translating("the source"):
+            return keys, position_at(self._db, plan, order, position, len(keys)) if keys else position
+
+    def rows_with(self, keys: list[bytes]) -> Iterator[Batch]:
+        for condition, parameters in matching(self._plan, keys):
+            yield from self._rows(f"WHERE {condition}", parameters)
+
+    def live_keys(self, keys: list[bytes]) -> list[bytes]:
+        plan, found = self._plan, list[bytes]()
+        for condition, parameters in matching(plan, keys):
+            found += chain(*self._keys(plan.values, f"FROM {plan.live} WHERE {condition}", parameters))
+        return found
 
     def close(self) -> None:
         self._release.close()

@@ -71,6 +71,10 @@ class PostgresWriter:
         query = f"SELECT key, sum({SIZE}) FROM {self._versions} WHERE {_CURRENT} GROUP BY key"
         return dict(self._query(query, [*keys])) if keys else {}
 
+    def keys_after(self, after: bytes, limit: int) -> list[tuple[bytes, bool]]:
+        query = f"SELECT key, deleted FROM {self._versions} WHERE replaced IS NULL AND key > $1 ORDER BY key LIMIT $2"
+        return self._query(query, after, limit)
+
     def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
         # With OFFSET 0, only the keys can choose the index.
         current = f"(SELECT stamp, deleted FROM {self._versions} WHERE {_CURRENT} OFFSET 0) AS current"

@@ -38,6 +38,10 @@ class SqliteWriter:
         query = f"SELECT key, sum({SIZE}) FROM carray(?) CROSS JOIN {_CURRENT} AND key = value GROUP BY key"
         return dict(self._db.execute(query, (apsw.carray(tuple(keys)),))) if keys else {}
 
+    def keys_after(self, after: bytes, limit: int) -> list[tuple[bytes, bool]]:
+        query = f"SELECT key, deleted FROM {_CURRENT} AND key > ? ORDER BY key LIMIT ?"
+        return list(self._db.execute(query, (after, limit)))
+
     def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
         query = f"SELECT stamp FROM carray(?) CROSS JOIN {_CURRENT} AND key = value AND +stamp <= ? AND NOT deleted"
         return [stamp for (stamp,) in self._db.execute(query, (apsw.carray(tuple(keys)), upto))] if keys else []
