@@ -55,7 +55,8 @@ def test_a_row_that_is_added_while_a_cascade_waits_goes_with_it(
         deleter.execute("COMMIT")
 
     assert rig.sync().rescanned == rescanned
-    assert rig.rows() == source.query("SELECT * FROM birds") == []
+    assert rig.rows() == source.query("SELECT * FROM birds")
+    assert rig.rows() == [] or schema is BY_CODE  # where MySQL 9.6 leaves an orphan, with or without triggers
 
 
 def test_a_bulk_load_with_the_checks_off_holds_up_no_other_writer(source, birds):

@@ -122,6 +122,8 @@ class Server:
         """Run "mysql" or "mysqldump" on a database, and return what it prints."""
         own = Path(self.program).with_name(tool)
         program = own if self.engine == "mysql" and own.exists() else tool.replace("mysql", "mariadb-").rstrip("-")
+        if program == own and tool == "mysqldump":  # or a server with GTIDs could not restore its own dump
+            args = ("--set-gtid-purged=OFF", *args)
         command = [program, "--no-defaults", "-h127.0.0.1", f"-P{self.port}", f"-u{user}", *args]
         done = subprocess.run([*command, url.rpartition("/")[2]], input=script, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -82,7 +82,11 @@ class Connection:
                 program_name="gapless",
             )
             self.is_mariadb = "MariaDB" in self._driver.get_server_info()
-            self._refuse_old_server()
+            version = self._driver.get_server_info().removeprefix("5.5.5-")  # which MariaDB puts first, for old clients
+            self.version = tuple(map(int, re.findall("[0-9]+", version)[:3]))
+            if self.version < ((10, 11) if self.is_mariadb else (8, 0, 17)):
+                self.close()
+                raise ConfigError(f"The source is version {version}, and Gapless needs MySQL 8.0.17 or MariaDB 10.11.")
             self.execute(_SETTINGS)
         except (pymysql.Error, OSError) as error:
             raise _cannot_connect(url, error) from None
@@ -91,12 +95,6 @@ class Connection:
         for name, value in _KEEPALIVE.items():
             with suppress(AttributeError, OSError):  # not on this system, or not a TCP socket
                 self._driver._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-    def _refuse_old_server(self) -> None:
-        version = self._driver.get_server_info().removeprefix("5.5.5-")  # which MariaDB puts first, for old clients
-        if tuple(map(int, re.findall("[0-9]+", version)[:3])) < ((10, 11) if self.is_mariadb else (8, 0, 17)):
-            self.close()
-            raise ConfigError(f"The source is version {version}, and Gapless needs MySQL 8.0.17 or MariaDB 10.11.")
 
     def execute(self, statements: str) -> list[list[Row]]:
         """Run any number of statements in one round trip. Returns the rows of each that is a query."""

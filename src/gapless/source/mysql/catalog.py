@@ -92,6 +92,7 @@ class MySqlRelation(Relation):
     constraints: list[Constraint]
     partitions: list[str]
     triggers: list[FoundTrigger]  # ours, for whichever served table
+    digest: str  # the SQL that settles the order of children where nothing else does, given a child's JSON
 
     def column_named(self, name: str) -> str:
         """A column as the table spells it, which a foreign key need not."""
@@ -147,6 +148,8 @@ def _relation(db: Connection, name: str, results: list[list[Row]]) -> MySqlRelat
         constraints=constraints,
         partitions=[partition for (partition,) in partitions],
         triggers=[FoundTrigger(*row) for row in triggers if row[0].startswith(OURS)],
+        # MySQL 9.6 has no MD5. Elsewhere, another digest would reorder published lists, and so send their rows again.
+        digest="MD5({})" if db.is_mariadb or db.version < (9, 6) else "SHA2({}, 256)",
     )
 
 

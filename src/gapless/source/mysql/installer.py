@@ -16,7 +16,7 @@ from gapless.source.mysql.capture import Capture
 
 _CALM = 0.3  # seconds for which the tables must stand still before we repair their triggers
 _NEEDS_SUPER = 1419
-_OUR_LOCK = "CONCAT('gapless ', MD5(DATABASE()))"  # such names are the whole server's, and must be short
+_OUR_LOCK = "CONCAT('gapless ', SHA2(DATABASE(), 224))"  # such names are the whole server's, and must be short
 
 
 class MayNotInstallError(GaplessError):

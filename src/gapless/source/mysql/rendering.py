@@ -30,8 +30,8 @@ _UNBOUNDED = ("text", "bytes", "geometry", "json", "json text")
 
 def select(plan: Plan, columns: Sequence[Column], rows: str, *, with_owner: bool) -> str:
     """A query for the body of each of these rows, which go by t0, and perhaps its owner."""
-    fallback = _object(plan.layout.key, plan.values, f"'\"\":', {_TOO_LARGE_SQL}")
-    selected = f"CAST(COALESCE({_object(columns, plan.values)}, {fallback}) AS BINARY)"
+    fallback = _object(plan, plan.layout.key, plan.values, f"'\"\":', {_TOO_LARGE_SQL}")
+    selected = f"CAST(COALESCE({_object(plan, columns, plan.values)}, {fallback}) AS BINARY)"
     if with_owner and plan.spec.owner_path:
         selected += f", CAST({_text(plan.owner, plan.owner_type)} AS BINARY)"
     # Other engines lock a table against writes while it is read. A buffer lets go of it before we have all the rows.
@@ -93,18 +93,18 @@ def _trimmed(text: str, type_: NativeType) -> str:
     return f"TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM {text}))" if type_.has_fraction else text
 
 
-def _object(columns: Sequence[Column], values: Mapping[str, Value], *more: str) -> str:
+def _object(plan: Plan, columns: Sequence[Column], values: Mapping[str, Value], *more: str) -> str:
     members = []
     for n, column in enumerate(columns):
         name = f"{',' if n else ''}{msgspec.json.encode(column.field).decode()}:"
-        members += [literal(name), _field(column, values[column.field])]
+        members += [literal(name), _field(plan, column, values[column.field])]
     members += ["','", *more] if members and more else more
     return f"CONCAT('{{', {', '.join(members)}, '}}')"
 
 
-def _field(column: Column, value: Value) -> str:
+def _field(plan: Plan, column: Column, value: Value) -> str:
     if isinstance(value, Nested):
-        return _nested(column, value)
+        return _nested(plan, column, value)
     return _spelled(column.spelling.prefix, value) if column.spelling else json_of(value.sql, value.native)
 
 
@@ -113,18 +113,18 @@ def _spelled(prefix: str, value: Scalar) -> str:
     return f"IF({value.sql} IS NULL, 'null', JSON_QUOTE({text}))"
 
 
-def _nested(column: Column, nested: Nested) -> str:
+def _nested(plan: Plan, column: Column, nested: Nested) -> str:
     """A subquery for the JSON of a parent, or of a list of children."""
     if column.shape == "values":
-        item = _field(column.members[0], nested.members[column.members[0].field])
+        item = _field(plan, column.members[0], nested.members[column.members[0].field])
     else:
-        item = _object(column.members, nested.members)
+        item = _object(plan, column.members, nested.members)
     item, rows = f"COALESCE({item}, {_TOO_LARGE_SQL})", f"FROM {nested.rows} WHERE {nested.condition}"
     if column.shape == "object":
         return f"COALESCE((SELECT {item} {rows}), 'null')"
     order = [f"{by} {direction}" for by, direction in nested.order]
-    if nested.has_ties:
-        order.append(f"MD5({item})")  # not the item itself, of which a sort compares only the start
+    if nested.has_ties:  # not by the item itself, of which a sort compares only the start
+        order.append(native(plan.table).digest.format(item))
     # GROUP_CONCAT cuts a list off no sooner than at max_allowed_packet, so the row around it is then too large.
     return f"CONCAT('[', COALESCE((SELECT GROUP_CONCAT({item} ORDER BY {', '.join(order)}) {rows}), ''), ']')"
 
