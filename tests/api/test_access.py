@@ -10,6 +10,7 @@ SETTINGS = """
 category = "docs"
 owner_column = "folder_id.team"
 hidden = ["checksum"]
+tombstones = "row"
 filters = ["size"]
 [tables.files.watermark]
 [tables.files.position]

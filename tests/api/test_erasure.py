@@ -12,6 +12,8 @@ from support.post_office import EXACT_FEEDS, GRANTS, MAIL, MEMBERS, WatermarkFol
 from support.site import kill
 from support.versions import chunk_texts, chunks
 
+WHOLE = MEMBERS + MAIL.replace("filters", 'tombstones = "row"\nfilters')
+
 
 def erase(api, table=None, ids=None, owner=None):
     """In the process of the server, which has the same SQLite library."""
@@ -31,7 +33,7 @@ def raw_bytes(api):
 
 
 def test_erasing_an_owner_leaves_its_content_nowhere_and_every_client_still_gets_the_deletions(api):
-    post_office(api)
+    post_office(api, WHOLE)
     key, raw = api.key(owners={"user_id": "6"}, **GRANTS), api.key(raw=True)
     api.source.execute(
         "UPDATE mail SET body = 'JANE', folder = 'JANES' WHERE box = 2", "UPDATE mail SET body = 'JOE' WHERE id = 30"
@@ -53,7 +55,7 @@ def test_erasing_an_owner_leaves_its_content_nowhere_and_every_client_still_gets
 
 
 def test_compressed_content_is_erased_and_its_neighbours_stay(api):
-    post_office(api)
+    post_office(api, WHOLE)
     raw = api.key(raw=True)
     rows = ", ".join(f"({n}, {n % 2}, '{'JANE' if n % 2 else 'JOE'}')" for n in range(100, 200))
     for statement in (f"INSERT INTO mail (id, box, body) VALUES {rows}", "DELETE FROM mail WHERE body = 'JANE'"):
@@ -69,7 +71,7 @@ def test_compressed_content_is_erased_and_its_neighbours_stay(api):
 
 
 def test_erasing_keys_takes_their_history_with_every_owner_and_no_other(api):
-    post_office(api)
+    post_office(api, WHOLE)
     raw, first_owner = api.key(raw=True), api.key(owners={"box": "2"}, **GRANTS)
     for statement in (
         "UPDATE mail SET body = 'JANE' || id",
@@ -89,7 +91,7 @@ def test_erasing_keys_takes_their_history_with_every_owner_and_no_other(api):
 
 
 def test_a_run_that_was_under_way_shows_nothing_that_was_erased(api):
-    post_office(api)
+    post_office(api, WHOLE)
     raw = api.key(raw=True)
     api.source.execute("UPDATE mail SET body = 'JANE' WHERE id = 30")
     client, cursor = WatermarkFollower(api, raw), api.read("/v1/post/mail", raw, limit=1)["next_cursor"]
@@ -103,7 +105,7 @@ def test_a_run_that_was_under_way_shows_nothing_that_was_erased(api):
 
 
 def test_key_only_tombstones_match_every_filter_in_their_order(api):
-    post_office(api)
+    post_office(api, WHOLE)
     keys = api.key(raw=True), api.key(owners={"box": "2"}, **GRANTS), api.key(owners={"user_id": "6"}, **GRANTS)
     api.source.execute("DELETE FROM mail WHERE id = 20")
     assert api.read("/mail", keys[0], updated_after=0)["data"][-1]["body"] == "b"
@@ -120,7 +122,7 @@ def test_key_only_tombstones_match_every_filter_in_their_order(api):
 
 
 def test_a_table_that_is_not_configured_any_more_goes_wholly(api):
-    post_office(api)
+    post_office(api, WHOLE)
     api.source.execute("UPDATE mail SET body = 'JANE'")
     client = WatermarkFollower(api, api.key(raw=True))
     client.sync()
@@ -146,7 +148,8 @@ def notes(site, rows):
         " INSERT INTO notes SELECT iif(n % 3, 'red', 'blue'), n,"
         " iif(n % 3, 'JANE', 'JOE') || hex(randomblob(n % 90)) FROM s",
     )
-    site.configure('[tables.notes]\nowner_column = "team"\nfilters = ["body"]\n[tables.notes.watermark]').run("rescan")
+    site.configure('[tables.notes]\nowner_column = "team"\nfilters = ["body"]\ntombstones = "row"\nwatermark = {}')
+    site.run("rescan")
 
 
 def files_hold(site, text):

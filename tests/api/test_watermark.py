@@ -68,11 +68,11 @@ def test_filters_match_values_as_people_write_them(api):
 
 
 def test_a_filter_added_later_covers_old_rows_and_tombstones_and_sends_nothing(api):
-    key = aviary(api, "[tables.birds.watermark]")
+    key = aviary(api, '[tables.birds]\ntombstones = "row"\nwatermark = {}')
     api.source.execute("DELETE FROM birds WHERE id = 9")
     before = api.read("/birds", key, updated_after=0)
 
-    api.serve(SETTINGS.replace('rename = { habitat = "home" }', ""))
+    api.serve(SETTINGS.replace('rename = { habitat = "home" }', 'tombstones = "row"'))
     found = api.read("/birds", key, updated_after=0, habitat="marsh")["data"]
     assert [(row["id"], row["deleted"]) for row in found] == [(10, False), (9, True)]
     assert api.read("/birds", key, **resume(before))["data"] == []

@@ -12,6 +12,7 @@ from support.rig import ids, only
 FIELDS = """
 [tables.birds]
 columns = ["id", "name"]
+tombstones = "row"
 [tables.birds.watermark]
 [tables.birds.fields]
 keeper = "cage.keeper"

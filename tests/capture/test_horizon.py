@@ -63,6 +63,7 @@ def test_pruning_takes_deletions_up_to_the_floor_and_none_from_under_a_reader(so
 
 
 def test_hiding_a_column_takes_it_out_of_tombstones_and_replaced_versions(source, birds):
+    birds.follow('[tables.birds]\ntombstones = "row"\n[tables.birds.watermark]')
     source.execute("DELETE FROM birds WHERE id = 1", "UPDATE birds SET name = 'raven' WHERE id = 2")
     birds.sync()
     changes = birds.start('[tables.birds]\nhidden = ["name"]\n[tables.birds.watermark]').sync()

@@ -5,7 +5,7 @@ import pytest
 from gapless.errors import ConfigError
 from support.rig import ids, only
 
-THROUGH_TWO = '[tables.birds]\nowner_column = "cage.aviary.zoo"\n[tables.birds.watermark]'
+THROUGH_TWO = '[tables.birds]\ntombstones = "row"\nowner_column = "cage.aviary.zoo"\n[tables.birds.watermark]'
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def test_writes_arrive_through_the_queue_which_then_is_empty(source, birds):
     assert backlog() == 3
     changes = birds.sync()
 
-    assert (ids(changes.put), changes.deleted, changes.rescanned) == ([2, 4], [{"id": 3, "name": "kite"}], False)
+    assert (ids(changes.put), changes.deleted, changes.rescanned) == ([2, 4], [{"id": 3}], False)
     assert backlog() == 0
     assert not birds.sync()
 
@@ -104,7 +104,7 @@ def test_a_soft_delete_is_a_deletion_and_can_be_undone(source, birds):
     birds.follow("[tables.birds]\ndeleted_when = \"name LIKE 'late %' -- a comment\"\n[tables.birds.watermark]")
 
     source.execute("UPDATE birds SET name = 'late wren' WHERE id = 1", "UPDATE birds SET name = NULL WHERE id = 2")
-    assert birds.sync().deleted == [{"id": 1, "name": "wren"}]
+    assert birds.sync().deleted == [{"id": 1}]
 
     source.execute("UPDATE birds SET name = 'wren' WHERE id = 1")
     assert ids(birds.sync().put) == [1]
@@ -159,7 +159,7 @@ def test_a_repeated_or_null_key_stops_the_table_until_it_is_mended(source, birds
     assert not birds.fetch()
 
     source.execute("DELETE FROM birds WHERE id = 4")
-    assert ids(birds.sync().deleted) == [2]
+    assert birds.sync().deleted == [{"name": "rook"}]
     assert birds.state().fault is None
 
 

@@ -100,7 +100,7 @@ class World:
             for table in self.tables.values()
             for foreign_key, parent in table.parents.items()
         }
-        tables = {"t0": {**self.root, "watermark": {}}, "t1": {"deleted_when": GONE}}
+        tables = {"t0": {**self.root, "watermark": {}, "tombstones": "row"}, "t1": {"deleted_when": GONE}}
         return f"references = {_toml({} if self.declared else references)}\ntables = {_toml(tables)}"
 
     def schema(self):

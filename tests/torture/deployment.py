@@ -30,6 +30,7 @@ deleted_when = "revoked IS NOT NULL"
 category = "accounting"
 owner_column = "company_id"
 hidden = ["secret"]
+tombstones = "row"
 [tables.accounts.watermark]
 [tables.accounts.position]
 

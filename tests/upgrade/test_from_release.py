@@ -62,11 +62,11 @@ def test_keys_checkpoints_runs_tombstones_and_queued_writes_survive(old_site, so
     remaining = int(site.get("/accounts/4", key).headers["X-RateLimit-Remaining"])
     assert remaining == int(last.headers["X-RateLimit-Remaining"]) - 1
     news = accounts_since(site, key, whole)
-    assert sorted((row["id"], row["label"], row["deleted"]) for row in news["data"]) == [
+    assert sorted((row["id"], row.get("label"), row["deleted"]) for row in news["data"]) == [
         (2, "new", False),
         (30, "new", False),
-        (38, "38% é", True),
-        (40, "40% é", True),
+        (38, None, True),
+        (40, None, True),
     ]
     entries = get(site, "/v1/me/entries/changes", key, since=position)["data"]
     assert (entries["updated"], entries["deleted"]) == ([], [3])

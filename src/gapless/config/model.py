@@ -153,7 +153,7 @@ class Table(Struct, kw_only=True, dict=True):
     deleted_with: _Text | None = None
     poll: Duration | None = None
     retention: Duration | None = None
-    tombstones: Literal["row", "key"] = "row"
+    tombstones: Literal["row", "key"] | None = None
     watermark: WatermarkFeed | None = None
     position: PositionFeed | None = None
     load: Load | None = None

@@ -81,6 +81,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     retention: float | None = None  # seconds; None for ever; 0 if nothing sets it (see State.retention)
     needs_key: bool = False
     whole_tombstones: bool = False
+    withholds: bool = False  # new tombstones have only a key, but earlier ones keep their content, which nobody is sent
     reserved: list[str] = []  # fields that the feeds add to each row
     ledger: str = ""  # if its owners have members, the table of the store that records them
     address: str = ""  # where, and to whom, the tables style serves it
@@ -112,6 +113,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             retention=float(table.retention) if table.retention else default_retention,
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed) and table.tombstones == "row",
+            withholds=bool(feed) and table.tombstones is None,
             ledger=table.members[0].ledger if table.members else "",
             reserved=[*(["deleted", feed.changed_field] if feed else []), *(["object"] if table.position else [])],
             address=config.table_path(name) + (" shared" if table.shared else ""),

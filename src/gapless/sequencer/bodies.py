@@ -1,6 +1,6 @@
 """Reads keys and facets out of rendered rows, and cuts rows down to what may still be published."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -68,12 +68,22 @@ class Bodies:
         """A body that holds only this key."""
         return msgspec.json.encode(dict(zip(self._key, map(Raw, key_parts(key)), strict=True)))
 
+    def stored_facets(self, bodies: list[bytes], deleted: Iterable[bool]) -> list[tuple[bytes | None, ...]]:
+        """For versions of any kind. A filter that could find withheld content would give it away, guess by guess."""
+        if self._spec.withholds and self._facets:
+            bodies = [self.key_only(body) if gone else body for body, gone in zip(bodies, deleted, strict=True)]
+        return self.tombstone_facets(bodies)  # a live row has more than its key, or nothing else to have
+
     def key_only(self, body: bytes) -> bytes:
         return msgspec.json.encode({name: value for name, value in split_fields(body).items() if name in self._key})
 
+    def tombstone(self, body: bytes) -> bytes:
+        """What a client may be sent of a stored body, once its row is deleted."""
+        return self.carry_over(body, deleted=True) if self._spec.whole_tombstones else self.key_only(body)
+
     def carry_over(self, body: bytes, *, deleted: bool) -> bytes:
         """A stored body as it may be kept now. Only a watermark feed has a use for a tombstone's content."""
-        if deleted and not self._spec.whole_tombstones:
+        if deleted and not (self._spec.whole_tombstones or self._spec.withholds):
             return self.key_only(body)
         return self._reshaping.apply(body) if self.narrowed else body
 

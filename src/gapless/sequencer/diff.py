@@ -112,16 +112,16 @@ class Diff:
             self._delete(self._scratch.unseen(stamps))
             yield
 
-    def rewrite_earlier(self) -> Iterator[None]:
+    def rewrite_earlier(self, *, live_too: bool) -> Iterator[None]:
         """Bring the versions from before this pass in line with new columns or filters. Yields after each batch."""
-        for stamps in self._batches(self._writer.stamps, 0, self._first - 1):
+        for stamps in self._batches(self._writer.stamps if live_too else self._writer.past_stamps, 0, self._first - 1):
             versions = self._writer.fetch(stamps)
             bodies = [
                 self._bodies.carry_over(v.body, deleted=v.deleted) if v.deleted or v.outdated else v.body
                 for v in versions
             ]
-            facets_of = self._bodies.tombstone_facets  # a live row has more than its key, or nothing else to have
-            rewritten = zip(versions, bodies, facets_of(bodies), strict=True)
+            new_facets = self._bodies.stored_facets(bodies, (version.deleted for version in versions))
+            rewritten = zip(versions, bodies, new_facets, strict=True)
             self._writer.rewrite([(version.stamp, body, *facets) for version, body, facets in rewritten])
             yield
 
@@ -172,7 +172,7 @@ class Diff:
             self._append(self._tombstones(gone, self.last_stamp + 1, outdated=None), tallies)
 
     def _tombstones(self, gone: list[Version], stamp: int, outdated: int | None) -> list[NewVersion]:
-        bodies = [self._bodies.carry_over(version.body, deleted=True) for version in gone]
+        bodies = [self._bodies.tombstone(version.body) for version in gone]
         rows = zip(gone, bodies, self._bodies.tombstone_facets(bodies), strict=True)
         return [
             (stamp + n, version.key, version.owner, True, outdated, body, *facets)

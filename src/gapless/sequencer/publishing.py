@@ -77,8 +77,9 @@ class Publisher:
                 self._finish(diff.delete_all_unseen())
             if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
                 self._finish(diff.move_rows_past_deletions())
-            if bodies.narrowed or _kept(before) != _kept(spec):
-                self._finish(diff.rewrite_earlier())
+            new_facets = _indexed(before) != _indexed(spec)
+            if new_facets or bodies.narrowed or _tombstones(before) != _tombstones(spec):
+                self._finish(diff.rewrite_earlier(live_too=new_facets))
         if spec.ledger and diff.changes:
             self._writer.stays.note(after=first_stamp - 1)
 
@@ -89,6 +90,7 @@ class Publisher:
             layout=snapshot.layout,
             retired=sorted({*state.retired, before.digest} - {spec.digest}) if before != spec else state.retired,
             packed=state.packed if state.layout else end,
+            bare_after=_bare_after(self._writer.state, spec),
             changed=end if diff.changes else state.changed,
             renewed=end if before.address != spec.address else state.renewed,
             rows=state.rows + diff.rows,
@@ -146,6 +148,15 @@ def key_fields(layout: Layout) -> list[tuple[str, str]]:
     return [(column.field, column.type) for column in layout.key]
 
 
-def _kept(spec: Spec) -> object:
-    """The settings that shape stored versions without changing any live row."""
-    return spec.filters, spec.date_column, spec.list_order, spec.whole_tombstones
+def _bare_after(state: State, spec: Spec) -> int | None:
+    if spec.whole_tombstones:
+        return None
+    return state.changed if state.bare_after is None else state.bare_after
+
+
+def _indexed(spec: Spec) -> object:
+    return spec.filters, spec.date_column, spec.list_order
+
+
+def _tombstones(spec: Spec) -> object:
+    return spec.whole_tombstones, spec.withholds

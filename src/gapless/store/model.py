@@ -50,6 +50,7 @@ class State(Struct, kw_only=True):
     packed: int = 0  # those stamped up to here have been compressed, if they could be; 0 as release 0.1 left it
     churn_packed: int = 0  # `changes` less `rows`, when that last started from the beginning
     upgrade_left: int = 0  # about how many rows of release 0.1 are still to be compressed
+    bare_after: int | None = None  # tombstones stamped later hold only a key; None if any may hold more
     changed: int = 0  # the horizon of the last pass that changed a row
     renewed: int = 0  # the horizon of the last pass that every reader must hear of
     clock: int = 0  # what the clock said when the horizon last moved

@@ -26,7 +26,6 @@ class Served:
             return layout
         safe = (
             spec.owner_path == self.spec.owner_path
-            and (self.table.tombstones == "row" or not spec.whole_tombstones)
             and (layout.key or not self.spec.needs_key)
             and all(allows(self.spec, c) and c.field not in self.spec.reserved for c in layout.columns)
         )

@@ -13,6 +13,7 @@ from gapless.api.request.reading import poll_rows, read_rows
 from gapless.api.styles import by_id
 from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served, as_of
+from gapless.api.styles.tombstones import changes_page
 from gapless.clock import LAST_SECOND, SECOND
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Page, Place
@@ -83,8 +84,7 @@ async def _incremental(served: Served, call: Call, grant: Grant, query: Query, l
             raise _unknown_cursor()
         page = Page()
         if after < state.changed or within:
-            frame, place = by_id.frame(served), Place(after, within)
-            page = rows.by_stamp(selection, frame, after=place, at=at, limit=limit, tombstones=True)
+            page = changes_page(served, rows, selection, Place(after, within), at, limit)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         elif not end:
