@@ -74,7 +74,7 @@ class Application:
     def _release_waiting(self) -> None:
         """Answer every long poll now, since the server is about to stop."""
         if self._pipeline:
-            self._pipeline.long_polls.released = True
+            self._pipeline.long_polls.release()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

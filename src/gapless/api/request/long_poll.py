@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gapless.access.audiences import Audience
+from gapless.api.request import stop_signals
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
 from gapless.errors import GaplessError
@@ -36,12 +37,20 @@ class Listener:
 
 class LongPolls:
     def __init__(self, service: Service) -> None:
-        self.released = False  # set when the server is stopping: every wait then ends at once
+        self._released = False
         self._service = service
         self._events: dict[Audience, set[asyncio.Event]] = {}
         self._per_key: Counter[str] = Counter()
         self._heard = service.store.syncs.latest()
         self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def released(self) -> bool:
+        """Whether the server is stopping. Every wait then ends at once."""
+        return self._released or stop_signals.is_stopping()
+
+    def release(self) -> None:
+        self._released = True
 
     @contextmanager
     def register(self, key_id: str) -> Iterator[Listener]:
@@ -53,6 +62,7 @@ class LongPolls:
         self._per_key[key_id] += 1
         scheduler.listen(+1)
         if not self._watcher or self._watcher.done():
+            stop_signals.overhear()
             self._watcher = asyncio.create_task(self._watch())
         try:
             yield listener
@@ -64,6 +74,9 @@ class LongPolls:
                 del self._per_key[key_id]
 
     def close(self) -> None:
+        self.release()
+        for event in set().union(*self._events.values()):
+            event.set()
         if self._watcher:
             self._watcher.cancel()
 
