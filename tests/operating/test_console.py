@@ -1,6 +1,7 @@
 """The console, in a real Chromium."""
 
 import pytest
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -15,6 +16,11 @@ OVERLAPPING_LABELS = """
     const labels = [...document.querySelectorAll('svg text')], box = (label) => label.getBoundingClientRect();
     const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
     return labels.filter(a => labels.some(b => a !== b && overlap(box(a), box(b)))).map(label => label.textContent);
+"""
+IS_IN_SIGHT = """
+    const thing = arguments[0] ?? document.activeElement, { left, top, bottom } = thing.getBoundingClientRect();
+    const isOnTop = (y) => thing.contains(document.elementFromPoint(left + 8, y));
+    return thing !== document.body && isOnTop(top + 3) && isOnTop(bottom - 3);
 """
 
 
@@ -55,6 +61,10 @@ class Page:
 
     def click(self, section, label):
         self.driver.find_element(By.XPATH, f"//*[@id='{section}']//button[text()='{label}']").click()
+
+    def press(self, key, *, shift=False):
+        actions = ActionChains(self.driver)
+        (actions.key_down(Keys.SHIFT).send_keys(key).key_up(Keys.SHIFT) if shift else actions.send_keys(key)).perform()
 
     def refresh_now(self):
         self.driver.execute_async_script("refresh().then(arguments[0])")
@@ -186,6 +196,63 @@ def test_many_keys_are_searched_sorted_and_paged_and_a_refresh_moves_nothing(pag
     assert page.script("return getSelection().toString()") == "k27"
     page.click("keys", "Sort again")
     page.lists("keys", ["k27", "k07", "k17", "k37", "k47", "k57"])
+
+
+def test_an_exact_owner_comes_before_those_that_only_start_so(page, sqlite_shop):
+    for name, customer in (("a", "142"), ("b", "14"), ("c", "1400")):
+        sqlite_shop.key(name, owners={"customer": customer})
+    page.open(sqlite_shop.url, sqlite_shop.raw)
+    page.shows("Capture is healthy")
+
+    page.driver.find_element(By.CSS_SELECTOR, "#keys input").send_keys("customer=14")
+
+    page.lists("keys", ["b", "a", "c"])
+
+
+def test_one_slow_answer_does_not_put_off_the_next(page, sqlite_shop):
+    page.open(sqlite_shop.url, sqlite_shop.raw)
+    page.shows("Capture is healthy")
+
+    pause = page.driver.execute_async_script("""
+        const [done] = arguments, now = Date.now, answered = refresh();
+        Date.now = () => now() + 13_000;
+        answered.then(() => done(refreshAt - Date.now()));
+    """)
+
+    assert pause < 5000
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_every_notice_an_outage_and_the_focus_stay_in_sight(page, sqlite_shop, width):
+    shop, names = sqlite_shop, [f"k{n:02}" for n in range(55)]
+    for name in names:
+        secret = shop.key(name, owners={"customer": "acme"}, rate_limit=1)
+        for _ in range(2 if name < "k08" else 0):
+            shop.get("/orders", secret)
+    page.emulate(width, "light")
+    page.open(shop.url, shop.raw)
+    page.shows("with 8 warnings")
+    assert page.script("const list = byId('notices'); return list.scrollHeight <= list.clientHeight")
+
+    page.script("document.querySelector('#keys .next').focus()")
+    for shown in ("26\u201350 of", "51\u201357 of"):
+        page.press(Keys.ENTER)
+        page.shows(shown)
+        assert page.script(IS_IN_SIGHT) and page.driver.switch_to.active_element.text == "Next"
+    page.press(Keys.TAB, shift=True)
+    page.press(Keys.ENTER)
+    page.shows("26\u201350 of")
+    assert page.script(IS_IN_SIGHT) and page.driver.switch_to.active_element.text == "Previous"
+
+    for is_down in (False, True):
+        if is_down:
+            page.script("document.querySelector('#keys .previous').focus()")
+            shop.close()
+            page.refresh_now()
+            assert page.script(IS_IN_SIGHT, page.driver.find_element(By.CSS_SELECTOR, "#outage h2"))
+        for _ in range(25):
+            page.press(Keys.TAB, shift=True)
+            assert page.script(IS_IN_SIGHT), page.driver.switch_to.active_element.text
 
 
 def test_names_are_text_and_fit_a_phone_in_light_and_dark(page, sqlite_shop):

@@ -55,6 +55,8 @@ class _List(NamedTuple):
         matching = [row for row in rows if _has_all(self.text(row), words)] if words else [*rows]
         sort = wanted.sort if wanted.sort and wanted.sort in self.orders else next(iter(self.orders))
         matching.sort(key=lambda row: (self.orders[sort](row), self.name(row)), reverse=wanted.reverse)
+        if words:  # company_id=14 before company_id=142
+            matching.sort(key=lambda row: len(set(words).difference(self.text(row).casefold().split())))
         matching.sort(key=lambda row: self.name(row) != wanted.search.strip())  # "acme" before "acme-2"
         offset = min(wanted.offset, max(len(matching) - 1, 0) // PAGE * PAGE)
         in_order = matching[offset : offset + PAGE]

@@ -25,8 +25,8 @@ class List {
       this.part("thead tr").append(element("th", button));
     }
     this.part(".resort").addEventListener("click", () => this.change({}));
-    this.part(".previous").addEventListener("click", () => this.turn(-PAGE));
-    this.part(".next").addEventListener("click", () => this.turn(PAGE));
+    this.part(".previous").addEventListener("click", (click) => this.turn(-PAGE, click));
+    this.part(".next").addEventListener("click", (click) => this.turn(PAGE, click));
   }
 
   part(selector) {
@@ -38,9 +38,12 @@ class List {
     this.onChange();
   }
 
-  turn(rows) {
+  turn(rows, { target, detail: clicks }) {
+    if (target.ariaDisabled === "true") return;
     this.change({ offset: Math.max(0, this.wanted.offset + rows) });
-    if (this.section.getBoundingClientRect().top < 0) this.section.scrollIntoView();
+    // With a mouse, go to the top of the new rows. With a keyboard, stay with the button that has the focus.
+    if (!clicks) this.keptInSight = target;
+    else if (this.section.getBoundingClientRect().top < 0) this.section.scrollIntoView();
   }
 
   // Takes a page from the server. Refreshes will ask for the same rows.
@@ -49,6 +52,7 @@ class List {
   }
 
   show({ rows, sort, offset, matching, in_order }) {
+    const hadFocus = this.section.contains(document.activeElement);
     const cellsOf = (row) => this.columns.map(([, label, content]) => {
       const cell = element("td", content(row));
       cell.dataset.label = label;
@@ -63,8 +67,16 @@ class List {
     const end = offset + rows.length, none = this.wanted.search ? "Nothing matches." : "There are none.";
     update(this.part(".pager p"), matching ? `${number(offset + 1)}–${number(end)} of ${number(matching)}` : none);
     this.part(".pager").hidden = matching > 0 && matching <= PAGE;
-    this.part(".previous").disabled = offset === 0;
-    this.part(".next").disabled = end >= matching;
+    // A button that is really disabled would lose the focus.
+    this.part(".previous").ariaDisabled = offset === 0;
+    this.part(".next").ariaDisabled = end >= matching;
     this.part(".resort").hidden = in_order;
+
+    const focused = document.activeElement;
+    if (hadFocus && (focused === document.body || focused.closest("[hidden]"))) {
+      this.part("th[aria-sort] button").focus({ preventScroll: true });
+    }
+    if (focused === this.keptInSight) focused.scrollIntoView({ block: "nearest" });
+    this.keptInSight = null;
   }
 }

@@ -1,16 +1,14 @@
 
 // Asks for the key, and keeps the report fresh or says that it is not.
 
-const REFRESH = 5000; // milliseconds: 720 requests an hour, well within a key's default limit
-const REST = 4; // times as long as an answer took, at least, so that watching a large site does not slow it
-const LATE = 10_000; // more than the last report took, after which an answer is overdue
+const REFRESH = 4000; // milliseconds from an answer to the next request: 900 an hour, within a key's default limit
+const LATE = 5000; // after which an answer is overdue
 const TIMEOUT = 120_000;
 const STORED = `gapless key ${location.pathname}`;
 
 let secret = sessionStorage.getItem(STORED);
 let report = null;
 let asked = 0; // the number of the last request. An answer to an earlier one is dropped.
-let took = 0; // how long the last fresh report took
 let refreshAt = 0;
 let nextRefresh, overdue;
 
@@ -66,26 +64,21 @@ async function load(question) {
   }
 }
 
-const pause = () => Math.max(REFRESH, Math.min(REST * took, 60_000));
-
 // To search, sort or page, the report that is on the screen may be reused.
 async function refresh({ reuse = false } = {}) {
-  const request = (asked += 1), began = Date.now();
+  const request = (asked += 1);
   clearTimeout(nextRefresh);
   clearTimeout(overdue);
-  overdue = setTimeout(showOutage, LATE + took, "The server is slow to answer.");
+  overdue = setTimeout(showOutage, LATE, "The server is slow to answer.");
   if (!report) byId("updated").textContent = "Loading…";
   const recent = reuse && report?.isCurrent ? report.answer.time : null;
-  if (!recent) refreshAt = began + took + pause(); // in case the reader's next click drops its answer
+  if (!recent) refreshAt = Date.now() + REFRESH; // in case the reader's next click drops its answer
   const { code, body, reason, retryAfter } = await load({ question: report?.question ?? {}, recent });
   if (request !== asked) return;
   clearTimeout(overdue);
   if (!report) byId("updated").textContent = "";
 
-  if (!recent) {
-    took = body.totals ? Date.now() - began : 0;
-    refreshAt = Date.now() + pause();
-  }
+  if (!recent) refreshAt = Date.now() + REFRESH;
   if (code === 401 || code === 403) return askForKey(`${reason} Enter another key.`);
   if (body.totals) showAnswer(body);
   else if (code === 429) {
@@ -112,6 +105,9 @@ document.addEventListener("visibilitychange", () => {
   if (document.hidden) document.title = "Gapless";
   else if (secret) refresh();
 });
+// The notice of an outage stays at the top of the window, and the lists' headers below it.
+new ResizeObserver(() => document.documentElement.style.setProperty("--outage", `${byId("outage").offsetHeight}px`))
+  .observe(byId("outage"));
 addEventListener("resize", () => report?.showPlots());
 
 if (secret) refresh();
