@@ -4,10 +4,12 @@
 //   token    async ({ renew }) => a key or a token. `renew` is true after the last one was refused.
 //   tables   like { orders: { filters: { status: "open" } }, lines: {} }. Each table's key is `id`.
 //   signal   stops it
+//   tabs     in a browser, a name that all tabs share which follow the same tables for the same user (see `amongTabs`)
 //
 // `store.save` gets each finished run: its `reset`, `stale` and `checkpoints`, and as `rows` a Map for each table from
 // an id to its row, or to null if it is deleted. `store.load` gives back the last checkpoints that were saved.
-export async function follow({ url, token, tables, limit = 1000, signal, onError = console.warn }, store) {
+export async function follow({ url, token, tables, limit = 1000, signal, tabs, onError = console.warn }, store) {
+  const turn = tabs && globalThis.navigator?.locks ? amongTabs(tabs, signal) : null;
   let run, renew = false, failures = 0, wait = 0; // the first run does not wait, so the app soon knows it is current
   while (!signal?.aborted) {
     try {
@@ -27,18 +29,44 @@ export async function follow({ url, token, tables, limit = 1000, signal, onError
       if (!page.has_more) {
         const { rows } = run;
         run = undefined;
-        wait = 50;
         await store.save({ rows, reset: page.reset, stale: page.stale, checkpoints: page.checkpoints });
+        wait = !turn || (await turn.mayWait()) ? 50 : 0;
       }
       failures = 0;
     } catch (error) {
       if (signal?.aborted) return;
       onError(error);
+      turn?.announce();
       wait = 0;
       const seconds = error.retryAfter || Math.min(30, 2 ** failures++) * Math.random();
       await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
     }
   }
+}
+
+// Over HTTP/1.1 a browser opens six connections to a server, for all of its tabs. If long polls held them all, every
+// other request would hang. So one tab leads and polls, and the others ask, with no wait, whenever it has had an answer.
+function amongTabs(name, signal) {
+  const channel = new BroadcastChannel(`gapless ${name}`);
+  let leads = false, wake, woken = new Promise((resolve) => (wake = resolve));
+  const stopped = new Promise((resolve) => signal?.addEventListener("abort", resolve));
+  const lead = () => {
+    leads = true;
+    wake();
+    return stopped; // the lock is held until then, or until the tab closes
+  };
+  navigator.locks.request(channel.name, { signal }, lead).catch(() => {}); // it is refused if we stop first
+  channel.onmessage = () => wake();
+  stopped.then(() => channel.close());
+
+  const announce = () => leads && !signal?.aborted && channel.postMessage("");
+  async function mayWait() {
+    if (!leads) await Promise.race([woken, stopped]);
+    woken = new Promise((resolve) => (wake = resolve));
+    announce();
+    return leads;
+  }
+  return { announce, mayWait };
 }
 
 function newRun(tables, checkpoints) {
@@ -72,9 +100,14 @@ async function post(url, token, body, signal) {
   }
 }
 
-// JSON.parse rounds integers past 2^53, which can give two rows one id. So those become strings.
+// JSON.parse rounds long decimals, and integers past 2^53, which can give two rows one id. So those become strings.
 function parse(text) {
   const stringOrNumber = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
-  const unsafe = (value) => /^-?\d+$/.test(value) && !Number.isSafeInteger(Number(value));
-  return JSON.parse(text.replace(stringOrNumber, (value) => (unsafe(value) ? `"${value}"` : value)));
+  return JSON.parse(text.replace(stringOrNumber, (value) => (value[0] === '"' || isExact(value) ? value : `"${value}"`)));
+}
+
+function isExact(numeral) {
+  const digits = (text) => text.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
+  const number = Number(numeral);
+  return /^-?\d+$/.test(numeral) ? Number.isSafeInteger(number) : digits(String(number)) === digits(numeral);
 }

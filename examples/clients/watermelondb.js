@@ -30,9 +30,33 @@ export function syncWatermelonDB(database, options) {
   });
 }
 
-// WatermelonDB empties a string column that is given anything else, such as a numeric foreign key or a nested field.
+// WatermelonDB turns a value that is not of its column's type into 0, "", false or null, and says nothing. So each
+// value is converted here, and one that would not survive stops the run.
 function record(row, table) {
-  const asText = ([name, value]) =>
-    table.columns[name]?.type === "string" && value !== null && typeof value !== "string" ? JSON.stringify(value) : value;
-  return Object.fromEntries(Object.entries(row).map((field) => [field[0], asText(field)]));
+  const converted = { id: row.id };
+  for (const { name, type, isOptional } of table.columnArray.filter((column) => column.name in row)) {
+    const value = row[name] === null ? null : CONVERSIONS[type](row[name]);
+    if (value === undefined || (value === null && !isOptional)) {
+      const remedy = value === null ? "Make it optional" : "Make it a string column";
+      const aside = /^(created|updated)_at$/.test(name) ? ", under another name" : ""; // these must be plain numbers
+      throw new Error(`${table.name}.${name} cannot hold the value of row ${row.id}. ${remedy}${aside}.`);
+    }
+    converted[name] = value;
+  }
+  return converted;
+}
+
+// Each gives undefined for a value that it cannot convert.
+const CONVERSIONS = {
+  string: (value) => (typeof value === "string" ? value : JSON.stringify(value)),
+  boolean: (value) => ([true, false, 1, 0].includes(value) ? Boolean(value) : undefined),
+  number: (value) => (typeof value === "number" || typeof value === "boolean" ? Number(value) : milliseconds(value)),
+};
+
+// WatermelonDB keeps a time as milliseconds since 1970. One with no offset is taken as UTC.
+function milliseconds(value) {
+  const time = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d)?)(?:\.(\d{1,6}))?(Z|[+-]\d\d:\d\d)?)?$/;
+  const [, day, clock = "00:00", fraction = "", offset = "Z"] = (typeof value === "string" && time.exec(value)) || [];
+  const whole = day ? Date.parse(`${day}T${clock}${offset}`) : NaN;
+  return Number.isNaN(whole) ? undefined : whole + Number(fraction.padEnd(6, "0")) / 1000;
 }

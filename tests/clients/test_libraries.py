@@ -40,14 +40,20 @@ FIRST_ID = 2**53 - 10  # from 2^53 on, JavaScript's numbers cannot tell neighbou
 
 
 @pytest.fixture
-def node(require, site, tmp_path):
-    """Sends a command to clients.js, and returns its answer."""
+def folder(require, tmp_path):
+    """An app's, with the recipes copied in."""
     require(shutil.which("node") and (HERE / "node_modules").exists(), "These need Node.js, and `make clients`")
     folder = tmp_path / "app"
     shutil.copytree(HERE.parents[1] / "examples/clients", folder)
-    for name in ("clients.js", "package.json"):
+    for name in ("clients.js", "watermelon_values.js", "package.json"):
         shutil.copy(HERE / name, folder)
     (folder / "node_modules").symlink_to(HERE / "node_modules")
+    return folder
+
+
+@pytest.fixture
+def node(site, folder):
+    """Sends a command to clients.js, and returns its answer."""
     command, pipe = ["node", "clients.js", site.url, SECRET], subprocess.PIPE
     with subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, text=True) as process:
         (watchdog := threading.Timer(400, process.kill)).start()
@@ -125,3 +131,32 @@ def test_every_client_stays_equal_to_the_source(site, node):
     write_at_random(source, chance, 20)
     eventually(all_are_exact)
     assert node("counts")["reset"] >= 4 and node("counts")["refetched"] >= 2
+
+
+@pytest.mark.parametrize("source", ["postgres"], indirect=True)
+def test_a_value_reaches_watermelondb_exactly_or_its_column_is_named(site, folder):
+    long = "1234567890.12345678901"
+    site.source.execute(
+        "CREATE TABLE things (id int PRIMARY KEY, created_at timestamptz, day date, big bigint, long numeric,"
+        " price numeric, state int, note text)",
+        f"INSERT INTO things VALUES (1, '2026-01-02 03:04:05.678901Z', '1970-01-02', {2**53 + 1}, {long}, 1.10, 2)",
+    )
+    key = site.configure("[tables.things.position]").start().key("--type", "raw")
+    refused = "things.{} cannot hold the value of row 1. Make it {}.".format
+    expected = {
+        ("created_at", "number"): 1767323045678.901,
+        ("day", "number"): 86_400_000,
+        ("big", "string"): str(2**53 + 1),
+        ("long", "string"): long,
+        ("price", "number"): 1.1,
+        ("big", "number"): refused("big", "a string column"),
+        ("long", "number"): refused("long", "a string column"),
+        ("state", "boolean"): refused("state", "a string column"),
+        ("note", "string"): refused("note", "optional"),
+    }
+    columns = json.dumps([{"name": name, "type": kind} for name, kind in expected])
+
+    command = ["node", "watermelon_values.js", site.url, key, columns]
+    printed = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True, timeout=120).stdout
+
+    assert dict(zip(expected, json.loads(printed), strict=True)) == expected

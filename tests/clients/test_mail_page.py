@@ -93,6 +93,60 @@ def test_messages_arrive_move_and_vanish_live_for_those_who_share_the_mailbox(ap
     assert app.wait(30) == 0
 
 
+def subjects(chromium):
+    return chromium.execute_script("return [...document.querySelectorAll('#Ada .subject')].map(s => s.textContent)")
+
+
+def shows(chromium, subject, times=1):
+    def check():
+        assert subjects(chromium).count(subject) == times
+
+    eventually(check)
+
+
+def test_a_double_click_acts_once(app, chromium):
+    def click(button, count):
+        x, y = button.rect["x"] + 5, button.rect["y"] + 5
+        for kind in ("mousePressed", "mouseReleased"):
+            event = {"type": kind, "x": x, "y": y, "button": "left", "clickCount": count}
+            chromium.execute_cdp_cmd("Input.dispatchMouseEvent", event)
+
+    def send(subject, times):
+        script = "const form = document.forms[0]; form.id.value = 1; form.subject.value = arguments[0];"
+        chromium.execute_script(script + "form.requestSubmit();" * times, subject)
+        shows(chromium, subject)
+
+    chromium.get(app.url)
+    shows(chromium, "Lunch on Friday?")
+    send("First", times=2)
+    click(chromium.find_element(By.CSS_SELECTOR, "#Ada .delete"), 1)
+    shows(chromium, "First", times=0)
+    click(chromium.find_element(By.CSS_SELECTOR, "#Ada .delete"), 2)
+    send("Last", times=1)
+
+    assert subjects(chromium)[:2] == ["Last", "Lunch on Friday?"]
+
+
+def test_many_tabs_all_act_and_stay_live_also_when_the_first_closes(app, chromium):
+    spare, tabs = chromium.current_window_handle, []
+    for _ in range(4):
+        chromium.switch_to.new_window("window")
+        chromium.get(app.url)
+        shows(chromium, "Lunch on Friday?")
+        tabs.append(chromium.current_window_handle)
+
+    while tabs:
+        subject = f"To {len(tabs)} tabs"
+        chromium.switch_to.window(tabs[-1])
+        chromium.find_element(By.CSS_SELECTOR, "#Ben [name=subject]").send_keys(subject + "\n")
+        for tab in reversed(tabs):
+            chromium.switch_to.window(tab)
+            shows(chromium, subject)
+        chromium.close()
+        tabs.pop(0)
+    chromium.switch_to.window(spare)
+
+
 def test_a_port_that_is_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:  # as Granian listens
         command = [sys.executable, APP, str(other.getsockname()[1])]

@@ -8,7 +8,7 @@ function device(user, colleague) {
   const view = copyOf("device");
   const status = view.querySelector(".status");
   const tables = { mailboxes: new Map(), messages: new Map() };
-  let checkpoints, savedToken, connection;
+  let checkpoints, savedToken, connection, isSending;
 
   async function token({ renew }) {
     if (renew || !savedToken) savedToken = await (await fetch(`/login/${user}`, { method: "POST" })).text();
@@ -35,7 +35,8 @@ function device(user, colleague) {
     if (!online) return;
     connection = new AbortController();
     const onError = () => (status.textContent = "Reconnecting");
-    follow({ url: "/sync", token, tables: { mailboxes: {}, messages: {} }, signal: connection.signal, onError }, store);
+    const { signal } = connection;
+    follow({ url: "/sync", token, tables: { mailboxes: {}, messages: {} }, tabs: user, signal, onError }, store);
   }
 
   async function act(action, body) {
@@ -77,8 +78,17 @@ function device(user, colleague) {
   view.querySelector(".online").onchange = (event) => connect(event.target.checked);
   view.querySelector("form").onsubmit = async (event) => {
     event.preventDefault();
+    if (isSending) return;
+    isSending = true;
     if (await act("send", Object.fromEntries(new FormData(event.target)))) event.target.subject.value = "";
+    isSending = false;
   };
+  // By the second click of a double click, another message's button may be under the pointer.
+  view.addEventListener("click", (event) => {
+    if (event.detail < 2 || !event.target.matches("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }, { capture: true });
   connect(true);
   return view;
 }
