@@ -114,3 +114,19 @@ def test_kill_9_in_the_middle_of_writing_leaves_the_old_rows(site):
 
     assert site.source.query("SELECT * FROM units ORDER BY id") == [(n, 10) for n in range(200)]
     assert "1 added, 199 changed, 1 removed" in site.run("load", "units.csv", "units").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ('pk =\xa0"id"', "U+00A0 (no-break space)"),
+        ('\u200bpk = "id"', "U+200B (zero width space)"),
+        ("pk = \u201cid\u201d", "U+201C (left double quotation mark)"),
+        ('pk = "id\u201d', "U+201D (right double quotation mark)"),
+        ("pk = 'id\u2019", "U+2019 (right single quotation mark)"),
+    ],
+)
+def test_a_character_that_only_looks_like_tomls_is_named(sqlite_load, line, named):
+    sqlite_load.configure(f"[tables.units.load]\n{line}\n")
+
+    assert f"Line 3 has the character {named}" in sqlite_load.refusal("id\n1\n")

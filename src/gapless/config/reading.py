@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,14 +20,17 @@ from gapless.errors import ConfigError, nearest
 def read_config(path: str | os.PathLike[str]) -> Config:
     file = Path(path)
     try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        text = file.read_text(encoding="utf-8-sig")
+        document = tomllib.loads(text)
     except FileNotFoundError:
         raise ConfigError(
             f"There is no configuration at {str(file)!r}.", hint="Write one with `gapless init`, or pass --config."
         ) from None
     except UnicodeDecodeError:
         raise ConfigError(f"{file} is not UTF-8 text.", hint="Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"Cannot read {file}: {error}.", hint=_look_alike(text, error)) from None
+    except (OSError, RecursionError) as error:
         raise ConfigError(f"Cannot read {file}: {error}.") from None
 
     document = _expand(document)
@@ -45,6 +49,19 @@ def read_config(path: str | os.PathLike[str]) -> Config:
     check(config)
     link_members(config)
     return config
+
+
+def _look_alike(text: str, error: tomllib.TOMLDecodeError) -> str | None:
+    """Text that was copied from a page or a word processor has spaces, quotes and dashes that only look like TOML's."""
+    lines = text.rstrip("\n").split("\n")
+    place = re.search(r"at line ([0-9]+), column ([0-9]+)", str(error))
+    number, column = (min(int(place[1]), len(lines)), int(place[2])) if place else (len(lines), 1)
+    line = lines[number - 1]
+    for character in line[column - 1 : column] + line:  # first the one that the parser stopped at
+        if not (" " <= character <= "~" or character == "\t" or character.isalnum()):
+            name = unicodedata.name(character, "control").lower()
+            return f"Line {number} has the character U+{ord(character):04X} ({name}). Remove it, or type a plain one."
+    return None
 
 
 def _expand(value: Any) -> Any:
