@@ -3,8 +3,9 @@
 import re
 import select
 import socket
+import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import pymysql
@@ -12,10 +13,9 @@ from pymysql.constants import CLIENT, CR, ER, SERVER_STATUS
 from pymysql.cursors import SSCursor
 
 from gapless.db import without_secrets
+from gapless.db.mysql_rows import Row, Rows
 from gapless.db.mysql_url import connection_settings
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-
-Row = tuple[Any, ...]
 
 # PyMySQL has no public way to reach its socket, or to abandon a result. Only `Connection` goes behind its types.
 _connect: Any = pymysql.connect
@@ -23,15 +23,21 @@ _connect: Any = pymysql.connect
 # In this mode the server reads `quote` and `literal` as the other engines do.
 SQL_MODE = "ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES,ONLY_FULL_GROUP_BY"
 
+# A process that freezes cannot let go of its locks, so the server must end its session. It does that after this many
+# seconds in which we send nothing inside a transaction, or take nothing of a result.
+LONGEST_SILENCE = 4
+_HEARTBEAT = 0.5  # seconds
+
 # The server's defaults are meant for its application. None may change how a value prints, or cut a result short.
 # Only MariaDB runs what is in /*M! */, and only MySQL what is in /*!80000 */.
 _SETTINGS = f"""
     SET sql_mode = '{SQL_MODE}', time_zone = '+00:00', completion_type = 'NO_CHAIN',
         group_concat_max_len = {2**30}, sql_select_limit = {2**64 - 1},
         sql_big_selects = 1, sql_safe_updates = 0, sql_auto_is_null = 0,
-        lock_wait_timeout = 1, innodb_lock_wait_timeout = 2, net_write_timeout = 60,
+        lock_wait_timeout = 1, innodb_lock_wait_timeout = 2,
+        net_read_timeout = {LONGEST_SILENCE}, net_write_timeout = {LONGEST_SILENCE},
         /*M! max_statement_time = 0 */ /*!80000 max_execution_time = 0 */;
-    SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED
+    SHOW VARIABLES WHERE variable_name IN ('log_bin', 'binlog_format', 'innodb_snapshot_isolation')
 """
 
 # A server, and the second in which it started.
@@ -72,6 +78,8 @@ class Connection:
 
     def __init__(self, url: str) -> None:
         settings = connection_settings(url)
+        self._turn = threading.RLock()  # between the connection's user and its heartbeat
+        self._rows: Rows | None = None  # while a `stream` is open
         try:
             self._driver = _connect(
                 **settings,
@@ -87,7 +95,12 @@ class Connection:
             if self.version < ((10, 11) if self.is_mariadb else (8, 0, 17)):
                 self.close()
                 raise ConfigError(f"The source is version {version}, and Gapless needs MySQL 8.0.17 or MariaDB 10.11.")
-            self.execute(_SETTINGS)
+            found: dict[str, str] = dict(self.query(_SETTINGS))
+            self.has_snapshot_isolation = "innodb_snapshot_isolation" in found  # the setting, whether on or off
+            self.logs_statements = (found["log_bin"], found.get("binlog_format")) == ("ON", "STATEMENT")
+            # READ COMMITTED locks no gaps. But a server that logs statements allows no write at that level.
+            level = "REPEATABLE READ" if self.logs_statements else "READ COMMITTED"
+            self.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
         except (pymysql.Error, OSError) as error:
             raise _cannot_connect(url, error) from None
         self.id: int = self._driver.thread_id()
@@ -98,13 +111,14 @@ class Connection:
 
     def execute(self, statements: str) -> list[list[Row]]:
         """Run any number of statements in one round trip. Returns the rows of each that is a query."""
-        cursor, found = self._driver.cursor(), []
-        cursor.execute(statements)
-        while True:
-            if cursor.description:
-                found.append(list(cursor.fetchall()))
-            if not cursor.nextset():
-                return found
+        with self._turn:
+            cursor, found = self._driver.cursor(), []
+            cursor.execute(statements)
+            while True:
+                if cursor.description:
+                    found.append(list(cursor.fetchall()))
+                if not cursor.nextset():
+                    return found
 
     def select_briefly(self, selected: str) -> list[Row]:
         """Gives up on a locked table: at once on MariaDB, and after 100 ms on MySQL, which has no shorter lock wait.
@@ -121,32 +135,70 @@ class Connection:
 
     def describe(self, query: str) -> Row:
         """The first column of a query, as the DB-API describes it."""
-        cursor = self._driver.cursor()
-        cursor.execute(query)
-        return tuple(cursor.description[0])
+        with self._turn:
+            cursor = self._driver.cursor()
+            cursor.execute(query)
+            return tuple(cursor.description[0])
 
     def stream(self, query: str) -> Generator[Row, None, None]:
         """Rows as they arrive. The protocol cannot stop a result, so leaving before the end closes the connection."""
         cursor = self._driver.cursor(SSCursor)
-        try:
-            cursor.execute(query)
-            yield from iter(cursor.read_next, None)
-        finally:
-            if self._is_streaming():
-                self.close()
+        with closing(Rows(iter(cursor.read_next, None))) as rows:
+            try:
+                with self._turn:
+                    cursor.execute(query)
+                    self._rows = rows
+                while True:
+                    with self._turn:
+                        chunk = rows.take()
+                    if not chunk:
+                        return
+                    yield from chunk
+            finally:
+                with self._turn:
+                    self._rows = None
+                    if self._is_streaming():
+                        self.close()
 
     def _is_streaming(self) -> bool:
         return bool(self._driver._result and self._driver._result.unbuffered_active)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        self.execute("BEGIN")
+        """A short one, which the server ends if we fall silent."""
+        self.execute(f"SET wait_timeout = {LONGEST_SILENCE}; BEGIN")
         try:
             yield
+            self.execute("COMMIT; SET wait_timeout = DEFAULT")
         except BaseException:
-            self.attempt("ROLLBACK")
+            self.attempt("ROLLBACK; SET wait_timeout = DEFAULT")
             raise
-        self.execute("COMMIT")
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """A transaction that reads one instant. It may be long, since a thread shows the server that we are alive."""
+        ended = threading.Event()
+
+        def beat() -> None:
+            while not ended.wait(_HEARTBEAT):
+                with self._turn:
+                    if ended.is_set():
+                        return
+                    if self._rows:
+                        self._rows.read_ahead()
+                    if not self._is_streaming():
+                        self.attempt("DO 0")
+
+        try:
+            self.execute(
+                f"SET wait_timeout = {LONGEST_SILENCE}; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;"
+                " START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
+            )
+            threading.Thread(target=beat, daemon=True).start()
+            yield
+        finally:
+            ended.set()
+            self.attempt("ROLLBACK; SET wait_timeout = DEFAULT")
 
     def attempt(self, statements: str) -> None:
         """For tidying up. If that fails, the session is in an unknown state, and so is closed."""
@@ -168,10 +220,15 @@ class Connection:
         return not poll.poll(0)
 
     def close(self) -> None:
-        if self._is_streaming():
-            self._driver._result.unbuffered_active = False  # or the driver would read the rest
-        with suppress(pymysql.Error):
+        with self._turn, suppress(pymysql.Error):
+            if self._is_streaming():
+                self._driver._result.unbuffered_active = False  # or the driver would read the rest
             self._driver.close()
+
+
+def backticked(name: str) -> str:
+    """An identifier for SQL that others will run, in whatever mode their session has."""
+    return f"`{name.replace('`', '``')}`"
 
 
 def code(error: Exception) -> int:

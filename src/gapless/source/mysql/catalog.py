@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pymysql
 
 from gapless.db import literal, quote
-from gapless.db.mysql import Connection, Row, is_transient
+from gapless.db.mysql import Connection, is_transient
+from gapless.db.mysql_rows import Row
 from gapless.source.mysql.types import NativeType, column_type
 from gapless.source.plan import Relation
 

@@ -11,7 +11,7 @@ from pymysql.constants import FIELD_TYPE
 
 from gapless.config.expressions import functions_in, tokens
 from gapless.config.spec import ColumnType, Spec
-from gapless.db.mysql import DENIED, Connection, code, is_transient, reason
+from gapless.db.mysql import DENIED, Connection, backticked, code, is_transient, reason
 from gapless.source.mysql import catalog
 from gapless.source.mysql.catalog import MySqlRelation, native
 from gapless.source.mysql.types import NativeType
@@ -76,8 +76,7 @@ class MySqlCatalog:
         return found
 
     def index_statement(self, relation: Relation, column: str) -> str:
-        table, column = (f"`{name.replace('`', '``')}`" for name in (native(relation).name, column))
-        return f"ALTER TABLE {table} ADD INDEX ({column})"
+        return f"ALTER TABLE {backticked(native(relation).name)} ADD INDEX ({backticked(column)})"
 
     def native_type(self, relation: Relation, column: str) -> NativeType:
         return native(relation).native[column]

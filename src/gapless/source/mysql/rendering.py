@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from gapless.config.spec import Column
 from gapless.db import literal
-from gapless.db.mysql import Row
+from gapless.db.mysql_rows import Row
 from gapless.errors import GaplessError
 from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch
 from gapless.source.mysql.catalog import native

@@ -21,12 +21,6 @@ from gapless.source.mysql.survey import untouched_by_ddl, with_empty_queues
 from gapless.source.mysql.table_snapshot import MySqlTableSnapshot, Session, reading
 from gapless.source.receipts import another_store
 
-# The timeout is for a process that freezes, whose locks would otherwise stay for hours.
-_BEGIN = f"""
-    SET wait_timeout = 60; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
-    START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY; SAVEPOINT opened; SELECT {SERVER}
-"""
-_END = "ROLLBACK; SET wait_timeout = DEFAULT"
 _RESET = "ROLLBACK TO opened"  # lets go of every lock, but keeps the snapshot. It fails if a deadlock has ended that.
 
 
@@ -35,8 +29,8 @@ class MySqlSnapshot:
         self._began = time.monotonic()
         with translating(), ExitStack() as stack:
             self._db = stack.enter_context(readers.connection())
-            stack.callback(self._db.attempt, _END)
-            [(self._server,)] = self._db.query(_BEGIN)
+            stack.enter_context(self._db.snapshot())
+            [(self._server,)] = self._db.query(f"SAVEPOINT opened; SELECT {SERVER}")
             self._release = stack.pop_all()
         self._others = others
         self._memory = memory
