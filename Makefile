@@ -5,7 +5,7 @@ RELEASE := 86b3a35
 # The tests and the benchmarks start many processes, and with this set, each would compile Gapless anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs install demo mail clients mysql test torture lint constraints bench bench-publish
+.PHONY: docs install demo mail clients mysql test simulate torture lint constraints bench bench-publish
 
 install: .venv/installed
 
@@ -39,6 +39,11 @@ mysql: .venv-mysql/bin/mysqld
 .venv-mysql/bin/mysqld:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-mysql" --override-channels --channel conda-forge \
 		mysql-server=8 mysql-client=8
+
+# New seeds, on two processes: make simulate MINUTES=30. Or some from a given one: make simulate SEED=7 SEEDS=100.
+simulate: install
+	PYTHONPATH=tests $(BIN)/python -m simulator $(if $(SEED),--seed $(SEED)) \
+		$(if $(SEEDS),--seeds $(SEEDS),--minutes $(or $(MINUTES),10)) $(ARGS)
 
 # Four runs side by side: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
 torture: install

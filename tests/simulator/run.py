@@ -1,0 +1,173 @@
+"""One seed's run: the application writes, clients follow and things go wrong. Then all calms down, and must heal."""
+
+import hashlib
+import logging
+import os
+import random
+import sys
+import threading
+import traceback
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+
+from gapless import GaplessError
+from simulator import standins
+from simulator.checkers import RECOVERY, Judge, ViolationError
+from simulator.clients import STYLES
+from simulator.deployment import Deployment
+from simulator.history import History
+from simulator.kernel import kernel
+from simulator.seams import seams
+from simulator.sync_clients import NewSync, Shape, Sync
+from simulator.troubles import Troubles
+from simulator.upsets import UPSETS
+from simulator.workload import Application
+from simulator.world import ANN, BOB, RAW, TEAM, World
+
+COMMITS = 200  # on average
+SECONDS = 20  # over which they are spread
+
+
+class Run:
+    def __init__(self, seed, ignored=()):
+        kernel.reset()
+        standins.seed(seed)
+        self.seed = seed
+        self.journal = []
+        self.tally = Counter()
+        self.world = World(self.rng("world"))
+        self.history = History(self.world)
+        self.troubles = Troubles()
+        self.judge = Judge(self, ignored)
+        self.calm = threading.Event()
+        self.migrating, self.setting_clock = threading.Lock(), threading.Lock()
+        self._jumps = []  # of the wall clock: when, and by how much
+        self._folder = os.getcwd()
+        self._logged = None  # the first error of Gapless's that it did not expect
+
+    def rng(self, name):
+        """Each actor has its own, so that a change to one, or to Gapless, leaves the others' choices alone."""
+        return random.Random(f"{self.seed} {name}")
+
+    def note(self, event):
+        self.journal.append(f"{kernel.now:.3f} {event}".replace(self._folder, "."))
+
+    def set_clock(self, seconds):
+        self.note(f"the clock jumps by {seconds} s")
+        self._jumps.append((kernel.now, seconds))
+        kernel.clock_error += seconds
+
+    @property
+    def clock_has_gone_back(self):
+        return any(seconds < 0 for _, seconds in self._jumps)
+
+    def clock_moved(self, since):
+        """Seconds that have passed since then, with the clock's jumps forward."""
+        return kernel.now - since + sum(max(0, seconds) for time, seconds in self._jumps if time >= since)
+
+    def earliest_wall(self, since):
+        """The wall clock has shown nothing earlier since then."""
+        return kernel.wall - self.clock_moved(since)
+
+    def play(self):
+        """Returns what went wrong, or None."""
+        log = logging.getLogger("gapless")
+        log.handlers, log.propagate = [_Log(self)], False
+        log.setLevel(logging.INFO)
+        try:
+            with redirect_stdout(_Output(self)), redirect_stderr(sys.stdout):
+                kernel.run(self._main)
+        except ViolationError as violation:
+            return self._logged or str(violation)
+        except Exception as error:
+            return self._logged or f"Uncaught {error!r}\n{traceback.format_exc()}"
+        finally:
+            self.tally["commits"] = self.history.latest
+        return self._logged
+
+    def digest(self):
+        return hashlib.sha256("\n".join(self.journal).encode()).hexdigest()[:16]
+
+    def _main(self):
+        rng = self.rng("plan")
+        kernel.shortest_timer = rng.choice([0.01, 0.03, 0.05])
+        seams.reset(self.rng("steps"), hiccups=rng.choice([0, 0.001, 0.005]))
+        self.note(f"seed {self.seed}: {self.world}")
+        self.application = Application(self)
+        self.deployment = Deployment(self)
+        clients = self._pick_clients(rng)
+        for client in clients:
+            self.deployment.create_key(client.reader)
+        self.deployment.start()
+        kernel.pause(rng.choice([0, *[RECOVERY] * 9]))
+
+        followers = _start(partial(client.follow, pause=rng.choice([1, 2, 3])) for client in clients)
+        upsets = rng.choices([*UPSETS], UPSETS.values(), k=rng.randint(1, 5))
+        actors = [partial(self._upset, upset, self.rng(f"upset{n}")) for n, upset in enumerate(upsets)]
+        _join(_start([partial(self.application.work, COMMITS, SECONDS), *actors]))
+        self.judge.stays_small()
+        self.calm.set()
+        _join(followers)
+
+        self.note("all is quiet")
+        kernel.pause(self.judge.time_to_heal())
+        for client in clients:
+            client.catch_up()
+        self.judge.stays_small()
+
+    def _pick_clients(self, rng):
+        tables, readers = [*self.world.tables], [RAW, TEAM, ANN, ANN, BOB]
+        likely = [*tables, "tasks", self.world.plain[0]]
+        kinds = [Sync, rng.choice([Sync, NewSync]), *rng.sample([*STYLES, Shape], 3)]
+        clients = []
+        for n, kind in enumerate(kinds):
+            several = rng.choice([tables, rng.sample(tables, 2)])
+            held = several if issubclass(kind, Sync) else [rng.choice(likely)]
+            clients.append(kind(self, f"client{n}", rng.choice(readers), held))
+        return clients
+
+    def _upset(self, upset, rng):
+        kernel.pause(rng.uniform(0, SECONDS * 0.8))
+        self.tally["upsets"] += 1
+        upset(self, rng)
+
+
+def _start(actors):
+    threads = [threading.Thread(target=actor) for actor in actors]
+    for thread in threads:
+        thread.start()
+    return threads
+
+
+def _join(threads):
+    for thread in threads:
+        thread.join()
+
+
+class _Log(logging.Handler):
+    """Puts Gapless's log into the journal. An exception that is not one of its own errors fails the run."""
+
+    def __init__(self, run):
+        super().__init__()
+        self._run = run
+
+    def emit(self, record):
+        self._run.note(f"{kernel.task.process} logs: {record.getMessage()}")
+        error = record.exc_info and record.exc_info[1]
+        if error and not isinstance(error, GaplessError) and not kernel.task.process.is_dead:
+            self._run._logged = self._run._logged or f"Logged {error!r}\n{''.join(traceback.format_exception(error))}"
+
+
+class _Output:
+    """Puts what commands print into the journal."""
+
+    def __init__(self, run):
+        self._run = run
+
+    def write(self, text):
+        if text.strip():
+            self._run.note(f"{kernel.task.process} prints: {text.strip()}")
+
+    def flush(self):
+        pass
