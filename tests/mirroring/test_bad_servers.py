@@ -115,13 +115,23 @@ def test_a_response_is_limited_after_decompression(vendor, sqlite_copy, sync):
         sync(sqlite_copy)
 
 
-@pytest.mark.parametrize("depth", [201, 100_000])
-def test_nesting_is_limited(vendor, sqlite_copy, sync, depth):
-    vendor.put({"id": 1, "tree": exactly("[" * 200 + '"[[["' + "]" * 200)})
-    assert sync(sqlite_copy) == (1, 0, 0)
-    vendor.put({"id": 2, "tree": exactly("[" * depth + "]" * depth)})
+@pytest.mark.parametrize("depth", [10_001, 100_000])
+def test_deep_values_are_copied_up_to_a_limit_past_which_the_row_is_named(vendor, copy, sync, depth):
+    trees = ["[" * levels + '"[\\"[["' + "]" * levels for levels in (10_000, *range(850, 1000, 50))]
+    for number, tree in enumerate(trees):
+        vendor.put({"id": number, "tree": exactly(tree)})
+        sync(copy)
+    assert copy.query("SELECT CAST(tree AS text) FROM items ORDER BY id") == [(tree,) for tree in trees]
+    vendor.put({"id": 99, "tree": exactly("[" * depth + "]" * depth)})
 
-    with pytest.raises(GaplessError, match="nested more than 200 deep"):
+    with pytest.raises(GaplessError, match=r"'tree' .* nested more than 10,000 deep\. The row is id=99"):
+        sync(copy)
+
+
+def test_empty_pages_without_end_are_an_error(vendor, sqlite_copy, sync):
+    vendor.script += [page(cursor=f"c{n}") for n in range(1010)]
+
+    with pytest.raises(GaplessError, match="more than 1,000 empty pages in a row"):
         sync(sqlite_copy)
 
 

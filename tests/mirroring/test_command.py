@@ -67,6 +67,10 @@ def test_the_exit_code_says_whether_to_try_again(sqlite_site, vendor, command, a
         ({"style": "watermark", "tables": ["a", "b"]}, "copies one table"),
         ({"style": "watermark", "tables": "_gapless_mirror"}, "cannot have that name"),
         ({"dest": "mysql://me:hunter2@127.0.0.1/shop"}, "cannot be a destination"),
+        *(
+            ({"dest": name}, r"cannot be a destination.*\.sqlite3")
+            for name in ("out.parquet", "md:db", "md:a.db", "x.ddb")
+        ),
         ({"dest": "no/such/folder/copy.db"}, "folder .* does not exist"),
         ({"api_key": "hunter2\nagain"}, "characters that HTTP cannot carry"),
         ({}, "404.*name a --style"),
@@ -77,6 +81,13 @@ def test_a_bad_argument_is_explained_without_its_secret(vendor, sqlite_copy, arg
         mirror(**{"url": vendor.url, "dest": sqlite_copy.url, **arguments})
 
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_copy_goes_on_whatever_its_file_is_called(sqlite_site, command):
+    sqlite_site.run(*command)
+    (sqlite_site.folder / "copy.db").rename(sqlite_site.folder / "copy.data")
+
+    assert sqlite_site.run(*command[:2], "copy.data", *command[3:]).stdout == "items: 0 added, 0 changed, 0 removed\n"
 
 
 def test_a_mirror_killed_in_mid_run_leaves_the_last_run_and_no_lock(sqlite_site, vendor, copy, command, sync):

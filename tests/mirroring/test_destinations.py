@@ -303,6 +303,15 @@ def test_a_keyless_table_keeps_each_of_its_equal_rows(vendor, copy, sync, fields
         assert gapless.verify(vendor.url, copy.url, api_key="first-secret").tables["items"].status == "exact"
 
 
+def test_a_new_duckdb_file_has_a_format_that_older_versions_read(vendor, make_database, sync):
+    copy = make_database("duckdb")
+    for name in ("wren", "rook"):
+        vendor.put(*birds(name))
+        sync(copy)
+
+    assert copy.query("SELECT tags['storage_version'] FROM duckdb_databases() WHERE NOT internal") == [("v1.4.0+",)]
+
+
 def test_a_notebooks_own_duckdb_connection_keeps_its_settings(vendor, make_database, sync):
     copy = make_database("duckdb")
     vendor.put(*birds("wren"))

@@ -97,7 +97,7 @@ def test_a_run_that_is_cut_off_changes_no_table(api, mirror, copy, before_sync_r
     before_sync_request += [None] * 4 + [cut_off]
 
     with pytest.raises(TryAgainError):
-        mirror(copy, together=True)
+        mirror(copy)
 
     assert contents(copy) == before
     assert mirror(copy).removed == 22
@@ -106,7 +106,7 @@ def test_a_run_that_is_cut_off_changes_no_table(api, mirror, copy, before_sync_r
 def test_a_first_copy_goes_on_and_catches_up_before_it_appears(api, mirror, copy, before_sync_request):
     before_sync_request += [None] * 8 + [cut_off]
     with pytest.raises(TryAgainError):
-        mirror(copy, together=True)
+        mirror(copy)
     api.source.execute("DELETE FROM lines WHERE id = 1", "DELETE FROM orders WHERE id = 1")
     before_sync_request.sent = 0
 
@@ -147,12 +147,12 @@ def test_a_column_that_must_be_read_again_keeps_the_instant(api, mirror, make_da
     assert copy.query("SELECT order_id FROM lines WHERE id IN (1, 3, 20) ORDER BY id") == [("0.5",), ("6",), ('"x"',)]
 
 
-def test_a_table_that_cannot_be_stored_stops_only_itself_unless_together(api, mirror, make_database):
+def test_a_table_that_cannot_be_stored_stops_all_unless_they_may_go_on_alone(api, mirror, make_database):
     copy = make_database("postgres", "copy")
     mirror(copy)
     api.source.execute("UPDATE orders SET status = 'a' || char(0) WHERE id = 1", "DELETE FROM lines WHERE id = 2")
 
-    for together, lines in ((True, 20), (False, 19)):
+    for together, lines in ((None, 20), (False, 19)):
         with pytest.raises(GaplessError, match=r"'orders': .* U\+0000") as failure:
             mirror(copy, together=together)
 

@@ -67,11 +67,11 @@ def outcome(run):
 
 @only_sqlite
 def test_the_healthy_tables_go_ahead_and_the_others_catch_up_once_mended(api, broken, sqlite_site, sqlite_copy):
-    run = sqlite_site.run("mirror", api.url, "copy.db", "--json", key=broken, code=75)
+    run = sqlite_site.run("mirror", api.url, "copy.db", "--no-together", "--json", key=broken, code=75)
     fresh, stale = ("current", 1), ("stale", 0)
     assert outcome(run) == {"good": fresh, "bad": stale, "good_keyless": fresh, "bad_keyless": stale}
     with pytest.raises(TryAgainError, match=r"^Table 'bad', 'bad_keyless': "):
-        gapless.verify(api.url, sqlite_copy.url, api_key=broken)
+        gapless.verify(api.url, sqlite_copy.url, api_key=broken, together=False)
 
     api.source.execute("ALTER TABLE bad RENAME memo TO note", "ALTER TABLE bad_keyless RENAME memo TO note")
 
@@ -84,16 +84,18 @@ def test_a_table_that_was_added_since_another_broke_is_not_held_back_by_it(api, 
     api.source.execute("CREATE TABLE later (id integer PRIMARY KEY)", "INSERT INTO later VALUES (1)")
     api.serve('[tables.later]\n[tables.bad]\ncolumns = ["id", "note"]')
 
-    run = sqlite_site.run("mirror", api.url, "other.db", "--json", key=broken, code=75)
+    run = sqlite_site.run("mirror", api.url, "other.db", "--no-together", "--json", key=broken, code=75)
 
     assert outcome(run) == {"later": ("created", 1), "bad": ("stale", 0)}
 
 
 @only_sqlite
 @pytest.mark.parametrize("behind", ["bad", "bad_keyless"])
-def test_together_commits_nothing_while_one_table_is_behind(api, broken, sqlite_copy, behind):
+def test_nothing_is_committed_while_one_table_is_behind(api, broken, sqlite_copy, behind):
     with pytest.raises(TryAgainError, match=f"'good', 'good_keyless': .* together with '{behind}'"):
-        gapless.mirror(api.url, sqlite_copy.url, api_key=broken, tables=["good", "good_keyless", behind], together=True)
+        gapless.mirror(api.url, sqlite_copy.url, api_key=broken, tables=["good", "good_keyless", behind])
+    with pytest.raises(TryAgainError, match="--no-together"):
+        gapless.verify(api.url, sqlite_copy.url, api_key=broken)
 
     assert sqlite_copy.query("SELECT * FROM good UNION ALL SELECT * FROM good_keyless") == []
 

@@ -55,18 +55,47 @@ def test_each_style_gives_the_published_columns_through_changes_and_expiry(shop,
     assert {counts[1:] for counts in mirrored()} == {(0, 100, 40)}
 
 
-def test_another_owner_rebuilds_but_another_key_of_the_same_owner_does_not(sqlite_site, sqlite_copy):
-    sqlite_site.source.execute(
-        "CREATE TABLE orders (id integer PRIMARY KEY, shop text)", "INSERT INTO orders VALUES (1, 'a'), (2, 'b')"
-    )
-    sqlite_site.configure('[tables.orders]\nowner_column = "shop"\n[tables.orders.watermark]').start()
+@pytest.mark.parametrize("source", ["postgres"], indirect=True)
+def test_tables_that_differ_only_in_case_keep_the_names_that_they_first_got(api, copy):
+    for number, name in enumerate(["users", "Users", "users_2"]):
+        api.source.execute(
+            f'CREATE TABLE "{name}" AS SELECT {number} AS id', f'ALTER TABLE "{name}" ADD PRIMARY KEY (id)'
+        )
+    key = api.serve("[tables.Users]\n[tables.users]\n[tables.users_2]").key(raw=True)
 
-    def mirrored_for(owner):
-        key = sqlite_site.key("--scope", "orders:read", "--owner", f"shop={owner}")
-        status = gapless.mirror(sqlite_site.url, sqlite_copy.url, api_key=key).tables["orders"].status
-        return status, sqlite_copy.query("SELECT id FROM orders")
+    for tables in (["users"], [], ["Users"], ["users_2"]):
+        gapless.mirror(api.url, copy.url, api_key=key, tables=tables)
 
-    assert [mirrored_for(owner) for owner in "aab"] == [("created", [(1,)]), ("current", [(1,)]), ("rebuilt", [(2,)])]
+    checks = gapless.verify(api.url, copy.url, api_key=key).tables
+    assert {name: copy.query(f'SELECT id FROM "{name}"') for name in checks if checks[name].status == "exact"} == {
+        "users": [(0,)],
+        "Users_3": [(1,)],
+        "users_2": [(2,)],
+    }
+
+
+@pytest.mark.parametrize("source", ["postgres"], indirect=True)
+def test_a_deeply_nested_value_is_copied(api, sqlite_copy):
+    deep = "[" * 1000 + "]" * 1000
+    api.source.execute("CREATE TABLE t (id integer PRIMARY KEY, doc jsonb)", f"INSERT INTO t VALUES (1, '{deep}')")
+    key = api.serve("[tables.t]").key(raw=True)
+
+    gapless.mirror(api.url, sqlite_copy.url, api_key=key)
+
+    assert sqlite_copy.query("SELECT doc FROM t") == [(deep,)]
+
+
+@pytest.mark.parametrize("source", ["sqlite"], indirect=True)
+def test_a_boolean_column_that_holds_a_2_becomes_one_of_numbers(api, copy):
+    api.source.execute("CREATE TABLE t (id integer PRIMARY KEY, status boolean)", "INSERT INTO t VALUES (0, 0), (1, 1)")
+    key = api.serve("[tables.t]").key(raw=True)
+
+    for change in ("SELECT 1", "INSERT INTO t VALUES (2, 2)", "INSERT INTO t VALUES (3, 1)"):
+        api.source.execute(change)
+        gapless.mirror(api.url, copy.url, api_key=key)
+
+    assert copy.query("SELECT id FROM t WHERE status = 1 ORDER BY id") == [(1,), (3,)]
+    assert gapless.verify(api.url, copy.url, api_key=key).ok
 
 
 @pytest.mark.parametrize("source", ["postgres"], indirect=True)

@@ -23,6 +23,7 @@ class Asked:
     path: str
     params: dict
     headers: object
+    body: bytes
 
 
 def exactly(text):
@@ -145,7 +146,8 @@ class Vendor:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         vendor, url = self.server.vendor, urlsplit(self.path)
-        answer = vendor.answer(Asked(url.path, dict(parse_qsl(url.query)), self.headers))
+        sent = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        answer = vendor.answer(Asked(url.path, dict(parse_qsl(url.query)), self.headers, sent))
         body = answer.body if isinstance(answer.body, bytes) else msgspec.json.encode(answer.body)
         usual = {"Content-Length": len(body), "Date": formatdate(vendor.now, usegmt=True), **vendor.headers}
         self.send_response_only(answer.status)
@@ -154,3 +156,5 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+    do_POST = do_GET

@@ -84,21 +84,20 @@ def test_keys_checkpoints_runs_tombstones_and_queued_writes_survive(old_site, so
     site.run("status")
 
 
-def test_copies_go_on_whichever_of_server_and_mirror_is_upgraded_first(old_site, release, make_database):
+def test_copies_go_on_once_the_server_is_upgraded(old_site, release, make_database):
     site = old_site("sqlite", "sqlite")
     key = site.key(*GRANTS)
     copies = [make_database(engine, "copy") for engine in ("sqlite", "duckdb", "postgres")]
-    early, late = make_database("sqlite", "early"), make_database("sqlite", "late")
-    for copy in (*copies, early, late):
+    late = make_database("sqlite", "late")
+    for copy in (*copies, late):
         mirror(site, copy, key)
     change(site)
     expected = {"accounts": ("current", 0, 2, 1), "entries": ("current", 0, 0, 1)}
 
     site.command = GAPLESS
-    assert mirror(site, early, key) == expected
+    assert "runs Gapless 0.1" in site.run("mirror", site.url, late.url, key=key, code=2).stderr
 
     upgrade(site)
-    assert mirror(site, early, key) == dict.fromkeys(expected, ("current", 0, 0, 0))
     for copy in copies:
         assert mirror(site, copy, key) == expected
         assert copy.query("SELECT id FROM accounts WHERE label = 'new' ORDER BY id") == [(2,), (30,)]

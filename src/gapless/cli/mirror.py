@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from gapless.mirroring.results import TableCheck, TableResult
 
 _dest_argument = click.argument("dest", type=FILE_OR_URL, help="A SQLite file, a .duckdb file or a postgresql:// URL.")
+_together_option = click.option(
+    "--together/--no-together",
+    default=None,
+    help="Change all the tables or, if one fails or is stale, none. That is the default with a Gapless server.",
+)
 
 _NOTES = {
     "pending": "not ready on the server yet",
@@ -45,7 +50,8 @@ _NOTES = {
 @click.option("--list-url", metavar="URL", help="With --style position, the list of all rows.")
 @click.option("--filter", "filters", metavar="COL=VALUE", multiple=True, help="Keep only the rows that match.")
 @click.option("--follow", is_flag=True, help="Keep the copy up to date until interrupted.")
-@click.option("--together", is_flag=True, help="Commit all the tables at one instant or, if one is behind, none.")
+@_together_option
+@click.option("--replace", is_flag=True, help="Let another server's or owner's rows, or far fewer, replace the copy.")
 @click.option("--changelog", is_flag=True, help="From now on, also list each changed row in _gapless_changes.")
 @click.option("--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON.")
 def mirror(
@@ -57,7 +63,8 @@ def mirror(
     list_url: str | None,
     filters: Sequence[str],
     follow: bool,
-    together: bool,
+    together: bool | None,
+    replace: bool,
     changelog: bool,
     as_json: bool,
 ) -> None:
@@ -67,12 +74,16 @@ def mirror(
     """
     from gapless.mirroring.feeds import Recipe
     from gapless.mirroring.job import Job
+    from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
 
+    replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
     recipe = Recipe(url, style, pk, list_url, _parse_filters(filters))
     with (
         _Bar() as bar,
-        Job(url, dest, patient=follow, together=together, changelog=changelog, progress=bar.show) as job,
+        Job(
+            url, dest, patient=follow, together=together, replacing=replacing, changelog=changelog, progress=bar.show
+        ) as job,
     ):
         if not follow:
             results = job.run(job.plan(recipe, tables))
@@ -101,17 +112,22 @@ def mirror(
 @click.argument("url", help="The URL that was given to `gapless mirror`.")
 @_dest_argument
 @click.option("--repair", is_flag=True, help="Put right whatever differs.")
-def verify(url: str, dest: str, repair: bool) -> None:
+@_together_option
+def verify(url: str, dest: str, repair: bool, together: bool | None) -> None:
     """Check a copy against a fresh read of every row.
 
     Catches up first, then prints the keys that still differ, and exits with 1 if any are left.
     """
     from gapless.mirroring.job import Job
+    from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
     from gapless.mirroring.verifying import verify_tables
 
     checks = []
-    with _Bar() as bar, Job(url, dest, create=False, progress=bar.show) as job:
+    with (
+        _Bar() as bar,
+        Job(url, dest, create=False, together=together, replacing=Replacing.NEVER, progress=bar.show) as job,
+    ):
         for check in verify_tables(job, url, repair=repair):
             bar.clear()
             _print_check(check)

@@ -11,6 +11,7 @@ The modules, in the order that a run visits them:
     incoming       a table's rows on their way in: `decoding` makes a `grid` of typed `columns`, by way of `values`
     staging        where those rows wait for the commit
     applying       from the stage into the table, and into the `changelog`
+    replacing      what a run may not do to a copy unasked
     destinations/  each engine's types and bulk path
 
 `verifying` and `following` are built on these.

@@ -21,6 +21,7 @@ class Record(msgspec.Struct, frozen=True):
     credential: str  # a fingerprint of the secret
     shape: Shape
     checkpoint: Checkpoint
+    numbered_from: str | None = None
 
 
 def read_records(destination: Destination) -> dict[str, Record]:

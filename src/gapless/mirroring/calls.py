@@ -8,6 +8,7 @@ from typing import Literal
 from gapless import sqlite_process
 from gapless.mirroring.feeds import Recipe
 from gapless.mirroring.job import Job
+from gapless.mirroring.replacing import Replacing
 from gapless.mirroring.results import MirrorResult, VerifyResult, raise_failures
 from gapless.mirroring.verifying import verify_tables
 
@@ -23,7 +24,8 @@ def mirror(
     pk: str | Sequence[str] = (),
     list_url: str | None = None,
     filters: Mapping[str, str | int | bool | None] | None = None,
-    together: bool = False,
+    together: bool | None = None,
+    replace: bool = False,
     changelog: bool = False,
 ) -> MirrorResult:
     """Bring the copy in `dest` up to date: a SQLite file, a `.duckdb` file or a `postgresql://` URL.
@@ -35,19 +37,27 @@ def mirror(
     """
     conditions = sorted((field, _as_text(value)) for field, value in (filters or {}).items())
     recipe = Recipe(url, style, _as_tuple(pk), list_url, tuple(conditions))
-    with Job(url, dest, api_key, together=together, changelog=changelog) as job:
+    replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
+    with Job(url, dest, api_key, together=together, replacing=replacing, changelog=changelog) as job:
         results = job.run(job.plan(recipe, _as_tuple(tables)))
     raise_failures(results)
     return MirrorResult({result.name: result for result in results})
 
 
 @sqlite_process.if_open(itemgetter("dest"))
-def verify(url: str, dest: str | os.PathLike[str], *, api_key: str | None = None, repair: bool = False) -> VerifyResult:
+def verify(
+    url: str,
+    dest: str | os.PathLike[str],
+    *,
+    api_key: str | None = None,
+    repair: bool = False,
+    together: bool | None = None,
+) -> VerifyResult:
     """Catch up, then compare each table that `dest` mirrors from `url` with a fresh read of all its rows.
 
     Differences are a result, not an error. With `repair` they are also put right. Failures raise as in `mirror`.
     """
-    with Job(url, dest, api_key, create=False) as job:
+    with Job(url, dest, api_key, create=False, together=together, replacing=Replacing.NEVER) as job:
         checks = list(verify_tables(job, url, repair=repair))
     raise_failures(checks)
     return VerifyResult({check.name: check for check in checks})

@@ -4,15 +4,15 @@ Like a style, it only decides what to ask and what an answer means.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from msgspec import Raw, Struct
 
 from gapless.errors import GaplessError
 from gapless.mirroring.client import Params, Refusal, Reply, Request, shown
-from gapless.mirroring.feeds import Feed, SyncRoute
-from gapless.mirroring.styles import Checkpoint, Marks, Step
+from gapless.mirroring.feeds import Feed, SyncRoute, style_of
+from gapless.mirroring.styles import Checkpoint, Marks, Page, Step
 
 Checkpoints = Mapping[str, Checkpoint | None]  # by the table's name in the destination
 
@@ -74,6 +74,8 @@ class OneTable:
 
     def read(self, step: Step, reply: Reply) -> Delivery:
         page = self._feed.style.read(step, reply)
+        if step.whole:
+            page = _counted(step, page, reply.body.total, is_snapshot=style_of(self._feed.origin) == "tables")
         # An answer that many tables share is stale if any of them is, so discovery has the better word on this one.
         stale = reply.stale and not (step.shared and self._feed.listed_as_fresh)
         part = Part(page.rows, page.deleted, step.whole, page.checkpoint, stale)
@@ -81,6 +83,31 @@ class OneTable:
 
     def remedy(self, step: Step, refusal: Refusal, checkpoints: Checkpoints, now: float) -> Step | None:
         return self._feed.style.remedy(step, refusal, checkpoints[self._feed.name], now)
+
+
+def _counted(step: Step, page: Page, total: object, *, is_snapshot: bool) -> Page:
+    """Refuse a list that ends short of its `total`. One that is no snapshot may lose rows while it is read."""
+    received, promised = step.draft.get("received", 0) + len(page.rows), step.draft.get("promised")
+    if (
+        isinstance(total, int)
+        and "received" not in step.draft
+        and not {"cursor", "starting_after"} & {*step.request.params}
+    ):
+        promised = total
+    elif isinstance(total, int) and promised and not is_snapshot:
+        promised = min(promised, total)
+    if page.next and page.next.whole:
+        draft = page.next.draft | {"received": received, "promised": promised}
+        return replace(page, next=replace(page.next, draft=draft))
+    if received < (promised or 0):
+        message = (
+            f"{shown(step.request.url)} ended its list after {received:,} of the {promised:,} rows in its `total`."
+        )
+        raise GaplessError(message, hint="The fault is the server's.")
+    if page.checkpoint:
+        marks = {name: mark for name, mark in page.checkpoint.marks.items() if name not in ("received", "promised")}
+        return replace(page, checkpoint=Checkpoint(marks, page.checkpoint.bound_to_owner, page.checkpoint.long_polls))
+    return page
 
 
 class _TableChanges(Struct):
@@ -114,13 +141,17 @@ class Sync:
         return self._step({"tables": tables, "limit": self._route.limit})
 
     def resume(self, params: Params, draft: Marks) -> Step:
-        return self._step(params, whole=True)
+        return replace(self._step(params, whole=True), draft=draft)
 
     def _step(self, params: Params, *, whole: bool = False) -> Step:
         return Step(Request(self._route.url, _SyncPage, params, bearer=True, post=True), whole)
 
     def read(self, step: Step, reply: Reply) -> Delivery:
         page: _SyncPage = reply.body
+        reset = sorted(page.reset)
+        if step.draft.get("reset", reset) != reset:
+            message = f"{shown(self._route.url)} changed `reset` in the middle of a run, so rows may be missing."
+            raise GaplessError(message, hint="The fault is the server's.")
         parts = {}
         for name, on_server in self._names_on_server.items():
             if on_server in step.request.params["tables"]:  # a resumed run may have begun with fewer
@@ -131,7 +162,7 @@ class Sync:
         if not page.has_more:
             return Delivery(parts, None, page.total)
         following = self._step(step.request.params, whole=bool(page.reset)).continued("cursor", page.next_cursor)
-        return Delivery(parts, following, page.total)
+        return Delivery(parts, replace(following, draft={"reset": reset}), page.total)
 
     def _checkpoint(self, page: _SyncPage, table: str) -> Checkpoint:
         if not page.checkpoints or table not in page.checkpoints:

@@ -16,9 +16,9 @@ import httpx2
 import msgspec
 
 from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.mirroring import nesting
 
 MAX_RESPONSE_BYTES = 256 * 2**20  # after decompression
-MAX_NESTING = 200
 SILENCE_SECONDS = 30.0
 RESPONSE_SECONDS = 600.0
 ATTEMPTS = 4
@@ -233,15 +233,13 @@ class Client:
 
 def _decode(request: Request, body: bytes) -> Any:
     try:
-        return msgspec.json.decode(_without_lone_surrogates(body), type=request.reply)
+        return nesting.decode(_without_lone_surrogates(body), request.reply)
     except msgspec.ValidationError as error:
         hint = "Check the URL and the style."
         raise Refusal(f"{shown(request.url)} answered in an unexpected shape: {error}.", hint) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         what = "a web page" if body.lstrip().startswith(b"<") else "broken JSON"
         raise _Transient(f"answered with {what} where JSON was expected") from None
-    except RecursionError:
-        raise GaplessError(f"{shown(request.url)} sent JSON nested more than {MAX_NESTING} deep.") from None
 
 
 def _without_lone_surrogates(body: bytes) -> bytes:

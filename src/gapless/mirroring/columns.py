@@ -61,7 +61,8 @@ def with_declared(shape: Shape, declared: Mapping[str, str], stored_as: Mapping[
     def updated(column: CopyColumn) -> CopyColumn:
         said = declared.get(column.field, "")
         kind = stored_as.get(said, said)
-        if said not in _DECLARABLE or kind == column.declared:
+        booleans_as_json = (said, column.kind) == ("boolean", "json")  # as 0.2 stored them, if one was a 2
+        if said not in _DECLARABLE or (kind == column.declared and not booleans_as_json):
             return column
         return CopyColumn(column.field, column.name, kind, declared=kind)
 

@@ -31,6 +31,10 @@ class Copy:
     def is_new(self) -> bool:
         return not self.held.columns
 
+    @property
+    def has_new_secret(self) -> bool:
+        return self.record is not None and self.record.credential != self.credential
+
     def _check_name(self) -> None:
         if self.name.lower().startswith("_gapless") or "\0" in self.name or not self.name:
             raise ConfigError("A mirrored table cannot have that name.")
@@ -58,7 +62,7 @@ class Copy:
         record, feed = self.record, self.feed
         if record is None:
             return None
-        same_owner = record.checkpoint.bound_to_owner or record.credential == self.credential
+        same_owner = record.checkpoint.bound_to_owner or not self.has_new_secret
         same_rows = have_same_rows(record.origin, feed.origin) and record.recipe.filters == feed.recipe.filters
         same_table = record.shape == self.held and record.shape.key == feed.key
         if not (same_owner and same_rows and same_table and self.keeps_values(self.held, self.shape)):

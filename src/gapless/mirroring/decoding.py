@@ -13,6 +13,7 @@ from msgspec.json import Decoder, decode, encode
 from msgspec.structs import astuple
 
 from gapless.errors import GaplessError
+from gapless.mirroring import nesting
 from gapless.mirroring.channels import Part
 from gapless.mirroring.columns import CopyColumn, Naming, Shape, with_fields
 from gapless.mirroring.feeds import Feed
@@ -94,7 +95,7 @@ def _decode(part: Part, shape: Shape, feed: Feed) -> _Page:
     rows, expected = encode(part.rows), [*shape.by_field, *feed.protocol_fields]
     try:
         return _decode_expected(rows, {field: kinds.get(field) for field in expected})
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, RecursionError, msgspec.DecodeError):
         return _decode_anything(rows, expected)
 
 
@@ -134,7 +135,7 @@ def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Page:
 
 def _decode_anything(rows: bytes, expected: list[str]) -> _Page:
     try:
-        objects = decode(rows, type=list[dict[str, Raw]])
+        objects = nesting.decode(rows, list[dict[str, Raw]])
     except (ValueError, msgspec.DecodeError) as error:
         raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
     names = dict.fromkeys(chain(expected, *objects))

@@ -8,13 +8,13 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from gapless.errors import ConfigError, nearest
-from gapless.mirroring.client import Client, Refusal, Reply, Request, parse_url
+from gapless.mirroring.client import Client, Refusal, Reply, Request, parse_url, shown
 from gapless.mirroring.styles import Step, Style
 from gapless.mirroring.styles.position import Position
 from gapless.mirroring.styles.tables import Tables, recent_changes
 from gapless.mirroring.styles.watermark import Watermark
 
-STYLES = ("watermark", "position", "tables")  # the cheapest first
+STYLES = ("watermark", "position", "tables")
 _PAGE_ROWS = 10_000  # larger pages are no faster, and take more memory
 
 # The style, then all else that tells a table's rows from any others. A checkpoint is good only for the same ones.
@@ -24,6 +24,11 @@ Fetch = Callable[[Step], Reply]
 
 def style_of(origin: Origin) -> str | None:
     return origin[0]
+
+
+def server_and_owner(origin: Origin) -> tuple[str | None, str | None]:
+    """Of a table that discovery listed."""
+    return origin[1], origin[3]
 
 
 def have_same_rows(one: Origin, other: Origin) -> bool:
@@ -87,8 +92,9 @@ class Feed:
     table_name: str | None = None  # on the server
     ready: bool = True
     listed_as_fresh: bool = False  # by the server's discovery
-    sync: SyncRoute | None = None  # if the server has that route
+    sync: SyncRoute | None = None  # of a Gapless server
     sync_name: str = ""
+    numbered_from: str | None = None  # the name that it would have, were that not taken
 
     @property
     def uses_sync(self) -> bool:
@@ -126,8 +132,6 @@ def _told_apart(feeds: list[Feed]) -> list[Feed]:
 class _Route(Struct):
     path: str
     max_limit: int
-    changed_field: str = "updated_at"
-    list_path: str = ""
 
 
 class _ListedColumn(Struct):
@@ -159,37 +163,29 @@ def _discover(client: Client, recipe: Recipe) -> list[Feed]:
         if refusal.status in (401, 403):
             raise
         raise ConfigError(refusal.message, "Give the root URL of a Gapless server, or name a --style.") from None
-    route = found.sync
-    sync = SyncRoute(recipe.root + quote(route.path), min(route.max_limit, _PAGE_ROWS)) if route else None
+    if found.sync is None:
+        raise ConfigError(f"{shown(recipe.root)} runs Gapless 0.1.", hint="Have it upgraded, or name a --style.")
+    sync = SyncRoute(recipe.root + quote(found.sync.path), min(found.sync.max_limit, _PAGE_ROWS))
     uses = Counter(table.name for table in found.tables)
     feeds = []
     for table in found.tables:
-        if style := next((style for style in STYLES if style in table.styles), None):
-            feed = Feed(
-                name=table.name,
-                recipe=recipe,
-                style=_discovered_style(recipe.root, style, table),
-                origin=("sync" if sync and table.key else style, found.server, table.table_name, table.owner),
-                key=table.key,
-                declared={column.name: column.type for column in table.columns},
-                table_name=table.table_name,
-                ready=table.ready,
-                listed_as_fresh=table.stale_since is None,
-                sync=sync,
-                sync_name=table.name if uses[table.name] == 1 else table.table_name,
-            )
-            feeds.append(feed)
+        route = table.styles.get("tables", found.sync)
+        url, limit = recipe.root + quote(route.path), min(route.max_limit, _PAGE_ROWS)
+        feed = Feed(
+            name=table.name,
+            recipe=recipe,
+            style=Tables(recipe.root, url, table.table_name, limit=limit, discovered=True),
+            origin=("sync" if table.key else "tables", found.server, table.table_name, table.owner),
+            key=table.key,
+            declared={column.name: column.type for column in table.columns},
+            table_name=table.table_name,
+            ready=table.ready,
+            listed_as_fresh=table.stale_since is None,
+            sync=sync,
+            sync_name=table.name if uses[table.name] == 1 else table.table_name,
+        )
+        feeds.append(feed)
     return feeds
-
-
-def _discovered_style(root: str, name: str, table: _ListedTable) -> Style:
-    route = table.styles[name]
-    url, limit = root + quote(route.path), min(route.max_limit, _PAGE_ROWS)
-    if name == "watermark":
-        return Watermark(url, limit, ("deleted", route.changed_field))
-    if name == "position":
-        return Position(url, root + quote(route.list_path), limit)
-    return Tables(root, url, table.table_name, limit=limit, discovered=True)
 
 
 class _Category(Struct):

@@ -51,6 +51,8 @@ def _rounds(job: Job, plan: Plan, polls: Polls) -> Iterator[list[TableResult]]:
         yield results
         requests = len(channels_for(due))
         if troubled := {result.name for result in results if result.error or result.status == "pending"}:
+            if job.keeps_together(plan.feeds) and any(result.error for result in results):
+                healthy = []
             healthy = [feed for feed in healthy if feed.name not in troubled]  # until the next plan, which comes early
             requests += len(STALE_PAUSES) + 3  # the new tries, the two halves of the group, and that plan
             replan_at = min(replan_at, time.monotonic() + (_RETRY_SECONDS if healthy else _POLL_SECONDS))

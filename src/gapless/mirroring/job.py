@@ -4,9 +4,11 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from gapless.db import free_name
 from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
 from gapless.mirroring.bookkeeping import Record, read_records
 from gapless.mirroring.changelog import start_changelog
@@ -17,7 +19,8 @@ from gapless.mirroring.destinations.base import Described, NeededMoreRoom
 from gapless.mirroring.feeds import Feed, Recipe, find_feeds
 from gapless.mirroring.incoming import StaleTables
 from gapless.mirroring.paging import Pager
-from gapless.mirroring.results import Status, TableResult, stale_error
+from gapless.mirroring.replacing import Replacing, check_source
+from gapless.mirroring.results import HeldBack, Status, TableResult, stale_error
 from gapless.mirroring.resuming import Unfinished
 from gapless.mirroring.transfer import FailedTables, Progress, Transfer
 
@@ -47,7 +50,8 @@ class Job:
         *,
         create: bool = True,
         patient: bool = False,
-        together: bool = False,
+        together: bool | None = None,
+        replacing: Replacing = Replacing.GUARDED,
         changelog: bool = False,
         progress: Progress = _quiet,
     ) -> None:
@@ -56,7 +60,7 @@ class Job:
         self.pager = Pager(Client(url, secret.strip(), patient=patient))
         self.records: dict[str, Record] = {}
         self.progress = progress
-        self._together, self._changelog = together, changelog
+        self._together, self._replacing, self._changelog = together, replacing, changelog
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +81,9 @@ class Job:
         self.load_records()
         if recipe.is_one_feed:
             return Plan(offered, [], named=True)
+        offered = _numbered(offered, tables, self.records, self.destination.naming.max_bytes)
         by_name = {feed.table_name: feed for feed in offered if feed.table_name} | {feed.name: feed for feed in offered}
+        by_name |= {feed.numbered_from: feed for feed in offered if feed.numbered_from}
         copied = {name for name, record in self.records.items() if record.recipe.root == recipe.root}
         gone = sorted(copied.intersection(tables or copied) - {feed.name for feed in offered})
         for name in tables:
@@ -92,9 +98,13 @@ class Job:
         if self._together and len(feeds) > 1 and not feeds[0].sync:
             raise ConfigError(
                 "This server cannot show several tables at one instant.",
-                hint="--together needs the root URL of a Gapless server that has /_gapless/sync, and no --style.",
+                hint="--together needs the root URL of a Gapless server, and no --style.",
             )
         return Plan(feeds, gone, named=bool(tables))
+
+    def keeps_together(self, feeds: Sequence[Feed]) -> bool:
+        """Whether all of these change or none. Unless the user says, that is so wherever the server allows it."""
+        return any(feed.sync for feed in feeds) if self._together is None else self._together
 
     def describe(self, feeds: Sequence[Feed]) -> Mapping[str, Described]:
         with self.destination.transaction():
@@ -115,11 +125,8 @@ class Job:
             if copy.name in rebuild:
                 copy.checkpoint = None
         pauses = iter(STALE_PAUSES)  # for all the tables, so that many stale ones take no longer than one
-        if self._together or any(copy.feed.sync for copy in copies):
-            self._update(copies, results, pauses)
-        else:
-            for copy in copies:
-                self._update([copy], results, pauses)
+        for group in [copies] if any(copy.feed.sync for copy in copies) else [[copy] for copy in copies]:
+            self._update(group, results, pauses, together=len(results) > 1 and self.keeps_together(plan.feeds))
         self._forget_lost_causes(copies, results)
         self.records |= {copy.name: copy.record for copy in copies if copy.record}
         self.pager.in_hand.clear()
@@ -142,8 +149,11 @@ class Job:
         for feed in plan.feeds:
             try:
                 if feed.ready:
-                    copies.append(self.copy(feed, described))
-                elif plan.named or self._together or feed.name in self.records:
+                    copy = self.copy(feed, described)
+                    if self._replacing is not Replacing.ALLOWED:
+                        check_source(copy)
+                    copies.append(copy)
+                elif plan.named or feed.name in self.records:
                     raise TryAgainError("The server has not finished reading it in.", hint="Try again later.")
                 else:
                     results[feed.name].status = "pending"
@@ -151,13 +161,12 @@ class Job:
                 _mark(results, [feed.name], "failed", error)
         return copies
 
-    def _update(self, copies: list[Copy], results: Results, pauses: Iterator[float]) -> None:
-        """Commit these tables together. Any that fail or stay stale drop out, and the others go ahead."""
+    def _update(self, copies: list[Copy], results: Results, pauses: Iterator[float], *, together: bool) -> None:
+        """Commit these tables at once. Unless `together`, any that fail or stay stale drop out, and the rest go on."""
         stale: list[Copy] = []
         while copies:
-            if self._together and (culprits := [repr(name) for name, result in results.items() if result.error]):
-                error = TryAgainError(f"It was left as it was, to stay together with {', '.join(culprits[:5])}.")
-                _mark(results, [copy.name for copy in copies], "stale", error)
+            if together and (culprits := [name for name, result in results.items() if result.error]):
+                _mark(results, [copy.name for copy in copies], "stale", HeldBack(culprits))
                 return
             try:
                 copies = self._transfer(copies, results)
@@ -169,13 +178,14 @@ class Job:
                 _mark(results, behind.names, "stale", stale_error())
                 stale += [copy for copy in copies if copy.name in behind.names]
                 copies = [copy for copy in copies if copy.name not in behind.names]
-        while stale and not self._together:  # what the server does have of them is better than nothing
+        while stale and not together:  # what the server does have of them is better than nothing
             stale = self._transfer(stale, results, accept_stale=True)
 
     def _transfer(self, copies: list[Copy], results: Results, *, accept_stale: bool = False) -> list[Copy]:
         """Make one attempt, and return the tables that need another."""
         try:
-            Transfer(self.destination, self.pager, copies, results, self.progress).run(accept_stale=accept_stale)
+            transfer = Transfer(self.destination, self.pager, copies, results, self.progress, self._replacing)
+            transfer.run(accept_stale=accept_stale)
         except NeededMoreRoom:
             return copies
         except FailedTables as failed:
@@ -186,6 +196,18 @@ class Job:
             _mark(results, failed.names, "failed", failed.error)
             return [copy for copy in copies if results[copy.name].status != "failed"]
         return []
+
+
+def _numbered(feeds: list[Feed], chosen: Sequence[str], records: Mapping[str, Record], max_bytes: int) -> list[Feed]:
+    """Of `Users` and `users`, the one that comes second becomes `users_2`, and keeps that name in later runs."""
+    names = {record.numbered_from or name: name for name, record in records.items()}
+    taken, offered = {name.lower() for name in records}, {feed.name.lower() for feed in feeds}
+    for feed in sorted(feeds, key=lambda feed: feed.name not in chosen):
+        if feed.name not in names:
+            is_taken = feed.name.lower() in taken
+            names[feed.name] = free_name(feed.name, taken | offered, max_bytes) if is_taken else feed.name
+            taken.add(names[feed.name].lower())
+    return [f if names[f.name] == f.name else replace(f, name=names[f.name], numbered_from=f.name) for f in feeds]
 
 
 def _mark(results: Results, names: Collection[str], status: Status, error: GaplessError) -> None:

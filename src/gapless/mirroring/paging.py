@@ -14,6 +14,7 @@ from gapless.mirroring.styles import Step
 
 T = TypeVar("T")
 
+MOST_EMPTY_PAGES = 1000
 _TIME_TO_SEND = 0.001  # seconds
 
 
@@ -58,12 +59,17 @@ class Pager:
         """Each page from `step` to the end of the run."""
         visited = {hash(identity(step.request))}
         arrival: Callable[[], Reply] = partial(self.fetch, step)
+        empty_pages = 0
         while True:
             try:
                 delivery = channel.read(step, arrival())
             except Refusal as refusal:
                 self.in_hand.clear()
                 raise RefusedStep(step, refusal) from None
+            empty_pages = 0 if any(part.rows or part.deleted for part in delivery.parts.values()) else empty_pages + 1
+            if empty_pages > MOST_EMPTY_PAGES:
+                message = f"{shown(step.request.url)} sent more than {MOST_EMPTY_PAGES:,} empty pages in a row."
+                raise GaplessError(message, hint="The fault is the server's.")
             if delivery.next:
                 if (asked := hash(identity(delivery.next.request))) in visited:
                     raise GaplessError(

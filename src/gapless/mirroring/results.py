@@ -70,6 +70,14 @@ class VerifyResult:
         return all(table.status not in ("differs", "stale", "failed") for table in self.tables.values())
 
 
+class HeldBack(TryAgainError):
+    """Nothing is wrong with the table itself."""
+
+    def __init__(self, culprits: list[str]) -> None:
+        message = f"It was left as it was, to stay together with {', '.join(map(repr, culprits[:5]))}."
+        super().__init__(message, hint="With --no-together it would go on alone.")
+
+
 def stale_error() -> TryAgainError:
     hint = "Try again later. If it lasts, tell whoever runs the server: `gapless status` there gives the reason."
     return TryAgainError("The server says that it is behind its source, so recent changes may be missing.", hint)
@@ -79,9 +87,10 @@ def raise_failures(tables: Iterable[TableResult | TableCheck]) -> None:
     """Raise one error for all the tables that failed. It says "try again" only if each of them does."""
     errors = {table.name: table.error for table in tables if table.error}
     if errors:
-        shared = (kind for kind in (TryAgainError, ConfigError) if all(isinstance(e, kind) for e in errors.values()))
+        causes = [error for error in errors.values() if not isinstance(error, HeldBack)]
+        shared = (kind for kind in (TryAgainError, ConfigError) if all(isinstance(e, kind) for e in causes))
         names_by_reason: dict[str, list[str]] = {}
-        for name, error in errors.items():
+        for name, error in sorted(errors.items(), key=lambda item: isinstance(item[1], HeldBack)):
             names_by_reason.setdefault(str(error), []).append(repr(name))
         lines = (f"Table {', '.join(names)}: {reason}" for reason, names in names_by_reason.items())
         raise next(shared, GaplessError)(" ".join(lines))

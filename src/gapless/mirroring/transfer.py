@@ -15,6 +15,7 @@ from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations.base import Destination, TooManyTables
 from gapless.mirroring.incoming import Bookmark, Incoming, Run
 from gapless.mirroring.paging import Pager
+from gapless.mirroring.replacing import Replacing, check_whole_read
 from gapless.mirroring.results import TableResult
 from gapless.mirroring.resuming import Unfinished
 from gapless.mirroring.staging import new_table_stage, temporary_stage
@@ -43,7 +44,9 @@ class Transfer:
         copies: Sequence[Copy],
         results: Mapping[str, TableResult],
         progress: Progress,
+        replacing: Replacing,
     ) -> None:
+        self._replacing = replacing
         self._destination, self._pager, self._results, self._progress = destination, pager, results, progress
         self._tables = {copy.name: self._incoming(copy) for copy in copies}
         self._channels = channels_for([copy.feed for copy in copies])
@@ -153,6 +156,8 @@ class Transfer:
             if table.whole and table.saw_rows:
                 table.copy.check_filters(table.shape)
             applied[name] = apply(table.copy, table.stage, table.shape, changelog, whole=table.whole)
+            if table.whole:
+                check_whole_read(table.copy, applied[name], self._replacing)
             if (record := _record(table)) != table.copy.record:
                 records[name] = record
         self._working_on = None
@@ -177,4 +182,4 @@ class Transfer:
 def _record(table: Incoming) -> Record:
     assert table.checkpoint is not None
     feed = table.copy.feed
-    return Record(feed.recipe, feed.origin, table.copy.credential, table.shape, table.checkpoint)
+    return Record(feed.recipe, feed.origin, table.copy.credential, table.shape, table.checkpoint, feed.numbered_from)

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -24,14 +23,16 @@ from msgspec import Meta, Raw
 from msgspec.json import decode, encode
 from msgspec.structs import replace
 
-from gapless.mirroring.client import MAX_NESTING
 from gapless.mirroring.columns import CopyColumn
+from gapless.mirroring.nesting import unfolded
 
 # The kinds that msgspec reads exactly by itself, with no check of ours.
 PLAIN: dict[str, Any] = {"integer": Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], "boolean": bool, "text": str}
 NULL = Raw(b"null")
 
 _DIGITS_OF_AN_INTEGER = 19  # of 64 bits
+_BOOLEANS = {b"true", b"false", b"null"}
+_AS_NUMBER = {b"true": Raw(b"1"), b"false": Raw(b"0")}
 _NOT_FINITE = re.compile(rb'"(?:NaN|-?Infinity)"')
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 
@@ -101,13 +102,7 @@ def _temporal(kind: Any, allows_infinity: bool, array: bytes, values: list[Raw])
 
 
 def _json(array: bytes, values: list[Raw]) -> list[Any]:
-    texts = [None if value == NULL else str(value, "utf-8") for value in values]
-    for text in filter(None, texts):
-        if text.count("[") + text.count("{") > MAX_NESTING:
-            brackets = re.findall(rb"[][{}]", _STRING.sub(b"", text.encode()))
-            if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
-                raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-    return texts
+    return [None if value == NULL else unfolded(str(value, "utf-8")) for value in values]
 
 
 def _scalars(array: bytes, values: list[Raw]) -> list[Any]:
@@ -145,8 +140,12 @@ def fit(column: CopyColumn, values: list[Raw]) -> tuple[CopyColumn, list[Any]]:
     """The column, widened as little as these values need, and the values. Raises ValueError if none can hold them."""
     if all(map(NULL.__eq__, values)):
         return column, [None] * len(values)
-    array = encode(values)
     others = _WIDER.get(column.kind, ("text", "any")) if column.used else _FIRST_GUESSES
+    if column.declared == "boolean" and (column.kind != "boolean" or not _BOOLEANS.issuperset(map(bytes, values))):
+        # MySQL and SQLite let such a column hold any number, and there true is 1. So it is in the copy.
+        values = [_AS_NUMBER.get(bytes(value), value) for value in values]
+        others = ("integer", *_WIDER["integer"]) if column.kind == "boolean" else others
+    array = encode(values)
     for kind in filter(_READERS.__contains__, (column.kind, *others)):
         with suppress(ValueError, ArithmeticError, msgspec.DecodeError):
             read = _READERS[kind](array, values)

@@ -1,10 +1,15 @@
 """The databases that hold a copy. Only this package knows which engine is which."""
 
 import os
+import re
 
 from gapless.db import is_postgres, without_secrets
 from gapless.errors import ConfigError, needs_extra
 from gapless.mirroring.destinations.base import Destination
+
+_ENDINGS = (".db", ".db3", ".sqlite", ".sqlite3", ".duckdb")
+_CHOICES = "Give a SQLite file (.db, .db3, .sqlite or .sqlite3), a DuckDB file (.duckdb) or a postgresql:// URL."
+_SCHEME = re.compile(r"[a-zA-Z][\w+]+:")  # such as MotherDuck's `md:`, but not a drive's letter
 
 
 def open_destination(location: str | os.PathLike[str], *, create: bool = True) -> Destination:
@@ -14,11 +19,11 @@ def open_destination(location: str | os.PathLike[str], *, create: bool = True) -
         with needs_extra("postgres", "A PostgreSQL destination"):
             from gapless.mirroring.destinations.postgres import Postgres
         return Postgres(location)
-    if "://" in location or "password=" in location or location in ("", ":memory:") or os.path.isdir(location):
+    exists = os.path.isfile(location) and os.path.getsize(location) > 0  # then SQLite can tell if it is a database
+    is_well_named = location.lower().endswith(_ENDINGS) and not _SCHEME.match(location) and "password=" not in location
+    if not (exists or is_well_named) or os.path.isdir(location):
         shown = "That" if "password=" in without_secrets(location) else repr(without_secrets(location))
-        raise ConfigError(
-            f"{shown} cannot be a destination.", "Give a SQLite file, a .duckdb file or a postgresql:// URL."
-        )
+        raise ConfigError(f"{shown} cannot be a destination.", _CHOICES)
     if not os.path.isdir(os.path.dirname(location) or "."):
         raise ConfigError(f"The folder of {location} does not exist.", hint="Create it, or check the path.")
     if not create and not os.path.exists(location):

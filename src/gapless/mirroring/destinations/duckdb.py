@@ -30,6 +30,7 @@ _TYPES = {
     "any": "JSON",
     "json": "JSON",
 }
+_OLDEST_READER = "v1.4.0"
 _MOST_DIGITS = 38
 _LOCK_WAIT = 5
 _MEMORY = 64 * 2**20
@@ -84,10 +85,12 @@ class DuckDB(FileDestination):
             inserted.result()
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
-        deadline = time.monotonic() + _LOCK_WAIT
+        path, deadline = os.path.abspath(self.label), time.monotonic() + _LOCK_WAIT
         while True:
             try:
-                return duckdb.connect(os.path.abspath(self.label))
+                if not os.path.exists(path):  # the file keeps its format, and others in this process need not name it
+                    duckdb.connect(path, config={"storage_compatibility_version": _OLDEST_READER}).close()
+                return duckdb.connect(path)
             except duckdb.IOException as error:
                 said = str(error).lower().replace(self.label.lower(), "")  # the path may hold any word
                 if not re.search(r"\block", said):
@@ -173,7 +176,7 @@ class DuckDB(FileDestination):
 
     def conversion(self, old: CopyColumn, new: CopyColumn) -> str | None:
         was, now = self.column_type(old), self.column_type(new)
-        if was == now and (old.kind == new.kind or now == "JSON"):
+        if (was == now and (old.kind == new.kind or now == "JSON")) or (was, now) == ("BOOLEAN", "BIGINT"):
             return quote(old.name)
         if old.kind == "integer":
             return f"to_json({quote(old.name)})" if now == "JSON" else quote(old.name)

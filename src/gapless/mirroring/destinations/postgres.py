@@ -122,7 +122,10 @@ class Postgres(Destination):
     def conversion(self, old: CopyColumn, new: CopyColumn) -> str | None:
         if self.column_type(old) == self.column_type(new) or (old.kind, new.kind) == ("integer", "decimal"):
             return quote(old.name)
-        if new.kind in ("any", "json") and old.kind in ("integer", "decimal", "boolean", "text"):
+        if (old.kind, new.kind) == ("boolean", "integer"):
+            return f"{quote(old.name)}::integer"
+        is_json = new.kind in ("any", "json") and old.kind in ("integer", "decimal", "text")
+        if is_json or (old.kind, new.kind) == ("boolean", "json"):
             return f"to_jsonb({quote(old.name)})"
         return None
 

@@ -117,7 +117,7 @@ class SQLite(FileDestination):
         if old.kind == "float" and new.kind in ("decimal", "any"):
             return f"CASE {value} WHEN 9e999 THEN 'Infinity' WHEN -9e999 THEN '-Infinity' ELSE {value} END"
         as_it_is = old.kind in ("integer", "decimal", "text") and new.kind in ("decimal", "any")
-        return value if as_it_is or old.kind == new.kind else None
+        return value if as_it_is or old.kind == new.kind or (old.kind, new.kind) == ("boolean", "integer") else None
 
     def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:
         self.query(f"CREATE INDEX temp.{stage}_key ON {stage} ({names(key)}, {STEP})")

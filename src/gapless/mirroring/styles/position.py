@@ -17,6 +17,7 @@ class _List(Struct):
     has_more: bool
     next_cursor: str | int | None = None
     next_since: str | None = None
+    total: object = None
 
 
 class _Changes(Struct):

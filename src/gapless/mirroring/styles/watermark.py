@@ -21,6 +21,7 @@ class _Body(Struct):
     next_cursor: str | int | None = None
     watermark: int | None = None
     checkpoint: str | None = None
+    total: object = None
 
 
 @dataclass(frozen=True)
