@@ -1,23 +1,26 @@
 """The SQLite source."""
 
+import logging
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import apsw
 
 from gapless.config.spec import Layout, Spec
-from gapless.db.sqlite import File, connect, transaction
+from gapless.db.sqlite import connect, transaction
 from gapless.errors import ConfigError
 from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
-from gapless.source.plan import Relation
+from gapless.source.plan import Plan, Relation
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
+from gapless.source.sqlite.application_file import ApplicationFile
+from gapless.source.sqlite.ddl import Definitions
 from gapless.source.sqlite.snapshot import Bookmark, Memory, SqliteSnapshot
+
+log = logging.getLogger("gapless")
 
 _CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
 _SCRIPT = """\
@@ -25,6 +28,8 @@ _SCRIPT = """\
 -- The file must be in WAL mode, and SQLite cannot switch to that inside a transaction.
 PRAGMA journal_mode = WAL;
 
+SAVEPOINT gapless;
+{statements}RELEASE gapless;
 """
 
 
@@ -33,17 +38,15 @@ class SqliteSource:
 
     def __init__(self, path: Path) -> None:
         self._what = f"the source {path}"
-        self._file = File(path, self._what, self._open, size=64)
-        # data_version means something only from one call to the next on the same connection.
-        self._pulse = File(path, self._what, partial(self._open, wait=0), size=1)
+        self._file = ApplicationFile(path, self._what, self._open)
         self._memory = Memory()
+        self._installed: set[str] = set()  # the tables on which this server has put triggers, or found them
         self._left_at: int | None = None  # the schema_version after our own last change
-        self._pulsed: tuple[object, str] = None, ""  # that connection, and a name for it
 
-    def _open(self, path: Path, wait: float = 2) -> apsw.Connection:
+    def _open(self, path: Path) -> apsw.Connection:
         if not path.is_file():
             raise ConfigError(f"There is no SQLite database at {str(path)!r}.", hint="Check the path of the source.")
-        db = connect(path, wait=wait)
+        db = connect(path, wait=2)
         db.pragma("foreign_keys", True)
         db.collation_needed(collations.stand_in)
         rendering.prepare(db)
@@ -77,20 +80,34 @@ class SqliteSource:
             return capture.is_sound(db, planning.plan(db, spec))
 
     def install(self, spec: Spec, store_id: str | None) -> None:
-        if self.is_installed(spec):
-            return
         with self._file.connection() as db:
-            if db.pragma("journal_mode", "wal") != "wal":  # in any other mode, our reads would block the application
-                raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
-            with transaction(db, write=True):
-                if not capture.is_sound(db, plan := planning.plan(db, spec)):
-                    db.execute(";".join(capture.statements(db, plan)))
-                self._left_at = db.pragma("schema_version")
+            with transaction(db):
+                is_done = _is_as_installed(db, planning.plan(db, spec))
+            if not is_done:
+                self._switch_to_wal(db)
+                with transaction(db, write=True):
+                    if not _is_as_installed(db, plan := planning.plan(db, spec)):
+                        db.execute(";".join(capture.statements(db, plan)))
+                    self._left_at = db.pragma("schema_version")
+        self._installed.add(spec.table)
+
+    def _switch_to_wal(self, db: apsw.Connection) -> None:
+        """In any other mode, our reads would block the application."""
+        if (mode := db.pragma("journal_mode")) == "wal":
+            return
+        if db.pragma("journal_mode", "wal") != "wal":
+            raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
+        log.warning(
+            "Switched %s from journal mode %s to WAL, so that reading it blocks no write. "
+            "Its newest commits can lie in a -wal file beside it, so back it up with SQLite's .backup.",
+            self._what,
+            mode.upper(),
+        )
 
     def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
         with self._file.connection() as db, transaction(db):
             statements = [line for spec in specs for line in capture.statements(db, planning.plan(db, spec))]
-        return _SCRIPT + "".join(f"{statement};\n" for statement in statements) if specs else ""
+        return _SCRIPT.format(statements="".join(f"{statement};\n" for statement in statements)) if specs else ""
 
     def grant(self, grant: Grant) -> None:
         """A file has no roles."""
@@ -100,13 +117,10 @@ class SqliteSource:
             return capture.uninstall(db, keep)
 
     def pulse(self) -> object:
-        with self._pulse.connection() as db:
-            if db is not self._pulsed[0]:
-                self._pulsed = db, uuid4().hex
-            return self._pulsed[1], db.execute("PRAGMA data_version").get
+        return self._file.pulse()
 
     def snapshot(self, store_id: str) -> SqliteSnapshot:
-        snapshot = SqliteSnapshot(self._file, self._memory)
+        snapshot = SqliteSnapshot(self._file, self._memory, self._installed)
         self._memory = snapshot.memory
         return snapshot
 
@@ -148,4 +162,8 @@ class SqliteSource:
 
     def close(self) -> None:
         self._file.close()
-        self._pulse.close()
+
+
+def _is_as_installed(db: apsw.Connection, plan: Plan) -> bool:
+    """Capture is sound in any order, but only in ours does DDL on other tables cost no rescan."""
+    return capture.is_sound(db, plan) and Definitions.read(db, plan).ring_is_last

@@ -29,14 +29,11 @@ def width(plan: Plan) -> int:
 
 
 def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
-    """The statement that creates each object. Any difference from it, an older format too, is repaired."""
-    queue = queue_name(plan.spec.table)
-    columns = ", ".join(f"{side}{n}" for side in ("old", "new") for n in range(width(plan)))
-    objects = {
-        queue: f"CREATE TABLE {queue} (/* format 1 */ seq INTEGER PRIMARY KEY, tag, tap, {columns})",
-        f"{queue}_trim": f"CREATE TRIGGER {queue}_trim AFTER INSERT ON {queue} WHEN NEW.seq % {_TRIM_EVERY} = 0"
-        f" BEGIN DELETE FROM {queue} WHERE seq <= NEW.seq - {RING}; END",
-    }
+    """The statement that creates each object. Any difference from it, an older format too, is repaired.
+
+    The ring comes after the triggers that fill it: `ddl` says why.
+    """
+    queue, objects = queue_name(plan.spec.table), {}
     for event, rows in {"insert": ("NEW", "NEW"), "update": ("OLD", "NEW"), "delete": ("OLD", "OLD")}.items():
         # A null, as from a keyless table, queues the whole table.
         values = ", ".join(f"{row}.{quote(column)}" for row in rows for column in plan.taps[0].columns) or "NULL, NULL"
@@ -48,7 +45,13 @@ def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
         )
     for n, tap in enumerate(plan.taps[1:], 1):
         objects |= join_triggers.triggers(db, queue, n, tap)
-    return objects | evictions.triggers(plan, queue)
+    columns = ", ".join(f"{side}{n}" for side in ("old", "new") for n in range(width(plan)))
+    ring = {
+        queue: f"CREATE TABLE {queue} (/* format 1 */ seq INTEGER PRIMARY KEY, tag, tap, {columns})",
+        f"{queue}_trim": f"CREATE TRIGGER {queue}_trim AFTER INSERT ON {queue} WHEN NEW.seq % {_TRIM_EVERY} = 0"
+        f" BEGIN DELETE FROM {queue} WHERE seq <= NEW.seq - {RING}; END",
+    }
+    return objects | evictions.triggers(plan, queue) | ring
 
 
 def is_sound(db: apsw.Connection, plan: Plan) -> bool:

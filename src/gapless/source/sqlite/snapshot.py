@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 import msgspec
@@ -14,17 +14,28 @@ from gapless.db.sqlite import File, transaction, translating
 from gapless.source.interface import Batch, CaptureBrokenError, Watched
 from gapless.source.plan import Plan, Scalar, Value
 from gapless.source.sqlite import capture, evictions, planning, rendering
+from gapless.source.sqlite.ddl import Definitions, Filling
 from gapless.source.sqlite.keys import following, index_order, matching, position_at
 
 
 class Bookmark(msgspec.Struct):
-    fingerprint: str = ""
+    fingerprint: str = ""  # the file's inode, a colon, and its schema_version
     seq: int = 0  # the last entry read
     tag: int = 0
+    definitions: str = ""  # with `filled`, tells whether a change of the schema concerns this table: see `ddl`
+    filled: list[int] = []  # for each tap
 
     @classmethod
     def parse(cls, text: str) -> "Bookmark":
         return msgspec.json.decode(text or "{}", type=cls)
+
+
+class _Known(NamedTuple):
+    """A plan whose capture is sound."""
+
+    plan: Plan
+    definitions: Definitions
+    fillings: list[Filling]
 
 
 @dataclass
@@ -32,12 +43,13 @@ class Memory:
     """What was found under one schema. It only saves work, which would otherwise grow with the number of tables."""
 
     fingerprint: str = ""
-    plans: dict[str, Plan] = field(default_factory=dict)  # whose capture was sound
+    plans: dict[str, _Known] = field(default_factory=dict)
     idle: dict[str, tuple[str, int]] = field(default_factory=dict)  # a bookmark with no work, and its entry's tag
 
 
 class SqliteSnapshot:
-    def __init__(self, file: File, memory: Memory) -> None:
+    def __init__(self, file: File, memory: Memory, installed: set[str]) -> None:
+        """`installed` has the tables whose capture this process may make again."""
         with ExitStack() as stack:
             self._db = stack.enter_context(file.connection())
             stack.enter_context(transaction(self._db))
@@ -45,6 +57,7 @@ class SqliteSnapshot:
             self._fingerprint = f"{file.inode()}:{self._db.pragma('schema_version')}"
             self._release = stack.pop_all()
         self._file = file
+        self._installed = installed
         self.memory = memory if memory.fingerprint == self._fingerprint else Memory(self._fingerprint)
 
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
@@ -63,17 +76,31 @@ class SqliteSnapshot:
 
     def table(self, spec: Spec, bookmark: str) -> "SqliteTableSnapshot":
         with self._file.translating():
-            plan = self.memory.plans.pop(spec.table, None)
-            if plan and plan.spec == spec and capture.last_tags(self._db, [spec.table]) != [None]:
-                table = SqliteTableSnapshot(self._db, plan, self._fingerprint, bookmark)
+            known = self.memory.plans.pop(spec.table, None)
+            if known and known.plan.spec == spec and capture.last_tags(self._db, [spec.table]) != [None]:
+                table = SqliteTableSnapshot(self._db, known, self._fingerprint, bookmark)
                 if not table.whole:  # or else this may be another file's content, under the same fingerprint
-                    self.memory.plans[spec.table] = plan
+                    self.memory.plans[spec.table] = known
                     return table
-            plan = planning.plan(self._db, spec)
-            if not (spec.polled or capture.is_sound(self._db, plan)):
+            known = self._learn(spec)
+            if spec.table in self._installed and self._pays_for_others_ddl(known, Bookmark.parse(bookmark)):
+                self._installed.discard(spec.table)  # if the repair is put off, a rescan will do
                 raise CaptureBrokenError(spec.table)
-            self.memory.plans[spec.table] = plan
-            return SqliteTableSnapshot(self._db, plan, self._fingerprint, bookmark)
+            self.memory.plans[spec.table] = known
+            return SqliteTableSnapshot(self._db, known, self._fingerprint, bookmark)
+
+    def _learn(self, spec: Spec) -> _Known:
+        plan = planning.plan(self._db, spec)
+        if spec.polled:
+            return _Known(plan, Definitions("", ring_is_last=True), [])
+        if not capture.is_sound(self._db, plan):
+            raise CaptureBrokenError(spec.table)
+        return _Known(plan, Definitions.read(self._db, plan), [Filling(self._db, tap) for tap in plan.taps])
+
+    def _pays_for_others_ddl(self, known: _Known, before: Bookmark) -> bool:
+        """Whether a rescan is due only because a VACUUM has moved the ring. New triggers cost the same, but once."""
+        same_but_moved = Definitions(before.definitions, ring_is_last=False)
+        return known.definitions == same_but_moved and before.fingerprint != self._fingerprint
 
     def close(self) -> None:
         self._release.close()
@@ -82,14 +109,16 @@ class SqliteSnapshot:
 class SqliteTableSnapshot:
     ahead = 0  # we leave nothing in the source, so a restored store takes `gapless expire`
 
-    def __init__(self, db: apsw.Connection, plan: Plan, fingerprint: str, bookmark: str) -> None:
+    def __init__(self, db: apsw.Connection, known: _Known, fingerprint: str, bookmark: str) -> None:
+        plan, self._definitions, self._fillings = known
         self._db = db
         self._plan = plan
         self._release = ExitStack()
         self._queue = capture.queue_name(plan.spec.table)
         self.layout = plan.layout
         self._before = Bookmark.parse(bookmark)
-        self._now = Bookmark(fingerprint)
+        self._now = Bookmark(fingerprint, definitions=self._definitions.digest)
+        self._after_ddl = fingerprint != self._before.fingerprint
         self._taps: list[int] = []  # those with new entries
         self.queued = False
         self.whole: str | None = "it has no queue"
@@ -99,7 +128,7 @@ class SqliteTableSnapshot:
     def _read_queue(self) -> None:
         db, queue, before = self._db, self._queue, self._before
         self._now.seq, self._now.tag = db.execute(f"SELECT seq, tag FROM {queue} ORDER BY seq DESC LIMIT 1").get
-        self.queued = self._now.seq != before.seq
+        self.queued = self._now.seq != before.seq or self._after_ddl  # so that the bookmark moves on
         self._taps = [
             n
             for (n,) in db.execute(
@@ -107,17 +136,28 @@ class SqliteTableSnapshot:
             )
         ]
         self.whole = self._why_whole()
+        if self.whole or before.definitions != self._now.definitions:
+            self._now.filled = [filling.measure(db) for filling in self._fillings]
+        else:
+            self._now.filled = before.filled.copy()
+            for n in self._taps:
+                self._now.filled[n] = self._fillings[n].after_writes(db, before.filled[n], self._entries(n))
 
     def _why_whole(self) -> str | None:
         db, queue, before = self._db, self._queue, self._before
-        if self._now.fingerprint != before.fingerprint:
-            return "the database's schema changed, or its file was replaced"
+        if self._now.fingerprint.partition(":")[0] != before.fingerprint.partition(":")[0]:
+            return "the database's file was replaced"
+        if self._after_ddl and self._definitions != Definitions(before.definitions, ring_is_last=True):
+            return "it or its triggers may have been altered"
         if db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag:
             return "its queue overflowed, or the database was restored"
         null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
         keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
         if db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get:
             return "a row with no key was written"
+        for n, filling in enumerate(self._fillings if self._after_ddl else []):
+            if filling.may_have_been_reset(db, before.filled[n], self._entries(n) if n in self._taps else None):
+                return "a column may have been dropped and added again"
         return None
 
     def _entries(self, tap: int) -> str:
@@ -170,7 +210,10 @@ class SqliteTableSnapshot:
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
         with translating("the source"):
-            if 0 not in self._taps or not evictions.are_possible(self._db, self._plan, self._queue, self._before.seq):
+            if 0 not in self._taps:
+                return None
+            # After DDL, a unique index may have come and gone.
+            if not (self._after_ddl or evictions.are_possible(self._db, self._plan, self._queue, self._before.seq)):
                 return None
             if self._db.execute(f"SELECT count(*) FROM {self._plan.live}").get >= expected:
                 return None
