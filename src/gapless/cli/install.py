@@ -1,7 +1,7 @@
 """The commands that look after the source's schema: `check`, `install` and `uninstall`."""
 
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -42,7 +42,7 @@ def install(sql: bool, role: str | None, config: Path) -> None:
     from gapless.config import read_config
     from gapless.db import is_postgres
     from gapless.source import open_source
-    from gapless.source.interface import Grant, persistently
+    from gapless.source.interface import Grant, UnreadableError, persistently
 
     settings = read_config(config)
     if role is not None and not is_postgres(settings.source):
@@ -53,7 +53,8 @@ def install(sql: bool, role: str | None, config: Path) -> None:
     watched = [spec for spec in specs if not spec.polled]
     with closing(open_source(settings.source)) as source:
         for spec in specs:  # so that a misfit changes nothing
-            persistently(partial(source.describe, spec))
+            with suppress(UnreadableError):  # the server may have a role of its own
+                persistently(partial(source.describe, spec))
         grant = Grant(role, [*specs, *lookups(settings, source, writable)], writable) if role else None
         if sql:
             sys.stdout.buffer.write(source.install_script(watched, grant).encode())

@@ -46,6 +46,9 @@ def unhurried(**settings: str) -> str:
 
 NO_TIME_LIMITS = unhurried()
 
+# Settings with which PostgreSQL ends our transaction if we stop asking, or stop taking its answer.
+IF_FROZEN = {"idle_in_transaction_session_timeout": "3s", "tcp_user_timeout": "3s"}
+
 
 def connect(url: str) -> Connection:
     """An autocommit connection. Parameters are written $1, $2, so a % in a user's name needs no escaping."""

@@ -35,6 +35,13 @@ class NotWritableError(ConfigError):
         )
 
 
+class UnreadableError(GaplessError):
+    """The settings fit a table, but this role cannot see all its rows. Another role may."""
+
+    def __init__(self, table: str, cause: GaplessError) -> None:
+        super().__init__(f"This role cannot serve table {table!r}. {cause.message}", hint=cause.hint)
+
+
 class CaptureBrokenError(GaplessError):
     """A table's triggers or queue are missing, or differ from what we would install. `Source.repair` mends that."""
 

@@ -1,6 +1,8 @@
-"""Watches a session from a second connection, to stop it when it holds up the application.
+"""Keeps a session of ours from holding up the application.
 
-Our locks block only DDL. But while that waits for us, the application's every query queues behind it.
+Our locks block only DDL. But while that waits for us, the application's every query queues behind it. So a `Watchdog`
+stops a session that is waited for. And since that cannot help if this process is frozen, the database is told to end
+a session that falls silent, which a `Heartbeat` keeps a healthy one from doing.
 """
 
 import threading
@@ -11,6 +13,7 @@ from gapless.db.pool import C, Pool
 from gapless.errors import GaplessError, TryAgainError
 
 _INTERVAL = 0.1  # seconds
+_BEAT = 0.5
 
 
 class GaveWayError(TryAgainError):
@@ -51,3 +54,23 @@ class Watchdog:
     def close(self) -> None:
         self._done.set()
         self._thread.join()
+
+
+class Heartbeat:
+    """A thread that calls `beat` twice a second until it is closed."""
+
+    def __init__(self, beat: Callable[[], object]) -> None:
+        self._done = threading.Event()
+        self._beating = threading.Lock()
+
+        def run() -> None:
+            while not self._done.wait(_BEAT):
+                with self._beating:
+                    if not self._done.is_set():
+                        beat()
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def close(self) -> None:
+        with self._beating:  # quicker than to wait for the thread to end
+            self._done.set()

@@ -1,5 +1,6 @@
 """The PostgreSQL source."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,16 +10,20 @@ import psycopg
 
 from gapless.config.spec import Layout, Spec
 from gapless.db.pool import Pool
-from gapless.db.postgres import Connection, connect, is_idle, translating, unhurried
+from gapless.db.postgres import IF_FROZEN, Connection, connect, is_idle, translating, unhurried
 from gapless.db.shares import UNCAPPED, Shares
+from gapless.errors import TryAgainError
 from gapless.source.indexes import index_warnings
-from gapless.source.interface import Grant
+from gapless.source.interface import Grant, UnreadableError
 from gapless.source.plan import Plan, Relation
 from gapless.source.postgres import capture, catalog, planning, queue, rendering, updating
 from gapless.source.postgres.fingerprint import SERVER
 from gapless.source.postgres.grants import granting
 from gapless.source.postgres.queue import Bookmark, Moment
-from gapless.source.postgres.snapshot import BEGIN, Memory, PostgresSnapshot
+from gapless.source.postgres.snapshot import BEGIN, Memory, PostgresSnapshot, selecting_nothing
+from gapless.source.postgres.table_snapshot import read_error
+
+log = logging.getLogger("gapless")
 
 _PRESENT = f"SELECT {SERVER}, pg_current_snapshot()::text"
 _SCRIPT = """\
@@ -37,6 +42,7 @@ class PostgresSource:
         self._readers = Pool(partial(connect, url), is_idle, shares.passes)  # hold snapshots
         self._others = Pool(partial(connect, url), is_idle, shares.source_queries)  # never wait for a rescan
         self._memory = Memory()
+        self._has_protected = False
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
@@ -66,7 +72,14 @@ class PostgresSource:
             return catalog.describe(db, name)
 
     def describe(self, spec: Spec) -> Layout:
-        return self._plan(spec).layout
+        with self._reading() as db:
+            plan = planning.plan(db, spec)
+            try:
+                with suppress(psycopg.errors.LockNotAvailable):  # a migration is under way
+                    db.execute(selecting_nothing(plan))
+            except psycopg.errors.InsufficientPrivilege as error:  # which is also what row security raises
+                raise UnreadableError(spec.table, read_error(error)) from None
+            return plan.layout
 
     def index_warnings(self, spec: Spec) -> list[str]:
         with self._reading() as db:
@@ -78,24 +91,35 @@ class PostgresSource:
 
     def is_installed(self, spec: Spec) -> bool:
         with self._reading() as db:
+            if capture.is_published(db):
+                raise capture.PublishedQueueError
             return capture.is_sound(db, planning.plan(db, spec))
 
     def install(self, spec: Spec, store_id: str | None) -> None:
-        with self._connection() as db, capture.changing(db):
-            if store_id:
-                capture.claim(db, store_id, take_over=False)
-            else:
-                capture.readers(db)  # refuses a newer format
-            plan = planning.plan(db, spec)
-            if capture.is_sound(db, plan):
-                if not store_id:
-                    db.execute(capture.SCHEMA)
-                return
-            if store_id:
-                capture.refuse_during_restore(db)
-            capture.install(db, plan)
-            if store_id:
-                capture.claim(db, store_id, take_over=False)
+        with self._connection() as db:
+            with capture.changing(db):
+                if store_id:
+                    capture.claim(db, store_id, take_over=False)
+                else:
+                    capture.readers(db)  # refuses a newer format
+                if capture.fails_writes(db, spec.table):
+                    capture.remove(db, spec.table)
+                    return
+                is_new = _install(db, planning.plan(db, spec), store_id)
+            if is_new or not self._has_protected:
+                self._protect(db, is_serving=bool(store_id))
+
+    def _protect(self, db: Connection, *, is_serving: bool) -> None:
+        try:
+            with capture.changing(db):
+                if is_serving:
+                    capture.refuse_during_restore(db)
+                capture.protect_application(db)
+        except (psycopg.Error, TryAgainError) as error:
+            if not is_serving:
+                raise
+            log.warning("Could not cap the queue, or open it to backups: %s. Run `gapless install`.", error)
+        self._has_protected = True
 
     def repair(self, spec: Spec, store_id: str) -> None:
         self.install(spec, store_id)
@@ -143,9 +167,25 @@ class PostgresSource:
 
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
         with self._connection() as db, updating.refusing(), db.transaction():
-            db.execute(unhurried(**rendering.SETTINGS, lock_timeout="2s"))
+            db.execute(unhurried(**rendering.SETTINGS, **IF_FROZEN, lock_timeout="2s"))
             return updating.update_row(db, planning.plan(db, spec), key, owner, values)
 
     def close(self) -> None:
         self._readers.close()
         self._others.close()
+
+
+def _install(db: Connection, plan: Plan, store_id: str | None) -> bool:
+    """Returns whether it made triggers."""
+    is_sound = capture.is_sound(db, plan)
+    if is_sound and store_id and not capture.is_published(db):
+        return False
+    if store_id:
+        capture.refuse_during_restore(db)
+    if is_sound:
+        capture.mend_queue(db)
+    else:
+        capture.install(db, plan)
+    if store_id:
+        capture.claim(db, store_id, take_over=False)
+    return not is_sound

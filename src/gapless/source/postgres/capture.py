@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 import psycopg
 
-from gapless.db.postgres import Connection, constant, unhurried
+from gapless.db.postgres import IF_FROZEN, Connection, constant, unhurried
 from gapless.errors import GaplessError, TryAgainError
 from gapless.source.plan import Plan, capture_name
-from gapless.source.postgres import triggers
+from gapless.source.postgres import queue, triggers
 from gapless.source.postgres.catalog import native
 from gapless.source.receipts import another_store, newer_format
 
 FORMAT = 2
-SCHEMA = files(__package__).joinpath("schema.sql").read_text("utf-8")
+SCHEMA, _CAP, _BACKUP_ROLES = (
+    files(__package__).joinpath(f"{name}.sql").read_text("utf-8").rstrip(";\n")
+    for name in ("schema", "cap", "backup_roles")
+)
 TABLES = ("queue_reader", "queue_entries", "queue_receipts")
 _SETUP_LOCK = 0x6761706C65737301
 _OUR_SCHEMA = "Made by Gapless. Remove it with `gapless uninstall`."
@@ -39,6 +42,24 @@ _HAS_TRIGGER = """
         ) SELECT member FROM family
     ) AS members
 """
+
+# The functions whose triggers are on a table that has a foreign table among its partitions or children.
+_ABOVE_FOREIGN_TABLES = """
+    WITH RECURSIVE above (oid) AS (
+        SELECT inhparent FROM pg_inherits JOIN pg_foreign_table ON ftrelid = inhrelid
+        UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = above.oid
+    )
+    SELECT proname FROM above JOIN pg_trigger ON tgrelid = above.oid JOIN pg_proc AS p ON p.oid = tgfoid
+    WHERE pronamespace = to_regnamespace('gapless') AND pg_has_role(proowner, 'USAGE')
+"""
+
+
+class PublishedQueueError(GaplessError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A publication FOR ALL TABLES takes in Gapless's queue, and a subscriber that lacks the queue would fail.",
+            hint="Run `gapless install` as the tables' owner, which takes the queue out of it.",
+        )
 
 
 class MayNotInstallError(GaplessError):
@@ -93,7 +114,7 @@ def changing(db: Connection) -> Iterator[None]:
     with db.transaction():
         db.execute(
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-            + unhurried(idle_in_transaction_session_timeout="5s", jit="off", lock_timeout="5s")
+            + unhurried(**IF_FROZEN, jit="off", lock_timeout="5s")
             + f"SELECT pg_advisory_xact_lock({_SETUP_LOCK}); SET LOCAL lock_timeout = '100ms'"
         )
         yield
@@ -153,13 +174,41 @@ def install(db: Connection, plan: Plan) -> None:
         raise MayNotInstallError(table, str(error.diag.message_primary)) from None
 
 
+def is_published(db: Connection) -> bool:
+    return bool(db.execute(f"SELECT WHERE {queue.IS_PUBLISHED}").rowcount)
+
+
+def mend_queue(db: Connection) -> None:
+    try:
+        with db.transaction():
+            db.execute(SCHEMA)
+    except psycopg.errors.InsufficientPrivilege:
+        if is_published(db):
+            raise PublishedQueueError from None
+        raise
+
+
+def protect_application(db: Connection) -> None:
+    """Cap the queue, and let backups read it. Capture is sound without either, so only their owner looks after them."""
+    owned = "SELECT FROM pg_class WHERE oid = 'gapless.queue_entries'::regclass AND pg_has_role(relowner, 'USAGE')"
+    if db.execute(owned).rowcount:
+        db.execute(f"{_BACKUP_ROLES}; {_CAP}")
+
+
+def fails_writes(db: Connection, table: str) -> bool:
+    """Whether a table has triggers that we may drop, and must: PostgreSQL cannot give them a foreign child's rows."""
+    return any(name.startswith(triggers.prefix(table)) for (name,) in db.execute(_ABOVE_FOREIGN_TABLES))
+
+
 def script(plans: Sequence[Plan]) -> list[str]:
     """Statements that capture these tables and no others, whatever was installed before."""
     return [
-        SCHEMA.rstrip(";\n"),
+        SCHEMA,
         triggers.dropping(_ANY_CAPTURE_NAME),
         *_forgetting_all_but([plan.spec.table for plan in plans]),
         *(statement for plan in plans for statement in _creating(plan)),
+        _CAP,
+        _BACKUP_ROLES,
     ]
 
 
@@ -170,6 +219,10 @@ def _creating(plan: Plan) -> list[str]:
 def _forgetting_all_but(tables: Collection[str]) -> list[str]:
     kept = ", ".join(map(constant, tables))
     return [f"DELETE FROM gapless.{ours} WHERE name NOT IN ({kept})" for ours in ("queue_entries", "queue_receipts")]
+
+
+def remove(db: Connection, table: str) -> None:
+    db.execute(triggers.dropping(capture_name(table)))
 
 
 def uninstall(db: Connection, keep: Collection[str]) -> int:
@@ -185,6 +238,7 @@ def uninstall(db: Connection, keep: Collection[str]) -> int:
         with changing(db):
             for table in sorted(found.tables):
                 db.execute(f"DROP TABLE gapless.{table}")
+            db.execute("DROP FUNCTION IF EXISTS gapless.cap_queue()")
             [(comment,)] = db.execute("SELECT obj_description(to_regnamespace('gapless'), 'pg_namespace')")
             if comment == _OUR_SCHEMA:
                 with suppress(psycopg.errors.DependentObjectsStillExist), db.transaction():

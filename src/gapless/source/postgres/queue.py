@@ -21,18 +21,26 @@ _LAST_XID = 2**63 - 1
 # The queue's statistics are always out of date, and its file stays as large as it ever was.
 BY_INDEX = "SET LOCAL enable_seqscan = off"
 
-# The stores that have claimed the queue, its format, and an identity that changes with each claim and with its storage.
-CLAIM = """
-    SELECT array_agg(id) FILTER (WHERE id <> ''), max(format), concat(array_agg(xmin::text ORDER BY id),
+IS_PUBLISHED = """EXISTS (
+    SELECT FROM pg_publication, pg_class WHERE puballtables AND relpersistence = 'p'
+    AND relname = 'queue_entries' AND relnamespace = to_regnamespace('gapless')
+)"""
+
+CLAIM = f"""
+    SELECT array_agg(id) FILTER (WHERE id <> ''), max(format), {IS_PUBLISHED}, concat(array_agg(xmin::text ORDER BY id),
         pg_relation_filenode('gapless.queue_entries'), ' ', pg_relation_filenode('gapless.queue_receipts'))
     FROM gapless.queue_reader
 """
 
 
 class Claim(NamedTuple):
-    readers: list[str] | None
+    readers: list[str] | None  # the stores that have claimed the queue
     format: int | None
-    identity: str
+    is_published: bool
+    identity: str  # changes with each claim, and with the queue's storage
+
+    def is_in_order(self, store_id: str) -> bool:
+        return self.readers == [store_id] and not self.is_published
 
 
 class Moment(NamedTuple):
@@ -136,13 +144,15 @@ def acknowledgement(table: str, store_id: str, bookmark: Bookmark) -> str:
     )
     # No real entry can be seen before its transaction ends. One that can has come from another server, in a dump.
     seen = f"pg_visible_in_snapshot(xid, '{bookmark.snapshot}') OR xid >= pg_snapshot_xmax(pg_current_snapshot())"
+    # A writer that has capped the queue may still be open, and we must not wait for it.
+    unlocked = "age(xmax) > age(pg_snapshot_xmin(pg_current_snapshot())::xid)"
     oldest_receipt = 0 if bookmark.emptied == START else bookmark.previous
     return f"""
         -- Were the database's default serializable, our delete could make the application's transactions fail.
         BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE;
         {unhurried(synchronous_commit="off", lock_timeout="1s", jit="off", enable_seqscan="off")}
         WITH taken AS (
-            DELETE FROM gapless.queue_entries WHERE {still_ours}
+            DELETE FROM gapless.queue_entries WHERE {still_ours} AND {unlocked}
             AND ctid = ANY (ARRAY(SELECT ctid FROM {entries_since(table, bookmark.emptied)} WHERE {seen}))
         ), superseded AS (
             DELETE FROM gapless.queue_receipts

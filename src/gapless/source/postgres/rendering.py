@@ -18,7 +18,6 @@ SETTINGS = {
     "bytea_output": "hex",
     "jit": "off",
     "cursor_tuple_fraction": "1",
-    "idle_in_transaction_session_timeout": "30s",
 }
 
 _AS_THEY_ARE = {"int2", "int4", "int8", "float4", "float8", "numeric", "bool", "json", "jsonb", "text", "varchar"}

@@ -1,15 +1,16 @@
 """The whole PostgreSQL source at one instant: one repeatable-read transaction."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import psycopg
 
 from gapless.config.spec import Spec
 from gapless.db.pool import Pool
-from gapless.db.postgres import Connection, results, translating, unhurried
+from gapless.db.postgres import IF_FROZEN, Connection, results, translating, unhurried
 from gapless.errors import TryAgainError
 from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
 from gapless.source.plan import Plan
@@ -28,8 +29,11 @@ from gapless.source.postgres.queue import Bookmark, Claim, Moment
 from gapless.source.postgres.survey import Survey, survey
 from gapless.source.postgres.table_snapshot import PostgresTableSnapshot, Session, read_error
 from gapless.source.receipts import another_store
+from gapless.source.watchdog import Heartbeat
 
-BEGIN = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {unhurried(**rendering.SETTINGS, lock_timeout='100ms')}"
+BEGIN = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;" + unhurried(
+    **rendering.SETTINGS, **IF_FROZEN, lock_timeout="100ms"
+)
 _RESET = "ROLLBACK TO opened"  # lets go of every lock and setting, and of a failure, but keeps the snapshot
 _MISSING = (psycopg.errors.UndefinedTable, psycopg.errors.InvalidSchemaName)
 
@@ -56,6 +60,7 @@ class PostgresSnapshot:
             stack.callback(self._attempt, "ROLLBACK")
             present = f"SELECT {SERVER}, pg_current_snapshot()::text, pg_backend_pid(), pg_is_in_recovery()"
             *_, [(server, snapshot, backend, self._standby)] = results(self._db, f"{BEGIN} {present}; SAVEPOINT opened")
+            stack.enter_context(closing(Heartbeat(partial(self._attempt, ""))))
             self._release = stack.pop_all()
         self._now = Moment(server, snapshot)
         self._session = Session(self._db, backend, others, store_id)
@@ -105,7 +110,7 @@ class PostgresSnapshot:
         [claimed], [summary] = self._lock(plan, queue.BY_INDEX, queue.CLAIM, summary_query(plan, before, self._now))
         claim = Claim(*claimed)
         capture.require_known_format(claim.format or 0)
-        if not claim.readers:
+        if not claim.readers or claim.is_published:
             raise CaptureBrokenError(spec.table)
         if claim.readers != [self._session.store_id]:
             raise another_store()
@@ -117,6 +122,8 @@ class PostgresSnapshot:
             found = self._families(known.plan)
             if _fingerprint(known.plan, found) == known.fingerprint:
                 return known.plan, found
+        if capture.fails_writes(self._db, spec.table):
+            raise CaptureBrokenError(spec.table)
         plan = planning.plan(self._db, spec)
         if not capture.is_sound(self._db, plan):
             raise CaptureBrokenError(spec.table)
@@ -130,13 +137,10 @@ class PostgresSnapshot:
         return families(self._db.execute(families_query(roots(plan))))
 
     def _lock(self, plan: Plan, *then: str) -> list[list[tuple[Any, ...]]]:
-        """Keep DDL off the plan's tables, and run more statements in the same round trip. Returns their rows.
-
-        It locks by selecting, because LOCK TABLE needs a grant on every column.
-        """
+        """Keep DDL off the plan's tables, and run more statements in the same round trip. Returns their rows."""
         names = {catalog.native(tap.relation).oid: tap.relation.sql for tap in plan.taps}
         statements = [
-            f"SELECT FROM {', '.join(f'{name} AS t{n}' for n, name in enumerate(names.values()))} LIMIT 0",
+            selecting_nothing(plan),
             planning.finding_operators(plan),
             changed_since_snapshot(names, views=plan.spec.polled),
         ]
@@ -156,6 +160,15 @@ class PostgresSnapshot:
 
     def close(self) -> None:
         self._release.close()
+
+
+def selecting_nothing(plan: Plan) -> str:
+    """A query that locks the plan's tables, and fails unless we see all their rows.
+
+    LOCK TABLE would need a grant on every column.
+    """
+    names = dict.fromkeys(tap.relation.sql for tap in plan.taps)
+    return f"SELECT FROM {', '.join(f'{name} AS t{n}' for n, name in enumerate(names))} LIMIT 0"
 
 
 def _fingerprint(plan: Plan, found: Families) -> str:

@@ -44,7 +44,7 @@ def survey(db: Connection, now: Moment, last: Survey | None, store_id: str, tabl
     claim = Claim(*claimed)
     if not (last and last.version == (catalog, claim)):
         last = Survey(now, (catalog, claim), {}, {})
-    if claim.readers != [store_id]:
+    if not claim.is_in_order(store_id):
         return last._replace(moment=now)
 
     written = {name for name, is_entry in news if is_entry}
