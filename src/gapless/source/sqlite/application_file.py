@@ -54,7 +54,7 @@ class ApplicationFile(File):
         self._has_opened = False
         self._lent = 0
         self._opened = self._returned = 0.0  # when the first connection was opened, and the last one came back
-        self._is_shared = False  # whether someone else had the file open when we last closed it
+        self._is_shared = self._has_log()  # whether someone else had the file open when we last did not
         self._flushed: bytes | None = None  # the log's position when we last copied it into the file
         self._keeper: threading.Thread | None = None
 
@@ -64,6 +64,8 @@ class ApplicationFile(File):
         if not (stamp.inode and self._has_opened):
             with self.connection():  # which says what is wrong, if it cannot be opened
                 self._has_opened = True
+        if position and self._is_shared:  # then the file itself changes only when the log is flushed
+            return position, stamp.inode
         return object() if stamp.is_recent and not position else (position, stamp)
 
     @contextmanager
@@ -149,7 +151,10 @@ class ApplicationFile(File):
         with suppress(TryAgainError):
             self._notice_restore()
         self._pool.close()
-        self._is_shared = os.path.exists(f"{self._real_path}-wal")
+        self._is_shared = self._has_log()
+
+    def _has_log(self) -> bool:
+        return os.path.exists(f"{self._real_path}-wal")
 
     def close(self) -> None:
         with self._lock:
