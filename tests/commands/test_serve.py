@@ -45,7 +45,7 @@ def test_a_stop_during_start_up_is_clean(sqlite_site):
     site = one_table(sqlite_site)
     server = site.spawn("serve", "--port", site.port, "--workers", 2, stderr=subprocess.PIPE)
     try:
-        assert "Serving on" in server.stderr.readline()
+        assert any("Serving on" in line for line in server.stderr)
         server.terminate()
         assert "Traceback" not in server.communicate(timeout=30)[1] and server.returncode == 0
     finally:
