@@ -13,16 +13,19 @@ if TYPE_CHECKING:
     from gapless.api.app import create_app
     from gapless.erasing import EraseResult, erase
     from gapless.loading import LoadResult, load, load_all
-    from gapless.mirroring import MirrorResult, VerifyResult, mirror, verify
+    from gapless.mirroring import Expired, Feed, MirrorResult, Page, VerifyResult, mirror, verify
 
 __all__ = [
     "ConfigError",
     "EraseResult",
+    "Expired",
+    "Feed",
     "GaplessError",
     "KeyInfo",
     "Keys",
     "LoadResult",
     "MirrorResult",
+    "Page",
     "TryAgainError",
     "VerifyResult",
     "create_app",
@@ -38,6 +41,8 @@ _HOMES = {
     "create_app": "gapless.api.app",
     "erase": "gapless.erasing",
     "EraseResult": "gapless.erasing",
+    "Expired": "gapless.mirroring",
+    "Feed": "gapless.mirroring",
     "Keys": "gapless.access.keys",
     "KeyInfo": "gapless.access.keys",
     "load": "gapless.loading",
@@ -45,6 +50,7 @@ _HOMES = {
     "LoadResult": "gapless.loading",
     "mirror": "gapless.mirroring",
     "MirrorResult": "gapless.mirroring",
+    "Page": "gapless.mirroring",
     "verify": "gapless.mirroring",
     "VerifyResult": "gapless.mirroring",
 }

@@ -138,7 +138,7 @@ def _answer(channel: "Connection", kept: dict[str, Any]) -> None:
             channel.send(result)
 
 
-def _holds_open(path: str | os.PathLike[str]) -> bool:
+def holds_open(path: str | os.PathLike[str]) -> bool:
     with suppress(OSError, ValueError):
         wanted = os.stat(path)
         for descriptor in os.listdir("/dev/fd"):
@@ -157,7 +157,7 @@ def if_open(locate: Callable[[Mapping[str, Any]], Any]) -> Callable[[Callable[P,
             arguments = inspect.signature(function).bind(*args, **kwargs)
             arguments.apply_defaults()
             location = os.fspath(locate(arguments.arguments))
-            if location.endswith(".duckdb") or not _holds_open(location):  # DuckDB shares one instance in a process
+            if location.endswith(".duckdb") or not holds_open(location):  # DuckDB shares one instance in a process
                 return function(*args, **kwargs)
             with closing(Child()) as child:
                 result: T = child.call(call, *args, **kwargs)

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from gapless import GaplessError, TryAgainError
-from gapless.mirroring import client
+from gapless.mirroring import http
 from support.vendor import Answer, Vendor, exactly
 
 
@@ -58,10 +58,10 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_explained(
     vendor, sqlite_copy, sync, monkeypatch, answer, complaint
 ):
     if answer is None:
-        monkeypatch.setattr(client, "SILENCE_SECONDS", 0.3)
+        monkeypatch.setattr(http, "SILENCE_SECONDS", 0.3)
     fault = answer or (lambda asked: vendor.closing.wait(30))
     vendor.put({"id": 1})
-    vendor.script += [fault] * (client.ATTEMPTS + 1)
+    vendor.script += [fault] * (http.ATTEMPTS + 1)
 
     with pytest.raises(TryAgainError, match=complaint):
         sync(sqlite_copy)

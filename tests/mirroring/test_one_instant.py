@@ -9,7 +9,7 @@ import pytest
 
 import gapless
 from gapless import ConfigError, GaplessError, TryAgainError
-from gapless.mirroring import client, feeds, transfer
+from gapless.mirroring import http, offers, transfer
 from support.site import kill
 
 pytestmark = pytest.mark.parametrize("source", ["sqlite"], indirect=True)
@@ -33,7 +33,7 @@ def key(api):
 
 @pytest.fixture
 def mirror(api, key, monkeypatch):
-    monkeypatch.setattr(feeds, "_PAGE_ROWS", 4)
+    monkeypatch.setattr(offers, "_PAGE_ROWS", 4)
     monkeypatch.setattr(transfer, "_WORK_PER_SAVE", 0)
     return lambda copy, **options: gapless.mirror(api.url, copy.url, api_key=key, **options)
 
@@ -45,16 +45,16 @@ def before_sync_request(monkeypatch):
     class Hooks(list):
         sent = 0
 
-    hooks, send = Hooks(), client.Client.send
+    hooks, send = Hooks(), http.Http.send
 
     def sending(self, request, **options):
-        if request.post:
+        if request.method == "POST":
             hooks.sent += 1
             if hook := hooks and hooks.pop(0):
                 hook()
         return send(self, request, **options)
 
-    monkeypatch.setattr(client.Client, "send", sending)
+    monkeypatch.setattr(http.Http, "send", sending)
     return hooks
 
 

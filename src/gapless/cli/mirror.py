@@ -72,8 +72,8 @@ def mirror(
 
     The secret comes from GAPLESS_API_KEY. --table, --pk and --filter can be repeated.
     """
-    from gapless.mirroring.feeds import Recipe
     from gapless.mirroring.job import Job
+    from gapless.mirroring.offers import Recipe
     from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
 

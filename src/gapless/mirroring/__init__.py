@@ -2,12 +2,13 @@
 
 The modules, in the order that a run visits them:
 
-    feeds          which tables the server offers, and in which style
+    offers         which tables the server offers, each with its feed
     job            which of them commit together, and what happens when one is stale
     copies         each table as the destination holds it, by its `bookkeeping`
     transfer       one commit of a group of tables; `resuming` lets a first copy go on after a kill
-    channels       the requests that bring one table or many; `styles/` has those of each one-table protocol
-    paging         the one loop over pages, through `client`
+    running        the one loop over a feed's pages
+    feeds/         what a feed is, and ours: sync and the three styles. They ask through `http`.
+    held           what a feed may ask of the copy
     incoming       a table's rows on their way in: `decoding` makes a `grid` of typed `columns`, by way of `values`
     staging        where those rows wait for the commit
     applying       from the stage into the table, and into the `changelog`
@@ -18,6 +19,7 @@ The modules, in the order that a run visits them:
 """
 
 from gapless.mirroring.calls import mirror, verify
+from gapless.mirroring.feeds import Expired, Feed, Page
 from gapless.mirroring.results import MirrorResult, VerifyResult
 
-__all__ = ["MirrorResult", "VerifyResult", "mirror", "verify"]
+__all__ = ["Expired", "Feed", "MirrorResult", "Page", "VerifyResult", "mirror", "verify"]

@@ -30,12 +30,12 @@ class _Rows(NamedTuple):
 
 def apply(copy: Copy, stage: Stage, shape: Shape, changelog: Changelog, *, whole: bool) -> Changes:
     """Use up the stage. If it is `whole`, the table also loses the rows that it lacks."""
-    if copy.is_new:
+    if copy.is_new and (stage.is_empty or copy.is_made_from_its_stage):
         return _create(copy, stage, shape, changelog)
     cleared = _reshape(copy, shape, changelog)
     changes = NO_CHANGES
     if whole or not stage.is_empty:
-        stage.settle(shape)
+        stage.settle(shape, None if whole else copy.rows)
         merge = _merge(copy, stage, shape)
         differences = _differences(copy, merge, shape, whole=whole)
         for rows in _differing_rows(merge, differences):
@@ -59,7 +59,9 @@ def _create(copy: Copy, stage: Stage, shape: Shape, changelog: Changelog) -> Cha
 def _reshape(copy: Copy, shape: Shape, changelog: Changelog | None = None) -> int:
     """Give the table the run's shape, and count the rows that had to go because their key did."""
     destination, held, removed = copy.destination, copy.held, 0
-    if held == shape:
+    if copy.is_new:
+        destination.create(copy.name, shape)
+    if copy.is_new or held == shape:
         return 0
     if held.key != shape.key or not copy.keeps_values(held, Shape(tuple(shape.key_columns))):
         if changelog:
@@ -126,10 +128,7 @@ def compare(copy: Copy, stage: Stage, shape: Shape, most_listed: int) -> Compari
     destination, total, listed = copy.destination, 0, list[Difference]()
     if not shape.columns:
         return Comparison(0, ())
-    if copy.is_new:
-        destination.create(copy.name, shape)
-    else:
-        _reshape(copy, shape)
+    _reshape(copy, shape)
     stage.settle(shape)
     merge, shown = _merge(copy, stage, shape), shape.key_columns or shape.columns
     for rows in _differing_rows(merge, _differences(copy, merge, shape, whole=True)):

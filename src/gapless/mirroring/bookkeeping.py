@@ -1,17 +1,17 @@
 """What a destination remembers of each table. It commits in the same transaction as the rows."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 from gapless.errors import GaplessError
 from gapless.mirroring.columns import Shape
 from gapless.mirroring.destinations.base import Destination
-from gapless.mirroring.feeds import Origin, Recipe
-from gapless.mirroring.styles import Checkpoint
+from gapless.mirroring.offers import Origin, Recipe
 
 TABLE = "_gapless_mirror"
-_FORMAT = 2
+_FORMAT = 3
 _RECORDS_PER_STATEMENT = 200
 
 
@@ -20,7 +20,7 @@ class Record(msgspec.Struct, frozen=True):
     origin: Origin
     credential: str  # a fingerprint of the secret
     shape: Shape
-    checkpoint: Checkpoint
+    checkpoint: Any  # the feed's own
     numbered_from: str | None = None
 
 
@@ -32,20 +32,20 @@ def read_records(destination: Destination) -> dict[str, Record]:
         if version > _FORMAT:
             raise GaplessError(f"A newer Gapless has written to {destination.label}.", hint="Upgrade this one.")
         try:
-            records[name] = _from_format_1(text) if version == 1 else msgspec.json.decode(text, type=Record)
+            records[name] = msgspec.convert(_migrated(msgspec.json.decode(text), version), Record)
         except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
             hint = f"Drop that table, and delete its row from {TABLE}."
             raise GaplessError(f"What {destination.label} remembers of {name!r} is damaged.", hint) from None
     return records
 
 
-def _from_format_1(text: str) -> Record:
-    """Its checkpoint is only the marks, among which "vouched" says that the server is a Gapless one."""
-    stored = msgspec.json.decode(text)
-    marks = stored["checkpoint"]
-    is_gapless = marks.pop("vouched")
-    checkpoint = {"marks": marks, "bound_to_owner": is_gapless, "long_polls": is_gapless}
-    return msgspec.convert(stored | {"checkpoint": checkpoint}, Record)
+def _migrated(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Formats 1 and 2 say beside every checkpoint whether the server is a Gapless one. Only one style needs that."""
+    if version >= 3:
+        return stored
+    old = stored["checkpoint"]
+    marks, is_gapless = (old, old.pop("vouched")) if version == 1 else (old["marks"], old["bound_to_owner"])
+    return stored | {"checkpoint": marks | {"is_gapless": is_gapless} if stored["origin"][0] == "position" else marks}
 
 
 def write_records(destination: Destination, records: Mapping[str, Record]) -> None:

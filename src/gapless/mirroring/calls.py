@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
 from typing import Literal
 
-from gapless import sqlite_process
-from gapless.mirroring.feeds import Recipe
+from gapless.errors import ConfigError
+from gapless.mirroring.feeds import Feed
 from gapless.mirroring.job import Job
+from gapless.mirroring.offers import OWN_FEEDS, Recipe
 from gapless.mirroring.replacing import Replacing
 from gapless.mirroring.results import MirrorResult, VerifyResult, raise_failures
 from gapless.mirroring.verifying import verify_tables
 
 
-@sqlite_process.if_open(itemgetter("dest"))
 def mirror(
     url: str,
     dest: str | os.PathLike[str],
     *,
     api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    feeds: Mapping[str, Feed] | None = None,
     style: Literal["watermark", "position", "tables"] | None = None,
     tables: str | Sequence[str] = (),
     pk: str | Sequence[str] = (),
@@ -31,25 +32,30 @@ def mirror(
     """Bring the copy in `dest` up to date: a SQLite file, a `.duckdb` file or a `postgresql://` URL.
 
     The arguments are those of `gapless mirror`. `api_key` defaults to GAPLESS_API_KEY in the environment.
+    `feeds` says how to read each table of any other API, and then `api_key` has no default.
 
     Every table is tried. If any failed or is stale, this then raises a GaplessError that names them, which is a
     TryAgainError if the same call may succeed later.
     """
     conditions = sorted((field, _as_text(value)) for field, value in (filters or {}).items())
-    recipe = Recipe(url, style, _as_tuple(pk), list_url, tuple(conditions))
+    _check_feeds(feeds, style)
+    recipe = Recipe(url, OWN_FEEDS if feeds else style, _as_tuple(pk), list_url, tuple(conditions))
     replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
-    with Job(url, dest, api_key, together=together, replacing=replacing, changelog=changelog) as job:
+    with Job(
+        url, dest, api_key, feeds=feeds, headers=headers, together=together, replacing=replacing, changelog=changelog
+    ) as job:
         results = job.run(job.plan(recipe, _as_tuple(tables)))
     raise_failures(results)
     return MirrorResult({result.name: result for result in results})
 
 
-@sqlite_process.if_open(itemgetter("dest"))
 def verify(
     url: str,
     dest: str | os.PathLike[str],
     *,
     api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    feeds: Mapping[str, Feed] | None = None,
     repair: bool = False,
     together: bool | None = None,
 ) -> VerifyResult:
@@ -57,10 +63,24 @@ def verify(
 
     Differences are a result, not an error. With `repair` they are also put right. Failures raise as in `mirror`.
     """
-    with Job(url, dest, api_key, create=False, together=together, replacing=Replacing.NEVER) as job:
+    _check_feeds(feeds, None)
+    with Job(
+        url, dest, api_key, feeds=feeds, headers=headers, create=False, together=together, replacing=Replacing.NEVER
+    ) as job:
         checks = list(verify_tables(job, url, repair=repair))
     raise_failures(checks)
     return VerifyResult({check.name: check for check in checks})
+
+
+def _check_feeds(feeds: object, style: str | None) -> None:
+    if feeds is None:
+        return
+    if not (isinstance(feeds, Mapping) and feeds and all(isinstance(feed, Feed) for feed in feeds.values())):
+        raise ConfigError(
+            "`feeds` must give a Feed for each table.", hint='Write it like {"name": gapless.Feed(read)}.'
+        )
+    if style:
+        raise ConfigError("`feeds` and `style` are two ways to say the same.", hint="Leave one out.")
 
 
 def _as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from gapless.db import free_name
 TEMPORAL = ("date", "time", "timestamp", "timestamptz")
 _DECLARABLE = {"integer", "float", "decimal", "boolean", "text", "bytes", "json", *TEMPORAL}
 
-STEP, STATE = "_gapless_step", "_gapless_state"  # the stage's own columns
+STEP, STATE, GIVEN = "_gapless_step", "_gapless_state", "_gapless_given"  # the stage's own columns
 
 
 class CopyColumn(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +47,9 @@ class Naming(Struct, frozen=True):
 def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:
     """Add a column for each new field. A name that is taken, in either case, gets a number: `name_2`."""
     columns = shape.by_field
-    taken = {name.lower() for name in (STEP, STATE, *naming.reserved, *(column.name for column in shape.columns))}
+    taken = {
+        name.lower() for name in (STEP, STATE, GIVEN, *naming.reserved, *(column.name for column in shape.columns))
+    }
     for field in fields:
         if field not in columns:
             columns[field] = CopyColumn(field, free_name(field, taken, naming.max_bytes))

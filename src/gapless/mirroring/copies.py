@@ -1,12 +1,14 @@
-"""A feed's table as the destination holds it, and whether its checkpoint is still good."""
+"""An offered table as the destination holds it, and whether its checkpoint is still good."""
 
+from typing import Any
+
+from gapless.db import quote
 from gapless.errors import ConfigError, nearest
 from gapless.mirroring.bookkeeping import Record
-from gapless.mirroring.channels import for_sync
 from gapless.mirroring.columns import Shape, with_declared, with_fields
 from gapless.mirroring.destinations.base import Described, Destination
-from gapless.mirroring.feeds import Feed, have_same_rows, style_of
-from gapless.mirroring.styles import Checkpoint
+from gapless.mirroring.feeds import sync
+from gapless.mirroring.offers import Offer, have_same_rows, style_of
 
 
 class Copy:
@@ -16,20 +18,38 @@ class Copy:
     """
 
     def __init__(
-        self, feed: Feed, destination: Destination, found: Described | None, record: Record | None, credential: str
+        self, offer: Offer, destination: Destination, found: Described | None, record: Record | None, credential: str
     ) -> None:
-        self.feed, self.name, self.destination = feed, feed.name, destination
+        self.offer, self.name, self.destination = offer, offer.name, destination
         self.record, self.credential = record, credential
         self._check_name()
+        if offer.feed.partial and offer.recipe.filters:
+            raise ConfigError(
+                "Partial rows cannot be filtered, since a row that comes to match may lack its other fields."
+            )
         self.held = self._held_shape(found)
         self.shape = self.with_server_columns(self.held)
         self.checkpoint = self._usable_checkpoint()
-        if feed.declared:
+        if offer.declared:
             self.check_filters(self.shape)
 
     @property
     def is_new(self) -> bool:
         return not self.held.columns
+
+    @property
+    def is_first(self) -> bool:
+        return self.is_new
+
+    @property
+    def is_made_from_its_stage(self) -> bool:
+        """Whether the stage can simply become the table, which saves copying the rows."""
+        return self.is_new and not self.offer.feed.partial
+
+    @property
+    def rows(self) -> str:
+        """SQL for its rows, to follow FROM."""
+        return quote(self.name)
 
     @property
     def has_new_secret(self) -> bool:
@@ -54,28 +74,33 @@ class Copy:
         return Shape(tuple(column for column in recorded.columns if column.name in found.columns), recorded.key)
 
     def with_server_columns(self, shape: Shape) -> Shape:
-        feed, destination = self.feed, self.destination
-        shape = with_fields(Shape(shape.columns, feed.key), [*feed.declared, *feed.key], destination.naming)
-        return with_declared(shape, feed.declared, destination.stored_as)
+        offer, destination = self.offer, self.destination
+        shape = with_fields(Shape(shape.columns, offer.key), [*offer.declared, *offer.key], destination.naming)
+        return with_declared(shape, offer.declared, destination.stored_as)
 
-    def _usable_checkpoint(self) -> Checkpoint | None:
-        record, feed = self.record, self.feed
-        if record is None:
+    def _usable_checkpoint(self) -> Any:
+        record, offer = self.record, self.offer
+        if record is None or record.checkpoint is None:
             return None
-        same_owner = record.checkpoint.bound_to_owner or not self.has_new_secret
-        same_rows = have_same_rows(record.origin, feed.origin) and record.recipe.filters == feed.recipe.filters
-        same_table = record.shape == self.held and record.shape.key == feed.key
-        if not (same_owner and same_rows and same_table and self.keeps_values(self.held, self.shape)):
+        same_rows = have_same_rows(record.origin, offer.origin) and record.recipe.filters == offer.recipe.filters
+        same_table = record.shape == self.held and record.shape.key == offer.key
+        if not (same_rows and same_table and self.keeps_values(self.held, self.shape)):
             return None
         style = style_of(record.origin)
-        if feed.uses_sync:
-            return for_sync(style, record.checkpoint)
-        return record.checkpoint if style == style_of(feed.origin) else None
+        if offer.uses_sync:
+            return sync.from_style(style, record.checkpoint)
+        if style != style_of(offer.origin) or (self.has_new_secret and not offer.feed.knows_owner(record.checkpoint)):
+            return None
+        return record.checkpoint
 
     @property
     def always_comes_whole(self) -> bool:
-        """The tables style has no other way to send a change, so to read such a table whole is no rebuild."""
-        return self.record is not None and self.checkpoint is not None and style_of(self.record.origin) == "tables"
+        """Its feed has no other way to send a change, so to read it whole is no rebuild."""
+        if self.record is None:
+            return False
+        if self.record.checkpoint is None:
+            return not self.is_first
+        return self.checkpoint is not None and style_of(self.record.origin) == "tables"
 
     def keeps_values(self, old: Shape, new: Shape) -> bool:
         """Whether the engine can convert rows of the old shape exactly. If not, only the server still has them."""
@@ -83,7 +108,7 @@ class Copy:
         return all(self.destination.keeps_values(before.get(column.field), column) for column in new.columns)
 
     def check_filters(self, shape: Shape) -> None:
-        for field, _ in self.feed.recipe.filters:
+        for field, _ in self.offer.recipe.filters:
             if field not in shape.by_field:
                 raise ConfigError(f"There is no column {field!r} to filter by.", hint=nearest(field, shape.by_field))
 

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
-from msgspec.json import Decoder, decode, encode
+from msgspec.json import Decoder, Encoder, decode, encode
 from msgspec.structs import astuple
 
 from gapless.errors import GaplessError
 from gapless.mirroring import nesting
-from gapless.mirroring.channels import Part
 from gapless.mirroring.columns import CopyColumn, Naming, Shape, with_fields
-from gapless.mirroring.feeds import Feed
+from gapless.mirroring.feeds import Page
 from gapless.mirroring.grid import Grid
+from gapless.mirroring.offers import Offer
 from gapless.mirroring.values import NULL, PLAIN, fit
+
+_ENCODER = Encoder(decimal_format="number")
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,10 @@ class DecodedRows:
     shape: Shape  # wide enough for these values
     live: Grid  # in the shape's columns
     gone: list[list[Any]]  # of the rows to remove: a list for each key column
+    given: list[str] | None  # of each live row, if they are partial: for each column, 1 if the row has it, else 0
 
 
-class _Page(NamedTuple):
+class _Columns(NamedTuple):
     size: int  # in rows
     grid: Grid
     places: dict[str, int]  # of each field in the grid
@@ -47,10 +50,12 @@ class _Verdicts(NamedTuple):
     gone: list[int]
 
 
-def decode_rows(part: Part, shape: Shape, feed: Feed, naming: Naming) -> DecodedRows:
-    page = _decode(part, shape, feed)
-    shape = with_fields(shape, (field for field in page.places if field not in feed.protocol_fields), naming)
-    verdicts = _sort_out(page, shape.key, feed)
+def decode_rows(sent: Page, shape: Shape, offer: Offer, naming: Naming) -> DecodedRows:
+    partial_rows = _merged(_objects(_as_json(sent.rows)), shape.key) if offer.feed.partial else None
+    deleted = nesting.decode(_as_json(sent.deleted), list[Raw])
+    page = _decode(_as_json(partial_rows or sent.rows), shape, offer, has_deleted=bool(deleted))
+    shape = with_fields(shape, (field for field in page.places if field not in offer.feed.protocol_fields), naming)
+    verdicts = _sort_out(page, shape.key, offer)
     live = page.grid if verdicts.live is None else page.grid.only_rows(verdicts.live)
 
     columns, fitted = shape.by_field, {}
@@ -60,7 +65,7 @@ def decode_rows(part: Part, shape: Shape, feed: Feed, naming: Naming) -> Decoded
         if field in shape.key:
             _require_key(field, fitted[field] if field in fitted else live.column(page.places[field]))
 
-    removals = _removed_keys(part, page, verdicts.gone, [columns[field] for field in shape.key])
+    removals = _removed_keys(deleted, page, verdicts.gone, [columns[field] for field in shape.key])
     for field in shape.key:
         if field not in page.typed:
             columns[field], removals[field] = _fit(columns[field], removals[field], page, shape.key)
@@ -72,14 +77,37 @@ def decode_rows(part: Part, shape: Shape, feed: Feed, naming: Naming) -> Decoded
             live.set_column(place, fitted[field])
         elif field not in columns:
             live.drop_column(place)
-    return DecodedRows(Shape(tuple(columns.values()), shape.key), live, list(removals.values()))
+    given = ["".join("01"[field in row] for field in columns) for row in partial_rows] if partial_rows else None
+    return DecodedRows(Shape(tuple(columns.values()), shape.key), live, list(removals.values()), given)
 
 
-def _removed_keys(part: Part, page: _Page, gone: list[int], key: list[CopyColumn]) -> dict[str, list[Any]]:
-    """The keys of the rows that are `gone`, and the part's deleted keys, field by field."""
-    deleted = _deleted_keys(part.deleted, [column.field for column in key])
+def _as_json(values: Sequence[Any]) -> bytes:
+    try:
+        return _ENCODER.encode(values)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GaplessError(f"The feed gave a value that JSON cannot hold: {error}.") from None
+
+
+def _objects(rows: bytes) -> list[dict[str, Raw]]:
+    try:
+        return list(nesting.decode(rows, list[dict[str, Raw]]))
+    except (ValueError, msgspec.DecodeError) as error:
+        raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
+
+
+def _merged(rows: list[dict[str, Raw]], key: tuple[str, ...]) -> list[dict[str, Raw]]:
+    """One partial row for each key, with the last value of each field."""
+    by_key: dict[tuple[bytes, ...], dict[str, Raw]] = {}
+    for row in rows:
+        by_key.setdefault(tuple(encode(decode(row.get(field, NULL))) for field in key), {}).update(row)
+    return list(by_key.values())
+
+
+def _removed_keys(ids: Sequence[Raw], page: _Columns, gone: list[int], key: list[CopyColumn]) -> dict[str, list[Any]]:
+    """The keys of the rows that are `gone`, and the deleted `ids`, field by field."""
+    deleted = _deleted_keys(ids, [column.field for column in key])
     gone_rows = page.grid.only_rows(gone)
-    removals = {field: gone_rows.column(page.places[field]) + ids for field, ids in deleted.items()}
+    removals = {field: gone_rows.column(page.places[field]) + keys for field, keys in deleted.items()}
     untyped = [column for column in key if column.field not in page.typed]
     never_held = {row for column in untyped for row in _misfits(column, removals[column.field])}
     return {
@@ -88,11 +116,11 @@ def _removed_keys(part: Part, page: _Page, gone: list[int], key: list[CopyColumn
     }
 
 
-def _decode(part: Part, shape: Shape, feed: Feed) -> _Page:
+def _decode(rows: bytes, shape: Shape, offer: Offer, *, has_deleted: bool) -> _Columns:
     # Filters compare a value's JSON, and deleted keys come as JSON, so those fields stay raw.
-    stay_raw = {field for field, _ in feed.recipe.filters} | set(shape.key if part.deleted else ())
+    stay_raw = {field for field, _ in offer.recipe.filters} | set(shape.key if has_deleted else ())
     kinds = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in stay_raw}
-    rows, expected = encode(part.rows), [*shape.by_field, *feed.protocol_fields]
+    expected = [*shape.by_field, *offer.feed.protocol_fields]
     try:
         return _decode_expected(rows, {field: kinds.get(field) for field in expected})
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -101,7 +129,7 @@ def _decode(part: Part, shape: Shape, feed: Feed) -> _Page:
 
 def _require_key(field: str, values: list[Any]) -> None:
     if None in values:
-        hint = "Name the fields that tell rows apart with --pk."
+        hint = "Name the fields that tell rows apart with --pk, or as the feed's `key`."
         raise GaplessError(f"A row has no value for its key field {field!r}.", hint)
 
 
@@ -127,31 +155,28 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
     return Decoder(list[row])
 
 
-def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Page:
+def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Columns:
     """The fast way, for rows with no new field and no surprise in a column of known kind."""
     structs = _decoder(tuple(kinds.items())).decode(rows)
-    return _page(len(structs), map(astuple, structs), kinds, {field for field, kind in kinds.items() if kind})
+    return _columns(len(structs), map(astuple, structs), kinds, {field for field, kind in kinds.items() if kind})
 
 
-def _decode_anything(rows: bytes, expected: list[str]) -> _Page:
-    try:
-        objects = nesting.decode(rows, list[dict[str, Raw]])
-    except (ValueError, msgspec.DecodeError) as error:
-        raise GaplessError(f"The server's rows are not a list of objects: {error}.", "Check the style.") from None
+def _decode_anything(rows: bytes, expected: list[str]) -> _Columns:
+    objects = _objects(rows)
     names = dict.fromkeys(chain(expected, *objects))
-    return _page(len(objects), ([row.get(field, NULL) for field in names] for row in objects), names, ())
+    return _columns(len(objects), ([row.get(field, NULL) for field in names] for row in objects), names, ())
 
 
-def _page(size: int, rows: Iterable[Sequence[Any]], fields: Collection[str], typed: Collection[str]) -> _Page:
-    return _Page(size, Grid(rows, len(fields)), {field: place for place, field in enumerate(fields)}, typed)
+def _columns(size: int, rows: Iterable[Sequence[Any]], fields: Collection[str], typed: Collection[str]) -> _Columns:
+    return _Columns(size, Grid(rows, len(fields)), {field: place for place, field in enumerate(fields)}, typed)
 
 
-def _sort_out(page: _Page, key: tuple[str, ...], feed: Feed) -> _Verdicts:
+def _sort_out(page: _Columns, key: tuple[str, ...], offer: Offer) -> _Verdicts:
     """Tombstones and rows that fail a filter are to be removed. If a key comes twice, its last row counts."""
     size, unwanted = page.size, set[int]()
-    if (tombstone := feed.tombstone_field) and b"true" in encode(flags := page.values(tombstone)):
+    if (tombstone := offer.feed.tombstone_field) and b"true" in encode(flags := page.values(tombstone)):
         unwanted.update(row for row, flag in enumerate(flags) if bytes(flag) == b"true")
-    for field, wanted in feed.recipe.filters:
+    for field, wanted in offer.recipe.filters:
         unwanted.update(row for row, value in enumerate(page.values(field)) if _as_text(value) != wanted)
 
     parts = [page.values(field) if field in page.typed else list(map(bytes, page.values(field))) for field in key]
@@ -176,11 +201,13 @@ def _deleted_keys(ids: Sequence[Raw], key: Sequence[str]) -> dict[str, list[Raw]
     try:
         rows = [dict(zip(key, decode(value, type=list[Raw]), strict=True)) for value in ids]
     except (ValueError, msgspec.DecodeError):
-        raise GaplessError(f"A deleted id is not a list of {len(key)} values.", hint="Check --pk.") from None
+        raise GaplessError(
+            f"A deleted id is not a list of {len(key)} values.", hint="Check --pk, or the feed's `key`."
+        ) from None
     return {field: [row[field] for row in rows] for field in key}
 
 
-def _fit(column: CopyColumn, values: list[Raw], page: _Page, key: tuple[str, ...]) -> tuple[CopyColumn, list[Any]]:
+def _fit(column: CopyColumn, values: list[Raw], page: _Columns, key: tuple[str, ...]) -> tuple[CopyColumn, list[Any]]:
     try:
         return fit(column, values)
     except ValueError as error:

@@ -4,24 +4,22 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from gapless.db import free_name
 from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
 from gapless.mirroring.bookkeeping import Record, read_records
 from gapless.mirroring.changelog import start_changelog
-from gapless.mirroring.client import Client, Refusal
 from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations import open_destination
 from gapless.mirroring.destinations.base import Described, NeededMoreRoom
-from gapless.mirroring.feeds import Feed, Recipe, find_feeds
-from gapless.mirroring.incoming import StaleTables
-from gapless.mirroring.paging import Pager
+from gapless.mirroring.feeds import Feed
+from gapless.mirroring.http import Http, Refusal
+from gapless.mirroring.offers import OWN_FEEDS, Offer, Recipe, find_offers, with_free_names
 from gapless.mirroring.replacing import Replacing, check_source
 from gapless.mirroring.results import HeldBack, Status, TableResult, stale_error
 from gapless.mirroring.resuming import Unfinished
+from gapless.mirroring.running import StaleTables
 from gapless.mirroring.transfer import FailedTables, Progress, Transfer
 
 STALE_PAUSES = (0.5, 1.5)  # seconds before each new try, since a table is often behind only for one large write
@@ -30,7 +28,7 @@ Results = Mapping[str, TableResult]
 
 
 class Plan(NamedTuple):
-    feeds: list[Feed]  # to copy
+    offers: list[Offer]  # to copy
     gone: list[str]  # tables that were copied, and that the server no longer offers
     named: bool  # the user chose these tables, so to do without one is a failure
 
@@ -48,6 +46,8 @@ class Job:
         dest: str | os.PathLike[str],
         api_key: str | None = None,
         *,
+        feeds: Mapping[str, Feed] | None = None,
+        headers: Mapping[str, str] | None = None,
         create: bool = True,
         patient: bool = False,
         together: bool | None = None,
@@ -55,9 +55,11 @@ class Job:
         changelog: bool = False,
         progress: Progress = _quiet,
     ) -> None:
-        secret = os.environ.get("GAPLESS_API_KEY", "") if api_key is None else api_key
+        if api_key is None:  # the environment's key is not meant for whatever server a feed of the user's reads
+            api_key = "" if feeds else os.environ.get("GAPLESS_API_KEY", "")
+        self.feeds = feeds or {}
         self.destination = open_destination(dest, create=create)
-        self.pager = Pager(Client(url, secret.strip(), patient=patient))
+        self.http = Http(url, api_key.strip(), headers, patient=patient)
         self.records: dict[str, Record] = {}
         self.progress = progress
         self._together, self._replacing, self._changelog = together, replacing, changelog
@@ -66,7 +68,7 @@ class Job:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.pager.client.close()
+        self.http.close()
         self.destination.close()
 
     def load_records(self) -> None:
@@ -77,46 +79,51 @@ class Job:
 
     def plan(self, recipe: Recipe, tables: Sequence[str]) -> Plan:
         recipe.check(tables)
-        offered = find_feeds(self.pager.client, self.pager.fetch, recipe, tables)
+        offered = find_offers(self.http, recipe, tables, self.feeds)
         self.load_records()
         if recipe.is_one_feed:
             return Plan(offered, [], named=True)
-        offered = _numbered(offered, tables, self.records, self.destination.naming.max_bytes)
-        by_name = {feed.table_name: feed for feed in offered if feed.table_name} | {feed.name: feed for feed in offered}
-        by_name |= {feed.numbered_from: feed for feed in offered if feed.numbered_from}
+        given = {record.numbered_from or name: name for name, record in self.records.items()}
+        offered = with_free_names(offered, given, tables, self.destination.naming.max_bytes)
+        by_name = {offer.table_name: offer for offer in offered if offer.table_name} | {
+            offer.name: offer for offer in offered
+        }
+        by_name |= {offer.numbered_from: offer for offer in offered if offer.numbered_from}
         copied = {name for name, record in self.records.items() if record.recipe.root == recipe.root}
-        gone = sorted(copied.intersection(tables or copied) - {feed.name for feed in offered})
+        if recipe.style == OWN_FEEDS:  # other calls may bring other tables from the same URL
+            copied.clear()
+        gone = sorted(copied.intersection(tables or copied) - {offer.name for offer in offered})
         for name in tables:
             if name not in by_name and name not in gone:
                 raise ConfigError(f"The server offers this key no table {name!r}.", hint=nearest(name, by_name))
         if not offered and not gone:
             raise ConfigError("The server offers this key no tables.", hint="Ask for a key that may read some.")
         chosen = {by_name[name].name: by_name[name] for name in tables if name in by_name}
-        feeds = list(chosen.values()) if tables else offered
-        if len({feed.name for feed in feeds}) < len(feeds):
+        offers = list(chosen.values()) if tables else offered
+        if len({offer.name for offer in offers}) < len(offers):
             raise ConfigError("The server offers two tables under one name.", hint="Choose tables with --table.")
-        if self._together and len(feeds) > 1 and not feeds[0].sync:
+        if self._together and len(offers) > 1 and not offers[0].is_discovered:
             raise ConfigError(
                 "This server cannot show several tables at one instant.",
                 hint="--together needs the root URL of a Gapless server, and no --style.",
             )
-        return Plan(feeds, gone, named=bool(tables))
+        return Plan(offers, gone, named=bool(tables))
 
-    def keeps_together(self, feeds: Sequence[Feed]) -> bool:
+    def keeps_together(self, offers: Sequence[Offer]) -> bool:
         """Whether all of these change or none. Unless the user says, that is so wherever the server allows it."""
-        return any(feed.sync for feed in feeds) if self._together is None else self._together
+        return any(offer.is_discovered for offer in offers) if self._together is None else self._together
 
-    def describe(self, feeds: Sequence[Feed]) -> Mapping[str, Described]:
+    def describe(self, offers: Sequence[Offer]) -> Mapping[str, Described]:
         with self.destination.transaction():
-            return self.destination.describe([feed.name for feed in feeds if "\0" not in feed.name])
+            return self.destination.describe([offer.name for offer in offers if "\0" not in offer.name])
 
-    def copy(self, feed: Feed, described: Mapping[str, Described]) -> Copy:
-        found, record = described.get(feed.name), self.records.get(feed.name)
-        return Copy(feed, self.destination, found, record, self.pager.client.fingerprint)
+    def copy(self, offer: Offer, described: Mapping[str, Described]) -> Copy:
+        found, record = described.get(offer.name), self.records.get(offer.name)
+        return Copy(offer, self.destination, found, record, self.http.fingerprint)
 
     def run(self, plan: Plan, *, rebuild: Collection[str] = ()) -> list[TableResult]:
         """Bring the plan's tables up to date. A failure is in the table's result."""
-        results = {feed.name: TableResult(feed.name) for feed in plan.feeds}
+        results = {offer.name: TableResult(offer.name) for offer in plan.offers}
         for name in plan.gone:
             error = GaplessError("The server no longer offers it to this key.", "Check what the key may read.")
             results[name] = TableResult(name, "gone", error=error if plan.named else None)
@@ -125,40 +132,40 @@ class Job:
             if copy.name in rebuild:
                 copy.checkpoint = None
         pauses = iter(STALE_PAUSES)  # for all the tables, so that many stale ones take no longer than one
-        for group in [copies] if any(copy.feed.sync for copy in copies) else [[copy] for copy in copies]:
-            self._update(group, results, pauses, together=len(results) > 1 and self.keeps_together(plan.feeds))
+        for group in [copies] if any(copy.offer.is_discovered for copy in copies) else [[copy] for copy in copies]:
+            self._update(group, results, pauses, together=len(results) > 1 and self.keeps_together(plan.offers))
         self._forget_lost_causes(copies, results)
         self.records |= {copy.name: copy.record for copy in copies if copy.record}
-        self.pager.in_hand.clear()
+        self.http.in_hand.clear()
         return list(results.values())
 
     def _forget_lost_causes(self, copies: list[Copy], results: Results) -> None:
         """A first copy that met a row which it cannot store would meet it again if it went on, even once mended."""
-        errors = {copy.name: results[copy.name].error for copy in copies if copy.is_new}
+        errors = {copy.name: results[copy.name].error for copy in copies if copy.is_first}
         if lost := [name for name, error in errors.items() if error and not isinstance(error, TryAgainError | Refusal)]:
             with suppress(GaplessError), self.destination.transaction():
                 Unfinished(self.destination).forget(lost)
 
     def _open_copies(self, plan: Plan, results: Results) -> list[Copy]:
         try:
-            described = self.describe(plan.feeds)
+            described = self.describe(plan.offers)
         except GaplessError as error:
-            _mark(results, [feed.name for feed in plan.feeds], "failed", error)
+            _mark(results, [offer.name for offer in plan.offers], "failed", error)
             return []
         copies = []
-        for feed in plan.feeds:
+        for offer in plan.offers:
             try:
-                if feed.ready:
-                    copy = self.copy(feed, described)
+                if offer.ready:
+                    copy = self.copy(offer, described)
                     if self._replacing is not Replacing.ALLOWED:
                         check_source(copy)
                     copies.append(copy)
-                elif plan.named or feed.name in self.records:
+                elif plan.named or offer.name in self.records:
                     raise TryAgainError("The server has not finished reading it in.", hint="Try again later.")
                 else:
-                    results[feed.name].status = "pending"
+                    results[offer.name].status = "pending"
             except GaplessError as error:
-                _mark(results, [feed.name], "failed", error)
+                _mark(results, [offer.name], "failed", error)
         return copies
 
     def _update(self, copies: list[Copy], results: Results, pauses: Iterator[float], *, together: bool) -> None:
@@ -171,7 +178,7 @@ class Job:
             try:
                 copies = self._transfer(copies, results)
             except StaleTables as behind:
-                self.pager.in_hand.clear()
+                self.http.in_hand.clear()
                 if not behind.lasting and (pause := next(pauses, None)) is not None:
                     time.sleep(pause)
                     continue
@@ -184,30 +191,18 @@ class Job:
     def _transfer(self, copies: list[Copy], results: Results, *, accept_stale: bool = False) -> list[Copy]:
         """Make one attempt, and return the tables that need another."""
         try:
-            transfer = Transfer(self.destination, self.pager, copies, results, self.progress, self._replacing)
+            transfer = Transfer(self.destination, self.http, copies, results, self.progress, self._replacing)
             transfer.run(accept_stale=accept_stale)
         except NeededMoreRoom:
             return copies
         except FailedTables as failed:
             # Sync puts off a request whose tables have no instant in common, as when one came after another broke.
-            behind = {copy.name for copy in copies if copy.feed.uses_sync and not copy.feed.listed_as_fresh}
+            behind = {copy.name for copy in copies if copy.offer.uses_sync and not copy.offer.listed_as_fresh}
             if behind and isinstance(failed.error, TryAgainError) and not accept_stale:
                 raise StaleTables(behind, lasting=True) from None
             _mark(results, failed.names, "failed", failed.error)
             return [copy for copy in copies if results[copy.name].status != "failed"]
         return []
-
-
-def _numbered(feeds: list[Feed], chosen: Sequence[str], records: Mapping[str, Record], max_bytes: int) -> list[Feed]:
-    """Of `Users` and `users`, the one that comes second becomes `users_2`, and keeps that name in later runs."""
-    names = {record.numbered_from or name: name for name, record in records.items()}
-    taken, offered = {name.lower() for name in records}, {feed.name.lower() for feed in feeds}
-    for feed in sorted(feeds, key=lambda feed: feed.name not in chosen):
-        if feed.name not in names:
-            is_taken = feed.name.lower() in taken
-            names[feed.name] = free_name(feed.name, taken | offered, max_bytes) if is_taken else feed.name
-            taken.add(names[feed.name].lower())
-    return [f if names[f.name] == f.name else replace(f, name=names[f.name], numbered_from=f.name) for f in feeds]
 
 
 def _mark(results: Results, names: Collection[str], status: Status, error: GaplessError) -> None:

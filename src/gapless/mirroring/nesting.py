@@ -5,7 +5,7 @@ The deep parts are folded into strings, which the decoder passes over, and unfol
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -17,12 +17,13 @@ _FOLD = re.compile(f'"{_MARK}([0-9a-f]+)"')
 _BRACKET_OR_STRING = re.compile(rb'[][{}]|"[^"\\]*(?:\\.[^"\\]*)*"?')
 
 
-def decode(text: bytes, type_: Any) -> Any:
-    """`type_` must take whatever may be deep as `Raw`."""
+def decode(text: bytes, type_: Any, float_hook: Callable[[str], Any] | None = None) -> Any:
+    """`type_` must take whatever may be deep as `Raw` or `Any`."""
+    decoder = msgspec.json.Decoder(type_, float_hook=float_hook)
     try:
-        return msgspec.json.decode(text, type=type_)
+        return decoder.decode(text)
     except RecursionError:
-        return msgspec.json.decode(_folded(text), type=type_)
+        return decoder.decode(_folded(text))
 
 
 def unfolded(value: str) -> str:

@@ -2,12 +2,11 @@
 
 from enum import Enum, auto
 
-from gapless.db import quote
 from gapless.db.merge import Changes
 from gapless.errors import GaplessError
-from gapless.mirroring.client import parse_url, shown
 from gapless.mirroring.copies import Copy
-from gapless.mirroring.feeds import server_and_owner
+from gapless.mirroring.http import parse_url, shown
+from gapless.mirroring.offers import server_and_owner
 
 _FEW_ROWS = 10
 _WAY_ON = "Check the URL and the key. If they are right, run `gapless mirror` with --replace."
@@ -21,12 +20,12 @@ class Replacing(Enum):
 
 def check_source(copy: Copy) -> None:
     """Before a read: refuse rows that are known to be another server's or another owner's."""
-    record, feed = copy.record, copy.feed
+    record, offer = copy.record, copy.offer
     if record is None or copy.is_new:
         return
-    was, now = record.recipe, feed.recipe
+    was, now = record.recipe, offer.recipe
     if was.style is None and now.style is None:  # a Gapless server says who it is, at whatever address
-        (old_server, old_owner), (server, owner) = server_and_owner(record.origin), server_and_owner(feed.origin)
+        (old_server, old_owner), (server, owner) = server_and_owner(record.origin), server_and_owner(offer.origin)
         if server != old_server:
             raise GaplessError("It holds the rows of another server, or of this one before its store was new.", _WAY_ON)
         if owner != old_owner:
@@ -47,19 +46,19 @@ def _whose(owner: str | None) -> str:
 
 def check_whole_read(copy: Copy, changes: Changes, replacing: Replacing) -> None:
     """After a whole read is applied, and before it commits. Only a Gapless server says whose rows it sends."""
-    record, feed = copy.record, copy.feed
-    if record is None or copy.is_new or feed.recipe.style is None or replacing is Replacing.ALLOWED:
+    record, offer = copy.record, copy.offer
+    if record is None or copy.is_new or offer.is_discovered or replacing is Replacing.ALLOWED:
         return
     if copy.has_new_secret and replacing is Replacing.NEVER:
         hint = "Check the key. If it is right, run `gapless mirror` with it first."
         raise GaplessError("It was copied with another secret, which may be another owner's.", hint)
-    asked_for = (record.recipe.filters, record.shape.key) != (feed.recipe.filters, feed.key)
+    asked_for = (record.recipe.filters, record.shape.key) != (offer.recipe.filters, offer.key)
     if not changes.removed or (asked_for and not copy.has_new_secret):
         return
-    held = copy.destination.count(quote(copy.name)) - changes.added + changes.removed
+    held = copy.destination.count(f"{copy.rows} AS t") - changes.added + changes.removed
     # With no key, a row that changes is removed and added. That is no loss, unless the rows may be another owner's.
-    lost = changes.removed if feed.key or copy.has_new_secret else changes.removed - changes.added
-    all_are_strangers = feed.key and copy.has_new_secret and changes.added and lost == held
+    lost = changes.removed if offer.key or copy.has_new_secret else changes.removed - changes.added
+    all_are_strangers = offer.key and copy.has_new_secret and changes.added and lost == held
     if (held > _FEW_ROWS and lost > held / 2) or all_are_strangers:
         way_on = _WAY_ON if replacing is Replacing.GUARDED else "If that is right, drop the table and mirror it again."
         raise GaplessError(f"A read of all its rows would remove {lost:,} of the {held:,} in the copy.", way_on)

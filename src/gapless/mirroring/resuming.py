@@ -6,6 +6,7 @@ The user's tables appear only at the end, all at once.
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -14,10 +15,10 @@ from gapless.db import quote
 from gapless.mirroring.columns import Shape
 from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations.base import Destination
-from gapless.mirroring.feeds import Origin
-from gapless.mirroring.incoming import Bookmark, Incoming
-from gapless.mirroring.staging import StageState, new_table_stage
-from gapless.mirroring.styles import Checkpoint
+from gapless.mirroring.incoming import Incoming
+from gapless.mirroring.offers import OWN_FEEDS, Origin
+from gapless.mirroring.running import Bookmark
+from gapless.mirroring.staging import StageState, stage_for
 
 _TABLE = "_gapless_unfinished"
 
@@ -28,25 +29,36 @@ class _Source(Struct, frozen=True):
     origin: Origin
     filters: tuple[tuple[str, str], ...]
     credential: str | None
+    partial: bool = False
 
     @classmethod
     def of(cls, copy: Copy) -> "_Source":
-        feed = copy.feed
-        # Sync refuses another owner's cursor, so there a new secret may go on.
-        return cls(feed.origin, feed.recipe.filters, None if feed.uses_sync else copy.credential)
+        offer = copy.offer
+        # Sync refuses another owner's cursor, so there a new secret may go on. So it may with a feed of the user's.
+        any_secret = offer.uses_sync or offer.recipe.style == OWN_FEEDS
+        return cls(offer.origin, offer.recipe.filters, None if any_secret else copy.credential, offer.feed.partial)
 
 
 class _SavedTable(Struct):
     source: _Source
     shape: Shape
     stage: StageState
-    checkpoint: Checkpoint | None  # if it has been read to the end
+    checkpoint: Any  # the last that came
     receiving: bool  # from the bookmarked run
 
 
 class _Saved(Struct):
     tables: dict[str, _SavedTable]
     bookmark: Bookmark
+
+
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.2 kept a request and a draft in place of the feed's own bookmark, and wrapped each checkpoint."""
+    if "params" in (old := stored["bookmark"]):
+        stored["bookmark"] = {"received": old.pop("received"), "checkpoint": old}
+        for table in stored["tables"].values():
+            table["checkpoint"] = table["checkpoint"] and table["checkpoint"]["marks"]
+    return stored
 
 
 def _stages(saved: _Saved) -> set[str]:
@@ -82,7 +94,7 @@ class Unfinished:
         if self._destination.has_table(_TABLE):
             for row, text in self._destination.query(f"SELECT name, record FROM {_TABLE}"):
                 with suppress(msgspec.DecodeError):  # another version's, which costs only a fresh start
-                    if (saved := msgspec.json.decode(text, type=_Saved)).tables.keys() & names:
+                    if (saved := msgspec.convert(_migrated(msgspec.json.decode(text)), _Saved)).tables.keys() & names:
                         found[row] = saved
         self._rows = list(found)
         stages = [stage for saved in found.values() for stage in _stages(saved)]
@@ -91,11 +103,11 @@ class Unfinished:
 
     def _restore_table(self, table: Incoming, saved: _SavedTable) -> None:
         copy = table.copy
-        if copy.is_new and saved.source == _Source.of(copy) and copy.with_server_columns(saved.shape) == saved.shape:
+        if copy.is_first and saved.source == _Source.of(copy) and copy.with_server_columns(saved.shape) == saved.shape:
             self._abandoned.discard(saved.stage.name)
-            table.stage = new_table_stage(self._destination, saved.stage)
+            table.stage = stage_for(copy, saved.stage)
             table.shape, table.checkpoint, table.receiving = saved.shape, saved.checkpoint, saved.receiving
-            table.whole, table.clear_if_whole = True, False
+            table.whole = True
 
     def save(self, new_tables: Mapping[str, Incoming], in_run: Collection[str], bookmark: Bookmark) -> None:
         self._discard_earlier()

@@ -6,12 +6,14 @@ from typing import Any
 from msgspec import Struct
 
 from gapless.db import quote
-from gapless.mirroring.columns import STATE, STEP, CopyColumn, Shape
+from gapless.mirroring.columns import GIVEN, STATE, STEP, CopyColumn, Shape
+from gapless.mirroring.copies import Copy
 from gapless.mirroring.decoding import DecodedRows
 from gapless.mirroring.destinations.base import NEW_TABLE, TEMPORARY_STAGE, Destination, names
 
 LIVE, GONE, IN_FLUX = 0, 1, 2  # a staged row's STATE
 _OWN_COLUMNS = (CopyColumn(f"\0{STEP}", STEP, "integer"), CopyColumn(f"\0{STATE}", STATE, "integer"))
+_GIVEN = CopyColumn(f"\0{GIVEN}", GIVEN, "text")
 
 
 class StageState(Struct):
@@ -41,15 +43,20 @@ class Stage:
             self.destination.query(f"DROP TABLE {self.name}")
         self.state.shape, self.state.steps = None, 0
 
-    def add(self, rows: DecodedRows, *, in_flux: bool = False) -> None:
+    def add(self, rows: DecodedRows, *, deletes_last: bool, in_flux: bool) -> None:
         """Keys that are `in_flux` changed during a comparison, and are left out of it."""
-        # Removals go first: where keys such as 1.0 and 1.00 are equal to the engine, the live one stays.
-        if rows.gone and rows.gone[0]:
-            self._begin_step(rows.shape)
-            self._write_gone(rows, IN_FLUX if in_flux else GONE)
+        if not deletes_last:  # then, where keys such as 1.0 and 1.00 are equal to the engine, the live one stays
+            self._add_gone(rows, IN_FLUX if in_flux else GONE)
         if rows.live.values:
             self._begin_step(rows.shape)
             self._write_live(rows, IN_FLUX if in_flux else LIVE)
+        if deletes_last:
+            self._add_gone(rows, IN_FLUX if in_flux else GONE)
+
+    def _add_gone(self, rows: DecodedRows, state: int) -> None:
+        if rows.gone and rows.gone[0]:
+            self._begin_step(rows.shape)
+            self._write_gone(rows, state)
 
     def _begin_step(self, shape: Shape) -> None:
         self._prepare(shape)
@@ -76,17 +83,23 @@ class Stage:
     def _stored_shape(self, shape: Shape) -> Shape:
         return Shape((*shape.columns, *_OWN_COLUMNS))
 
-    def settle(self, shape: Shape) -> None:
-        """Give the stage its final shape, and leave only the last row of each key."""
+    def settle(self, shape: Shape, earlier: str | None = None) -> None:
+        """Give the stage its final shape, and leave only the last row of each key.
+
+        `earlier` is SQL for the rows that these are changes to, unless the stage is whole.
+        """
         self._prepare(shape)
         if not shape.key:
             return
-        key = shape.key_columns
-        self.destination.index_stage(self.name, key)
-        if self.state.steps > 1 and self._has(f"GROUP BY {names(key)} HAVING count(*) > 1"):
-            same_key = " AND ".join(f"later.{quote(column.name)} = s.{quote(column.name)}" for column in key)
-            replaced = f"SELECT 1 FROM {self.name} AS later WHERE {same_key} AND later.{STEP} > s.{STEP}"
+        self.destination.index_stage(self.name, shape.key_columns)
+        has_repeats = self.state.steps > 1 and self._has(f"GROUP BY {names(shape.key_columns)} HAVING count(*) > 1")
+        self._complete(shape, earlier, has_repeats=has_repeats)
+        if has_repeats:
+            replaced = f"SELECT 1 FROM {self.name} AS e WHERE {_same_key(shape)} AND e.{STEP} > s.{STEP}"
             self.destination.change(f"DELETE FROM {self.name} AS s WHERE EXISTS ({replaced})")
+
+    def _complete(self, shape: Shape, earlier: str | None, *, has_repeats: bool) -> None:
+        """Fill in what partial rows lack."""
 
     def _has(self, clauses: str) -> bool:
         return bool(self.destination.query(f"SELECT 1 FROM {self.name} {clauses} LIMIT 1"))
@@ -118,15 +131,53 @@ class KeyedStage(Stage):
         self.destination.put_in_place(self.name, table, shape)
 
 
-def temporary_stage(destination: Destination) -> Stage:
+class PartialStage(Stage):
+    """For rows in which an absent field keeps its value. GIVEN says which fields each row has."""
+
+    def _write_live(self, rows: DecodedRows, state: int) -> None:
+        assert rows.given is not None
+        self._log(Shape((*rows.shape.columns, _GIVEN), rows.shape.key), [*rows.live.columns(), rows.given], state)
+
+    def _stored_shape(self, shape: Shape) -> Shape:
+        return Shape((*shape.columns, _GIVEN, *_OWN_COLUMNS))
+
+    def _complete(self, shape: Shape, earlier: str | None, *, has_repeats: bool) -> None:
+        # A removal gives every field, as null, so that a row which comes back inherits nothing.
+        gives = {
+            quote(column.name): f"({STATE} = {GONE} OR substr({GIVEN}, {place}, 1) = '1')"
+            for place, column in enumerate(shape.columns, 1)
+            if column.field not in shape.key
+        }
+        update, key = f"UPDATE {self.name} AS s SET", names(shape.key_columns)
+        if earlier and gives:
+            values = (f"{name} = CASE WHEN {given} THEN s.{name} ELSE e.{name} END" for name, given in gives.items())
+            self.destination.change(f"{update} {', '.join(values)} FROM {earlier} AS e WHERE {_same_key(shape)}")
+        for name, given in gives.items() if has_repeats else ():
+            if self._has(f"WHERE NOT {given}"):
+                age = f"row_number() OVER (PARTITION BY {key} ORDER BY {STEP} DESC)"
+                givers = f"SELECT {key}, {name}, {age} AS _gapless_age FROM {self.name} WHERE {given}"
+                lacking = f"{_same_key(shape)} AND _gapless_age = 1 AND NOT {given}"
+                self.destination.change(f"{update} {name} = e.{name} FROM ({givers}) AS e WHERE {lacking}")
+
+
+def _same_key(shape: Shape) -> str:
+    return " AND ".join(f"e.{quote(column.name)} = s.{quote(column.name)}" for column in shape.key_columns)
+
+
+def temporary_stage(copy: Copy) -> Stage:
     """It must be dropped in the transaction that filled it, because a pooler may give the next one another session."""
-    return Stage(destination, StageState(_unique(TEMPORARY_STAGE)))
+    kind = PartialStage if copy.offer.feed.partial else Stage
+    return kind(copy.destination, StageState(_unique(TEMPORARY_STAGE)))
 
 
-def new_table_stage(destination: Destination, saved: StageState | None = None) -> Stage:
-    """It is an ordinary table, so it can outlast the transaction and the process."""
-    kind = KeyedStage if destination.replaces_by_key else Stage
-    return kind(destination, saved or StageState(_unique(NEW_TABLE)))
+def stage_for(copy: Copy, saved: StageState | None = None) -> Stage:
+    """That of a first copy is an ordinary table, so it can outlast the transaction and the process."""
+    if not copy.is_first:
+        return temporary_stage(copy)
+    kind = PartialStage if copy.offer.feed.partial else Stage
+    if copy.is_made_from_its_stage and copy.destination.replaces_by_key:
+        kind = KeyedStage
+    return kind(copy.destination, saved or StageState(_unique(NEW_TABLE)))
 
 
 def _unique(prefix: str) -> str:

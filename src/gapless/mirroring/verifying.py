@@ -6,18 +6,19 @@ those keys out: the next run will overwrite them anyway. Any other difference is
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.mirroring.applying import Comparison, compare
-from gapless.mirroring.channels import Channel, Checkpoints, channels_for
-from gapless.mirroring.client import shown
 from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations.base import Described, NeededMoreRoom
-from gapless.mirroring.feeds import Feed, Recipe
-from gapless.mirroring.incoming import Incoming, Run, StaleTables
+from gapless.mirroring.feeds import Restart
+from gapless.mirroring.http import Refusal, shown
+from gapless.mirroring.incoming import Incoming
 from gapless.mirroring.job import Job, Plan
-from gapless.mirroring.paging import RefusedStep
+from gapless.mirroring.offers import OWN_FEEDS, Offer, Recipe
 from gapless.mirroring.results import TableCheck, TableResult, stale_error
+from gapless.mirroring.running import Run, StaleTables
 from gapless.mirroring.staging import temporary_stage
 
 _MOST_LISTED = 1000
@@ -32,7 +33,13 @@ def verify_tables(job: Job, url: str, *, repair: bool) -> Iterator[TableCheck]:
     job.load_records()
     recipes: dict[Recipe, list[str]] = {}
     for name, record in job.records.items():
-        if record.recipe.root == Recipe(url).root:
+        if record.recipe.root != Recipe(url).root:
+            continue
+        if record.recipe.style == OWN_FEEDS and not job.feeds:
+            raise ConfigError(
+                f"Table {name!r} was copied from a feed.", hint="Give `verify` the same feeds as `mirror`."
+            )
+        if not job.feeds or (record.numbered_from or name) in job.feeds:
             recipes.setdefault(record.recipe, []).append(name)
     if not recipes:
         known = {shown(record.recipe.url) for record in job.records.values()}
@@ -41,19 +48,20 @@ def verify_tables(job: Job, url: str, *, repair: bool) -> Iterator[TableCheck]:
     for recipe, names in recipes.items():
         for tables in [[name] for name in names] if recipe.is_one_feed else [names]:
             plan = job.plan(recipe, tables)
-            yield from _verify(job, plan.feeds, repair)
+            yield from _verify(job, plan.offers, repair)
             yield from (TableCheck(name, "gone") for name in plan.gone)
 
 
-def _verify(job: Job, feeds: list[Feed], repair: bool) -> list[TableCheck]:
-    checks = {feed.name: TableCheck(feed.name) for feed in feeds}
-    _note_errors(checks, job.run(Plan(feeds, [], named=True)))
-    described, rebuild = job.describe(feeds), set[str]()
-    for feed in feeds:
-        if (check := checks[feed.name]).error:
+def _verify(job: Job, offers: list[Offer], repair: bool) -> list[TableCheck]:
+    checks = {offer.name: TableCheck(offer.name) for offer in offers}
+    _note_errors(checks, job.run(Plan(offers, [], named=True)))
+    described, rebuild = job.describe(offers), set[str]()
+    for offer in offers:
+        # With no checkpoint, the catching up has just compared every row.
+        if (check := checks[offer.name]).error or job.records[offer.name].checkpoint is None:
             continue
         try:
-            comparison = _compare_with_room(job, feed, described)
+            comparison = _compare_with_room(job, offer, described)
         except StaleTables:
             check.status, check.error = "stale", stale_error()
         except GaplessError as error:
@@ -63,9 +71,11 @@ def _verify(job: Job, feeds: list[Feed], repair: bool) -> list[TableCheck]:
                 check.count, check.differences = comparison
                 check.status = "repaired" if repair else "differs"
             if comparison is None or check.status == "repaired":
-                rebuild.add(feed.name)
+                rebuild.add(offer.name)
     if rebuild:  # with the tables that share their instant
-        along = [feed for feed in feeds if feed.name in rebuild or (feed.uses_sync and not checks[feed.name].error)]
+        along = [
+            offer for offer in offers if offer.name in rebuild or (offer.uses_sync and not checks[offer.name].error)
+        ]
         _note_errors(checks, job.run(Plan(along, [], named=True), rebuild=rebuild))
     return list(checks.values())
 
@@ -77,40 +87,37 @@ def _note_errors(checks: dict[str, TableCheck], results: list[TableResult]) -> N
             checks[result.name].error = result.error
 
 
-def _compare_with_room(job: Job, feed: Feed, described: Mapping[str, Described]) -> Comparison | None:
+def _compare_with_room(job: Job, offer: Offer, described: Mapping[str, Described]) -> Comparison | None:
     with suppress(NeededMoreRoom):
-        return _compare(job, job.copy(feed, described))
-    return _compare(job, job.copy(feed, described))
+        return _compare(job, job.copy(offer, described))
+    return _compare(job, job.copy(offer, described))
 
 
 def _compare(job: Job, copy: Copy) -> Comparison | None:
     """None if all of the table is out of date by the end, so that it can only be replaced."""
     if copy.checkpoint is None:
         return None
-    [channel], comparison = channels_for([copy.feed]), None
-    since = {copy.name: copy.checkpoint}
+    since, comparison = copy.checkpoint, None
     copy.checkpoint = None  # so that even a run that has to start again reads every row
-    table = Incoming(copy, temporary_stage(job.destination))
-    run = Run(job.pager, channel, {copy.name: table})
+    table = Incoming(copy, temporary_stage(copy))
+    run = Run(job.http, {copy.name: table}, [copy.name], begin=lambda: None)
     with suppress(_RollBack), job.destination.transaction():
-        for delivery in run.pages():
-            table.take(delivery.parts[copy.name])
+        for pages in run.pages():
+            table.take(pages[copy.name])
             job.progress(copy.name, run.received, run.total)
-        excused = _excuse_changes(job, channel, table, since)
-        if excused and table.receiving and copy.keeps_values(copy.held, table.shape):
+        job.http.in_hand.clear()
+        if _excuse_changes(run, table, since) and table.receiving and copy.keeps_values(copy.held, table.shape):
             comparison = compare(copy, table.stage, table.shape, _MOST_LISTED)
         raise _RollBack
     return comparison
 
 
-def _excuse_changes(job: Job, channel: Channel, table: Incoming, since: Checkpoints) -> bool:
+def _excuse_changes(run: Run, table: Incoming, checkpoint: Any) -> bool:
     """Mark the keys that have changed since the checkpoint. False if the server cannot say which they are."""
-    job.pager.in_hand.clear()
-    with suppress(RefusedStep):
-        for delivery in job.pager.pages(channel, channel.first(since, job.pager.client.now())):
-            part = delivery.parts[table.copy.name]
-            if part.whole or (delivery.next and delivery.next.whole):
+    with suppress(Refusal, Restart):
+        for pages in run.ask({table.copy.name: checkpoint}):
+            if (page := pages[table.copy.name]).whole:
                 return False
-            table.take(part, in_flux=True)
+            table.take(page, in_flux=True)
         return True
     return False

@@ -16,7 +16,7 @@ THRESHOLDS = {
     "gapless.api.request.sending": {"PIECE": 1000},
     "gapless.db.sqlite": {"_MOST_VALUES": 100},
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
-    "gapless.mirroring.feeds": {"_PAGE_ROWS": 16},
+    "gapless.mirroring.offers": {"_PAGE_ROWS": 16},
     "gapless.sequencer.diff": {"_MOST_BYTES": 500},
     "gapless.sequencer.memberships": {"_BATCH": 1, "_LONGEST": 0},
     "gapless.sequencer.packing": {"_FEWEST": 6, "_MOST": 20},

@@ -6,6 +6,7 @@ import re
 from gapless.db import is_postgres, without_secrets
 from gapless.errors import ConfigError, needs_extra
 from gapless.mirroring.destinations.base import Destination
+from gapless.sqlite_process import holds_open
 
 _ENDINGS = (".db", ".db3", ".sqlite", ".sqlite3", ".duckdb")
 _CHOICES = "Give a SQLite file (.db, .db3, .sqlite or .sqlite3), a DuckDB file (.duckdb) or a postgresql:// URL."
@@ -32,6 +33,10 @@ def open_destination(location: str | os.PathLike[str], *, create: bool = True) -
         with needs_extra("duckdb", "A DuckDB destination"):
             from gapless.mirroring.destinations.duckdb import DuckDB
         return DuckDB(location)
+    if holds_open(location):
+        from gapless.mirroring.destinations.out_of_process import SQLiteInChild
+
+        return SQLiteInChild(location)
     from gapless.mirroring.destinations.sqlite import SQLite
 
     return SQLite(location)

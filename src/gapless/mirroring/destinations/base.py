@@ -81,6 +81,10 @@ class Destination(ABC):
         """SQL for the text of a value as the server's JSON spells it."""
 
     @abstractmethod
+    def unix_seconds(self, text: str) -> str:
+        """SQL for a time in ISO 8601, which is UTC unless it says otherwise, as a float."""
+
+    @abstractmethod
     def column_type(self, column: CopyColumn) -> str: ...
 
     @abstractmethod

@@ -169,6 +169,12 @@ class DuckDB(FileDestination):
             value = f"CASE WHEN isfinite({value}) THEN {in_utc} ELSE CAST({value} AS VARCHAR) END"
         return f"CAST(to_json({value}) AS VARCHAR)"
 
+    def unix_seconds(self, text: str) -> str:
+        with_zone = (
+            f"CASE WHEN regexp_matches({text}, ':.*[Z+-]') THEN {text} ELSE CAST({text} AS TIMESTAMP) || 'Z' END"
+        )
+        return f"epoch_us(CAST({with_zone} AS TIMESTAMPTZ)) / 1e6"
+
     def column_type(self, column: CopyColumn) -> str:
         if column.kind == "decimal" and sum(column.digits) <= _MOST_DIGITS:
             return f"DECIMAL({_MOST_DIGITS}, {column.digits[1]})"

@@ -27,7 +27,7 @@ _TYPES = {
 }
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # The lock_timeout keeps queries from queueing for long behind an ALTER that waits.
-_SETTINGS = f"{postgres.NO_TIME_LIMITS} SET LOCAL lock_timeout = '5s'; SET LOCAL jit = off"
+_SETTINGS = f"{postgres.NO_TIME_LIMITS} SET LOCAL lock_timeout = '5s'; SET LOCAL jit = off; SET LOCAL timezone = 'UTC'"
 _DESCRIBE = """
     SELECT name,
            EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND strpos(pg_get_constraintdef(oid), $2) > 0),
@@ -111,6 +111,9 @@ class Postgres(Destination):
                 f"(to_json({value} AT TIME ZONE 'UTC') #>> '{{}}') || CASE WHEN isfinite({value}) THEN 'Z' ELSE '' END"
             )
         return f"to_json({value})::text"
+
+    def unix_seconds(self, text: str) -> str:
+        return f"extract(epoch FROM {text}::timestamptz)::double precision"
 
     def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
         super().put_in_place(stage, table, shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, ClassVar
 
 import apsw
@@ -44,6 +45,7 @@ class SQLite(FileDestination):
             self._db = sqlite.connect(self.label, create=True)
             self._db.pragma("legacy_alter_table", True)  # so that `retype` leaves the user's views alone
             self._db.create_scalar_function("gapless_json", _as_json, 2, deterministic=True)
+            self._db.create_scalar_function("gapless_seconds", _unix_seconds, 1, deterministic=True)
         return self._db
 
     @contextmanager
@@ -97,6 +99,9 @@ class SQLite(FileDestination):
     def as_json(self, column: CopyColumn, value: str) -> str:
         return f"gapless_json('{column.kind}', {value})"
 
+    def unix_seconds(self, text: str) -> str:
+        return f"gapless_seconds({text})"
+
     def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
         """A rename parses the whole schema again, so among many tables it is quicker to copy a small one."""
         if self.count(f"(SELECT 1 FROM {stage} LIMIT {_ROWS_WORTH_A_RENAME})") == _ROWS_WORTH_A_RENAME:
@@ -120,8 +125,9 @@ class SQLite(FileDestination):
         return value if as_it_is or old.kind == new.kind or (old.kind, new.kind) == ("boolean", "integer") else None
 
     def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:
-        self.query(f"CREATE INDEX temp.{stage}_key ON {stage} ({names(key)}, {STEP})")
-        self.query(f"ANALYZE temp.{stage}")
+        self.query(f"CREATE INDEX {stage}_key ON {stage} ({names(key)}, {STEP})")
+        if stage.startswith(TEMPORARY_STAGE):  # of another, it would leave statistics in the user's file
+            self.query(f"ANALYZE temp.{stage}")
 
     def replace_key(self, table: str, shape: Shape) -> None:
         self.retype(table, [], shape)
@@ -170,6 +176,14 @@ def _as_json(*arguments: Any) -> str:
     if kind == "json" or is_digits:
         return str(value)
     return msgspec.json.encode(bool(value) if kind == "boolean" else value).decode()
+
+
+def _unix_seconds(*arguments: Any) -> float | None:
+    """SQLite's own functions stop at milliseconds, and know no offset without a colon."""
+    with suppress(TypeError, ValueError):
+        moment = datetime.fromisoformat(arguments[0])
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
 
 
 def _number(digits: str) -> int | float | str:

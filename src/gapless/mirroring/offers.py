@@ -1,25 +1,27 @@
-"""From what the user asked for (a recipe) to the feeds that the server offers for it."""
+"""From what the user asked for (a recipe) to the tables that the server offers for it, each with its feed."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from msgspec import Struct
 
+from gapless.db import free_name
 from gapless.errors import ConfigError, nearest
-from gapless.mirroring.client import Client, Refusal, Reply, Request, parse_url, shown
-from gapless.mirroring.styles import Step, Style
-from gapless.mirroring.styles.position import Position
-from gapless.mirroring.styles.tables import Tables, recent_changes
-from gapless.mirroring.styles.watermark import Watermark
+from gapless.mirroring.feeds import Feed
+from gapless.mirroring.feeds.position import Position
+from gapless.mirroring.feeds.sync import Sync
+from gapless.mirroring.feeds.tables import Tables, recent_changes
+from gapless.mirroring.feeds.watermark import Watermark
+from gapless.mirroring.http import Http, Refusal, Request, parse_url, shown
 
 STYLES = ("watermark", "position", "tables")
+OWN_FEEDS = "feeds"  # in place of a style, where the user gives the feeds
 _PAGE_ROWS = 10_000  # larger pages are no faster, and take more memory
 
 # The style, then all else that tells a table's rows from any others. A checkpoint is good only for the same ones.
 Origin = tuple[str | None, ...]
-Fetch = Callable[[Step], Reply]
 
 
 def style_of(origin: Origin) -> str | None:
@@ -57,8 +59,8 @@ class Recipe(Struct, frozen=True):
     def check(self, tables: Sequence[str]) -> None:
         for url in filter(None, (self.url, self.list_url)):
             parse_url(url)
-        if self.style is not None and self.style not in STYLES:
-            raise ConfigError(f"There is no style {self.style!r}.", hint=nearest(self.style, STYLES))
+        if self.style not in (None, OWN_FEEDS, *STYLES):
+            raise ConfigError(f"There is no style {self.style!r}.", hint=nearest(str(self.style), STYLES))
         if (self.style == "position") != (self.list_url is not None):
             raise ConfigError(
                 "--style position and --list-url go together.",
@@ -74,59 +76,70 @@ class Recipe(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class SyncRoute:
-    url: str
-    limit: int
-
-
-@dataclass(frozen=True)
-class Feed:
+class Offer:
     """One table on a server."""
 
     name: str  # in the destination
     recipe: Recipe
-    style: Style
+    feed: Feed
     origin: Origin
     key: tuple[str, ...] = ()
     declared: Mapping[str, str] = field(default_factory=dict)  # each column's type, if the server says
     table_name: str | None = None  # on the server
     ready: bool = True
     listed_as_fresh: bool = False  # by the server's discovery
-    sync: SyncRoute | None = None  # of a Gapless server
-    sync_name: str = ""
+    name_in_feed: str = ""  # if its feed brings several tables
     numbered_from: str | None = None  # the name that it would have, were that not taken
 
     @property
+    def is_discovered(self) -> bool:
+        """Whether a Gapless server listed it, and so says whose rows they are and can show them at one instant."""
+        return self.recipe.style is None
+
+    @property
     def uses_sync(self) -> bool:
-        """Sync serves only tables that have a key. The others come through their `style`."""
+        """Sync serves only tables that have a key. The others come in the tables style."""
         return style_of(self.origin) == "sync"
 
-    @property
-    def protocol_fields(self) -> tuple[str, ...]:
-        return () if self.uses_sync else self.style.protocol_fields
 
-    @property
-    def tombstone_field(self) -> str | None:
-        return None if self.uses_sync else self.style.tombstone_field
+def by_feed(offers: Sequence[Offer]) -> list[list[Offer]]:
+    """The tables of each run. Sync comes last, so that the instant which it shows is as recent as can be."""
+    synced = [offer for offer in offers if offer.uses_sync]
+    return [[offer] for offer in offers if not offer.uses_sync] + ([synced] if synced else [])
 
 
-def find_feeds(client: Client, fetch: Fetch, recipe: Recipe, tables: Sequence[str]) -> list[Feed]:
-    """The feeds on offer. For a row style that is one feed, and `tables` holds its name if the user gave one."""
+def with_free_names(
+    offers: list[Offer], given: Mapping[str, str], chosen: Sequence[str], max_bytes: int
+) -> list[Offer]:
+    """Of `Users` and `users`, the one that is copied second becomes `users_2`. Names once `given` stay."""
+    # Tables that share an API name, in different categories, go by their table names.
+    uses = Counter(offer.name.lower() for offer in offers)
+    wanted = [offer.table_name or offer.name if uses[offer.name.lower()] > 1 else offer.name for offer in offers]
+    names, taken, offered = dict(given), set(map(str.lower, given.values())), set(map(str.lower, wanted))
+    for name in sorted(wanted, key=lambda name: name not in chosen):
+        if name not in names:
+            names[name] = free_name(name, taken | offered, max_bytes) if name.lower() in taken else name
+            taken.add(names[name].lower())
+    return [
+        replace(offer, name=names[name], numbered_from=None if names[name] == name else name)
+        for offer, name in zip(offers, wanted, strict=True)
+    ]
+
+
+def find_offers(http: Http, recipe: Recipe, tables: Sequence[str], feeds: Mapping[str, Feed]) -> list[Offer]:
+    """For a row style that is one table, and `tables` holds its name if the user gave one."""
     if recipe.style is None:
-        return _told_apart(_discover(client, recipe))
+        return _discover(http, recipe)
     if recipe.style == "tables":
-        return _told_apart(_read_catalog(client, fetch, recipe))
-    style = Position(recipe.url, recipe.list_url) if recipe.list_url else Watermark(recipe.url)
+        return _read_catalog(http, recipe)
+    if recipe.style == OWN_FEEDS:
+        return [Offer(name, recipe, feed, (OWN_FEEDS, recipe.root), feed.key) for name, feed in feeds.items()]
+    key = recipe.pk or ("id",)
+    feed = Position(recipe.url, recipe.list_url, key) if recipe.list_url else Watermark(recipe.url, key)
     name = tables[0] if tables else parse_url(recipe.root).path.removesuffix("/changes").rpartition("/")[2]
     if not name:
         raise ConfigError("The URL does not suggest a name for the table.", hint="Give one with --table.")
-    return [Feed(name, recipe, style, (recipe.style, recipe.url, recipe.list_url), recipe.pk or ("id",))]
-
-
-def _told_apart(feeds: list[Feed]) -> list[Feed]:
-    """Tables that share an API name, in different categories, go by their table names."""
-    uses = Counter(feed.name.lower() for feed in feeds)
-    return [replace(feed, name=feed.table_name or feed.name) if uses[feed.name.lower()] > 1 else feed for feed in feeds]
+    return [Offer(name, recipe, feed, (recipe.style, recipe.url, recipe.list_url), key)]
 
 
 class _Route(Struct):
@@ -156,36 +169,38 @@ class _Discovery(Struct):
     sync: _Route | None = None
 
 
-def _discover(client: Client, recipe: Recipe) -> list[Feed]:
+def _discover(http: Http, recipe: Recipe) -> list[Offer]:
     try:
-        found: _Discovery = client.send(Request(f"{recipe.root}/_gapless/feeds", _Discovery)).body
+        found: _Discovery = http.send(Request(f"{recipe.root}/_gapless/feeds", _Discovery)).body
     except Refusal as refusal:
         if refusal.status in (401, 403):
             raise
         raise ConfigError(refusal.message, "Give the root URL of a Gapless server, or name a --style.") from None
     if found.sync is None:
         raise ConfigError(f"{shown(recipe.root)} runs Gapless 0.1.", hint="Have it upgraded, or name a --style.")
-    sync = SyncRoute(recipe.root + quote(found.sync.path), min(found.sync.max_limit, _PAGE_ROWS))
+    sync = Sync(recipe.root + quote(found.sync.path), min(found.sync.max_limit, _PAGE_ROWS))
     uses = Counter(table.name for table in found.tables)
-    feeds = []
+    offers = []
     for table in found.tables:
-        route = table.styles.get("tables", found.sync)
-        url, limit = recipe.root + quote(route.path), min(route.max_limit, _PAGE_ROWS)
-        feed = Feed(
+        feed: Feed = sync
+        is_fresh = table.stale_since is None
+        if not table.key and (route := table.styles.get("tables")):
+            url, limit = recipe.root + quote(route.path), min(route.max_limit, _PAGE_ROWS)
+            feed = Tables(recipe.root, url, table.table_name, limit=limit, discovered=True, listed_as_fresh=is_fresh)
+        offer = Offer(
             name=table.name,
             recipe=recipe,
-            style=Tables(recipe.root, url, table.table_name, limit=limit, discovered=True),
-            origin=("sync" if table.key else "tables", found.server, table.table_name, table.owner),
+            feed=feed,
+            origin=("sync" if feed is sync else "tables", found.server, table.table_name, table.owner),
             key=table.key,
             declared={column.name: column.type for column in table.columns},
             table_name=table.table_name,
             ready=table.ready,
-            listed_as_fresh=table.stale_since is None,
-            sync=sync,
-            sync_name=table.name if uses[table.name] == 1 else table.table_name,
+            listed_as_fresh=is_fresh,
+            name_in_feed=table.name if uses[table.name] == 1 else table.table_name,
         )
-        feeds.append(feed)
-    return feeds
+        offers.append(offer)
+    return offers
 
 
 class _Category(Struct):
@@ -202,15 +217,15 @@ class _RawTable(Struct):
     status: str = "synced"
 
 
-def _read_catalog(client: Client, fetch: Fetch, recipe: Recipe) -> list[Feed]:
+def _read_catalog(http: Http, recipe: Recipe) -> list[Offer]:
     """The catalog and the raw list together name every table, where /v1/changes omits the quiet ones.
 
-    A raw table's `primary_key` may be null or repeated in its rows, so these feeds have no key.
+    A raw table's `primary_key` may be null or repeated in its rows, so these tables have no key.
     """
     root = recipe.root
-    catalog: _Catalog = client.send(Request(f"{root}/v1/catalog", _Catalog)).body
+    catalog: _Catalog = http.send(Request(f"{root}/v1/catalog", _Catalog)).body
     try:
-        raw: list[_RawTable] = client.send(Request(f"{root}/v1/raw/tables", list[_RawTable])).body
+        raw: list[_RawTable] = http.send(Request(f"{root}/v1/raw/tables", list[_RawTable])).body
     except Refusal as refusal:
         if refusal.status not in (403, 404):
             raise
@@ -220,15 +235,15 @@ def _read_catalog(client: Client, fetch: Fetch, recipe: Recipe) -> list[Feed]:
     table_names = {}
     if names and (max(names.values()) > 1 or any(table.table_name not in names for table in raw)):
         # Only this links the two kinds of name. New tables will ask the same, so the reply is kept for them.
-        recent = fetch(Step(recent_changes(root, client.now()), shared=True)).body
+        recent = http.send(recent_changes(root, http.now())).body
         table_names = {(entry.category, entry.api_table_name): entry.table_name for entry in recent}
     pending = {table.table_name for table in raw if table.status == "pending"}
 
-    def feed(category: str, name: str, table_name: str) -> Feed:
+    def offer(category: str, name: str, table_name: str) -> Offer:
         url = f"{root}/v1/{quote(category, safe='')}/{quote(name, safe='')}"
-        style = Tables(root, url, table_name) if category == "raw" else Tables(root, url, None, (category, name))
-        return Feed(name, recipe, style, ("tables", url), table_name=table_name, ready=table_name not in pending)
+        feed = Tables(root, url, table_name) if category == "raw" else Tables(root, url, None, (category, name))
+        return Offer(name, recipe, feed, ("tables", url), table_name=table_name, ready=table_name not in pending)
 
-    feeds = [feed(*api_name, table_names.get(api_name, api_name[1])) for api_name in api_names]
-    covered = {feed.table_name for feed in feeds}
-    return feeds + [feed("raw", table.table_name, table.table_name) for table in raw if table.table_name not in covered]
+    offers = [offer(*api_name, table_names.get(api_name, api_name[1])) for api_name in api_names]
+    covered = {listed.table_name for listed in offers}
+    return offers + [offer("raw", t.table_name, t.table_name) for t in raw if t.table_name not in covered]
