@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from gapless.access.grants import spellings
 from gapless.access.owners import find_lookalikes
 from gapless.config import Config
 from gapless.config.checks import warnings
-from gapless.config.members import followed
+from gapless.config.members import followed, membership_spec
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError, TryAgainError
 from gapless.source.interface import Source, require_writable
@@ -39,6 +40,19 @@ def writable_columns(config: Config) -> dict[str, list[str]]:
     return {name: feed.writable for name, feed in feeds.items() if feed and feed.writable}
 
 
+def _misspelled_owners(config: Config, source: Source) -> Iterator[str]:
+    for name, table in config.tables.items():
+        for members in table.members:
+            owner = source.misspelled_owner(Spec.of(config, name), membership_spec(config, members))
+            # A UUID is known in all its spellings.
+            if owner is not None and len(spellings(text := owner.decode(errors="replace"))) == 1:
+                yield (
+                    f"The [[members]] in table {members.table!r} have the owner {text!r}, which table {name!r} spells "
+                    "in another way. The database takes the two for equal, but its members would not get those rows. "
+                    "Spell them alike, or make both columns foreign keys to the owners' table, under [references]."
+                )
+
+
 def check(config: Config, source: Source) -> Findings:
     source.pulse()  # a source that cannot be opened is one error, and not a misfit of each table
     found, writable, uncaptured = Findings(warnings=list(warnings(config))), writable_columns(config), []
@@ -49,6 +63,8 @@ def check(config: Config, source: Source) -> Findings:
             found.warnings += source.index_warnings(spec) if spec.has_joins else []
             if not (spec.polled or source.is_installed(spec)):
                 uncaptured.append(spec.table)
+    if not found.misfits:
+        found.misfits += _misspelled_owners(config, source)
     found.misfits += find_lookalikes(config, source)
     if uncaptured:
         found.warnings.append(

@@ -83,7 +83,7 @@ def test_a_live_request_is_held_and_then_says_only_that_it_is_up_to_date(sqlite_
 
 def test_an_expiry_new_columns_another_owner_or_another_filter_make_the_client_start_again(sqlite_api):
     api = sqlite_api
-    stream = Stream(api, post_office(api))
+    stream = Stream(api, post_office(api, MEMBERS + MAIL.replace("filters", 'columns = "all"\nfilters')))
     stream.sync()
     api.sequencer.passes["mail"].expire(wait=10)
     assert (stream.ids(), stream.refetches) == ([10], 1)

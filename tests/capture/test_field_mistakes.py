@@ -56,11 +56,9 @@ def test_each_field_that_does_not_fit_the_database_is_named_with_its_remedy(refu
 
 
 @only("sqlite")
-def test_a_tables_condition_may_have_text_in_double_quotes_but_not_in_the_place_of_its_column(source, rig, refusal):
+def test_a_tables_condition_takes_double_quotes_for_a_name(refusal):
     assert "no such column: gone" in refusal("""[tables.birds]\ndeleted_when = '"gone" IS NOT NULL'""")
-    source.execute("INSERT INTO birds (id, name) VALUES (1, 'dodo'), (2, 'wren')")
-    rig.start("""[tables.birds]\ndeleted_when = 'name = "dodo"'""")
-    assert [bird["name"] for bird in rig.sync().put] == ["wren"]
+    assert "Text goes in single quotes" in refusal("""[tables.birds]\ndeleted_when = 'name = "dodo"'""")
 
 
 @only("sqlite")
@@ -155,6 +153,7 @@ def test_the_columns_that_an_expression_reads_are_found(sql, used):
 
 def test_settings_from_before_there_were_fields_keep_their_digest(sqlite_site):
     settings = "[tables.birds]\nowner_column = 'cage.zoo'\ndeleted_when = 'gone'\nfilters = ['name']\nwatermark = {}"
+    settings += "\ncolumns = 'all'\ntombstones = 'row'"
 
     assert Spec.of(read_config(sqlite_site.configure(settings).config), "birds").digest == "79cb3fa0db33d8cb"
 
@@ -187,16 +186,15 @@ def test_a_server_that_starts_warns_of_joins_that_no_index_can_serve(source, rig
     assert "They differ in type or collation" in caplog.text
 
 
-def test_a_reference_to_part_of_a_key_is_warned_of(source, rig, caplog):
+def test_a_reference_to_part_of_a_key_takes_a_unique_index(source, rig, caplog):
     source.execute(
         "CREATE TABLE cages (door int, zoo int, keeper text, PRIMARY KEY (door, zoo))",
         "CREATE TABLE birds (door int PRIMARY KEY)",
     )
     settings = 'references = { "birds.door" = "cages.door" }\ntables.birds.fields.keeper = "door.keeper"'
-    rig.start(settings)
-    assert "which no index keeps unique" in caplog.text
+    with pytest.raises(ConfigError, match="add a unique index"):
+        rig.start(settings)
 
-    caplog.clear()
     source.execute("CREATE UNIQUE INDEX doors ON cages (door)")
     rig.start(settings)
     assert "index" not in caplog.text

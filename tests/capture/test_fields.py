@@ -315,6 +315,7 @@ def test_a_polled_view_can_have_fields_through_references(source, aviary):
         "eggs.bird" = "wrens.id"
         [tables.wrens]
         poll = "1h"
+        pk = ["id"]
         fields = { eggs = { children = "eggs.bird", value = "id" } }""")
 
     assert objects(aviary, "wrens") == [{"id": 1, "eggs": [10, 11]}]

@@ -81,7 +81,7 @@ class World:
         if kind == "sql":
             sql = choose(list(ON_A_ROW))
             return {"sql": sql, "type": ON_A_ROW[sql][0]}
-        live = self._maybe(deleted_when=GONE)
+        live = self._maybe(deleted_when=GONE) | self._maybe(all_rows=True)
         if kind == "parent":
             foreign_key = choose(list(table.parents))
             return {"parent": foreign_key, **self._object(self.tables[table.parents[foreign_key]], depth), **live}
@@ -158,25 +158,29 @@ class Oracle:
             self.rows[table.name] = [dict(zip(names, row, strict=True), table=table) for row in found.fetchall()]
 
     def objects(self):
-        root, found = self.world.root, []
-        for row in self._live(self.rows["t0"], root):
-            if "deleted_with" in root and row["fk0"] is not None:
-                parent = self._parent(row, "fk0")
-                if parent is None or parent["gone"]:
-                    continue
-            found.append(self._object(row, root))
-        return found
+        return [self._object(row, self.world.root) for row in self.rows["t0"] if self._is_served(row)]
 
-    def _live(self, rows, settings):
-        return [row for row in rows if row and not ("deleted_when" in settings and row["gone"])]
+    def _is_served(self, row, *, listed_by=None):
+        """Whether its own table's settings leave it in. A child is not asked about the row that lists it."""
+        settings = {"t0": self.world.root, "t1": {"deleted_when": GONE}}.get(row["table"].name, {})
+        if "deleted_with" in settings and row["fk0"] is not None and listed_by != "fk0":
+            parent = self._parent(row, "fk0")
+            if parent is None or parent["gone"]:
+                return False
+        return not ("deleted_when" in settings and row["gone"])
+
+    def _live(self, rows, field, listed_by=None):
+        rows = [row for row in rows if row and not ("deleted_when" in field and row["gone"])]
+        return [row for row in rows if "all_rows" in field or self._is_served(row, listed_by=listed_by)]
 
     def _parent(self, row, foreign_key):
         return next((p for p in self.rows[row["table"].parents[foreign_key]] if p["id"] == row[foreign_key]), None)
 
-    def _follow(self, row, path):
+    def _follow(self, row, path, *, all_rows=False):
         *steps, column = path.split(".")
         for foreign_key in steps:
             row = row and self._parent(row, foreign_key)
+            row = row if row and (all_rows or self._is_served(row)) else None
         value = row and row[column]
         if value is None:
             return None
@@ -201,13 +205,18 @@ class Oracle:
         if "children" not in field:
             return ON_A_ROW[field["sql"]][1](row)
         table, foreign_key = field["children"].split(".")
-        children = self._live([child for child in self.rows[table] if child[foreign_key] == row["id"]], field)
+        children = [child for child in self.rows[table] if child[foreign_key] == row["id"]]
+        children = self._live(children, field, foreign_key)
         if "sql" in field:
             return ON_CHILDREN[field["sql"]][1](children)
 
         def item(child):
-            return self._follow(child, field["value"]) if "value" in field else self._object(child, field)
+            if "value" in field:
+                return self._follow(child, field["value"], all_rows="all_rows" in field)
+            return self._object(child, field)
 
+        if "value" in field:  # a link to a row that is left out is left out too
+            children = [c for c in children if item(c) == self._follow(c, field["value"], all_rows=True)]
         children.sort(key=lambda child: child["id"] if "id" in child else self._tie_breaker(item(child)))
         for by in field.get("order") or ([field["value"]] if "value" in field else []):
             children.sort(key=lambda child, by=by: self._rank(child, by.lstrip("-")), reverse=by.startswith("-"))
@@ -218,7 +227,7 @@ class Oracle:
 
     def _rank(self, row, path):
         """Null is the least of all values in SQLite and MySQL, and the greatest in PostgreSQL."""
-        value = self._follow(row, path)
+        value = self._follow(row, path, all_rows=True)
         return (value is None) == (self.world.engine == "postgres"), value or 0
 
 

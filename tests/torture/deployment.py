@@ -31,6 +31,7 @@ category = "accounting"
 owner_column = "company_id"
 hidden = ["secret"]
 tombstones = "row"
+columns = "all"
 [tables.accounts.watermark]
 [tables.accounts.position]
 
@@ -38,6 +39,7 @@ tombstones = "row"
 category = "accounting"
 owner_column = "account_id.company_id"
 hidden = ["secret"]
+columns = "all"
 deleted_when = "deleted_at IS NOT NULL"
 filters = ["account_id"]
 retention = "{RETENTION["entries"]}s"

@@ -15,7 +15,7 @@ from gapless.config import Table
 from gapless.config.spec import Spec
 from gapless.sequencer.memberships import ledger_spec
 from gapless.store.interface import Store
-from gapless.store.ledger import entries_of, member_id
+from gapless.store.ledger import Entry, entries_of, member_id
 from gapless.store.model import ApiKey, State
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}", re.IGNORECASE)
@@ -76,6 +76,10 @@ def spellings(value: str) -> list[bytes]:
     return [spelling.encode() for spelling in dict.fromkeys(found)]
 
 
+def _owners_in(entry: Entry) -> list[bytes]:
+    return [bytes.fromhex(entry.owner[1:])] if entry.owner.startswith("\0") else spellings(entry.owner)
+
+
 class Access(NamedTuple):
     """A grant, with the owners that it has come to by the time of a request."""
 
@@ -120,7 +124,7 @@ class AccessReader:
             known, memberships = self._remembered.get(caller) or (None, None)
             if memberships is None or known != version:
                 entries = (entry for member in tallies for entry in entries_of(view, member))
-                spans = [(entry.owner.encode(), span) for entry in entries for span in entry.spans]
+                spans = [(owner, span) for entry in entries for owner in _owners_in(entry) for span in entry.spans]
                 memberships = Memberships([*spans, *((owner, ALWAYS) for owner in grant.owners)])
                 self._remembered.put(caller, (version, memberships), len(memberships.spans))
             return Access(grant, memberships, view.state)

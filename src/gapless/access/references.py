@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gapless.config import Config, Table
-from gapless.config.spec import Spec
+from gapless.config.spec import Spec, declared_keys
 from gapless.source.interface import RejectedChangeError, Source
 from gapless.source.plan import Relation
 
@@ -62,7 +62,8 @@ def _lookup(config: Config, source: Source, name: str, column: str) -> _Lookup |
     parent = source.relation(parent_name)
     if not parent or not (key := [target] if target else parent.primary_key):
         return None
-    spec = partial(Spec, table=parent_name, pk=key, columns=key, references=config.references, polled=True)
+    spec = partial(Spec, table=parent_name, pk=key, columns=key, polled=True)
+    spec = partial(spec, references=config.references, unique=declared_keys(config))
     served_as = _served_as(config, source, parent_name, parent)
     served = config.tables[served_as] if served_as else Table()
     if served.owner_column:

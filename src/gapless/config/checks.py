@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from gapless.config.expressions import objection
 from gapless.config.field_checks import check_fields
 from gapless.config.load import check_load
 from gapless.config.model import Config, Jwt, Table
@@ -65,12 +66,19 @@ def _check_table(name: str, table: Table) -> None:
     for setting, segment in segments.items():
         if segment is not None and (segment in ("", ".", "..") or "/" in segment):
             raise ConfigError(f"The {setting} of table {name!r} must be one part of a path, not {segment!r}.")
-    if table.columns is not None and table.hidden:
+    if isinstance(table.columns, list) and table.hidden:
         raise ConfigError(f"Table {name!r} has both `columns` and `hidden`.", hint="Keep one of them.")
     if table.shared and table.owner_column:
         raise ConfigError(
             f"Table {name!r} is `shared` and has an `owner_column`.",
             hint="Remove `shared` to keep owners apart, or `owner_column` to show every row to all of them.",
+        )
+    # No trigger fires when such a condition comes true, so the row would be served until the daily rescan.
+    if table.deleted_when is not None and table.poll is None and (reason := objection(table.deleted_when)):
+        raise ConfigError(
+            f"Table {name!r} has a `deleted_when` that {reason}.",
+            hint="Use only that table's own columns, and `deleted_with` for a parent's. "
+            'Or have it read again on a schedule, with poll = "1m".',
         )
     if table.owner and not table.owner_column:
         raise ConfigError(f"Table {name!r} has an `owner` but no `owner_column`.", "Say which column holds the owner.")
@@ -81,12 +89,8 @@ def _check_table(name: str, table: Table) -> None:
 
 
 def _check_columns(name: str, table: Table) -> None:
-    feed = table.watermark
-    dated = [feed.date_column] if feed and feed.date_column else []
-    writable = feed.writable if feed else []
-    ordered = table.position.ordered_by if table.position else []
-    # Filtering or sorting on an unpublished column would reveal its values, one guess at a time.
-    named = {"filters": table.filters, "date_column": dated, "list_order": ordered, "writable": writable}
+    named = table.must_publish
+    dated, writable = named["date_column"], named["writable"]
     for setting, columns in named.items():
         for column in columns:
             if not table.publishes(column):

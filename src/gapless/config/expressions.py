@@ -1,7 +1,7 @@
 """What can be seen in a user's SQL expression without running it: the names that it uses, and what it must not do."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-OTHER_TABLE = "reads another table"
+_OTHER_TABLE = "reads another table"
 _CLOCK = "reads the clock"
 _NOT_ONE = "is not one expression"
 
@@ -25,6 +25,7 @@ _CLOCK_TEXTS = {"now", "today", "tomorrow", "yesterday"}
 _CLOCK_CALLS = {"now", "clock_timestamp", "statement_timestamp", "transaction_timestamp", "timeofday"}
 # Each of these reads the clock when it has fewer arguments than this.
 _CLOCK_BY_DEFAULT = {"date": 1, "time": 1, "datetime": 1, "julianday": 1, "unixepoch": 1, "strftime": 2, "age": 2}
+_PRECISIONS = (["subsec"], ["subsecond"])  # arguments that SQLite also takes in the place of a time
 _RANDOM_CALLS = {"random", "randomblob", "gen_random_uuid", "nextval"}
 
 
@@ -73,18 +74,24 @@ def functions_in(sql: str) -> list[str]:
     return [name.value for name, after in pairwise(found) if after.is_symbol("(")]
 
 
-def columns_in(sql: str, table: str, columns: Iterable[str]) -> list[str]:
+def columns_in(sql: str, table: str, columns: Collection[str]) -> list[str]:
     """The columns that an expression may read. One too many costs a little work; one too few would lose changes."""
-    found = tokens(sql)
-    names = {token.value for token in found if token.kind in ("word", "quoted")}
+    if reads_whole_row(sql, table, columns):
+        return list(columns)
+    names = {token.value for token in tokens(sql) if token.kind in ("word", "quoted")}
     names |= {name.lower() for name in re.findall(r"\[([^\]]*)\]", sql)}  # SQLite's other way to quote
-    known = {column: column.lower() for column in columns}
-    table = table.lower()
-    for token, dot, after in zip(found, [*found[1:], _NOTHING], [*found[2:], _NOTHING, _NOTHING], strict=False):
-        qualifies = dot.is_symbol(".") and after.value in known.values()
-        if token.kind != "text" and token.value == table and not (qualifies or table in known.values()):
-            return list(known)  # the whole row, as in to_jsonb(orders)
-    return [column for column, name in known.items() if name in names]
+    return [column for column in columns if column.lower() in names]
+
+
+def reads_whole_row(sql: str, table: str, columns: Collection[str]) -> bool:
+    """As in to_jsonb(orders), or to_jsonb(orders.*)."""
+    found, table, known = tokens(sql), table.lower(), {column.lower() for column in columns}
+    for token, then, after in zip(found, [*found[1:], _NOTHING], [*found[2:], _NOTHING, _NOTHING], strict=False):
+        if token.kind == "text" or token.value != table or then.is_symbol("("):
+            continue
+        if (after.value if then.is_symbol(".") else table) not in known:
+            return True
+    return False
 
 
 def unqualified(sql: str, table: str) -> str:
@@ -117,7 +124,7 @@ def objection(sql: str) -> str | None:
             # In SQLite, `id IN others` reads the table of that name.
             names_a_table = token.value == "in" and not after.is_symbol("(") and within != "position"
             if names_a_table or token.value in ("select", "table"):
-                return OTHER_TABLE
+                return _OTHER_TABLE
             if token.value in _CLOCK_WORDS:
                 return _CLOCK
             if after.is_symbol("(") and (reason := _objection_to_call(found, place)):
@@ -129,8 +136,7 @@ def _objection_to_call(found: list[Token], place: int) -> str | None:
     name = found[place].value
     if name in _RANDOM_CALLS:
         return "gives another value each time"
-    if name in _CLOCK_CALLS or (
-        name in _CLOCK_BY_DEFAULT and len(arguments(found, place + 1)) < _CLOCK_BY_DEFAULT[name]
-    ):
-        return _CLOCK
-    return None
+    if name in _CLOCK_BY_DEFAULT:
+        given = [part for part in arguments(found, place + 1) if [token.value for token in part] not in _PRECISIONS]
+        return _CLOCK if len(given) < _CLOCK_BY_DEFAULT[name] else None
+    return _CLOCK if name in _CLOCK_CALLS else None

@@ -62,6 +62,8 @@ def _check_field(table: str, name: str, field: Field) -> None:
     for setting in _OF_OTHER_ROWS:
         if getattr(field, setting) is not None and not (field.parent or field.children):
             raise refuse(f"has `{setting}`, which goes only with `parent` or `children`")
+    if field.all_rows and not (field.parent or field.children or field.value):
+        raise refuse("has `all_rows`, but reads no other table")
     for setting in _OF_OBJECTS:
         if getattr(field, setting) and field.columns is None:
             raise refuse(f"has `{setting}`, which goes only with `columns`")
@@ -85,14 +87,13 @@ def _check_field(table: str, name: str, field: Field) -> None:
 
 def _check_uses(name: str, table: Table) -> None:
     """The settings of a table that may name its fields."""
-    feed = table.watermark
-    dated = [feed.date_column] if feed and feed.date_column else []
-    for used in (*table.filters, *dated, *(table.position.ordered_by if table.position else ())):
+    named = table.must_publish
+    for used in (*named["filters"], *named["date_column"], *named["list_order"]):
         if used in table.fields and not Field.of(table.fields[used]).is_one_value and used not in table.rename:
             raise bad_field(name, used, "is an object or a list, so nothing can be filtered or ordered by it")
-    for used in feed.writable if feed else ():
+    for used in named["writable"]:
         if used in table.fields and used not in table.rename:
             raise bad_field(name, used, "is in `writable`, but only columns can be written")
-    for used in dated:
+    for used in named["date_column"]:
         if used in table.prefixes or used in table.strings:
             raise ConfigError(f"The date_column of table {name!r} cannot be in `prefixes` or `strings`.")

@@ -2,9 +2,10 @@
 
 from gapless.config.expressions import objection
 from gapless.config.model import Config, Members
-from gapless.config.spec import Spec
+from gapless.config.spec import Spec, declared_keys, may_join
 from gapless.errors import ConfigError, nearest
 
+OWNER_FIELD = "[[owner]]"  # in a hidden table's rows: the owner's bytes, as a served table's row would have them
 _RETENTION = 3600.0  # seconds. No client reads these tables' deletions.
 
 
@@ -15,13 +16,15 @@ def is_hidden(table: str) -> bool:
 
 def membership_spec(config: Config, members: Members) -> Spec:
     """The membership table is followed like a served one, but hidden, and each row belongs to its member."""
+    joins = any(may_join(config, members.table, column) for column in (members.member_column, members.owner_column))
     return Spec(
         table=members.name,
         source_table=members.table,
         pk=members.pk,
         columns=[members.owner_column],
         owner_path=members.member_column.split("."),
-        references=config.references if "." in members.member_column else {},
+        unique=declared_keys(config) if joins else {},
+        references=config.references if joins else {},
         deleted_when=members.deleted_when,
         polled=members.poll is not None,
         retention=_RETENTION,

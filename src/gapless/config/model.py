@@ -87,6 +87,7 @@ class Field(Struct, kw_only=True):
     type: ColumnType | None = None
     order: list[_Text] = []
     deleted_when: str | None = None
+    all_rows: bool = False
     rename: dict[str, _Text] = {}
     prefixes: dict[str, str] = {}
     strings: list[str] = []
@@ -139,7 +140,7 @@ class Table(Struct, kw_only=True, dict=True):
     category: str | None = None
     api_name: str = ""
     pk: Annotated[list[str], Meta(min_length=1)] | None = None
-    columns: Annotated[list[str], Meta(min_length=1)] | None = None
+    columns: Annotated[list[str], Meta(min_length=1)] | Literal["all"] | None = None
     hidden: list[str] = []
     rename: dict[str, Annotated[str, Meta(min_length=1)]] = {}
     prefixes: dict[str, str] = {}
@@ -179,7 +180,23 @@ class Table(Struct, kw_only=True, dict=True):
     def publishes(self, column: str) -> bool:
         if column in self.fields:
             return True
-        return column not in self.hidden and (self.columns is None or column in self.columns)
+        return column not in self.hidden and (not isinstance(self.columns, list) or column in self.columns)
+
+    @property
+    def fixes_columns(self) -> bool:
+        """Whether a column that is added after the first read stays private, though no `columns` says so."""
+        return self.columns is None and bool(self.owner_column or self.shared)
+
+    @property
+    def must_publish(self) -> dict[str, list[str]]:
+        """By setting, the columns and fields that a caller could tell the values of, one guess at a time."""
+        feed = self.watermark
+        return {
+            "filters": self.filters,
+            "date_column": [feed.date_column] if feed and feed.date_column else [],
+            "list_order": self.position.ordered_by if self.position else [],
+            "writable": feed.writable if feed else [],
+        }
 
 
 class Jwt(Struct, kw_only=True):

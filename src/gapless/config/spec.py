@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import chain
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple, replace
 
 from gapless.config.model import ColumnType as ColumnType
 from gapless.config.model import Config, Field
@@ -26,6 +27,7 @@ class FieldSpec(Struct, kw_only=True, omit_defaults=True):
     type: ColumnType | None = None
     order: list[str] = []
     deleted_when: str | None = None
+    all_rows: bool = False
     rename: dict[str, str] = {}
     prefixes: dict[str, str] = {}
     strings: list[str] = []
@@ -57,19 +59,54 @@ class Deletion(Struct, omit_defaults=True):
         return {name: cls(t.deleted_when, t.deleted_with) for name, t in tables if t.deleted_when or t.deleted_with}
 
 
+class Owner(Struct, array_like=True):
+    """Whose a table's rows are."""
+
+    name: str
+    path: list[str]
+
+    @classmethod
+    def of_all(cls, config: Config) -> "dict[str, Owner]":
+        tables = config.tables.items()
+        return {name: cls(t.owner_name or "", t.owner_column.split(".")) for name, t in tables if t.owner_column}
+
+
+def may_join(config: Config, table: str, owner_column: str | None) -> bool:
+    """Whether it is a path, or a column that `[references]` may give a parent. A table can go by several names."""
+    if owner_column is None or "." in owner_column:
+        return owner_column is not None
+    ending = f".{table.rpartition('.')[2]}.{owner_column}".lower()
+    return any(f".{source.lower()}".endswith(ending) for source in config.references)
+
+
+def declared_keys(config: Config) -> dict[str, str]:
+    """By table, a column that its `pk` says is unique."""
+    keys = {members.table: members.pk for members in config.members} | {n: t.pk for n, t in config.tables.items()}
+    return {name: pk[0] for name, pk in keys.items() if pk and len(set(pk)) == 1}
+
+
 class Spec(Struct, kw_only=True, omit_defaults=True):
-    """The store keeps this beside the rows, so every server can tell which settings they were rendered under."""
+    """The store keeps this beside the rows, so every server can tell which settings they were rendered under.
+
+    `known` is no setting. It takes no part in a spec's equality, or in its digest.
+    """
 
     table: str
     source_table: str = ""  # for a hidden table of memberships, whose own name the source does not know
     pk: list[str] | None = None
     columns: list[str] | None = None
     hidden: list[str] = []
+    fixes_columns: bool = False  # whether it publishes only those that are `known` or `asked_for`
+    known: list[str] | None = None  # the columns that are not later ones; None until the table has been read
+    asked_for: list[str] = []  # the columns that a setting names, and that are of no use unless they are published
     rename: dict[str, str] = {}
     owner_path: list[str] = []  # foreign keys to follow, then the owner's column
     deleted_when: str | None = None
     deleted_with: str | None = None
-    deletions: dict[str, Deletion] = {}  # of the tables that `deleted_with` may lead to; only the source knows which
+    # These four are about the tables that it may be joined to. Only the source knows which those are.
+    deletions: dict[str, Deletion] = {}
+    owners: dict[str, Owner] = {}
+    unique: dict[str, str] = {}
     references: dict[str, str] = {}
     prefixes: dict[str, str] = {}
     strings: list[str] = []
@@ -90,18 +127,23 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     def of(cls, config: Config, name: str) -> "Spec":
         table = config.tables[name]
         feed = table.watermark
-        joins = table.fields or table.deleted_with or "." in (table.owner_column or "")
+        joins = table.fields or table.deleted_with or may_join(config, name, table.owner_column)
         default_retention = None if feed else 0.0
+        asked_for = {*chain(*table.must_publish.values(), table.pk or (), table.rename, table.prefixes, table.strings)}
         return cls(
             table=name,
             pk=table.pk,
-            columns=table.columns and sorted(set(table.columns)),
+            columns=sorted(set(table.columns)) if isinstance(table.columns, list) else None,
             hidden=sorted(set(table.hidden)),
+            fixes_columns=table.fixes_columns,
+            asked_for=sorted(asked_for) if table.fixes_columns else [],
             rename=table.rename,
             owner_path=table.owner_column.split(".") if table.owner_column else [],
             deleted_when=table.deleted_when,
             deleted_with=table.deleted_with,
-            deletions=Deletion.of_all(config) if table.deleted_with else {},
+            deletions=Deletion.of_all(config) if table.deleted_with or table.fields else {},
+            owners=Owner.of_all(config) if table.fields else {},
+            unique=declared_keys(config) if joins else {},
             references=config.references if joins else {},
             prefixes=table.prefixes,
             strings=sorted(set(table.strings)),
@@ -127,7 +169,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     @property
     def has_joins(self) -> bool:
         """Whether its rows may be made from other tables too."""
-        return bool(self.fields or self.deleted_with or len(self.owner_path) > 1)
+        return bool(self.fields or self.deleted_with or self.owner_path)
 
     @property
     def ordered_by(self) -> str | None:
@@ -140,10 +182,34 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:16]
+        return hashlib.sha256(msgspec.json.encode(replace(self, known=None), order="sorted")).hexdigest()[:16]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and astuple(replace(self, known=other.known)) == astuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def after(self, before: "Spec | None", layout: "Layout | None") -> "Spec":
+        """These settings, for a table that was last read under those `before`, and then had this layout.
+
+        A column that was hidden is known, so that to take it out of `hidden` publishes it. One that has been dropped
+        stays known, since a migration may replace it in several steps. To remove a list of `columns` starts anew.
+        """
+        if not (self.fixes_columns and before and layout and before.columns is None):
+            return self
+        published = (column.name for column in layout.columns if not column.origin)
+        return replace(self, known=sorted({*(before.known or ()), *before.hidden, *published}))
 
     def publishes(self, column: str) -> bool:
-        return column not in self.hidden and (self.columns is None or column in self.columns)
+        listed = self.columns is None or column in self.columns
+        return listed and column not in self.hidden and not self.is_later(column)
+
+    def is_later(self, column: str) -> bool:
+        """Whether it came after the columns were fixed, and no setting says what to do with it."""
+        return self.known is not None and not any(
+            column in names for names in (self.known, self.asked_for, self.hidden)
+        )
 
 
 class Spelling(Struct, frozen=True, array_like=True):
@@ -160,7 +226,7 @@ class Column(Struct, frozen=True, array_like=True, omit_defaults=True):
     field: str  # in JSON
     type: ColumnType  # as published
     spelling: Spelling | None = None
-    origin: str = ""  # for one of `fields`, where it comes from
+    origin: str = ""  # for one of `fields`, its `origin` and then the other tables' rules that it obeys
     shape: Literal["value", "values", "object", "objects"] = "value"
     members: "tuple[Column, ...]" = ()  # those of each object; for a list of values, the one value
 
@@ -183,5 +249,5 @@ def allows(spec: Spec | FieldSpec, column: Column) -> bool:
     """Whether these settings publish all that a column holds, which may have been laid out under others."""
     if not column.origin:
         return spec.publishes(column.name)
-    field = next((field for field in spec.fields if field.origin == column.origin and field.name == column.name), None)
+    field = next((f for f in spec.fields if f.name == column.name and column.origin.startswith(f.origin)), None)
     return field is not None and (column.shape == "values" or all(allows(field, member) for member in column.members))

@@ -21,7 +21,7 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 _connect: Any = pymysql.connect
 
 # In this mode the server reads `quote` and `literal` as the other engines do.
-SQL_MODE = "ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES,ONLY_FULL_GROUP_BY"
+SQL_MODE = "ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES"
 
 # A process that freezes cannot let go of its locks, so the server must end its session. It does that after this many
 # seconds in which we send nothing inside a transaction, or take nothing of a result.

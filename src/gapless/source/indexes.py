@@ -1,4 +1,4 @@
-"""Finds the joins of a plan that lack an index: to be quick, or to be sure of finding only one parent."""
+"""Finds the joins of a plan that lack an index to be quick."""
 
 from gapless.source.plan import Catalog, Join, Plan, Relation
 
@@ -23,12 +23,6 @@ def _problems(before: Relation, join: Join, catalog: Catalog, *, both_ways: bool
         if relation.watchable and column not in catalog.indexed(relation):  # a view can have no index
             statement = catalog.index_statement(relation, column)
             problems.append(f"joins on {column!r} of {relation.sql}, which has no index. Add one: {statement};")
-    parent, target = (before, join.from_column) if join.to_children else (join.relation, join.column)
-    if parent.watchable and not catalog.indexed(parent).get(target):
-        problems.append(
-            f"has a foreign key to {target!r} of {parent.sql}, which no index keeps unique. "
-            "If two rows share a value there, an object may show the wrong one's data."
-        )
     if not join.exact and (join.to_children or both_ways):
         problems.append(
             f"joins {join.from_column!r} of {before.sql} to {join.column!r} of {join.relation.sql}. They differ in"

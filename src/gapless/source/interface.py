@@ -160,6 +160,9 @@ class Source(Protocol):
     def index_warnings(self, spec: Spec) -> list[str]:
         """A warning for each of a spec's joins that lacks an index."""
 
+    def misspelled_owner(self, table: Spec, members: Spec) -> bytes | None:
+        """An owner in these memberships that the database joins to one that the table spells in another way."""
+
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Become the reader of the queues, where they can have only one."""
 

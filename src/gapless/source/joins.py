@@ -1,15 +1,18 @@
 """Grows the tree of a plan: follows foreign keys, and notes which columns are read in each table on the way."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import count
+from typing import TypeVar
 
-from gapless.config.expressions import columns_in, tokens, unqualified
+from gapless.config.expressions import columns_in, objection, reads_whole_row, tokens, unqualified
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import nearest
 from gapless.source.layout import MisfitError
 from gapless.source.plan import BadSqlError, Catalog, Join, Relation, Route, Scalar, Tap
+
+T = TypeVar("T")
 
 MAX_STEPS = 12
 
@@ -33,6 +36,7 @@ class Node:
         self._tree = tree
         self._selected: dict[str, str] = {}  # the SQL of each name that its alias must offer
         self._computes = False
+        self._left_out: list[str] = []
 
     def column(self, name: str) -> Scalar:
         if name not in self.relation.columns:
@@ -45,6 +49,11 @@ class Node:
     def expression(self, sql: str, declared: ColumnType | None) -> Scalar:
         """An expression on one row. It is computed inside `rows`, where no other table's columns are in sight."""
         self._try(sql, f"SELECT 1 FROM {self.relation.sql} WHERE ({sql}\n) IS NULL LIMIT 0")  # so it is no aggregate
+        if self._tree.spec.fixes_columns and reads_whole_row(sql, _bare_name(self.relation.sql), self.relation.columns):
+            raise MisfitError(
+                f"{sql!r} reads a whole row, so it could publish a column that is added later",
+                'Name the columns that it needs, or set columns = "all" on the table.',
+            )
         typed = self._typed(sql, declared)
         name = f"gapless_{len(self._selected)}"
         self._selected[name] = f"{typed.sql} AS {name}"
@@ -63,14 +72,47 @@ class Node:
 
     def rows(self, deleted_when: str | None = None) -> str:
         """For FROM. Call it last, when all that is wanted of this node is known."""
-        if deleted_when is None and not self._computes:
+        kept = [*self._left_out, *([] if deleted_when is None else [self._unless(deleted_when)])]
+        if not (kept or self._computes):
             return f"{self.relation.sql} AS {self.alias}"
-        where = ""
-        if deleted_when is not None:
-            where = f" WHERE ({deleted_when}\n) IS NOT TRUE"
-            self._try(deleted_when, f"SELECT 1 FROM {self.relation.sql}{where} LIMIT 0")
-            self._use(self._columns_in(deleted_when))
+        where = f" WHERE {' AND '.join(dict.fromkeys(kept))}" if kept else ""
         return f"(SELECT {', '.join(self._selected.values())} FROM {self.relation.sql}{where}) AS {self.alias}"
+
+    def leave_out(self, deleted_when: str) -> None:
+        """From all later `rows`."""
+        self._left_out.append(self._unless(deleted_when))
+
+    def require(self, condition: str) -> None:
+        """Of each row that is joined to the node before. It may name this node's alias, and any earlier one."""
+        self.condition += f" AND {condition}"
+
+    def _unless(self, deleted_when: str) -> str:
+        condition = f"({deleted_when}\n) IS NOT TRUE"
+        self._try(deleted_when, f"SELECT 1 FROM {self.relation.sql} WHERE {condition} LIMIT 0")
+        self._use(self._columns_in(deleted_when))
+        if not self._tree.spec.polled:
+            try:
+                if reason := objection(deleted_when):
+                    raise BadSqlError(f"it {reason}")
+                self._tree.catalog.require_steady(deleted_when)
+            except BadSqlError as error:
+                raise MisfitError(
+                    f"no trigger would tell when a row of {self.name!r} comes to meet {deleted_when!r}: {error}",
+                    f'Use only that table\'s own columns, or give {self._tree.spec.relation!r} a poll = "1m".',
+                ) from None
+        return condition
+
+    def has_other_spellings(self, column: str) -> bool:
+        """Whether it is a foreign key that could be followed, to a value that is equal and yet spelled otherwise."""
+        tree = self._tree
+        if self.relation.columns[column] == "integer":  # as most are, and it saves describing the parent
+            return False
+        try:
+            _, parent, target = tree.target_of(self.name, self.relation, column)
+        except MisfitError:
+            return False
+        is_new = (parent.sql, target) not in ((j.relation.sql, j.column) for j in self.route if not j.to_children)
+        return is_new and bool(tree.catalog.collation(parent, target)) and (parent.watchable or tree.spec.polled)
 
     def parent(self, column: str) -> "Node":
         name, relation, target = self._tree.target_of(self.name, self.relation, column)
@@ -89,13 +131,14 @@ class Node:
             )
         return self._step(name, Join(target, relation, column, True, relation.compares_like(column, parent, target)))
 
-    def follow(self, path: str) -> Scalar:
+    def follow(self, path: str, each_step: "Callable[[Node], object]" = lambda _: None) -> Scalar:
         """A column, or foreign keys to follow and then a column. It is null if any step is."""
         if path in self.relation.columns or "." not in path:
             return self.column(path)
         foreign_key, _, rest = path.partition(".")
         parent = self.parent(foreign_key)
-        return parent.look_up(parent.follow(rest))
+        each_step(parent)
+        return parent.look_up(parent.follow(rest, each_step))
 
     def look_up(self, value: Scalar, deleted_when: str | None = None) -> Scalar:
         """A value of this node, as the node before it can select it."""
@@ -108,13 +151,29 @@ class Node:
         node.condition = join.on(self.alias, node.alias)
         self.column(join.from_column)
         node.column(join.column)
-        if self.relation.columns[join.from_column] != join.relation.columns[join.column]:
-            both = f"{self.relation.sql} AS {self.alias}, {join.relation.sql} AS {node.alias}"
-            try:
-                self._tree.catalog.evaluate(f"SELECT 1 FROM {both} WHERE {node.condition} LIMIT 0")
-            except BadSqlError as error:
-                raise MisfitError(f"{join.from_column!r} cannot be joined to table {name!r}: {error}") from None
+        try:
+            self._try_join(node, join)
+        except BadSqlError as error:
+            raise MisfitError(
+                f"{join.from_column!r} cannot be joined to table {name!r}: {error}",
+                "Give both columns the same type and collation, or serve a view that joins them, with `poll`.",
+            ) from None
         return node
+
+    def _try_join(self, node: "Node", join: Join) -> None:
+        catalog, ends = self._tree.catalog, [(self.relation, join.from_column), (join.relation, join.column)]
+        types = {relation.columns[column] for relation, column in ends}
+        if len(types) == 1 and types != {"text"}:
+            return
+        both = f"{self.relation.sql} AS {self.alias}, {join.relation.sql} AS {node.alias}"
+        # PostgreSQL minds a clash of collations in a comparison only once it has rows, but in an order at once.
+        either = f"COALESCE({self.column(join.from_column).sql}, {node.column(join.column).sql})"
+        trial = f"ORDER BY {either}" if types == {"text"} else f"WHERE {node.condition}"
+        catalog.evaluate(f"SELECT 1 FROM {both} {trial} LIMIT 0")
+        # A change is followed back by one column's collation, which would miss rows that the other's joins.
+        is_followed_back = types == {"text"} and join.exact and not self._tree.spec.polled
+        if is_followed_back and len({catalog.collation(*end) for end in ends}) > 1:
+            raise BadSqlError("the two columns disagree on which values are equal")
 
     def _use(self, columns: Iterable[str]) -> None:
         self.tap.used += [column for column in columns if column not in self.tap.used]
@@ -125,6 +184,7 @@ class Node:
     def _typed(self, sql: str, declared: ColumnType | None) -> Scalar:
         self._use(self._columns_in(sql))
         try:
+            self._tree.catalog.require_steady(sql)
             return self._tree.catalog.expression(self.relation, sql, declared)
         except BadSqlError as error:
             raise MisfitError(f"{sql!r} cannot be used: {error}") from None
@@ -139,15 +199,16 @@ class Node:
             hint = "Write it on the columns of its own table."
             if blamed and "column" in str(error):
                 hint = nearest(blamed[-1], self.relation.columns)
+                hint += " Text goes in single quotes." if f'"{blamed[-1]}"' in sql.lower() else ""
             raise MisfitError(f"{sql!r} cannot be evaluated on table {self.name!r}: {error}", hint) from None
 
 
 class Tree:
     def __init__(self, spec: Spec, catalog: Catalog, table: Relation) -> None:
+        self.spec = spec
         self.catalog = catalog
         self.taps = [Tap(table, [])]
         self.root = Node(self, spec.relation, table, "t0", (), self.taps[0])
-        self._references = spec.references
         self._describe = cache(catalog.describe)
         self._numbers = count(1)
 
@@ -174,12 +235,15 @@ class Tree:
                 if found and found.sql == relation.sql:
                     yield name
 
+    def setting(self, relation: Relation, by_table: Mapping[str, T]) -> T | None:
+        return next((by_table[name] for name in self.names_for(relation, by_table)), None)
+
     def target_of(self, table: str, relation: Relation, column: str) -> tuple[str, Relation, str]:
         """The table that a foreign key leads to, by name and described, and the column there."""
         if column not in relation.columns:
             raise MisfitError(f"table {table!r} has no column {column!r}", nearest(column, relation.columns))
         foreign_keys = dict(relation.references)
-        for source, given in self._references.items():
+        for source, given in self.spec.references.items():
             if source.endswith(f".{column}") and any(self.names_for(relation, [source.removesuffix(f".{column}")])):
                 parent_name, _, parent_column = given.rpartition(".")
                 foreign_keys[column] = parent_name, parent_column
@@ -196,7 +260,19 @@ class Tree:
             target = next((known for known in parent.columns if known.lower() == target.lower()), target)
         if target not in parent.columns:
             raise MisfitError(f"table {name!r} has no column {target!r}", nearest(target, parent.columns))
+        if not self._is_unique(parent, target):
+            raise MisfitError(
+                f"{column!r} of {table!r} leads to {target!r} of {name!r}, which is not known to be unique, "
+                "so it could join another owner's rows",
+                f'If it is unique, add a unique index, or serve {name!r} with pk = ["{target}"]. '
+                "If it takes several columns to name a row, serve a view that joins on them all, with `poll`.",
+            )
         return name, parent, target
+
+    def _is_unique(self, relation: Relation, column: str) -> bool:
+        if relation.primary_key == [column] or self.setting(relation, self.spec.unique) == column:
+            return True
+        return self.catalog.indexed(relation).get(column, False)
 
 
 def _bare_name(quoted: str) -> str:

@@ -20,8 +20,8 @@ def lay_out(
 
     A missing `hidden` column stops the table like any other: it may have been renamed, and must stay unpublished.
     """
-    if spec.source_table:
-        spec = _fit_memberships(spec, found, primary_key)
+    if spec.source_table:  # a hidden table holds the owner's column, and whatever the key is
+        spec = replace(spec, table=spec.relation, columns=[*(spec.columns or ()), *(spec.pk or primary_key)])
     indexed = filter(None, (*spec.filters, spec.date_column, spec.ordered_by))
     named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)
     field_names = {field.name for field in fields}
@@ -35,13 +35,19 @@ def lay_out(
     columns = {column.name: column for column in published if not column.origin}
     key = list(dict.fromkeys(spec.pk or primary_key))
     if not published:
-        raise ConfigError(f"Table {spec.table!r} publishes no column.", hint="Hide fewer, or remove the table.")
+        hint = "List them in `columns`." if any(map(spec.is_later, found)) else "Hide fewer, or remove the table."
+        raise ConfigError(f"Table {spec.table!r} publishes no column.", hint)
     if spec.needs_key and not key:
         raise ConfigError(
             f"Table {spec.table!r} has no primary key, so a row feed could not tell its rows apart.",
             hint='Name its unique columns with pk = ["…"], or remove the feed.',
         )
     for name in key:
+        if spec.is_later(name):
+            raise ConfigError(
+                f"The key of table {spec.table!r} has the column {name!r}, which came later, and so is private.",
+                hint='To publish it, name the key with pk = ["…"].',
+            )
         if name not in columns:
             raise ConfigError(
                 f"Table {spec.table!r} does not publish its key column {name!r}.",
@@ -49,17 +55,6 @@ def lay_out(
             )
     _refuse_clashes(spec, published)
     return Layout(published, [columns[name] for name in key])
-
-
-def _fit_memberships(spec: Spec, found: Mapping[str, ColumnType], primary_key: Sequence[str]) -> Spec:
-    """A hidden table holds the owner's column, and whatever the key is."""
-    for name in spec.columns or ():
-        if found.get(name, "text") not in ("integer", "text", "decimal", "any"):
-            raise ConfigError(
-                f"The owner_column {name!r} of the [[members]] in table {spec.relation!r} is of type {found[name]}.",
-                hint="Members need owners that are numbers, text or UUIDs.",
-            )
-    return replace(spec, table=spec.relation, columns=[*(spec.columns or ()), *(spec.pk or primary_key)])
 
 
 def lay_out_object(spec: FieldSpec, found: Mapping[str, ColumnType], fields: Sequence[Column]) -> list[Column]:

@@ -79,6 +79,8 @@ Value = Scalar | Nested
 class Catalog(Protocol):
     """What the planner asks of an engine."""
 
+    no_bytes: str  # SQL for bytes of no length
+
     def names(self) -> list[str]: ...
 
     def describe(self, name: str) -> Relation | None: ...
@@ -89,6 +91,15 @@ class Catalog(Protocol):
     def index_statement(self, relation: Relation, column: str) -> str: ...
 
     def native_type(self, relation: Relation, column: str) -> Any: ...
+
+    def collation(self, relation: Relation, column: str) -> str | None:
+        """If values of this column can be equal and yet be spelled differently, a name for the rule."""
+
+    def owner_bytes(self, owner: Scalar) -> Scalar:
+        """A value as the store holds an owner."""
+
+    def require_steady(self, sql: str) -> None:
+        """Raises BadSqlError if an expression calls a function that could give another value for the same row."""
 
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
         """A user's expression over this relation, with its type. Raises BadSqlError."""

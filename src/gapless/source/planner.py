@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
 from msgspec.structs import replace
 
-from gapless.config.expressions import OTHER_TABLE, objection
 from gapless.config.field_checks import bad_field
+from gapless.config.members import OWNER_FIELD
 from gapless.config.spec import Column, FieldSpec, Spec
 from gapless.errors import ConfigError, all_of
 from gapless.source.joins import Node, NoSuchTableError, Tree
 from gapless.source.layout import MisfitError, lay_out, lay_out_object, spelled
 from gapless.source.plan import BadSqlError, Catalog, MissingTableError, Nested, Plan, Scalar, Value
+from gapless.source.visibility import Visibility, owner_of
 
 
 def make_plan(spec: Spec, catalog: Catalog) -> Plan:
@@ -19,13 +21,16 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
     if table is None:
         raise MissingTableError(spec.relation)
     tree = Tree(spec, catalog, table)
-    root = tree.root
+    root, visibility = tree.root, Visibility(tree, spec)
     with _blaming(spec, "owner_column"):
         owner, owner_joins = _owner(root, spec.owner_path)
     with _blaming(spec, "deleted_with"):
-        parent_lives = _parent_lives(tree, root, spec, spec.deleted_with)
+        parent_lives = spec.deleted_with and visibility.parent_lives(root, spec.deleted_with)
 
-    fields = _fields(root, spec.fields, spec.table, catalog)
+    if spec.source_table:
+        fields = _membership_fields(root, spec, catalog)
+    else:
+        fields = _Fields(spec.table, catalog, visibility).all(root, spec.fields)
     layout = lay_out(spec, table.columns, table.primary_key, list(fields))
     values = _values(root, layout.columns, fields)
     root.tap.columns = [column.name for column in layout.key]
@@ -62,29 +67,17 @@ def _owner(root: Node, path: list[str]) -> tuple[Scalar, str]:
     for foreign_key in path[:-1]:
         node = node.parent(foreign_key)
         joins += f" LEFT JOIN {node.rows()} ON {node.condition}"
-    return node.column(path[-1]), joins
+    return owner_of(node, path[-1:]), joins
 
 
-def _parent_lives(tree: Tree, node: Node, spec: Spec, foreign_key: str | None) -> str | None:
-    """The condition under which a row is not deleted with its parent. A row with a null foreign key has none."""
-    if foreign_key is None:
-        return None
-    parent = node.parent(foreign_key)
-    parent.tap.hiding.append(parent.route)
-    if parent.relation.sql in (tree.root.relation.sql, *(join.relation.sql for join in node.route)):
-        raise MisfitError(f"it leads back to {parent.name!r}, and such a chain has no end")
-    name = next(tree.names_for(parent.relation, spec.deletions), None)
-    if name is None:
-        raise MisfitError(
-            f"{foreign_key!r} leads to {parent.name!r}, which has no deleted_when",
-            "Configure that table with one, or remove `deleted_with`.",
-        )
-    deletion = spec.deletions[name]
-    if deletion.when is not None and objection(deletion.when) == OTHER_TABLE:
-        raise MisfitError(f"the deleted_when of {name!r} {OTHER_TABLE}")
-    conditions = filter(None, [parent.condition, _parent_lives(tree, parent, spec, deletion.with_parent)])
-    exists = f"EXISTS (SELECT 1 FROM {parent.rows(deletion.when)} WHERE {' AND '.join(conditions)})"
-    return f"({node.column(foreign_key).sql} IS NULL OR {exists})"
+def _membership_fields(root: Node, spec: Spec, catalog: Catalog) -> dict[Column, Value]:
+    """An integer is published as it is stored as an owner. Another type may be padded, encoded or spelled otherwise."""
+    assert spec.columns
+    [column] = spec.columns
+    if root.relation.columns.get(column, "integer") == "integer":
+        return {}
+    with _blaming(spec, "owner_column"):
+        return {Column(OWNER_FIELD, OWNER_FIELD, "bytes", origin=column): catalog.owner_bytes(owner_of(root, [column]))}
 
 
 def _values(node: Node, columns: list[Column], fields: dict[Column, Value]) -> dict[str, Value]:
@@ -92,44 +85,65 @@ def _values(node: Node, columns: list[Column], fields: dict[Column, Value]) -> d
     return {column.field: by_name[column.name] if column.origin else node.column(column.name) for column in columns}
 
 
-def _fields(node: Node, specs: list[FieldSpec], table: str, catalog: Catalog, above: str = "") -> dict[Column, Value]:
-    fields = {}
-    errors = []
-    for spec in specs:
-        try:
-            column, value = _field(node, spec, table, catalog, f"{above}{spec.name}")
-            fields[column] = value
-        except MisfitError as error:
-            errors.append(bad_field(table, above + spec.name, f"does not fit: {error.message}", error.hint))
-        except ConfigError as error:  # of a field within it
-            errors.append(error)
-    if errors:
-        raise all_of(errors)
-    return fields
+class _Fields:
+    """Plans the fields of one table. Each is known by its path, such as lines.account."""
 
+    def __init__(self, table: str, catalog: Catalog, visibility: Visibility) -> None:
+        self._table = table
+        self._catalog = catalog
+        self._visibility = visibility
 
-def _field(above: Node, spec: FieldSpec, table: str, catalog: Catalog, path: str) -> tuple[Column, Value]:
-    node = above.children(spec.children) if spec.children else above.parent(spec.parent) if spec.parent else above
-    column = Column(spec.name, spec.name, "json", origin=spec.origin)
+    def all(self, node: Node, specs: list[FieldSpec], above: str = "") -> dict[Column, Value]:
+        fields = {}
+        errors = []
+        for spec in specs:
+            try:
+                column, value = self._one(node, spec, above + spec.name)
+                fields[column] = value
+            except MisfitError as error:
+                errors.append(bad_field(self._table, above + spec.name, f"does not fit: {error.message}", error.hint))
+            except ConfigError as error:  # of a field within it
+                errors.append(error)
+        if errors:
+            raise all_of(errors)
+        return fields
 
-    if spec.columns is not None:
-        fields = _fields(node, spec.fields, table, catalog, f"{path}.")
-        for name in spec.columns:
+    def _one(self, above: Node, spec: FieldSpec, path: str) -> tuple[Column, Value]:
+        rules: list[object] = []
+
+        def restrict(node: Node) -> None:
+            rules.extend([] if spec.all_rows else self._visibility.restrict(node))
+
+        node = above.children(spec.children) if spec.children else above.parent(spec.parent) if spec.parent else above
+        if node is not above:
+            restrict(node)
+        column = Column(spec.name, spec.name, "json")
+        value: Value
+        if spec.columns is not None:
+            column, value = self._object(node, spec, column, path)
+        elif spec.children and spec.sql is None:
+            own_rules, each = len(rules), node.follow(spec.value or "", restrict)
+            if rules[own_rules:]:  # a link to a row that is left out is left out too, and is no null in the list
+                node.require(f"({each.sql} IS NOT NULL OR {node.follow(spec.value or '').sql} IS NULL)")
+            one = spelled(Column(spec.value or "", "value", each.type), spec)
+            column = replace(column, shape="values", members=(one,))
+            value = _nested(node, spec, {one.field: each}, [] if each.type == "json" else [each], self._catalog)
+        else:
+            evaluate = node.aggregate if spec.children else node.expression
+            value = node.follow(spec.value or "", restrict) if spec.sql is None else evaluate(spec.sql, spec.type)
+            one = spelled(Column(spec.value or "", "value", value.type), spec)
+            column = replace(column, type=one.type, spelling=one.spelling)
+            value = value if node is above else node.look_up(value, spec.deleted_when)
+        # Under other rules it is another field, whose old values may be ones to hide.
+        return replace(column, origin=spec.origin + (msgspec.json.encode(rules).decode() if rules else "")), value
+
+    def _object(self, node: Node, spec: FieldSpec, column: Column, path: str) -> tuple[Column, Nested]:
+        fields = self.all(node, spec.fields, f"{path}.")
+        for name in spec.columns or ():
             node.column(name)
         members = lay_out_object(spec, node.relation.columns, list(fields))
         column = replace(column, shape="objects" if spec.children else "object", members=tuple(members))
-        return column, _nested(node, spec, _values(node, members, fields), [], catalog)
-
-    if spec.sql is None:
-        value = node.follow(spec.value or "")
-    else:
-        value = node.aggregate(spec.sql, spec.type) if spec.children else node.expression(spec.sql, spec.type)
-    one = spelled(Column(spec.value or "", "value", value.type), spec)
-    if spec.children and spec.sql is None:
-        column = replace(column, shape="values", members=(one,))
-        return column, _nested(node, spec, {one.field: value}, [] if value.type == "json" else [value], catalog)
-    column = replace(column, type=one.type, spelling=one.spelling)
-    return column, value if node is above else node.look_up(value, spec.deleted_when)
+        return column, _nested(node, spec, _values(node, members, fields), [], self._catalog)
 
 
 def _nested(

@@ -90,6 +90,8 @@ def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float
     now = site.store.now()
     try:
         site.source.describe(spec)
+        if spec.known is not None and (relation := site.source.relation(spec.relation)):
+            table.private_columns = list(filter(spec.is_later, relation.columns))
         table.backlog = None if spec.polled else site.source.backlog(spec, state.bookmark)
     except GaplessError as error:
         awaited = isinstance(error, MissingTableError) and not state.layout
@@ -183,6 +185,12 @@ def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:
     for table in tables:
         if table.awaits_rescan and table.state == "ok":
             yield f"Table {table.name!r} is stale until a rescan has ended, because {table.awaits_rescan}."
+        if table.private_columns:
+            yield (
+                f"Table {table.name!r} has gained columns, which stay private: "
+                f"{', '.join(map(repr, table.private_columns))}. To publish any, list all that you want in `columns`, "
+                'or set columns = "all". To keep them private and end this warning, add them to `hidden`.'
+            )
     # With nothing queued, no table is stalled. But only a pass would notice that its triggers are gone.
     passes = [table.last_pass for table in tables if table.state == "ok" and table.last_pass]
     if passes and (idle := (to_datetime(now) - max(passes)).total_seconds()) > STALLED_AFTER:

@@ -23,6 +23,7 @@ class TableStatus(Struct, kw_only=True):
     last_rescan: Rescan | None = None
     awaits_rescan: str | None = None  # why it needs one that has not ended
     backlog: int | None = None  # None for a polled table, and for one that cannot be read
+    private_columns: list[str] = []  # that came after its columns were fixed
     fault: str | None = None  # with the remedy
     last_load: datetime | None = None  # of files, by `gapless load`
     last_refusal: datetime | None = None

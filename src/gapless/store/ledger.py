@@ -7,6 +7,7 @@ are on one scale: `sequencer.memberships` sees to that.
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -32,7 +33,7 @@ class Span(NamedTuple):
 
 
 class Entry(Struct):
-    owner: str
+    owner: str  # see `owner_text`
     spans: list[Span]  # oldest first
 
 
@@ -43,6 +44,14 @@ _decode_entries = msgspec.json.Decoder(list[Entry]).decode
 def member_id(name: str, value: bytes) -> bytes:
     """What the ledger calls the member with `user_id=5`, say. It has a fixed length, and names no person."""
     return _short(name.encode() + b"=" + value)
+
+
+def owner_text(owner: bytes) -> str:
+    """SQLite's blobs need not be text. Such an owner is written in hexadecimal, after a mark that begins no other."""
+    with suppress(UnicodeDecodeError):
+        if not owner.startswith(b"\0"):
+            return owner.decode()
+    return f"\0{owner.hex()}"
 
 
 def entry_key(member: bytes, owner: str) -> bytes:

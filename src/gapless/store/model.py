@@ -73,6 +73,11 @@ class State(Struct, kw_only=True):
             return DEFAULT_RETENTION  # it has no row feed, but sync serves it
         return self.spec.retention if self.spec else None
 
+    def fitted(self, spec: Spec) -> Spec:
+        """These settings, with the columns that the table is known to have had."""
+        read = self.unfinished.state if self.unfinished else self
+        return spec.after(read.spec, read.layout)
+
     def is_whole_at(self, horizon: int) -> bool:
         """Whether every version that was current at a horizon is still there."""
         return horizon >= self.pruned and not any(gap.after < horizon < gap.before for gap in self.gaps)

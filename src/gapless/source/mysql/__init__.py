@@ -26,6 +26,7 @@ from gapless.source.mysql.progress import Present
 from gapless.source.mysql.snapshot import MySqlSnapshot
 from gapless.source.mysql.survey import with_empty_queues
 from gapless.source.plan import Relation
+from gapless.source.spellings import misspelled_owner
 
 
 class MySqlSource:
@@ -62,6 +63,10 @@ class MySqlSource:
     def index_warnings(self, spec: Spec) -> list[str]:
         with self._connection() as db:
             return index_warnings(planning.plan(db, spec), planning.MySqlCatalog(db))
+
+    def misspelled_owner(self, table: Spec, members: Spec) -> bytes | None:
+        with self._connection() as db:
+            return misspelled_owner(table, members, planning.MySqlCatalog(db))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         with self._installer() as installer:

@@ -11,8 +11,8 @@ from pymysql.constants import FIELD_TYPE
 
 from gapless.config.expressions import functions_in, tokens
 from gapless.config.spec import ColumnType, Spec
-from gapless.db.mysql import DENIED, Connection, backticked, code, is_transient, reason
-from gapless.source.mysql import catalog
+from gapless.db.mysql import DENIED, SQL_MODE, Connection, backticked, code, is_transient, reason
+from gapless.source.mysql import catalog, rendering
 from gapless.source.mysql.catalog import MySqlRelation, native
 from gapless.source.mysql.types import NativeType
 from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
@@ -58,6 +58,8 @@ def plan(db: Connection, spec: Spec) -> Plan:
 class MySqlCatalog:
     """It describes each table once, so that all parts of a plan agree."""
 
+    no_bytes = "x''"
+
     def __init__(self, db: Connection) -> None:
         self._db = db
         self._describe = cache(partial(catalog.describe, db))
@@ -81,8 +83,18 @@ class MySqlCatalog:
     def native_type(self, relation: Relation, column: str) -> NativeType:
         return native(relation).native[column]
 
+    def collation(self, relation: Relation, column: str) -> str | None:
+        """Without its character set. Even most of the binary ones take no notice of spaces at the end."""
+        if relation.columns[column] != "text":
+            return None
+        name: str = self.evaluate(f"SELECT COLLATION((SELECT {backticked(column)} FROM {relation.sql} LIMIT 0))")
+        is_exact = name == "binary" or name.endswith(("_0900_bin", "_nopad_bin"))
+        return None if is_exact else name.partition("_")[2]
+
+    def owner_bytes(self, owner: Scalar) -> Scalar:
+        return Scalar(rendering.owner_bytes(owner.sql, owner.native), "bytes", NativeType("bytes"))
+
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
-        self._refuse_unsteady_functions(sql)
         sql = f"({sql}\n)"
         type_ = self._type_of(relation, sql)
         if (declared, type_.published) == ("decimal", "integer"):
@@ -100,7 +112,7 @@ class MySqlCatalog:
             return NativeType(_KINDS[type_code], has_fraction=places > 0)
         return NativeType("bytes" if self.evaluate(f"SELECT CHARSET(({query}))") == "binary" else "text")
 
-    def _refuse_unsteady_functions(self, sql: str) -> None:
+    def require_steady(self, sql: str) -> None:
         words = [token.value for token in tokens(sql) if token.kind == "word"]
         calls = set(functions_in(sql))
         unsteady = (calls & _UNSTEADY_CALLS) | _UNSTEADY_WORDS.intersection(words)
@@ -116,8 +128,12 @@ class MySqlCatalog:
             raise BadSqlError(f"{name}() is not DETERMINISTIC or reads data, so it may read another table or the clock")
 
     def evaluate(self, query: str) -> Any:
-        with _blaming_the_query():
-            rows = self._db.query(query)
+        """The stricter mode refuses a bare column beside an aggregate. MariaDB would refuse some sound reads in it."""
+        try:
+            with _blaming_the_query():
+                rows = self._db.query(f"SET sql_mode = '{SQL_MODE},ONLY_FULL_GROUP_BY'; {query}")
+        finally:
+            self._db.attempt(f"SET sql_mode = '{SQL_MODE}'")
         return rows[0][0] if rows else None
 
 

@@ -33,10 +33,14 @@ def select(plan: Plan, columns: Sequence[Column], rows: str, *, with_owner: bool
     fallback = _object(plan, plan.layout.key, plan.values, f"'\"\":', {_TOO_LARGE_SQL}")
     selected = f"CAST(COALESCE({_object(plan, columns, plan.values)}, {fallback}) AS BINARY)"
     if with_owner and plan.spec.owner_path:
-        selected += f", CAST({_text(plan.owner, plan.owner_type)} AS BINARY)"
+        selected += f", {owner_bytes(plan.owner, plan.owner_type)}"
     # Other engines lock a table against writes while it is read. A buffer lets go of it before we have all the rows.
     buffered = any(native(tap.relation).engine != "InnoDB" for tap in plan.taps)
     return f"SELECT {'SQL_BUFFER_RESULT ' if buffered else ''}{selected} FROM {rows}"
+
+
+def owner_bytes(owner: str, type_: NativeType) -> str:
+    return f"CAST({_text(owner, type_)} AS BINARY)"
 
 
 def json_of(value: str, type_: NativeType) -> str:

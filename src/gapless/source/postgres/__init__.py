@@ -22,6 +22,7 @@ from gapless.source.postgres.grants import granting
 from gapless.source.postgres.queue import Bookmark, Moment
 from gapless.source.postgres.snapshot import BEGIN, Memory, PostgresSnapshot, selecting_nothing
 from gapless.source.postgres.table_snapshot import read_error
+from gapless.source.spellings import misspelled_owner
 
 log = logging.getLogger("gapless")
 
@@ -84,6 +85,10 @@ class PostgresSource:
     def index_warnings(self, spec: Spec) -> list[str]:
         with self._reading() as db:
             return index_warnings(planning.plan(db, spec), planning.PostgresCatalog(db))
+
+    def misspelled_owner(self, table: Spec, members: Spec) -> bytes | None:
+        with self._reading() as db:
+            return misspelled_owner(table, members, planning.PostgresCatalog(db))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         with self._connection() as db, capture.changing(db):

@@ -12,7 +12,7 @@ from gapless.db.postgres import LONGEST_NAME, Connection, constant
 from gapless.errors import ConfigError
 from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
-from gapless.source.postgres import catalog
+from gapless.source.postgres import catalog, rendering
 from gapless.source.postgres.catalog import NativeType
 
 _CASTS: dict[ColumnType, str] = {"integer": "bigint", "float": "float8", "decimal": "numeric", "bytes": "bytea"}
@@ -48,6 +48,8 @@ def _refuse_long_names(columns: Iterable[Column]) -> None:
 
 
 class PostgresCatalog:
+    no_bytes = "''::bytea"
+
     def __init__(self, db: Connection) -> None:
         self._db = db
 
@@ -76,8 +78,20 @@ class PostgresCatalog:
     def native_type(self, relation: Relation, column: str) -> NativeType:
         return catalog.native(relation).native[column]
 
+    def collation(self, relation: Relation, column: str) -> str | None:
+        """An extension's type that has a collation, such as citext, has an equality of its own."""
+        table = catalog.native(relation)
+        found = self._db.execute(
+            "SELECT CASE WHEN NOT collisdeterministic THEN collname::text WHEN $3 THEN 'its type' END"
+            " FROM pg_attribute JOIN pg_collation ON oid = attcollation WHERE attrelid = $1 AND attname = $2",
+            (table.oid, column, not table.native[column].base),
+        ).fetchone()
+        return found[0] if found else None
+
+    def owner_bytes(self, owner: Scalar) -> Scalar:
+        return Scalar(rendering.owner_bytes(owner.sql), "bytes", NativeType("bytea", "bytea", 0, "bytea", ()))
+
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
-        self._refuse_unsteady_functions(sql)
         found = self._typed(relation, f"({sql}\n)")
         if declared in (None, "any", found.type):
             return found
@@ -90,7 +104,7 @@ class PostgresCatalog:
         native = catalog.type_of(self._db, oid)
         return Scalar(sql, native.published, native)
 
-    def _refuse_unsteady_functions(self, sql: str) -> None:
+    def require_steady(self, sql: str) -> None:
         """PostgreSQL's own STABLE functions depend only on settings, which we pin. Anyone else's may read a table."""
         unsteady = self._db.execute(
             "SELECT proname FROM pg_proc WHERE lower(proname) = ANY ($1) GROUP BY proname HAVING bool_and("

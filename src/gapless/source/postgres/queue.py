@@ -121,15 +121,22 @@ def has_plain_values(tap: Tap) -> bool:
 
 def values_since(table: str, snapshot: str, n: int, tap: Tap) -> str:
     """A query for the distinct values that tap `n` has queued, under their columns' names and types."""
-    types = native(tap.relation).native
     places = range(1, len(tap.columns) + 1)
     keys = ", ".join(f"k{place}" for place in places)
-    typed = ", ".join(f"k{place}::{types[c].declared} AS {quote(c)}" for place, c in enumerate(tap.columns, 1))
+    typed = ", ".join(f"{_as_column(f'k{place}', tap, c)} AS {quote(c)}" for place, c in enumerate(tap.columns, 1))
     arrays = ", ".join(f"keys[{place}]::text[]" for place in places)
     given = f"{entries_since(table, snapshot)}, unnest({arrays}) AS given ({keys}) WHERE tap = {n} AND k1 IS NOT NULL"
     if has_plain_values(tap):  # in order, neighbouring rows are read together, both here and in the store
         return f"SELECT DISTINCT {typed} FROM {given} ORDER BY {', '.join(map(str, places))}"
     return f"SELECT {typed} FROM (SELECT DISTINCT {keys} FROM {given}) AS queued"
+
+
+def _as_column(text: str, tap: Tap, column: str) -> str:
+    """With its type and its collation. Under another, a row would be found once for each spelling that equals it."""
+    type_ = native(tap.relation).native[column]
+    if type_.base not in ("text", "varchar", "bpchar"):
+        return f"{text}::{type_.declared}"
+    return f"coalesce({text}::{type_.declared}, (SELECT {quote(column)} FROM {tap.relation.sql} LIMIT 0))"
 
 
 def acknowledgement(table: str, store_id: str, bookmark: Bookmark) -> str:

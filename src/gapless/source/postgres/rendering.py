@@ -49,9 +49,13 @@ def _value(value: str, type_: NativeType) -> str:
 def select(plan: Plan, columns: Sequence[Column], owner: str, relation: str) -> str:
     """A query for the body and the owner of each row in `relation`, which has these columns under t0."""
     return (
-        f"SELECT convert_to(row_to_json(rendered.*)::text, 'UTF8'), convert_to({owner}::text, 'UTF8')"
+        f"SELECT convert_to(row_to_json(rendered.*)::text, 'UTF8'), {owner_bytes(owner)}"
         f" FROM {relation} {_rendered(columns, plan.values)}"
     )
+
+
+def owner_bytes(owner: str) -> str:
+    return f"convert_to({owner}::text, 'UTF8')"
 
 
 def _rendered(columns: Sequence[Column], values: Mapping[str, Value]) -> str:

@@ -15,6 +15,7 @@ from gapless.errors import ConfigError
 from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
 from gapless.source.plan import Plan, Relation
+from gapless.source.spellings import misspelled_owner
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
 from gapless.source.sqlite.application_file import ApplicationFile
 from gapless.source.sqlite.ddl import Definitions
@@ -71,6 +72,10 @@ class SqliteSource:
     def index_warnings(self, spec: Spec) -> list[str]:
         with self._file.connection() as db, transaction(db):
             return index_warnings(planning.plan(db, spec), planning.SqliteCatalog(db, watching=False))
+
+    def misspelled_owner(self, table: Spec, members: Spec) -> bytes | None:
+        with self._file.connection() as db, transaction(db):
+            return misspelled_owner(table, members, planning.SqliteCatalog(db, watching=False))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         """Any number of stores can read a ring."""

@@ -4,25 +4,17 @@ from typing import Any
 
 import apsw
 
-from gapless.config.expressions import columns_in, tokens
+from gapless.config.expressions import tokens
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import ConfigError
 from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
-from gapless.source.sqlite import catalog
+from gapless.source.sqlite import catalog, rendering
 
 
 def plan(db: apsw.Connection, spec: Spec) -> Plan:
-    return make_plan(spec, SqliteCatalog(db, watching=not spec.polled, as_written=_may_quote_text(db, spec)))
-
-
-def _may_quote_text(db: apsw.Connection, spec: Spec) -> str | None:
-    """Release 0.1 let a table's `deleted_when` be `state = "gone"`. That still works, while it reads some column."""
-    if spec.source_table or '"' not in (condition := spec.deleted_when or ""):
-        return None
-    table = catalog.describe(db, spec.relation)
-    return condition if table and columns_in(condition, "", table.columns) else None
+    return make_plan(spec, SqliteCatalog(db, watching=not spec.polled))
 
 
 def _with_strict_names(query: str) -> str:
@@ -37,11 +29,11 @@ def _with_strict_names(query: str) -> str:
 
 
 class SqliteCatalog:
-    def __init__(self, db: apsw.Connection, *, watching: bool, as_written: str | None = None) -> None:
-        """A query that has the condition `as_written` is evaluated by SQLite's own lax rules."""
+    no_bytes = "x''"
+
+    def __init__(self, db: apsw.Connection, *, watching: bool) -> None:
         self._db = db
         self._watching = watching
-        self._as_written = as_written
 
     def names(self) -> list[str]:
         return catalog.names(self._db)
@@ -74,12 +66,22 @@ class SqliteCatalog:
     def native_type(self, relation: Relation, column: str) -> None:
         """Each value says what it is."""
 
+    def collation(self, relation: Relation, column: str) -> str | None:
+        """One of the application's own could not be joined on."""
+        name = catalog.native(relation).comparisons[column].collation
+        return name if name in ("NOCASE", "RTRIM") else None
+
+    def owner_bytes(self, owner: Scalar) -> Scalar:
+        return Scalar(rendering.owner_bytes(self._db, owner.sql), "bytes")
+
+    def require_steady(self, sql: str) -> None:
+        """Only SQLite's own functions are there, and `expressions.objection` knows those."""
+
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
         return Scalar(f"({sql}\n)", declared or "any")
 
     def evaluate(self, query: str) -> Any:
-        is_lax = self._as_written is not None and f"({self._as_written}\n)" in query
         try:
-            return self._db.execute(query if is_lax else _with_strict_names(query)).get
+            return self._db.execute(_with_strict_names(query)).get
         except (apsw.SQLError, apsw.BindingsError) as error:
             raise BadSqlError(str(error)) from None

@@ -43,9 +43,7 @@ def read(
     """Render `SELECT values rest`, within a transaction."""
     render = _renderer(tuple(columns))
     done = skip
-    owner = f"CAST(CAST({owner} AS TEXT) AS BLOB)"  # in the database's own encoding
-    if db.pragma("encoding") != "UTF-8":
-        owner = f"gapless_utf8({owner})"
+    owner = owner_bytes(db, owner)
     for mend in (False, True):
         query = f"SELECT {_selected(columns, values, mend)}, {owner} {rest} LIMIT -1 OFFSET {done}"
         cursor = None
@@ -60,6 +58,11 @@ def read(
         finally:
             if cursor:
                 cursor.close(force=True)
+
+
+def owner_bytes(db: apsw.Connection, owner: str) -> str:
+    owner = f"CAST(CAST({owner} AS TEXT) AS BLOB)"  # in the database's own encoding
+    return owner if db.pragma("encoding") == "UTF-8" else f"gapless_utf8({owner})"
 
 
 def _next_batch(cursor: Iterator[Any], render: Callable[[list[Any]], list[bytes]]) -> Batch:
