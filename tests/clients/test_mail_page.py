@@ -101,7 +101,7 @@ def shows(chromium, subject, times=1):
     def check():
         assert subjects(chromium).count(subject) == times
 
-    eventually(check)
+    eventually(check, 30)  # less than a long poll lasts
 
 
 def test_a_double_click_acts_once(app, chromium):
@@ -128,6 +128,10 @@ def test_a_double_click_acts_once(app, chromium):
 
 
 def test_many_tabs_all_act_and_stay_live_also_when_the_first_closes(app, chromium):
+    with httpx2.Client(base_url=app.url, trust_env=False) as http:  # with a full inbox, no mail comes to end the polls
+        login = {"Authorization": f"Bearer {http.post('/login/Ada').text}"}
+        for _ in range(5):
+            http.post("/actions/send", json={"id": 3, "subject": "Hello"}, headers=login).raise_for_status()
     spare, tabs = chromium.current_window_handle, []
     for _ in range(4):
         chromium.switch_to.new_window("window")
