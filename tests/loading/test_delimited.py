@@ -26,6 +26,7 @@ SAVED = {
     "details of the export": "Exported by,Ann\nOn,2026-07-05\n\n" + CLEAN,
     "title padded with commas": "Rent roll,,\n,,\n" + CLEAN,
     "blank rows": "\n\nid,city,rent\n\n1,Köln,1234.5\n  \n,,\n2,Ulm,\n\n",
+    "blanks in quotes": '" "," "," "," "\n' + CLEAN.replace("\n", ',"  "\n'),
     "spaces": ' id , city , rent\n1, "Köln", 1234.5 \n2 , Ulm , \n',
     "a delimiter ends each line": CLEAN.replace("\n", ",\n"),
     "a delimiter ends only the rows": "id,city,rent\n1,Köln,1234.5,\n2,Ulm,,\n",
@@ -91,7 +92,7 @@ REFUSED = {
     "utf-16 with no mark": ("id,city,rent\n".encode("utf-16-le"), ["--encoding"]),
     "no header": ("1,Köln,1234.5\n2,Ulm,\n", ["line 1", "names of the columns"]),
     "unnamed column": ("id,,city,rent\n1,x,Ulm,2\n", ["line 2, column 2", "no name"]),
-    "repeated name": ("id,city,rent,City\n1,a,2,b\n", ["'city' and 'City'"]),
+    "escaped quote": (CLEAN + '3,"The \\"Best\\" Reel",5\n', ["line 4", "--escape backslash"]),
     "too wide": (",".join(f"c{n}" for n in range(1001)), ["1,000 columns"]),
     "endless line": ("id,city,rent\n1,a," + "9" * 16_000_000, ["line 2", "16,000,000"]),
 }
@@ -114,7 +115,7 @@ def test_a_gzip_file_that_is_cut_short_is_refused(sqlite_load):
 
 def test_any_text_survives_any_dialect(sqlite_load):
     tables = (f"t{n}" for n in itertools.count())
-    cell = st.text("ab,;|\t\"'\r\n é\\", max_size=6).map(lambda text: f"x{text}x")
+    cell = st.text("ab,;|\t\"'\r\n é\\", min_size=1, max_size=6)
 
     @given(st.lists(st.tuples(cell, cell), max_size=5), st.sampled_from(",;\t|"), st.sampled_from(["\n", "\r\n"]))
     @settings(max_examples=60, suppress_health_check=list(HealthCheck))
@@ -126,3 +127,35 @@ def test_any_text_survives_any_dialect(sqlite_load):
         assert sqlite_load.rows(table=table) == rows
 
     check()
+
+
+def test_spaces_inside_quotes_stay_in_text_and_mean_nothing_in_other_types(load):
+    load('id," name ",note,day\n" 1 "," a ", b ," 2026-12-25"\n2,  "x "" y "," ","  "\n', pk="id")
+
+    assert load.rows("id, name, note, day") == [(1, " a ", "b", "2026-12-25"), (2, 'x " y ', " ", None)]
+    assert "line 2, column 'v': 'lots'" in load.warnings('id,v\n1," lots "\n2,5\n3,6\n', table="other")
+
+
+ESCAPED = {
+    "postgres": ('id\tv\n1\t\\N\n2\t"a"\\n\\tb \n3\t\\\\N\n', [None, '"a"\n\tb ', "\\N"]),
+    "mysql": ("id\tv\n1\t\\N\n2\ta\\\n\\\tb\n3\tc\\\\\n", [None, "a\n\tb", "c\\"]),
+    "csv": ('id,v\n1,"The \\"Best\\" Reel"\n2,a\\,b\n3," C:\\Users\\\\"\n', ['The "Best" Reel', "a,b", " C:\\Users\\"]),
+    "quoted tabs": ('id\tv\n1\t"5\\" nail"\n', ['5" nail']),
+}
+
+
+@pytest.mark.parametrize("case", ESCAPED)
+def test_backslashes_are_read_as_escapes_when_the_flag_says_so(sqlite_load, case):
+    content, values = ESCAPED[case]
+
+    assert sqlite_load.warnings(content, escape="backslash") == ""
+    assert sqlite_load.column("v") == values
+    assert f"line {content.count(chr(10)) + 1}" in sqlite_load.refusal(content + "short\n", escape="backslash")
+
+
+@pytest.mark.parametrize("cell", ["\\N", "two\\nlines"])
+def test_what_looks_escaped_stays_as_it_is_and_the_flag_is_named(sqlite_load, cell):
+    content = f"id\tv\n1\t{cell}\n2\tplain\n"
+
+    assert "line 2: " in (warnings := sqlite_load.warnings(content)) and "--escape backslash" in warnings
+    assert sqlite_load.warnings(content, escape="none") == sqlite_load.warnings(content.replace(cell, "C:\\dir")) == ""

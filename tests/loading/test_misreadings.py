@@ -68,8 +68,8 @@ def test_a_point_is_in_doubt_if_any_cell_shows_decimal_commas(sqlite_load, other
 def test_a_point_is_in_doubt_if_the_column_has_no_room_for_three_places(load, declared):
     load.source.execute(f"CREATE TABLE units (id int, v {declared})")
 
-    assert "2000 (pass --decimal ,)" in load.refusal(export("2.000"))
-    assert "2000 (pass --decimal ,)" in load.refusal('[{"id": 1, "v": "2.000"}]', "u.json")
+    assert "'2000' (pass --decimal ,)" in load.refusal(export("2.000"))
+    assert "'2000' (pass --decimal ,)" in load.refusal('[{"id": 1, "v": "2.000"}]', "u.json")
     load('[{"id": 1, "v": 2.000}]', "u.json")
     assert load.column("v") == [2]
 
@@ -78,7 +78,7 @@ def test_a_point_is_in_doubt_if_the_column_has_no_room_for_three_places(load, de
 def test_a_point_is_in_doubt_if_the_column_holds_thousands_and_no_thousandths(load, declared):
     load.source.execute(f"CREATE TABLE units (id int, v {declared})", "INSERT INTO units VALUES (0, 1250.1)")
 
-    assert "1500 (pass --decimal ,)" in load.refusal(export("1.500"))
+    assert "'1500' (pass --decimal ,)" in load.refusal(export("1.500"))
     load(export("1250.5", "0.125"))
     load(export("1.500"))
     assert load.column("v") == [1.5]
@@ -259,17 +259,50 @@ def test_one_column_is_not_split_at_what_its_values_hold(sqlite_load, delimiter)
     assert sqlite_load.rows() == [(value,) for value in values]
 
 
-@pytest.mark.parametrize("last", ["Total,30", "Summe:,30", "Grand total,30", ",30", "name,v"])
-def test_a_row_of_totals_or_a_second_header_is_named(sqlite_load, last):
-    assert re.search(
-        "line 4 (looks like a row of totals|repeats)", sqlite_load.warnings(f"name,v\na,10\nb,20\n{last}\n")
-    )
+FOOTERS = {
+    "label": ("Total,,30\n", 1),
+    "german": ("Summe:,x,30\n", 1),
+    "label with more words": ("Total of 2 units,x,30\n", 1),
+    "label in another column": (",Grand total,31\n", 1),
+    "no label": (",,30\n", 1),
+    "a word that we do not know": ("Yhteensä,,30\n", 1),
+    "totals and a note": ("Total,,30\n,,\nSource: the ledger,,\n", 2),
+    "a note": ("\nSource: the ledger,,\n", 1),
+}
 
 
-def test_totals_are_named_though_a_note_follows_them(sqlite_load):
-    warnings = sqlite_load.warnings("name,v\na,10\nb,20\nTotal,30\n,\nSource: the ledger,\n")
+@pytest.mark.parametrize("case", FOOTERS)
+def test_totals_and_notes_are_refused_until_a_flag_says_what_they_are(sqlite_load, case):
+    footer, rows = FOOTERS[case]
+    content = f"id,name,v\n1,a,10\n2,b,20\n{footer}"
 
-    assert re.search("line 4 looks like a row of totals.*line 6 looks like a note", warnings)
+    assert f"pass --skip-footer {rows}." in sqlite_load.refusal(content)
+    assert sqlite_load.warnings(content, skip_footer=rows) == ""
+    assert sqlite_load.rows() == [(1, "a", 10), (2, "b", 20)]
+    assert sqlite_load(content, table="kept", skip_footer=0).rows == 2 + rows
+
+
+def test_a_workbooks_totals_and_a_short_last_line_can_be_left_out(sqlite_load):
+    book = workbook(["id", "v"], [1, 1.5], [2, 2.25], [None, 3.75])
+    for name, content in (("u.xlsx", book), ("u.txt", "id|v\n1|1.5\n2|2.25\n(2 rows)\n\n")):
+        assert "--skip-footer" in sqlite_load.refusal(content, name)
+        sqlite_load(content, name, skip_footer=1)
+        assert sqlite_load.rows() == [(1, 1.5), (2, 2.25)]
+
+
+@pytest.mark.parametrize("last", ["Total Wine,7", ",7", "Total,30\nc,5"])
+def test_a_row_that_only_may_be_totals_is_loaded_and_named(sqlite_load, last):
+    assert "line 4 looks like a row of totals" in sqlite_load.warnings(f"name,v\na,10\nb,20\n{last}\n")
+
+
+def test_a_second_header_is_left_out(sqlite_load):
+    assert "line 3 repeats the header" in sqlite_load.warnings("name,v\na,10\nname,v\nb,20\n")
+    assert sqlite_load.rows() == [("a", 10), ("b", 20)]
+
+
+def test_a_repeated_name_gets_a_number_that_is_free(sqlite_load):
+    assert "is called 'City_3'" in sqlite_load.warnings("id,city,City,city_2\n1,a,b,c\n")
+    assert sqlite_load.rows("city, city_3, city_2") == [("a", "b", "c")]
 
 
 def test_names_that_postgres_would_not_take_are_cut_and_match_again_in_any_order(postgres_load):
@@ -318,6 +351,31 @@ def test_a_cell_that_may_not_be_what_its_author_saw_is_named(sqlite_load, case):
     content, reason = DOUBTFUL[case]
 
     assert re.search(f"cell B2 [^.]*{reason}.* the column 'v'", sqlite_load.warnings(content, "u.xlsx"))
+
+
+def test_a_workbook_is_read_though_its_zip_headers_differ(sqlite_load):
+    content = bytearray(workbook(["id", "v"], [1, "a"]))
+    for part in zipfile.ZipFile(io.BytesIO(content)).infolist():
+        content[part.header_offset + 10] ^= 1  # its time of day
+
+    sqlite_load(bytes(content), "u.xlsx")
+
+    assert sqlite_load.rows() == [(1, "a")]
+
+
+def test_a_nan_is_one_whatever_its_sign(load):
+    query = "SELECT * FROM (VALUES (1, -('nan'::double)), (2, 'nan'::double), (3, 1.5)) AS t (id, v)"
+    duckdb.sql(query).write_parquet(str(load.folder / "u.parquet"))
+
+    load(name="u.parquet")
+
+    assert list(map(str, load.column("v"))) == [*["nan" if load.source.engine == "postgres" else "None"] * 2, "1.5"]
+
+
+@pytest.mark.parametrize("printed", ["89.98999999999999", "89.989999999999995", "0.30000000000000004"])
+def test_a_float_that_is_printed_in_full_stays_a_number(sqlite_load, printed):
+    assert sqlite_load.warnings(export(printed, "7.05")) == ""
+    assert sqlite_load.column("v") == [float(printed), 7.05]
 
 
 def test_a_calculated_formula_gives_its_value(sqlite_load):

@@ -295,3 +295,26 @@ def test_status_and_the_metrics_show_the_last_load_and_the_last_refusal(sqlite_s
     site.configure(TWO_TABLES + 'expect_every = "0.001s"')
     printed = site.run("status", code=1).stdout
     assert "the last one succeeded" in printed and "The load of 'orders'" not in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id,email,rnet\n1,secret,1\n", "lacks these columns of 'units': 'rent'. It has these that the table does not"),
+        ("id,email,rent\n1,a,it's secret\n", "column 'rent': '…' is not a whole number."),
+        ('id,email,rent\n1,a,"1,234"\n', "'…' could be '…' (pass --decimal .) or '…' (pass --decimal ,)"),
+        ("id,email,rent\n1,secret\n", "ends before column 'rent'. Split at ','"),
+        ("id,email,rent\n1,secret,1\n2,secret,2\n", "unique"),
+        ("secret,secret 2,secret 3\nb,c,d\n", "lacks these columns of 'units': 'id', 'email', 'rent'."),
+    ],
+    ids=["missing column", "bad cell", "ambiguous", "short row", "the source's rule", "no header"],
+)
+def test_status_gives_the_cause_of_a_refusal_and_no_cell(site, content, cause):
+    site.source.execute("CREATE TABLE units (id int PRIMARY KEY, email text UNIQUE, rent int)")
+    site.configure("[tables.units]")
+    (site.folder / "units.csv").write_text(content)
+    site.run("load", "units.csv", "units", code=3)
+
+    [table] = json.loads(site.run("status", "--json", code=None).stdout)["tables"]
+
+    assert cause.lower() in table["refusal"].lower() and "secret" not in table["refusal"]

@@ -27,15 +27,22 @@ from gapless.text import printable
 @click.option(
     "--allow-shrink/--no-allow-shrink",
     default=None,
-    help="Accept files with under half as many rows as the table, or as one of its partitions.",
+    help="Accept files that remove so many of a table's or a partition's rows that they look cut off.",
+)
+@click.option(
+    "--cascade/--no-cascade", default=None, help="Let foreign keys delete or change rows that are not being loaded."
 )
 @click.option("--encoding", metavar="E", help="As in cp1252 or utf-16. Default: UTF-8.")
 @click.option("--delimiter", metavar="D", help="One character, the word tab, or none for a file of one column.")
 @click.option("--quote", metavar="Q", help='What encloses a cell: one character, or the word none. Default: ".')
+@click.option(
+    "--escape", metavar="E", help="The word backslash, if \\N is null and \\n a line break, or the word none."
+)
 @click.option("--header", metavar="NAME", multiple=True, help="For a file with no header; repeat for each column.")
 @click.option("--decimal", metavar="MARK", help="The decimal mark: a point or a comma.")
 @click.option("--date-format", metavar="F", help="How dates are written, as in %d/%m/%Y.")
 @click.option("--skip", type=int, metavar="N", help="The number of lines above the header.")
+@click.option("--skip-footer", type=int, metavar="N", help="The number of rows of totals or notes at the end.")
 @click.option("--sheet", metavar="S", help="The worksheet, if the workbook has several.")
 @click.option(
     "--type",

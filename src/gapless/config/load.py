@@ -35,6 +35,12 @@ def check_load(load: Load) -> None:
         raise ConfigError(f"--delimiter takes one character, or the word tab or none, not {load.delimiter!r}.")
     if load.delimiter != "none" and load.delimiter == (load.quote or '"'):
         raise ConfigError(f"{load.delimiter!r} cannot be both the --delimiter and the --quote.")
+    if load.escape not in (None, "backslash", "none"):
+        raise ConfigError(f"--escape takes the word backslash or none, not {load.escape!r}.")
+    if load.escape == "backslash" and "\\" in (load.delimiter, load.quote):
+        raise ConfigError("With --escape backslash, a backslash cannot be the --delimiter or the --quote.")
+    if load.skip_footer is not None and not 0 <= load.skip_footer <= 1000:
+        raise ConfigError("--skip-footer takes the number of rows below the table, from 0 to 1,000.")
     if load.decimal not in (None, ".", ","):
         raise ConfigError(f"--decimal takes a point or a comma, not {load.decimal!r}.")
     if load.skip is not None and not 0 <= load.skip <= 1_000_000:

@@ -7,7 +7,7 @@
       plan          matches the files' columns to the table's
       inference     judges each one's type from its `evidence`, and `ambiguity` settles its spelling
       values        converts the cells, which `parsing` reads
-      targets       stage the rows in the source, and apply the difference
+      targets       stage the rows in the source, look for `cascades`, and apply the difference
     announcing    tells the store how it went
 
 The rule throughout: a value or a row changes its meaning only when the file or a setting says so. Otherwise it stays

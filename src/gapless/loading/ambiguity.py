@@ -9,6 +9,7 @@ from itertools import filterfalse
 from gapless.loading.amounts import split_amount
 from gapless.loading.evidence import Evidence
 from gapless.loading.parsing import DATE_FORMATS, ISO_DATE, Spelling
+from gapless.loading.spool import shown
 
 _POINTS_MAY_GROUP = re.compile(r"[^0-9]*[1-9][0-9]{0,2}(?:\.[0-9]{3})+[^0-9]*")
 
@@ -74,7 +75,7 @@ def _settle(
             return next(iter(readings or candidates))
         candidates = list(readings)
         if doubt is None and len(set(readings.values())) > 1:
-            choices = " or ".join(f"{value} (pass {flag} {arguments[each]})" for each, value in readings.items())
+            choices = " or ".join(f"{shown(value)} (pass {flag} {arguments[each]})" for each, value in readings.items())
             doubt = f"{evidence.cite(text)} could be {choices}."
     if doubt:
         raise AmbiguousError(doubt, flag)

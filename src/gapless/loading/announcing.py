@@ -1,14 +1,19 @@
 """Tells the store how a load went. The outcome is settled by then, so a store out of reach does not change it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 
 from gapless.config import Config
-from gapless.errors import GaplessError
+from gapless.errors import GaplessError, TryAgainError
+from gapless.loading.parsing import DATE_FORMATS
 from gapless.loading.table_load import TableLoad
 from gapless.site import Site
 from gapless.status import loads as notes
 from gapless.store.model import EVERYONE
+
+_QUOTED = re.compile(r"""(?<!\w)'(?:[^'\\]|\\.)*'|".*\"""", re.DOTALL)
+_HARMLESS = (*",;|\t", *DATE_FORMATS)  # which messages quote, and which are no cells
 
 
 def announce_success(config: Config, loads: Sequence[TableLoad]) -> None:
@@ -42,23 +47,32 @@ def note_load(site: Site, table: str) -> None:
 
 def announce_refusal(config: Config, loads: Sequence[TableLoad], error: GaplessError) -> None:
     culprits = ", ".join(repr(each.name) for each in loads if each.problems)
+    names = {repr(name) for each in loads for name in (each.name, *each.columns, *_HARMLESS)}
     reasons: dict[str, str] = {}
     for each in loads:
         if each.problems:
-            reason = " ".join(map(_without_cells, each.problems))
+            reason = " ".join(_without_cells(problem, names) for problem in each.problems)
         elif culprits:
             reason = f"It is loaded together with {culprits}, whose files were refused."
         else:
-            reason = _without_cells(error)
+            reason = _without_cells(error, names)
         reasons |= dict.fromkeys(each.served, reason)
     if reasons:
         with suppress(GaplessError, OSError), closing(Site(config)) as site:
             notes.note_refusal(site.store, reasons)
 
 
-def _without_cells(problem: GaplessError) -> str:
-    """The store must keep no content that `erase` could miss. A message quotes cells only after its first colon."""
-    return f"{problem.message.partition(': ')[0].rstrip('.')}. {problem.hint or ''}".rstrip()
+def _without_cells(problem: GaplessError, names: Collection[str]) -> str:
+    """The store must keep no content that `erase` could miss.
+
+    A message has cells only after its first colon, and in quotes. So of what is quoted there, only `names` stay. But
+    the source's own words may hold anything, and give way to the name of its error, such as "unique violation".
+    """
+    place, colon, cause = problem.message.partition(": ")
+    if colon and problem.__cause__ and not isinstance(problem, TryAgainError):
+        cause = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(problem.__cause__).__name__).lower() + "."
+    cause = _QUOTED.sub(lambda quoted: quoted[0] if quoted[0] in names else "'…'", cause)
+    return f"{place}{colon}{cause} {problem.hint or ''}".rstrip()
 
 
 def _warn_of_store(load: TableLoad, error: Exception) -> None:

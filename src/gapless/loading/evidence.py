@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, islice
+from typing import Any
 
 from gapless.loading.spool import Field, File, Spool, shown, text_of
 
@@ -21,14 +22,14 @@ class Evidence:
 
     def values(self, decimal: str = ".") -> Iterator[str]:
         """All as text. The cells that are stored as numbers get this decimal mark, so that they keep their value."""
-        cells = self.spool.values(self.field, self.within)
+        cells = self._cells()
         if self.field.has_number_cells:
             cells = (text_of(cell, decimal) for cell in cells)
         return filterfalse(self.is_missing, cells)
 
     def texts(self) -> Iterator[str]:
         """Only those that someone wrote as text, which alone say anything of the spelling."""
-        cells = self.spool.values(self.field, self.within)
+        cells = self._cells()
         if self.field.has_number_cells:
             cells = (cell for cell in cells if isinstance(cell, str))
         return filterfalse(self.is_missing, cells)
@@ -47,3 +48,8 @@ class Evidence:
 
     def warn(self, kind: str, message: str) -> None:
         self.spool.warnings.add(kind, message, "column", self.field.name)
+
+    def _cells(self) -> Iterator[Any]:
+        """Spaces inside a cell's quotes matter only to text, so they do not keep it from being a number or a date."""
+        cells = self.spool.values(self.field, self.within)
+        return (cell.strip() for cell in cells) if self.spool.family == "grid" else cells

@@ -22,11 +22,14 @@ class Options:
     pk: Sequence[str]
     partition_by: Sequence[str]
     allow_shrink: bool
+    cascade: bool
     encoding: str | None
     delimiter: str | None
     quote: str | None  # or the word none
+    escape: str | None  # backslash, or none
     header: Sequence[str] | None
     skip: int | None
+    skip_footer: int | None
     sheet: str | None
     decimal: str | None
     date_format: str | None
@@ -48,11 +51,14 @@ class Options:
             pk=listed(load.pk),
             partition_by=listed(load.partition_by),
             allow_shrink=load.allow_shrink,
+            cascade=load.cascade,
             encoding=load.encoding,
             delimiter=_DELIMITERS.get(load.delimiter or "", load.delimiter),
             quote=load.quote,
+            escape=load.escape,
             header=[name.strip() for name in listed(load.header)] or None,
             skip=load.skip,
+            skip_footer=load.skip_footer,
             sheet=load.sheet,
             decimal=load.decimal,
             date_format=load.date_format,
@@ -67,4 +73,4 @@ class Options:
         """Refuse the flags that mean nothing for this kind of file. A setting may be for the table's other files."""
         for name in names:
             if name in self.flags:
-                raise ConfigError(f"--{name} does not apply to {what}.", hint="Leave it out.")
+                raise ConfigError(f"--{name.replace('_', '-')} does not apply to {what}.", hint="Leave it out.")

@@ -13,7 +13,7 @@ DATE_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
 )
-MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "\\n", "nan"})
+MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "\\n", "nan", "-nan"})
 ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 # A line that is written as in the countries with decimal commas.
 SIGN_OF_DECIMAL_COMMAS = re.compile(

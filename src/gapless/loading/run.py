@@ -39,13 +39,16 @@ def load(
     pk: str | Sequence[str] = (),
     partition_by: str | Sequence[str] = (),
     allow_shrink: bool | None = None,
+    cascade: bool | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     quote: str | None = None,
+    escape: str | None = None,
     header: Sequence[str] = (),
     decimal: str | None = None,
     date_format: str | None = None,
     skip: int | None = None,
+    skip_footer: int | None = None,
     sheet: str | None = None,
     types: Mapping[str, str] | None = None,
     nulls: str | Sequence[str] = (),
@@ -62,13 +65,16 @@ def load(
         "pk": pk,
         "partition_by": partition_by,
         "allow_shrink": allow_shrink,
+        "cascade": cascade,
         "encoding": encoding,
         "delimiter": delimiter,
         "quote": quote,
+        "escape": escape,
         "header": header,
         "decimal": decimal,
         "date_format": date_format,
         "skip": skip,
+        "skip_footer": skip_footer,
         "sheet": sheet,
         "types": types,
         "nulls": nulls,
@@ -129,9 +135,15 @@ def _replace_all(database: Database, loads: list[TableLoad], bar: Bar) -> None:
     for each in loads:
         each.target.reshape()
     writes = [each.target.write(each.held) for each in loads]
+    for each, write in zip(loads, writes, strict=True):
+        each.check_cascades(write, writes)
+    _refuse_if_any_has_problems(loads)
+
     for each, changes in zip(loads, database.apply(writes), strict=True):
         each.verify(changes, tables)
     _refuse_if_any_has_problems(loads)
+    for each in loads:  # last, since a rollback does not take a sequence back
+        database.advance_sequences(each.target.sql, has_new_rows=each.changes.added > 0)
 
 
 def _refuse_if_any_has_problems(loads: list[TableLoad]) -> None:

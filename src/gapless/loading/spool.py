@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import filterfalse, islice
+from itertools import count, filterfalse, islice
 from tempfile import TemporaryFile
 from typing import Any, Literal
 
@@ -50,6 +50,7 @@ class File:
         self.unit = "line"  # what its rows are counted in
         self.family: Family = "grid"
         self.delimiter: str | None = None
+        self.is_unended = False  # whether it is text whose last line has no end
         self.stores_numbers = False  # whether its format has them, so that cells may be bytes
         self.known_names = spool.known_names
         # A row's position is its line plus the start, so that no two rows of a table's files have the same.
@@ -60,15 +61,27 @@ class File:
         # For each batch, offsets in the temporary file: of its positions, then of each column, then of its end.
         self._batches: list[array[int]] = []
 
+    def distinct(self, names: Sequence[str]) -> list[str]:
+        """The names of a file's columns, with a number after each that repeats an earlier one."""
+        if len(names) > MAX_COLUMNS:
+            raise _too_wide(self.name)
+        given: dict[str, str] = {}
+        for name in names:
+            numbered = (f"{name}_{number}" for number in count(2))
+            unique = name
+            if fold(name) in given:
+                taken = {*given, *map(fold, names)}
+                unique = next(each for each in numbered if fold(each) not in taken)
+                self.warn(
+                    "repeated name", f"{self.name} repeats the name {name!r}, so that column is called {unique!r}."
+                )
+            given[fold(unique)] = unique
+        return list(given.values())
+
     def add_field(self, name: str, kinds: Iterable[Kind] = ()) -> None:
+        """No earlier field may have its name."""
         if not name or "\0" in name:
             raise GaplessError(f"{self.name}: {name!r} cannot be the name of a column.")
-        if fold(name) in self._numbers:
-            first = self.fields[self._numbers[fold(name)]]
-            raise GaplessError(
-                f"{self.name} has two columns that count as one name: {first.name!r} and {name!r}.",
-                hint="Rename one. If the header is further down, pass --skip; if there is none, --header.",
-            )
         if len(self.fields) == MAX_COLUMNS:
             raise _too_wide(self.name)
         self._numbers[fold(name)] = len(self.fields)
@@ -212,11 +225,12 @@ class Spool:
         """Where a value first appears, for a message. Text also finds the number that is written so."""
         forms = [cell, cell.replace(",", ".").encode()] if isinstance(cell, str) else [cell]
         position = next(
-            positions[cells.index(form)]
+            position
             for form in forms
             for file in ([within] if within else self.files)
             for positions, (cells,) in file.batches([of])
-            if form in cells
+            for position, each in zip(positions, cells, strict=True)
+            if each == form or (each and each.strip() == form)
         )
         return self.place(position, of.name)
 

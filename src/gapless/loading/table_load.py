@@ -18,6 +18,9 @@ from gapless.loading.plan import Plan
 from gapless.loading.progress import Bar
 from gapless.loading.spool import File, Spool, shown
 from gapless.loading.targets import Batch, Database, RejectedError, Target
+from gapless.loading.targets.cascades import Cascades, Effect
+from gapless.loading.targets.database import Write
+from gapless.loading.targets.target import Shrinkage
 from gapless.loading.warnings import Warnings
 
 
@@ -43,9 +46,11 @@ class TableLoad:
         self.served = [name] if name in config.tables else []  # the configuration's names for this table
         self.problems: list[GaplessError] = []
         self.warnings = Warnings()
+        self.columns: set[str] = set()  # the names that are known to be no cells
         self.rows = 0  # in the files
         self.held = 0  # in the table, of those that the files replace
         self.changes = Changes(0, 0, 0)
+        self._new_rows: int | None = None
         self._config, self._patterns, self._flags = config, patterns, flags
 
     def stage(self, database: Database, number: int, bar: Bar) -> None:
@@ -64,6 +69,8 @@ class TableLoad:
             with closing(spool):
                 self._spool, self.warnings = spool, spool.warnings
                 self._read(paths)
+                has_header = not known or not spool.known_names.isdisjoint(spool.fields)
+                self.columns = {*known, *(field.name for field in spool.fields.values() if has_header)}
                 if spool.files:
                     self._fill_stage(self._options.pk or self._default_key(sections), bar)
 
@@ -72,16 +79,8 @@ class TableLoad:
         with self._noting_problems(), self.target.database.attempt():
             self.target.check_unaltered()
             self.held = self.target.held()
-            if not self._options.allow_shrink and (shrinkage := self.target.shrinkage(self.held, self.rows)):
-                what, which = repr(self.name), ""
-                if shrinkage.partition:
-                    what = f"a partition of {what}"
-                    which = f": {_spelled(self.target.partition_by, shrinkage.partition)}"
-                raise GaplessError(
-                    f"{self._spool.name} would take {what} from {shrinkage.held:,} rows to {shrinkage.staged:,}, "
-                    f"as a cut-off export would{which}.",
-                    hint="If over half of the rows are really gone, pass --allow-shrink.",
-                )
+            if not self._options.allow_shrink:
+                self._check_shrinkage()
             if position := self.target.key_of_another_partition():
                 raise GaplessError(
                     f"{self._spool.place(position)}: in {self.name!r}, this key belongs to a row with another "
@@ -89,6 +88,26 @@ class TableLoad:
                     hint="If the row has moved, load the files of both partitions together. If keys repeat between "
                     "partitions, the table's key needs the --partition-by column too.",
                 )
+
+    def check_cascades(self, write: Write, load: Sequence[Write]) -> None:
+        """Check what foreign keys would do to rows that are in none of the load's files."""
+        self._new_rows = None if self._options.cascade else self.target.new_rows_if_cascaded(write, load)
+        try:
+            with self.target.database.attempt():
+                effects = ", and ".join(map(_described, Cascades(self.target.database, write, load).effects()))
+        except TryAgainError:
+            raise
+        except GaplessError as error:  # a foreign key may delete rows that this role cannot read
+            effects = f"act on rows that cannot be counted ({error.message.rstrip('.')})"
+        if effects and self._options.cascade:
+            self.warnings.add("cascade", f"Loading {self.name!r} made foreign keys {effects}.")
+        elif effects:
+            self.problems.append(
+                GaplessError(
+                    f"Loading {self.name!r} would make foreign keys {effects}.",
+                    hint="If that is meant, pass --cascade. Or load those rows too, with --all.",
+                )
+            )
 
     def verify(self, changes: Changes, loaded: Mapping[str, str]) -> None:
         """Check what was written. `loaded` has the name of each of the load's tables, by its name in SQL."""
@@ -102,6 +121,36 @@ class TableLoad:
                     hint="Add that row, or remove this one.",
                 )
             self.target.check_count(self.rows)
+            hint = "Their parent is removed and added again. Match the parent's rows by the column referred to."
+            if column := self.target.unlinked_column(loaded):
+                raise GaplessError(f"A foreign key would empty {column!r} in rows that {self.name!r} keeps.", hint)
+            if self._new_rows is not None and changes.added > self._new_rows:
+                raise GaplessError(f"A foreign key would delete rows that {self.name!r} keeps, on the way.", hint)
+
+    def _check_shrinkage(self) -> None:
+        if shrinkage := self.target.shrinkage():
+            raise self._shrinkage_error(shrinkage)
+        unended = [file.name for file in self._spool.files if file.is_unended]
+        if unended and self.rows < self.held:
+            message = f"The last line of {unended[0]} has no end, and {self.name!r} has fewer rows than before."
+            self.warnings.add("unended", f"{message} Check that the export was not cut off.")
+
+    def _shrinkage_error(self, shrinkage: Shrinkage) -> GaplessError:
+        held, staged, removed, unended, partition = shrinkage
+        what = f"a partition of {self.name!r}" if partition else repr(self.name)
+        if 2 * staged < held:
+            reason = f"would take {what} from {held:,} rows to {staged:,}, as a cut-off export would"
+        elif unended:
+            reason = (
+                f"would remove {removed:,} of the {held:,} rows of {what}, and the last line of "
+                f"{self._spool.file_at(unended).name} has no end, as in a cut-off export"
+            )
+        else:
+            reason = f"lacks the keys of {removed:,} of the {held:,} rows of {what}, as the wrong export would"
+        which = f": {_spelled(self.target.partition_by, partition)}" if partition else ""
+        return GaplessError(
+            f"{self._spool.name} {reason}{which}.", "If those rows are really gone, pass --allow-shrink."
+        )
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:
@@ -110,6 +159,7 @@ class TableLoad:
         except RejectedError as rejected:
             place = self._spool.place(rejected.position, rejected.column)
             self.problems.append(GaplessError(f"{place}: {rejected.reason}."))
+            self.problems[-1].__cause__ = rejected.__cause__ and rejected.__cause__.with_traceback(None)
         except OSError as error:
             self.problems.append(GaplessError(f"Cannot load {self.name!r}: {error}."))
         except GaplessError as error:
@@ -182,7 +232,7 @@ class TableLoad:
             with self._noting_problems():
                 self.target.fill_stage(counted(plan.batches(file)))
         plan.warn_of_assumptions()
-        self.target.finish_stage()
+        self.target.finish_stage(range(file.start + 1, file.end + 1) for file in whole if file.is_unended)
         self._note_repeated_keys()
 
     def _note_repeated_keys(self) -> None:
@@ -211,6 +261,12 @@ def _matches(pattern: str, folder: Path, table: str) -> list[Path]:
     if found := [path for path in paths if not path.is_dir() and not path.name.startswith("~$")]:
         return found
     raise ConfigError(f"There is no file at {str(path)!r} for table {table!r}.")
+
+
+def _described(effect: Effect) -> str:
+    counts = {"delete": effect.deleted, "unlink": effect.unlinked}
+    parts = [f"{verb} {count:,} row{'s' if count > 1 else ''}" for verb, count in counts.items() if count]
+    return f"{' and '.join(parts)} of {effect.table!r}"
 
 
 def _spelled(columns: Sequence[str], values: Sequence[object]) -> str:

@@ -62,6 +62,8 @@ class Converter(dict[Cell, object]):
     def __missing__(self, cell: Cell) -> object:
         value = None
         text = text_of(cell, self._spelling.decimal) if isinstance(cell, bytes) else cell
+        if text and self._kind != Kind.TEXT:
+            text = text.strip()
         if text is not None and not self._spelling.is_missing(text):
             try:
                 value = self._convert(self, text)
@@ -190,8 +192,8 @@ def _fits_single(number: float) -> bool:
 
 
 def fits_float(text: str, spelling: Spelling) -> bool:
-    """Whether a float gives back every digit of a number, be it printed in the shortest way or with %.17g."""
+    """Whether a float gives back every digit of a number, be it printed in its shortest form or as %.16g or %.17g."""
     if len(text) <= sys.float_info.dig and "e" not in text.lower():
         return True
     exact = Decimal(spelling.number(text))
-    return exact in (Decimal(repr(float(exact))), Decimal(f"{float(exact):.17g}"))
+    return any(exact == Decimal(format(float(exact), way)) for way in ("", ".16g", ".17g"))

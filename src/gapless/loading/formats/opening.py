@@ -34,7 +34,9 @@ def lines_of(path: Path, file: File, options: Options, *, whole: bool = True) ->
                 if whole and len(line) >= MAX_TEXT:
                     raise GaplessError(f"{file.place(count)}: a line is limited to {MAX_TEXT:,} characters.")
                 yield line
-                line = text.readline(MAX_TEXT)
+                last, line = line, text.readline(MAX_TEXT)
+            # A JSON document, which alone may come in pieces, shows by its brackets that it is all there.
+            file.is_unended = whole and count > 0 and not last.endswith(("\n", "\r"))
     except UnicodeError as error:
         # The decoder works ahead of the lines that it has handed out.
         ahead = error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0

@@ -24,7 +24,11 @@ _TYPES = {
     Kind.BYTES: ("blob",),
 }
 _KINDS = {name: kind for kind, names in _TYPES.items() for name in names}
-_AS_TEXT = {Kind.JSON: "to_json({})::VARCHAR", Kind.BYTES: "base64({})"}
+_AS_TEXT = {
+    Kind.JSON: "to_json({})::VARCHAR",
+    Kind.BYTES: "base64({})",
+    Kind.FLOAT: "replace({}::VARCHAR, '-nan', 'nan')",  # the sign of a NaN means nothing
+}
 _MOST_DIGITS = 38  # DuckDB reads a wider decimal as a float
 
 
@@ -38,7 +42,7 @@ class _Element(NamedTuple):
 
 
 def read_parquet(path: Path, file: File, options: Options) -> None:
-    options.refuse("Parquet", "encoding", "delimiter", "quote", "header", "skip", "sheet")
+    options.refuse("Parquet", "encoding", "delimiter", "quote", "escape", "header", "skip", "skip_footer", "sheet")
     file.unit, file.family = "row", "Parquet"
     with duckdb_reading(file, "Parquet") as (db, link):
         link.symlink_to(path.absolute())
@@ -50,9 +54,10 @@ def read_parquet(path: Path, file: File, options: Options) -> None:
         _check_nothing_is_narrowed(columns, file, options)
         texts = []
         # The schema has the true names. DuckDB makes one up for a column whose name is taken or empty.
-        for (column, *_), alias, declared in zip(columns, relation.columns, relation.types, strict=True):
+        names = [column.name.strip() or alias for (column, *_), alias in zip(columns, relation.columns, strict=True)]
+        for name, alias, declared in zip(file.distinct(names), relation.columns, relation.types, strict=True):
             kind = Kind.JSON if str(declared) == "JSON" else _KINDS.get(declared.id, Kind.TEXT)
-            file.add_field(column.name.strip() or alias, [] if declared.id == "null" else [kind])
+            file.add_field(name, [] if declared.id == "null" else [kind])
             texts.append(_AS_TEXT.get(kind, "{}::VARCHAR").format(quote(alias)))
         db.execute(f"SELECT {', '.join(texts)} FROM read_parquet($1)", [str(link)])
         file.fill(enumerate(fetched(db), 1))

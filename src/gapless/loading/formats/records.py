@@ -22,14 +22,14 @@ _Record = tuple[int, Any]
 
 
 def read_json_lines(path: Path, file: File, options: Options) -> None:
-    options.refuse("JSON Lines", "delimiter", "quote", "header", "sheet")
+    options.refuse("JSON Lines", "delimiter", "quote", "escape", "header", "skip_footer", "sheet")
     lines = islice(enumerate(lines_of(path, file, options), 1), options.skip, None)
     records = _decoded(((number, line) for number, line in lines if line.strip()), file, mistake_in_line)
     _fill(file, records, options)
 
 
 def read_json(path: Path, file: File, options: Options) -> None:
-    options.refuse("JSON", "delimiter", "quote", "header", "skip", "sheet")
+    options.refuse("JSON", "delimiter", "quote", "escape", "header", "skip", "skip_footer", "sheet")
     file.unit = "record"
     try:
         _read_document(path, file, options)

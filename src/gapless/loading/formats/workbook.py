@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date, time, timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import ParseError
 
@@ -35,15 +36,15 @@ _DOUBTS = {
 
 
 def read_workbook(path: Path, file: File, options: Options) -> None:
-    options.refuse("a workbook", "encoding", "delimiter", "quote")
+    options.refuse("a workbook", "encoding", "delimiter", "quote", "escape")
     with needs_extra("load", "Loading a workbook"):
         from python_calamine import CalamineError, CalamineWorkbook
 
     file.unit, file.stores_numbers = "row", True
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive, TemporaryDirectory(prefix="gapless-load-") as folder:
             check_size(archive, file.name)
-            with CalamineWorkbook.from_path(path) as book:
+            with CalamineWorkbook.from_path(_repacked(archive, Path(folder, "input.xlsx"))) as book:
                 worksheet = _choose(book, file, options.sheet)
                 cells = _Cells(worksheet, WorksheetXml(archive, worksheet.name))
                 cells.warn(read_grid(cells.rows(options.skip or 0), file, options), file, options)
@@ -51,6 +52,14 @@ def read_workbook(path: Path, file: File, options: Options) -> None:
         raise GaplessError(
             f"Cannot read {file.name} as a workbook: {error}.", hint="Save it as xlsx, with no password."
         ) from None
+
+
+def _repacked(archive: zipfile.ZipFile, path: Path) -> Path:
+    """A zip file describes each part twice. calamine refuses one whose descriptions differ, and spreadsheets do not."""
+    with zipfile.ZipFile(path, "w") as copy:
+        for name in dict.fromkeys(archive.namelist()):
+            copy.writestr(name, archive.read(name))
+    return path
 
 
 def _choose(book: "CalamineWorkbook", file: File, wanted: str | None) -> "CalamineSheet":

@@ -9,6 +9,7 @@ from gapless.errors import GaplessError
 from gapless.loading.kinds import Column, Kind, Table
 
 LOCK_WAIT = 5  # seconds
+ALL_ROWS = "1 = 1"
 
 Batch = list[Sequence[Any]]  # some rows: their positions in the files, then their values in each column of the table
 
@@ -28,6 +29,17 @@ class Write(NamedTuple):
     differences: Differences
 
 
+class Link(NamedTuple):
+    """A foreign key, as the table that it refers to sees it."""
+
+    name: str  # of its table
+    table: str  # as SQL
+    columns: Sequence[str]  # as SQL on `t`, with what makes each compare as the parent's column does
+    targets: Sequence[str]  # the names of the parent's columns
+    on_delete: str  # such as CASCADE, SET NULL or RESTRICT
+    on_update: str
+
+
 class RejectedError(Exception):
     """The source would not take a row of a file."""
 
@@ -41,6 +53,7 @@ class Database(Protocol):
     exact: bool  # whether it has decimals of any length, and a NaN
     insert_clause: str
     temporary_clause: str  # makes a temporary table end with the load
+    row_lock_clause: str  # makes a SELECT keep others from referring to its rows
     longest_name: int  # of a column, in bytes
     reserved_names: Sequence[str]
 
@@ -61,6 +74,12 @@ class Database(Protocol):
 
     def finds_quickly(self, name: str) -> bool:
         """Whether it can look up many keys in a table without reading the whole table for each."""
+
+    def links_to(self, table: str) -> list[Link]:
+        """The foreign keys that refer to a table, which is given as SQL."""
+
+    def looking_up(self) -> AbstractContextManager[object]:
+        """A block whose queries want few rows of tables that may be large."""
 
     def attempt(self) -> AbstractContextManager[object]:
         """A block that may fail and leave the database fit for use. All staging is done in such blocks."""
@@ -83,6 +102,9 @@ class Database(Protocol):
 
     def apply(self, writes: Sequence[Write]) -> list[Changes]:
         """Foreign keys between these tables need hold only when all of them are written."""
+
+    def advance_sequences(self, table: str, *, has_new_rows: bool) -> None:
+        """See that the ids which the source makes for a table will not be those of loaded rows."""
 
 
 def not_a_table(name: str) -> GaplessError:

@@ -18,6 +18,7 @@ from gapless.loading.targets.database import (
     LOCK_WAIT,
     Batch,
     Database,
+    Link,
     Lock,
     RejectedError,
     Write,
@@ -41,6 +42,39 @@ _SETTINGS = unhurried(
     jit="off",
     work_mem=f"{_WORK_MEM}MB",
 )
+_ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
+# A table's rows include those of its partitions. Each of those has a copy of its foreign keys, which is left out.
+_LINKS = """
+    WITH RECURSIVE family (oid) AS (
+        SELECT $1::regclass::oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
+    )
+    SELECT CASE WHEN pg_table_is_visible(child.oid) THEN relname::text ELSE nspname || '.' || relname END,
+        nspname, relname, array_agg(own.attname::text ORDER BY place), array_agg(target.attname::text ORDER BY place),
+        confdeltype::text, confupdtype::text
+    FROM pg_constraint AS c CROSS JOIN unnest(conkey, confkey) WITH ORDINALITY AS pair (own, target, place)
+    JOIN pg_attribute AS own ON own.attrelid = conrelid AND own.attnum = pair.own
+    JOIN pg_attribute AS target ON target.attrelid = confrelid AND target.attnum = pair.target
+    JOIN pg_class AS child ON child.oid = conrelid JOIN pg_namespace AS n ON n.oid = relnamespace
+    WHERE contype = 'f' AND confrelid IN (TABLE family)
+        AND conparentid NOT IN (SELECT oid FROM pg_constraint WHERE confrelid IN (TABLE family))
+    GROUP BY c.oid, child.oid, nspname, relname, confdeltype, confupdtype ORDER BY c.oid
+"""
+# The sequence of each identity column, and of each column whose default is a sequence's next value.
+_SEQUENCES = """
+    WITH used (number, sequence) AS (
+        SELECT refobjsubid, objid FROM pg_depend
+        WHERE classid = 'pg_class'::regclass AND refclassid = classid AND refobjid = $1::regclass AND deptype = 'i'
+        UNION
+        SELECT adnum, refobjid FROM pg_attrdef JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = oid
+        WHERE adrelid = $1::regclass AND refclassid = 'pg_class'::regclass
+            AND pg_get_expr(adbin, adrelid) ~ '^nextval[(].*::regclass[)]$'
+    )
+    SELECT attname, seqrelid::regclass::text, seqincrement > 0, seqmin, seqmax,
+        has_sequence_privilege(seqrelid, 'SELECT') AND has_sequence_privilege(seqrelid, 'UPDATE')
+    FROM used JOIN pg_sequence ON seqrelid = sequence
+    JOIN pg_attribute ON attrelid = $1::regclass AND attnum = number JOIN pg_type ON pg_type.oid = atttypid
+    WHERE typcategory = 'N'
+"""
 
 
 @contextmanager
@@ -53,13 +87,14 @@ def open_postgres(url: str) -> Iterator[Database]:
                 yield PostgresDatabase(db)
         except psycopg.IntegrityError as error:
             reason = ". ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
-            raise broken_rule(error.diag.table_name, reason) from None
+            raise broken_rule(error.diag.table_name, reason) from error
 
 
 class PostgresDatabase:
     exact = True
     insert_clause = "OVERRIDING SYSTEM VALUE"
     temporary_clause = "ON COMMIT DROP"
+    row_lock_clause = "FOR UPDATE"
     longest_name = LONGEST_NAME
     reserved_names: Sequence[str] = SYSTEM_COLUMNS
 
@@ -102,6 +137,21 @@ class PostgresDatabase:
     def finds_quickly(self, name: str) -> bool:
         return True  # by a hash join
 
+    def links_to(self, table: str) -> list[Link]:
+        with self.looking_up():
+            found = self._db.execute(_LINKS, [table]).fetchall()
+        return [
+            Link(name, quote(schema, child), [f"t.{quote(c)}" for c in own], targets, _ACTIONS[d], _ACTIONS[u])
+            for name, schema, child, own, targets, d, u in found
+        ]
+
+    @contextmanager
+    def looking_up(self) -> Iterator[None]:
+        (before,) = self.query("SHOW enable_nestloop") or ("off",)
+        self.write("SET LOCAL enable_nestloop = on")
+        yield  # after an error, the rollback sets it back
+        self.write(f"SET LOCAL enable_nestloop = {before}")
+
     @contextmanager
     def attempt(self) -> Iterator[None]:
         with translating("the source"), self._db.transaction():
@@ -123,7 +173,7 @@ class PostgresDatabase:
         except (psycopg.DataError, psycopg.IntegrityError) as error:
             if at := re.search(rf"{stage}\D+([0-9]+)\D+? c([0-9]+)", error.diag.context or ""):
                 reason = error.diag.message_primary or ""
-                raise RejectedError(positions[int(at[1]) - 1], table.columns[int(at[2])].name, reason) from None
+                raise RejectedError(positions[int(at[1]) - 1], table.columns[int(at[2])].name, reason) from error
             for column, value in zip(table.columns, row[1:], strict=False):
                 if isinstance(value, str) and "\0" in value:
                     raise RejectedError(row[0], column.name, "PostgreSQL cannot store the character NUL") from None
@@ -180,6 +230,24 @@ class PostgresDatabase:
         if linked:
             changes |= self._apply_at_once([write for write in writes if write.merge.table in linked])
         return [changes[write.name] for write in writes]
+
+    def advance_sequences(self, table: str, *, has_new_rows: bool) -> None:
+        with self.looking_up():
+            sequences = self._db.execute(_SEQUENCES, [table]).fetchall()
+        for column, sequence, rises, least, greatest, is_allowed in sequences:
+            if is_allowed:
+                furthest, is_past = ("max", ">=") if rises else ("min", "<=")
+                self._db.execute(
+                    f"SELECT setval($1::regclass, loaded::bigint) FROM {sequence}, (SELECT {furthest}({quote(column)})"
+                    f" FROM {table} WHERE {quote(column)} BETWEEN {least} AND {greatest}) AS t (loaded)"
+                    f" WHERE loaded {is_past} last_value",
+                    [sequence],
+                )
+            elif has_new_rows:
+                raise GaplessError(
+                    f"This role may not move the sequence {sequence} past the new rows, so it could repeat their ids.",
+                    hint=f"Run GRANT SELECT, UPDATE ON SEQUENCE {sequence} TO this role.",
+                )
 
     def _apply_at_once(self, writes: Sequence[Write]) -> dict[str, Changes]:
         """In one statement, since its end is when PostgreSQL checks a foreign key that cannot be deferred."""

@@ -1,7 +1,8 @@
 """Loading into SQLite."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from gapless.db.merge import Changes
 from gapless.db.sqlite import connect, insert_columns, translating
 from gapless.db.sqlite_owner import refuse_to_lock_out_owner
 from gapless.loading.kinds import Column, Kind, Table
-from gapless.loading.targets.database import LOCK_WAIT, Batch, Database, Lock, Write, broken_rule, not_a_table
+from gapless.loading.targets.database import LOCK_WAIT, Batch, Database, Link, Lock, Write, broken_rule, not_a_table
 from gapless.source.sqlite import catalog
 
 _SCHEMA = "source"
@@ -20,6 +21,13 @@ _DECLARED = {kind: kind.upper() for kind in Kind} | {Kind.FLOAT: "REAL", Kind.BY
 _DECLARED_STRICT = {Kind.BOOLEAN: "INTEGER", Kind.INTEGER: "INTEGER", Kind.FLOAT: "REAL", Kind.BYTES: "BLOB"}
 _NAMED: dict[str, Kind | None] = {declared: kind for kind, declared in _DECLARED.items()}
 _NAMED |= {"BOOL": Kind.BOOLEAN, "DECIMAL": Kind.FLOAT, "NUMERIC": Kind.FLOAT, "ANY": None, "": None}
+# With no columns named, a foreign key refers to its parent's primary key.
+_FOREIGN_KEYS = f"""
+    SELECT own.name, f.id, f."table", f.on_delete, f.on_update, f."from",
+        coalesce(f."to", (SELECT name FROM pragma_table_info(f."table", '{_SCHEMA}') WHERE pk = f.seq + 1), 'rowid')
+    FROM {_SCHEMA}.sqlite_schema AS own, pragma_foreign_key_list(own.name, '{_SCHEMA}') AS f
+    WHERE own.type = 'table' ORDER BY own.name, f.id, f.seq
+"""
 
 
 @contextmanager
@@ -35,6 +43,7 @@ class SqliteDatabase:
     exact = False
     insert_clause = ""
     temporary_clause = ""
+    row_lock_clause = ""
     longest_name = 2**20
     reserved_names: Sequence[str] = ()
 
@@ -88,6 +97,22 @@ class SqliteDatabase:
         relation = catalog.describe(self._db, name, _SCHEMA)
         collations = {relation.comparisons[column].collation for column in relation.primary_key} if relation else set()
         return collations == {"BINARY"}
+
+    def links_to(self, table: str) -> list[Link]:
+        links = []
+        rows: list[Any] = self._db.execute(_FOREIGN_KEYS).fetchall()
+        for (name, _, parent, on_delete, on_update), group in groupby(rows, key=lambda row: row[:5]):
+            if self.sql_name(parent) == table:
+                columns, targets = [], []
+                for *_, column, target in group:
+                    collation = self._db.column_metadata(_SCHEMA, parent, target)[1]
+                    columns.append(f"t.{quote(column)} COLLATE {quote(collation)}")
+                    targets.append(target)
+                links.append(Link(name, self.sql_name(name), columns, targets, on_delete, on_update))
+        return links
+
+    def looking_up(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -148,6 +173,9 @@ class SqliteDatabase:
             waiting = [write for write in waiting if write.name not in changes]
         return [changes[write.name] for write in writes]
 
+    def advance_sequences(self, table: str, *, has_new_rows: bool) -> None:
+        """SQLite keeps its own past the greatest id."""
+
     def commit(self) -> None:
         try:
             self._db.execute("COMMIT")
@@ -164,7 +192,9 @@ def _blaming(write: Write) -> Iterator[None]:
     try:
         yield
     except apsw.ConstraintError as error:
-        raise broken_rule(write.name, str(error)) from None
+        # Of SQLite's own messages none has a value in it, but a trigger's may.
+        is_a_triggers = "constraint failed" not in str(error)
+        raise broken_rule(write.name, str(error)) from (error if is_a_triggers else None)
 
 
 def _kind(declared: str, tends_to_hold: str) -> Kind | None:

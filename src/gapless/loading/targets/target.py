@@ -11,7 +11,9 @@ from gapless.db import quote
 from gapless.db.merge import Differences, Merge, MergeColumn
 from gapless.errors import GaplessError, TryAgainError
 from gapless.loading.kinds import Column, Kind, Table
-from gapless.loading.targets.database import Batch, Database, Lock, Write, broken_rule
+from gapless.loading.targets.database import ALL_ROWS, Batch, Database, Lock, Write, broken_rule
+
+_FEW_ROWS = 10  # so few may well all be new, or lose a tenth by chance
 
 
 class Repeat(NamedTuple):
@@ -25,6 +27,8 @@ class Repeat(NamedTuple):
 class Shrinkage(NamedTuple):
     held: int
     staged: int
+    removed: int
+    unended: int | None  # the position of a row in a file whose last line has no end
     partition: Sequence[Any]  # empty for the whole table
 
 
@@ -79,17 +83,22 @@ class Target:
         with self.database.attempt():
             self.database.fill_stage(self._stage, self.table, batches)
 
-    def finish_stage(self) -> None:
+    def finish_stage(self, unended: Iterable[range] = ()) -> None:
+        """`unended` has the positions of the rows of each file whose last line has no end."""
+        columns = [self._columns[name] for name in self.partition_by]
+        cases = "".join(f" WHEN position >= {each.start} AND position < {each.stop} THEN position" for each in unended)
+        facts = [
+            *(f"{column.in_stage} AS {column.staged_name}" for column in columns),
+            "count(*) AS staged",
+            f"max(CASE{cases} END) AS unended" if cases else "CAST(NULL AS bigint) AS unended",
+        ]
         with self.database.attempt():
             self.database.finish_stage(self._stage, [self._columns[name].staged_name for name in self.table.key])
-            if self.partition_by:
-                columns = [self._columns[name] for name in self.partition_by]
-                self.database.write(
-                    f"CREATE TEMP TABLE {self._partitions} {self.database.temporary_clause} AS"
-                    f" SELECT {', '.join(f'{c.in_stage} AS {c.staged_name}' for c in columns)}, count(*) AS staged"
-                    f" FROM {self._stage} AS s GROUP BY {self._in_stage(self.partition_by)}"
-                )
-                self.database.finish_stage(self._partitions, [column.staged_name for column in columns])
+            self.database.write(  # with no `partition_by`, the whole table is the one partition
+                f"CREATE TEMP TABLE {self._partitions} {self.database.temporary_clause} AS SELECT {', '.join(facts)}"
+                f" FROM {self._stage} AS s {f'GROUP BY {self._in_stage(self.partition_by)}' if columns else ''}"
+            )
+            self.database.finish_stage(self._partitions, [column.staged_name for column in columns])
 
     def repeated_key(self, after: int = 0) -> Repeat | None:
         """The first that is repeated past a position."""
@@ -116,24 +125,35 @@ class Target:
         """How many of the table's rows the load replaces."""
         return self._count(f"{self.sql} AS t WHERE {self._replaced()}") if self.existing else 0
 
-    def shrinkage(self, held: int, staged: int) -> Shrinkage | None:
-        """The table, or its first partition, if that would lose over half of its rows."""
-        if not held or not self.partition_by:
-            return Shrinkage(held, staged, ()) if 2 * staged < held else None
-        values = self._in_stage(self.partition_by)
+    def shrinkage(self) -> Shrinkage | None:
+        """The table, or its first partition, if that would lose too many of its rows to be believed."""
+        if not self.existing:
+            return None
+        key, values = self.table.key, [f"s.{self._columns[name].staged_name}" for name in self.partition_by]
+        rows = f"{self.sql} AS t CROSS JOIN {self._partitions} AS s"
+        held, staged, unended = "count(*)", "max(s.staged)", "max(s.unended)"
+        if not key:
+            removed = f"{held} - {staged}"  # a row that only differs cannot be told from one that is gone
+        elif self._key_is_new():
+            removed = held
+        else:
+            same_key = (
+                f"{c.in_table} = k.{c.staged_name} {c.compared_as}" for c in map(self._columns.__getitem__, key)
+            )
+            rows += f" LEFT JOIN {self._stage} AS k ON {' AND '.join(same_key)}"
+            removed = f"{held} - count(k.position)"
         found = self.database.query(
-            f"SELECT count(*), staged, {values} FROM {self.sql} AS t"
-            f" JOIN {self._partitions} AS s ON {self._equal(self.partition_by)}"
-            f" GROUP BY {values}, staged HAVING 2 * staged < count(*) ORDER BY 3 LIMIT 1"
+            f"SELECT {', '.join([held, staged, removed, unended, *values])} FROM {rows}"
+            + (f" WHERE {self._equal(self.partition_by)} GROUP BY {', '.join(values)}" if values else "")
+            + f" HAVING 2 * {staged} < {held} OR {held} > {_FEW_ROWS}"
+            f" AND ({removed}) * CASE WHEN {unended} IS NULL THEN 2 ELSE 10 END > {held} ORDER BY 3 DESC LIMIT 1"
         )
-        return Shrinkage(found[0], found[1], found[2:]) if found else None
+        return Shrinkage(found[0], found[1], found[2], found[3], found[4:]) if found else None
 
     def key_of_another_partition(self) -> int | None:
         """The position of a staged row whose key is that of a row which the load must leave alone."""
         key = self.table.key
-        if not (self.existing and key and set(self.partition_by) - set(key)):
-            return None
-        if any(column.name in key for column in self._new_columns()):
+        if not (self.existing and key and set(self.partition_by) - set(key)) or self._key_is_new():
             return None
         found = self.database.query(
             f"SELECT min(s.position) FROM {self.sql} AS t JOIN {self._stage} AS s ON {self._equal(key)}"
@@ -170,6 +190,13 @@ class Target:
             raise broken_rule(self.name, "its columns hide the row id, so it needs a --pk")
         return Write(self.name, self.existing or self.table, merge, differences)
 
+    def new_rows_if_cascaded(self, write: Write, load: Sequence[Write]) -> int | None:
+        """How many rows are new, if a cascade from the load's own tables could delete others and so add them again."""
+        loaded = {each.merge.table for each in load}
+        if any(reference.acts_on_delete and reference.parent in loaded for reference in write.table.references):
+            return self._count(f"{self._stage} AS s WHERE {write.differences.missing}")
+        return None
+
     def orphan(self, parents: Collection[str]) -> Orphan | None:
         """Once all is written. The source would not refuse it if its foreign key deletes such a row, or sets null."""
         for reference in self.existing.references if self.existing else ():
@@ -185,6 +212,16 @@ class Target:
                     return Orphan(found[0], reference.columns, reference.parent)
         return None
 
+    def unlinked_column(self, parents: Collection[str]) -> str | None:
+        """Once all is written. A parent that was removed and added again has set this foreign key to null."""
+        for reference in self.existing.references if self.existing else ():
+            for name in reference.columns if reference.acts_on_delete and reference.parent in parents else ():
+                if column := self._columns.get(name):
+                    nulls = self._count(f"{self.sql} AS t WHERE {self._replaced()} AND t.{quote(name)} IS NULL")
+                    if nulls > self._count(f"{self._stage} WHERE {column.staged_name} IS NULL"):
+                        return name
+        return None
+
     def check_count(self, wanted: int) -> None:
         if (rows := self._count(f"{self.sql} AS t WHERE {self._replaced()}")) != wanted:
             raise GaplessError(
@@ -198,10 +235,13 @@ class Target:
         held = {column.name for column in self.existing.columns}
         return [column for column in self.table.columns if column.name not in held]
 
+    def _key_is_new(self) -> bool:
+        return any(column.name in self.table.key for column in self._new_columns())
+
     def _replaced(self) -> str:
         """A condition for the rows of `t` that the load replaces."""
         if not self.partition_by:
-            return "1 = 1"
+            return ALL_ROWS
         return f"EXISTS (SELECT 1 FROM {self._partitions} AS s WHERE {self._equal(self.partition_by)})"
 
     def _in_stage(self, names: Iterable[str]) -> str:
