@@ -34,5 +34,5 @@ def forgettable(state: State, horizon: int) -> int:
 def expire(state: State, now: int, beyond: int = 0) -> State:
     """Put the floor above every checkpoint issued so far, even the watermarks of this same second."""
     horizon = (max(next_stamp(state, now), beyond + 1) // SECOND + 1) * SECOND
-    state = replace(state, horizon=horizon, clock=now, floor=horizon - 1, renewed=horizon, rescanned=0)
+    state = replace(state, horizon=horizon, clock=now, floor=horizon - 1, renewed=horizon, rescanned=0, sweep=None)
     return replace(state, expired=state.floor) if state.born else replace(state, born=state.floor)

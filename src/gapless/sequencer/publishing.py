@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from gapless.clock import Clock
 from gapless.config.spec import Layout, Spec
-from gapless.sequencer import horizon
+from gapless.sequencer import horizon, schedule
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.diff import Diff
 from gapless.sequencer.scratch import Scratch
+from gapless.sequencer.sweeping import compare_slice, steps_within
 from gapless.source.interface import Batch, TableSnapshot
 from gapless.store.interface import Writer
 from gapless.store.model import State
@@ -39,19 +40,30 @@ class Publisher:
         self._check_stopped = check_stopped
         self._after = after
 
-    def publish(self, *, rescan: bool) -> State:
-        """Returns the state to save."""
+    def publish(self, *, rescan: bool, slice_seconds: float | None = None) -> State:
+        """Returns the state to save. A sweep that is under way moves on for `slice_seconds`, and a rescan ends it."""
+        left = None
 
-        def read(diff: Diff, state: State) -> bool:
+        def read(diff: Diff, bodies: Bodies, state: State) -> bool:
+            nonlocal left
             with closing(self._snapshot):
-                return self._read_all(diff, state) if rescan else self._read_queued(diff, state)
+                if rescan:
+                    return self._read_all(diff, state)
+                has_lost_rows, left = self._read_queued(diff, state), state.sweep
+                if left and slice_seconds is not None:
+                    steps = self._unless_stopped(steps_within(slice_seconds, self._now))
+                    left = compare_slice(left, self._writer, self._snapshot, bodies, diff, steps=steps)
+                return has_lost_rows
 
-        return self._publish(read)
+        state = self._publish(read)
+        if state.sweep and not left:
+            state = replace(state, rescanned=state.sweep.began, rescan_reason=state.sweep.reason)
+        return replace(state, sweep=left)
 
     def add(self, batches: Iterable[Batch]) -> State:
         """Publish some of the snapshot's rows, and leave it open."""
 
-        def read(diff: Diff, _: State) -> bool:
+        def read(diff: Diff, *_: object) -> bool:
             for batch in self._unless_stopped(batches):
                 diff.put(batch)
             return False
@@ -59,7 +71,7 @@ class Publisher:
         state = self._publish(read)
         return replace(state, packed=state.horizon)  # whole batches are compressed as they are written
 
-    def _publish(self, read: Callable[[Diff, State], bool]) -> State:
+    def _publish(self, read: Callable[[Diff, Bodies, State], bool]) -> State:
         """`read` gives rows to the diff, and returns whether all others are to be deleted."""
         spec, snapshot = self._spec, self._snapshot
         state = self._expire_if_needed()
@@ -73,7 +85,7 @@ class Publisher:
             self._writer.stays.clear()
         with closing(Scratch()) as scratch:
             diff = Diff(spec.table, self._writer, bodies, scratch, first_stamp)
-            if read(diff, state):
+            if read(diff, bodies, state):
                 self._finish(diff.delete_all_unseen())
             if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
                 self._finish(diff.move_rows_past_deletions())
@@ -133,6 +145,20 @@ class Publisher:
     def _finish(self, steps: Iterable[None]) -> None:
         for _ in self._unless_stopped(steps):
             pass
+
+
+def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
+    """Why this pass must read every row, as far as the source can tell.
+
+    That includes a sweep of a table that cannot be swept. With no index on its key, each slice would read it all.
+    """
+    if snapshot.layout != state.layout:
+        return schedule.NEW_COLUMNS
+    if snapshot.whole:
+        return snapshot.whole
+    if state.sweep and (state.sweep.is_stuck or not snapshot.can_walk()):
+        return state.sweep.reason
+    return None
 
 
 def starts_over(state: State, spec: Spec, layout: Layout) -> bool:

@@ -31,6 +31,16 @@ class Unfinished(Struct):
     reserved: int  # until this time, the read is left to the process that made its last part
 
 
+class Sweep(Struct):
+    """How far a routine rescan has come. It walks the store's keys and then the source's: see `sequencer.sweeping`."""
+
+    reason: str
+    began: int
+    in_store: bytes | None = b""  # the last key that was looked at; None once they all have been
+    in_source: str = ""  # the source's own note of its last key
+    is_stuck: bool = False  # it met a key that the source cannot look up, so only a whole rescan can end it
+
+
 class State(Struct, kw_only=True):
     """All that is known of a table apart from its rows. It is stored as JSON, and changes with them."""
 
@@ -56,6 +66,7 @@ class State(Struct, kw_only=True):
     clock: int = 0  # what the clock said when the horizon last moved
     rescanned: int = 0  # what it said when the last rescan began
     rescan_reason: str | None = None  # why that was needed
+    sweep: Sweep | None = None  # the rescan that is under way, a slice in each pass
 
     rows: int = 0
     changes: int = 0  # how many have been published in all
