@@ -65,6 +65,9 @@ def test_a_tables_condition_takes_double_quotes_for_a_name(refusal):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
+        ('columns = "id"', """'all'. Or write a list, like ["id"]."""),
+        ('tombstones = "rows"', "Did you mean 'row'?"),
+        ('fields.a = { sql = "id", all_rows = true }', "reads no other table"),
         ('fields.a = { childen = "eggs.bird_id" }', "in [tables.birds.fields.a]. Did you mean 'children'?"),
         ("fields.a.fields.b = 7", "[tables.birds.fields.a.fields.b]"),
         ('fields.a = { sql = "1", type = "int" }', "Did you mean 'integer'?"),

@@ -97,7 +97,7 @@ def test_a_parent_of_another_kind_of_owner_is_shown(desk):
 @pytest.mark.parametrize("reader", ['owner_column = "org"', "shared = true", ""])
 def test_children_with_another_kind_of_reader_take_all_rows(desk, reader):
     settings = f'[tables.comments]\nowner_column = "author"\n[tables.tickets]\n{reader}\n'
-    with pytest.raises(ConfigError, match=r"only for each one's 'author'.*all_rows = true"):
+    with pytest.raises(ConfigError, match=r"have the owner 'author'.*all_rows = true"):
         desk.start(settings + LIST)
     desk.follow(settings + LIST.replace(" }", ", all_rows = true }"))
     assert ticket(desk)["comments"] == [1, 2, 3]

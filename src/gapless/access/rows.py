@@ -1,10 +1,10 @@
 """A table's rows as one caller may see them. Every style reads through this, so each gets members in the same way."""
 
-from functools import cached_property
 from typing import Protocol
 
 from msgspec.structs import replace
 
+from gapless.access import members
 from gapless.access.grants import Access
 from gapless.access.merged_rows import MergedRows, page_of
 from gapless.access.ranked_rows import ranked_rows
@@ -52,7 +52,11 @@ class Rows(Protocol):
 def rows_for(view: View, access: Access) -> Rows:
     if access.memberships:
         return MergedRows(view, access.memberships, access.ledger)
-    return OwnerRows(view, access.grant.owners)
+    spellings = access.grant.owners
+    found = tuple(view.owners.tallies(spellings)) if len(spellings) > 1 else ()
+    if len(found) > 1:  # the table has had one UUID in several spellings
+        return MergedRows(view, members.fixed(found))
+    return OwnerRows(view, next(iter(found or spellings), None))
 
 
 class OwnerRows:
@@ -60,16 +64,10 @@ class OwnerRows:
 
     members_known = newest_shown = 0
 
-    def __init__(self, view: View, spellings: tuple[bytes, ...]) -> None:
+    def __init__(self, view: View, owner: bytes | None) -> None:
         self.view = view
         self.state = view.state
-        self._spellings = spellings
-
-    @cached_property
-    def owner(self) -> bytes | None:
-        """In the spelling that the table has."""
-        known = self.view.owners.tallies(self._spellings) if len(self._spellings) > 1 else {}
-        return min(self._spellings, key=lambda spelling: spelling not in known, default=None)
+        self.owner = owner
 
     def pin(self, members_known: int) -> None:
         """Its owner never changes."""

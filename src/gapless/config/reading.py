@@ -5,14 +5,14 @@ import re
 import tomllib
 import unicodedata
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from gapless.config.checks import check
 from gapless.config.members import link_members
-from gapless.config.model import DEFAULT_RETENTION, ColumnType, Config, Duration, Field, Table
+from gapless.config.model import DEFAULT_RETENTION, Config, Duration, Field, Table
 from gapless.db import is_mysql, is_server
 from gapless.errors import ConfigError, nearest
 
@@ -111,9 +111,16 @@ def _refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...]) -
                 if shape.cls is Table and isinstance(item, dict):
                     hint += f' A table in another schema is written [tables."{section[-1]}.{name}"].'
                 raise ConfigError(f"Unknown setting {name!r}{where}.", hint=hint)
-            if shape.cls is Field and name == "type" and item not in (types := get_args(ColumnType)):
-                raise ConfigError(f"Unknown type {item!r} in [{'.'.join(section)}].", hint=nearest(str(item), types))
+            if isinstance(item, str) and (words := _words_of(known[name])) and item not in words:
+                hint = nearest(item, words) + (f' Or write a list, like ["{item}"].' if name == "columns" else "")
+                raise ConfigError(f"Unknown {name} {item!r} in [{'.'.join(section)}].", hint)
             _refuse_unknown(item, known[name], (*section, name))
+
+
+def _words_of(shape: inspect.Type) -> list[str]:
+    """Those that a setting takes, if it takes no other text."""
+    options = shape.types if isinstance(shape, inspect.UnionType) else [shape]
+    return [str(word) for option in options if isinstance(option, inspect.LiteralType) for word in option.values]
 
 
 def _check_fields(holder: Any, section: str) -> None:

@@ -85,7 +85,7 @@ class Visibility:
             if not to_children:  # the object itself names this one row, as an issue does its author
                 return False
             raise MisfitError(
-                f"the rows of {node.name!r} are only for each one's {owner.name!r}, which is not this table's owner",
+                f"the rows of {node.name!r} have the owner {owner.name!r}, and this table's do not",
                 _ALL_ROWS,
             )
         paths = [ours.path]
