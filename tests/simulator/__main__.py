@@ -38,6 +38,7 @@ def _options():
     parser.add_argument("--journal", action="store_true", help="print every event of every seed, in full")
     parser.add_argument("--keep-going", action="store_true", help="print one line for each failure, and go on")
     parser.add_argument("--ignore", default="", metavar="NAME,...", help="guarantees or checkers to look past")
+    parser.add_argument("--upsets", default="", metavar="NAME,...", help="pick only from these, of upsets.py")
     parser.add_argument("--fault", help="put in one of the deliberate faults of faults.py")
     return parser.parse_args()
 
@@ -47,7 +48,7 @@ def _play(seed, folder, options):
 
     folder.mkdir()
     with chdir(folder):
-        run = Run(seed, options.ignore.split(","))
+        run = Run(seed, options.ignore.split(","), options.upsets.split(","))
         failure = run.play()
     return Outcome(failure, run.journal if failure or options.journal else [], run.digest(), run.tally)
 
@@ -107,7 +108,7 @@ def _report(seed, outcome, options):
         return
     if not options.journal:
         print(*(event[:240] for event in outcome.journal[-options.events :]), sep="\n")
-    flags = "".join(f" --{name} {value}" for name in ("ignore", "fault") if (value := getattr(options, name)))
+    flags = "".join(f" --{name} {value}" for name in ("ignore", "upsets", "fault") if (value := getattr(options, name)))
     print(f"\nSeed {seed} fails. {outcome.failure}\n\nTo repeat it, with all its events:")
     print(f'  make simulate SEED={seed} SEEDS=1 ARGS="--journal{flags}"')
 

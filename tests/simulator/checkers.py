@@ -10,7 +10,7 @@ import msgspec
 
 from simulator.kernel import kernel
 from simulator.troubles import Kind
-from simulator.world import MEMBERSHIPS, SECRET, TEAMS
+from simulator.world import BALLAST_SECONDS, MEMBERSHIPS, SECRET, TEAMS
 
 POLL_GRACE = 2  # seconds for which a poll may be overdue before its table is called stale
 MEMBERS_GRACE = 60  # seconds for which members are served while their memberships cannot be read
@@ -69,8 +69,9 @@ class Judge:
         return self._world.polls[table] + POLL_GRACE if table in self._world.polls else 0
 
     def _work(self, since):
-        """Seconds that the slow spells since then add to one pass over each table."""
-        return sum(spell.seconds * len(spell.tables) for spell in self._troubles.since(since, Kind.SLOW))
+        """Seconds that one pass over each table may have taken since then."""
+        spells = self._troubles.since(since, Kind.SLOW)
+        return sum(spell.seconds * len(spell.tables) for spell in spells) + BALLAST_SECONDS * bool(self._world.large)
 
     def recovery(self):
         """Seconds after which a trouble has had its effect, with the passes that were under way."""
@@ -225,7 +226,7 @@ class Judge:
 
     def _may_expire(self, client, tables, since):
         issued = since.sent - (since.wall - since.complete)
-        is_old = self._run.clock_moved(issued - _ROUNDING) >= self._world.retention
+        is_old = self._run.clock_moved(issued - _ROUNDING) >= min(self._world.retention[table] for table in tables)
         return is_old or bool(self._troubles.since(issued, Kind.EXPIRY, tables=tables))
 
     def needed_rebuild(self, client, table, since):

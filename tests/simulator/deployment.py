@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from concurrent.futures import Future
 from datetime import datetime
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -17,6 +16,7 @@ from simulator.standins import Lock
 from simulator.troubles import Kind
 from simulator.world import RAW
 
+_GRACE = 8  # seconds
 _command_line = entry_points(group="console_scripts")["gapless"].load()
 
 
@@ -40,6 +40,7 @@ class Worker:
         self.process = Process(name)
         self.is_serving = False
         self.started = Signal()
+        self._calls = 0  # under way
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         kernel.spawn(self._live, self.process)
@@ -56,13 +57,17 @@ class Worker:
             await self._stopping.wait()
 
     def stop(self):
-        self.is_serving = False
-        self._loop.call_soon_threadsafe(self._stopping.set)
-        self.process.ended.wait(8)
+        """As on SIGTERM: it takes no more requests, and has a while to answer those that it has."""
+        self.is_serving, deadline = False, kernel.now + _GRACE
+        while self._calls and kernel.now < deadline:
+            kernel.pause(0.1)
+        if not self._calls:
+            self._loop.call_soon_threadsafe(self._stopping.set)
+            self.process.ended.wait(_GRACE)
         kernel.kill(self.process)
 
     def request(self, scope, body):
-        """The messages that it sent in answer. None if it stopped first."""
+        """The messages that it sent in answer. None if it was killed first."""
         incoming, outgoing = [{"type": "http.request", "body": body}], []
 
         async def receive():
@@ -72,13 +77,15 @@ class Worker:
             outgoing.append(message)
 
         answered = Signal()
-        call: Future = asyncio.run_coroutine_threadsafe(self._app(scope, receive, send), self._loop)
+        call = asyncio.run_coroutine_threadsafe(self._app(scope, receive, send), self._loop)
         call.add_done_callback(lambda _: answered.send())
-        while not call.done() and self.is_serving and not self.process.is_dead:
+        self._calls += 1
+        while not call.done() and not self.process.is_dead:
             answered.wait(0.5)
-        if not (call.done() and self.is_serving):
+        self._calls -= 1
+        if not call.done():
             return None
-        call.result()
+        call.result()  # an exception ends the simulation
         return outgoing
 
 

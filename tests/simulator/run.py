@@ -13,7 +13,7 @@ from functools import partial
 
 from gapless import GaplessError
 from simulator import standins
-from simulator.checkers import RECOVERY, Judge, ViolationError
+from simulator.checkers import Judge, ViolationError
 from simulator.clients import STYLES
 from simulator.deployment import Deployment
 from simulator.history import History
@@ -21,16 +21,16 @@ from simulator.kernel import kernel
 from simulator.seams import seams
 from simulator.sync_clients import NewSync, Shape, Sync
 from simulator.troubles import Troubles
-from simulator.upsets import UPSETS
+from simulator.upsets import UPSETS, routine_rescan
 from simulator.workload import Application
-from simulator.world import ANN, BOB, RAW, TEAM, World
+from simulator.world import ANN, BALLAST_ROWS, BALLAST_SECONDS, BOB, RAW, TEAM, World
 
-COMMITS = 200  # on average
+COMMITS = 190  # on average
 SECONDS = 20  # over which they are spread
 
 
 class Run:
-    def __init__(self, seed, ignored=()):
+    def __init__(self, seed, ignored=(), upsets=()):
         kernel.reset()
         standins.seed(seed)
         self.seed = seed
@@ -40,6 +40,7 @@ class Run:
         self.history = History(self.world)
         self.troubles = Troubles()
         self.judge = Judge(self, ignored)
+        self._upsets = {upset: weight for upset, weight in UPSETS.items() if upset.__name__ in upsets} or UPSETS
         self.calm = threading.Event()
         self.migrating, self.setting_clock = threading.Lock(), threading.Lock()
         self._jumps = []  # of the wall clock: when, and by how much
@@ -94,21 +95,30 @@ class Run:
         kernel.shortest_timer = rng.choice([0.01, 0.03, 0.05])
         seams.reset(self.rng("steps"), hiccups=rng.choice([0, 0.001, 0.005]))
         self.note(f"seed {self.seed}: {self.world}")
+        if large := self.world.large:
+            seams.seconds_per_row = lambda name: (
+                (self.world.source_name(name) == large) * BALLAST_SECONDS / BALLAST_ROWS
+            )
         self.application = Application(self)
         self.deployment = Deployment(self)
         clients = self._pick_clients(rng)
         for client in clients:
             self.deployment.create_key(client.reader)
         self.deployment.start()
-        kernel.pause(rng.choice([0, *[RECOVERY] * 9]))
+        kernel.pause(0 if rng.random() < 0.1 else self.judge.time_to_heal())
 
         followers = _start(partial(client.follow, pause=rng.choice([1, 2, 3])) for client in clients)
-        upsets = rng.choices([*UPSETS], UPSETS.values(), k=rng.randint(1, 5))
-        actors = [partial(self._upset, upset, self.rng(f"upset{n}")) for n, upset in enumerate(upsets)]
-        _join(_start([partial(self.application.work, COMMITS, SECONDS), *actors]))
+        upsets = rng.choices([*self._upsets], self._upsets.values(), k=rng.randint(1, 5))
+        if self.world.large:
+            upsets[:3] = [routine_rescan]
+        upsetting = _start(partial(self._upset, upset, self.rng(f"upset{n}")) for n, upset in enumerate(upsets))
+        self.application.work(COMMITS, SECONDS)
+        while any(thread.is_alive() for thread in upsetting):
+            self.application.burst(10, after=3)
         self.judge.stays_small()
         self.calm.set()
-        _join(followers)
+        for thread in followers:
+            thread.join()
 
         self.note("all is quiet")
         kernel.pause(self.judge.time_to_heal())
@@ -117,7 +127,7 @@ class Run:
         self.judge.stays_small()
 
     def _pick_clients(self, rng):
-        tables, readers = [*self.world.tables], [RAW, TEAM, ANN, ANN, BOB]
+        tables, readers = [*self.world.tables], [TEAM if self.world.large else RAW, TEAM, ANN, ANN, BOB]
         likely = [*tables, "tasks", self.world.plain[0]]
         kinds = [Sync, rng.choice([Sync, NewSync]), *rng.sample([*STYLES, Shape], 3)]
         clients = []
@@ -138,11 +148,6 @@ def _start(actors):
     for thread in threads:
         thread.start()
     return threads
-
-
-def _join(threads):
-    for thread in threads:
-        thread.join()
 
 
 class _Log(logging.Handler):

@@ -20,6 +20,12 @@ class Step(NamedTuple):
     table: str | None  # as Gapless names it
 
 
+def _rows_in(result):
+    """Rows and keys come as a list, by itself or first in a tuple."""
+    rows = result[0] if isinstance(result, tuple) and result else result
+    return len(rows) if isinstance(rows, list) else 0
+
+
 class Seams:
     def __init__(self):
         self.tampering = {}  # by side and method: what to call in its place, with the real one first. See `faults`.
@@ -29,6 +35,7 @@ class Seams:
         self._rng = rng
         self._hiccups = hiccups  # the share of steps that take much longer than usual
         self.hooks = []  # each is called before every step, and may wait or raise
+        self.seconds_per_row = lambda table: 0  # that the source gives
         self.kinds_seen = {}  # of steps, as side and method
 
     def before(self, step):
@@ -46,7 +53,10 @@ class Seams:
     def take(self, step, work, *args, **kwargs):
         self.before(step)
         try:
-            return work(*args, **kwargs)
+            result = work(*args, **kwargs)
+            if step.side == "source" and (seconds := self.seconds_per_row(step.table)):
+                kernel.pause(seconds * _rows_in(result))
+            return result
         finally:
             self.after()
 

@@ -41,7 +41,7 @@ def _slow(run, rng, tables, seconds):
 def slow_passes(run, rng):
     tables = sorted({_some_table(run, rng) for _ in range(rng.randint(1, 3))})
     with _slow(run, rng, tables, rng.choice([0.15, 0.6, 1.2, 3])):
-        kernel.pause(rng.uniform(2, 12))
+        kernel.pause(rng.uniform(2, rng.choice([10, 10, 10, 50])))
 
 
 def overload(run, rng):
@@ -122,9 +122,10 @@ def restart(run, rng):
 
 
 def table_leaves_the_settings(run, rng):
-    table = rng.choice([*run.world.tables])
+    """If there is one, it is a table whose checkpoints outlast its absence."""
+    [table] = rng.choices([*run.world.retention], run.world.retention.values())
     with run.deployment.operator, run.troubles.during(Kind.BROKEN, [table]), run.troubles.during(Kind.EXPIRY, [table]):
-        for absent, seconds in (({table}, rng.choice([1, 5, 25])), (set(), 0)):
+        for absent, seconds in (({table}, rng.choice([1, 5, 25, 25, 40])), (set(), 0)):
             with _stopped(run, rng):
                 run.note(f"the settings lack {absent or 'nothing'}")
                 run.world.absent = absent
@@ -189,6 +190,8 @@ def empty_and_refill(run, rng):
         rows = db.execute(f"DELETE FROM {table} RETURNING *").fetchall()
         for row in rows:
             db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+    if table == run.world.large:
+        run.troubles.note(Kind.SLOW, [table])
 
 
 def restore_source(run, rng):
@@ -221,10 +224,9 @@ def restore_store(run, rng):
                 kernel.pause(1)
 
 
-def set_clock(run, rng):
-    """A day forward brings every table's routine rescan."""
+def set_clock(run, rng, seconds=None):
     with run.setting_clock:
-        run.set_clock(rng.choice([2, 30, DAY + 60, DAY + 60, -2, -3600]))
+        run.set_clock(seconds or rng.choice([2, 30, -2, -3600]))
     if run.world.polls:
         run.troubles.note(Kind.BROKEN, run.world.polls)  # they are overdue at once
 
@@ -241,9 +243,13 @@ def _command(run, rng, *words):
         return run.deployment.command(*words)
 
 
-def rescan(run, rng):
-    with run.deployment.operator:
-        _command(run, rng, "rescan", *rng.sample([*run.world.tables], rng.randint(0, 1)))
+def routine_rescan(run, rng):
+    """The daily one, or one that is asked for. Neither excuses anything."""
+    if rng.random() < 0.5:
+        set_clock(run, rng, DAY + 60)
+    else:
+        with run.deployment.operator:
+            _command(run, rng, "rescan", *rng.sample([*run.world.tables], rng.randint(0, 1)))
 
 
 def expire(run, rng):
@@ -285,8 +291,8 @@ UPSETS = {
     empty_and_refill: 0.5,
     restore_source: 1,
     restore_store: 0.7,
-    set_clock: 1.5,
-    rescan: 1,
+    set_clock: 1,
+    routine_rescan: 1.5,
     expire: 0.7,
     erase: 1.5,
 }

@@ -7,7 +7,7 @@ import apsw
 
 from simulator.kernel import Signal, kernel
 from simulator.standins import Lock
-from simulator.world import MEMBERSHIPS, STATES, TEAMS, USERS
+from simulator.world import BALLAST_ROWS, MEMBERSHIPS, STATES, TEAMS, USERS
 
 _IDS = {"projects": 4, "tasks": 12, "labels": 8}  # the greatest in each table
 _OTHER_IDS = 6
@@ -34,6 +34,10 @@ class Application:
                     self.upsert(table)
             for _ in range(3):
                 self.join()
+            if large := self._world.large:
+                self.db.executemany(f"INSERT INTO {large} (id, team_id) VALUES (?, 9)", zip(range(-BALLAST_ROWS, 0)))
+                if large == MEMBERSHIPS:
+                    self.db.execute(f"UPDATE {large} SET user_id = id % 100 - 1 WHERE id < 0")
 
     @contextmanager
     def transaction(self, what):
@@ -64,14 +68,18 @@ class Application:
 
     def work(self, commits, seconds):
         """Commit in bursts, spread over about so long."""
-        rng = self._rng
-        bursts = rng.choice([10, 16, 24])
+        bursts = self._rng.choice([8, 12, 20])
         for _ in range(bursts):
-            kernel.pause(rng.uniform(0, 2 * seconds / bursts))
-            gap = rng.choice([0, 0, 0, 0.0005, 0.004])
-            for _ in range(rng.randint(1, 2 * commits // bursts)):
-                self._transact()
-                kernel.pause(rng.uniform(0, gap))
+            self.burst(commits // bursts, after=seconds / bursts)
+
+    def burst(self, commits, *, after):
+        """About so many commits, after about so many seconds."""
+        rng = self._rng
+        kernel.pause(rng.uniform(0, 2 * after))
+        gap = rng.choice([0, 0, 0, 0.0005, 0.004])
+        for _ in range(rng.randint(1, 2 * commits)):
+            self._transact()
+            kernel.pause(rng.uniform(0, gap))
 
     def _transact(self):
         rng = self._rng
@@ -147,7 +155,7 @@ class Application:
         return self._write("REPLACE INTO labels (id, task_id, word) VALUES (?, ?, ?)", *values)
 
     def change_nothing(self):
-        return self._write(f"UPDATE {self._table()} SET note = note, secret = secret || '!'")
+        return self._write(f"UPDATE {self._table()} SET note = note, secret = secret || '!' WHERE id >= 0")
 
     def join(self):
         values = self._rng.choice(TEAMS), self._rng.choice(USERS)

@@ -7,6 +7,9 @@ TEAMS = (1, 2, 3)
 STATES = ("open", "done")
 MEMBERSHIPS = "memberships"
 SECRET = "hush"  # in a column that is never published
+# Now and then one table is large. Its other rows have negative ids, never change, and are of a team that nobody reads.
+BALLAST_ROWS = 12_000
+BALLAST_SECONDS = 4  # that it takes to read them all
 
 
 class Reader(NamedTuple):
@@ -55,7 +58,7 @@ UNSERVED = {
     "labels": "task_id INTEGER REFERENCES tasks ON DELETE CASCADE ON UPDATE CASCADE, word TEXT",
     MEMBERSHIPS: "team_id INTEGER, user_id INTEGER, revoked INTEGER DEFAULT 0",
 }
-TRUE_MEMBERSHIPS = f"SELECT user_id, team_id FROM {MEMBERSHIPS} WHERE NOT revoked"
+TRUE_MEMBERSHIPS = f"SELECT user_id, team_id FROM {MEMBERSHIPS} WHERE id >= 0 AND NOT revoked"
 
 
 def _plain(name):
@@ -63,7 +66,7 @@ def _plain(name):
         name,
         "team_id INTEGER",
         'owner_column = "team_id"\ncolumns = ["id", "note", "spare"]',
-        f"SELECT id, team_id, json_object('id', id, 'note', note, 'spare', 0) FROM {name}",
+        f"SELECT id, team_id, json_object('id', id, 'note', note, 'spare', 0) FROM {name} WHERE id >= 0",
     )
 
 
@@ -74,15 +77,18 @@ class World:
         self.absent = set()  # the tables that are out of the settings for now
         self.workers = rng.choice([1, 1, 2, 2, 3])
         self.snapshot_ttl = rng.choice([4, 20, 3600, 3600])
-        self.retention = rng.choice([15, 45 * DAY, 45 * DAY])
+        lasting = rng.choice([self.tables, self.tables, [], [rng.choice([*self.tables])]])
+        self.retention = {name: 45 * DAY if name in lasting else 15 for name in self.tables}
         self.tombstones = rng.choice(["row", "row", "key"])
         chances = {self.plain[0]: 0.25, "tasks": 0.05, MEMBERSHIPS: 0.1}
         self.polls = {name: rng.choice([2, 5]) for name, chance in chances.items() if rng.random() < chance}
+        self.large = rng.choice([self.plain[-1], MEMBERSHIPS]) if rng.random() < 0.02 else None
+        self.polls.pop(self.large, None)
 
     def __str__(self):
         return (
-            f"{self.workers} workers, {len(self.tables)} tables, polls {self.polls},"
-            f" snapshot_ttl {self.snapshot_ttl}, retention {self.retention}, tombstones {self.tombstones}"
+            f"{self.workers} workers, {len(self.tables)} tables, polls {self.polls}, large {self.large},"
+            f" snapshot_ttl {self.snapshot_ttl}, retention {[*self.retention.values()]}, tombstones {self.tombstones}"
         )
 
     def columns(self):
@@ -113,7 +119,7 @@ deleted_when = "revoked + spare > 0"
         return f"""
 [tables.{table.name}]
 category = "operations"
-retention = "{self.retention}s"
+retention = "{self.retention[table.name]}s"
 tombstones = "{self.tombstones}"
 {table.settings}
 {self._poll(table.name)}
