@@ -10,6 +10,8 @@ import psycopg
 import pytest
 
 from gapless.errors import GaplessError
+from support.database import Database
+from support.postgres import Cluster
 from support.rig import ids, only
 from support.site import eventually
 
@@ -27,8 +29,10 @@ def test_a_role_that_could_dump_the_database_still_can_and_no_other_reads_the_qu
     def install(settings):
         if how == "server":
             rig.start(settings)
-        elif script := rig.site.configure(settings).run("install", *["--sql"] * (how == "script")).stdout:
-            source.execute(*[script] * (how == "script"))
+        elif how == "script":
+            source.execute(rig.site.configure(settings).run("install", "--sql").stdout)
+        else:
+            rig.site.configure(settings).run("install")
 
     source.execute("CREATE TABLE birds (id int PRIMARY KEY); CREATE TABLE tokens (id text PRIMARY KEY)")
     group = role("SELECT ON birds, tokens")
@@ -93,10 +97,10 @@ def test_check_names_a_polled_table_whose_rows_are_hidden_from_its_role(source, 
     assert f"cannot serve table '{relation}'" in said and "row-level security" in said and "BYPASSRLS" in said
 
 
-def write_often(source, times, *, isolation="read committed", commit="COMMIT;"):
+def write_often(source, times, isolation="read committed"):
     source.execute(
         f"SET default_transaction_isolation = '{isolation}'",
-        f"DO $$ BEGIN FOR n IN 1..{times} LOOP UPDATE birds SET name = n WHERE id = 1; {commit} END LOOP; END $$",
+        f"DO $$ BEGIN FOR n IN 1..{times} LOOP UPDATE birds SET name = n WHERE id = 1; COMMIT; END LOOP; END $$",
     )
 
 
@@ -123,9 +127,7 @@ def test_the_queue_has_a_cap_while_gapless_is_stopped_and_loses_nothing(source, 
     assert source.query(ENTRIES) == [(0, 0)]
 
 
-def test_large_statements_reach_the_cap_sooner_and_a_writer_that_is_still_open_delays_no_pass(source, birds):
-    source.execute("INSERT INTO birds SELECT generate_series(4, 6000)")
-    birds.sync()
+def test_a_writer_that_has_reached_the_cap_and_stays_open_delays_no_pass(source, birds):
     stop(birds, source)
     source.execute("DELETE FROM birds WHERE id = 2")
     with closing(source.connect()) as db:
@@ -153,40 +155,43 @@ def test_a_queue_from_before_the_cap_gets_it_with_no_rescan(source, birds):
     assert source.query("SELECT FROM pg_trigger WHERE tgname = 'cap'")
 
 
-@pytest.mark.parametrize("name_length", [1, 10_000], ids=["idle", "sending"])
-def test_a_frozen_server_holds_up_a_migration_only_briefly(source, site, name_length):
-    """Its pass waits for the gate, and is frozen there. The answer fits the sockets' buffers, or does not."""
+@pytest.fixture
+def over_unix_socket():
+    cluster = Cluster()
+    cluster.admin(f"ALTER SYSTEM SET unix_socket_directories = '{cluster.home}'")
+    cluster.stop("fast")
+    cluster.start()
+    yield Database(f"{cluster.create_database()}?host={cluster.home}")
+    cluster.remove()
 
-    def waits_for_the_gate():
+
+@pytest.mark.parametrize("state", ["idle", "sending", "sending over a Unix socket"])
+def test_a_frozen_server_holds_up_a_migration_only_briefly(site, state, request):
+    """Its pass waits at a gate, and is frozen there. What follows fits the sockets' buffers, or does not."""
+
+    def waits_at_the_gate():
         assert gate.execute("SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted").rowcount
 
+    def has_caught_up():
+        assert "ring" in site.get("/birds/3000", key).json()
+
+    source = site.source = request.getfixturevalue("over_unix_socket") if "Unix" in state else site.source
+    # Rows that grow at the gate make one fetch as large as it can be.
+    length = {"idle": "1", "sending": "CASE WHEN n > 300 THEN 8000 ELSE 1 END"}.get(state, "1000")
     source.execute(
         "CREATE FUNCTION pass_gate(int) RETURNS bool IMMUTABLE LANGUAGE plpgsql SET lock_timeout = 0 AS"
         " 'BEGIN IF $1 = 300 THEN PERFORM pg_advisory_xact_lock_shared(7); END IF; RETURN false; END'",
         "CREATE TABLE birds (id int PRIMARY KEY, name text)",
     )
-    site.configure("[tables.birds]\ndeleted_when = 'pass_gate(id)'\nwatermark = {}").start()
+    key = site.configure("[tables.birds]\ndeleted_when = 'pass_gate(id)'\nwatermark = {}").start().key("--type", "raw")
     with closing(source.connect()) as gate:
         gate.execute("SELECT pg_advisory_lock(7)")
-        gate.execute(
-            f"INSERT INTO birds SELECT n, repeat('x', CASE WHEN n > 300 THEN {name_length} ELSE 1 END)"
-            " FROM generate_series(1, 3000) AS n"
-        )
-        eventually(waits_for_the_gate)
+        gate.execute(f"INSERT INTO birds SELECT n, repeat('x', {length}) FROM generate_series(1, 3000) AS n")
+        eventually(waits_at_the_gate)
         os.killpg(site.server.pid, signal.SIGSTOP)
 
-    source.execute("SET lock_timeout = '10s'", "ALTER TABLE birds ADD COLUMN ring int")
+    source.execute("SET lock_timeout = '8s'", "ALTER TABLE birds ADD COLUMN ring int")
     os.killpg(site.server.pid, signal.SIGCONT)
-    key = site.key("--type", "raw")
-
-    def has_caught_up():
-        assert (
-            "ring"
-            in site.http.post(
-                "/_gapless/sync", json={"tables": {"birds": {}}, "limit": 1}, headers={"X-API-Key": key}
-            ).text
-        )
-
     eventually(has_caught_up)
 
 

@@ -22,6 +22,9 @@ from gapless.source.watchdog import GaveWayError, Watchdog
 
 # Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
 _PIECE = 8192
+_FRAMING = 32  # about how many more bytes each piece takes to send
+# A Unix socket has no timeout. If we froze, PostgreSQL would wait for ever to send more than its buffer holds.
+_UNIX_SOCKET_BYTES = 2**17
 
 
 class Session(NamedTuple):
@@ -62,7 +65,8 @@ class PostgresTableSnapshot:
 
     def _read(self, query: str, first: str = "", skip: int = 0) -> Iterator[Batch]:
         """`first` is a statement to run beforehand, in the same round trip."""
-        cursor, size = f"gapless_{next(self._cursors)}", BATCH_BYTES // _PIECE
+        most = _UNIX_SOCKET_BYTES if self._session.db.info.host.startswith(("/", "@")) else BATCH_BYTES
+        cursor, size = f"gapless_{next(self._cursors)}", most // _PIECE
         # A full piece means that more of its row follows, if only an empty piece.
         opening = (
             f"{first}; DECLARE {cursor} BINARY NO SCROLL CURSOR FOR"
@@ -82,7 +86,7 @@ class PostgresTableSnapshot:
                 yield batch
             if len(rows) < size:
                 return
-            opening, size = "", min(BATCH_ROWS, BATCH_BYTES * len(pieces) // sum(map(len, pieces)))
+            opening, size = "", min(BATCH_ROWS, most // (sum(map(len, pieces)) // len(pieces) + _FRAMING))
 
     def _rows(self) -> str:
         return rendering.select(self._plan, self.layout.columns, self._plan.owner, self._plan.joined)
