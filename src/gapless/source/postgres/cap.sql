@@ -26,17 +26,16 @@ BEGIN
                 SELECT sum(CASE WHEN tap = 0 AND keys IS NULL THEN cap ELSE 1 + size / 100 END)
                 FROM gapless.queue_entries WHERE name = NEW.name
             ) THEN
-                BEGIN
-                    WITH dropped AS (
-                        DELETE FROM gapless.queue_entries WHERE ctid = ANY (ARRAY(
-                            SELECT ctid FROM gapless.queue_entries WHERE name = NEW.name FOR UPDATE SKIP LOCKED
-                        )) RETURNING size
-                    )
-                    INSERT INTO gapless.queue_entries (name, tap, size)
-                    SELECT NEW.name, 0, least(sum(size), 2e9) FROM dropped HAVING count(*) > 0;
-                EXCEPTION WHEN serialization_failure THEN  -- another writer has just done it
-                END;
+                WITH dropped AS (
+                    DELETE FROM gapless.queue_entries WHERE ctid = ANY (ARRAY(
+                        SELECT ctid FROM gapless.queue_entries WHERE name = NEW.name FOR UPDATE SKIP LOCKED
+                    )) RETURNING size
+                )
+                INSERT INTO gapless.queue_entries (name, tap, size)
+                SELECT NEW.name, 0, least(sum(size), 2e9) FROM dropped HAVING count(*) > 0;
             END IF;
+            RETURN NULL;
+        EXCEPTION WHEN OTHERS THEN  -- as when another writer has just done it. The application's write must succeed.
             RETURN NULL;
         END
         $cap$;
