@@ -20,6 +20,7 @@ from gapless.source.sqlite.wal_index import log_position
 
 # Opening and closing the file each lock it for a moment, so we stay while writes follow one another.
 _LINGER = 0.05  # seconds
+_LONGEST_LINGER = 1  # for a schema so large that opening it is slow
 _QUIET = 0.5  # seconds with no commit, after which the log is copied into the file
 
 
@@ -47,7 +48,9 @@ class _Stamp(NamedTuple):
 
 class ApplicationFile(File):
     def __init__(self, path: Path, what: str, open_: Callable[[Path], apsw.Connection]) -> None:
-        super().__init__(path, what, open_, size=64)
+        super().__init__(path, what, self._open_timed, size=64)
+        self._open = open_
+        self._linger = _LINGER
         self._real_path = os.path.realpath(path)  # SQLite keeps the log beside that
         self._lock = threading.RLock()
         self._stamp = _Stamp()  # of the file that the pooled connections know
@@ -57,6 +60,12 @@ class ApplicationFile(File):
         self._is_shared = self._has_log()  # whether someone else had the file open when we last did not
         self._flushed: bytes | None = None  # the log's position when we last copied it into the file
         self._keeper: threading.Thread | None = None
+
+    def _open_timed(self, path: Path) -> apsw.Connection:
+        began = time.thread_time()
+        db = self._open(path)
+        self._linger = min(max(_LINGER, 50 * (time.thread_time() - began)), _LONGEST_LINGER)
+        return db
 
     def pulse(self) -> object:
         """Differs from an earlier one if anything was committed since. It needs no connection."""
@@ -134,7 +143,7 @@ class ApplicationFile(File):
             with self._lock:
                 if self._keeper is not threading.current_thread():
                     return
-                if self.idle and not self._lent and time.monotonic() - self._returned > _LINGER:
+                if self.idle and not self._lent and time.monotonic() - self._returned > self._linger:
                     self._leave()
                 previous, position = position, log_position(self._real_path)
                 if self._has_flushed(position) and not self.idle:
