@@ -63,7 +63,8 @@ def test_the_application_notices_only_what_the_manual_says(source, rig):
     with closing(source.connect()) as db:
         db.execute("INSERT INTO birds VALUES ('b', 'rook'), ('c', 'kite'), ('d', 'tern')")
         assert (db.changes(), db.last_insert_rowid(), db.total_changes()) == (3, 4, 6)
-        with pytest.raises(apsw.BusyError):
+        site = rig.sequencer.site
+        with closing(site.source.snapshot(site.store.id)), pytest.raises(apsw.BusyError):
             db.pragma("journal_mode", "delete")
         db.execute("ALTER TABLE birds RENAME COLUMN id TO code; ALTER TABLE birds DROP COLUMN name")
 

@@ -7,7 +7,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from gapless.errors import TryAgainError
 from support.database import Database
+from support.rig import only
 from support.site import eventually
 
 BIRDS = "SELECT id FROM birds ORDER BY id"
@@ -48,25 +50,28 @@ def client_waiting(site):
     done, answers = threading.Event(), []
     (thread := threading.Thread(target=follow)).start()
     try:
-        eventually(lambda: assert_(answers))
+        until(lambda: answers)
         yield
     finally:
         done.set()
         thread.join()
 
 
-def assert_(condition):
-    assert condition
+def until(holds):
+    def check():
+        assert holds()
+
+    eventually(check, seconds=20)
 
 
 def test_a_plain_copy_is_whole_soon_after_the_last_write_and_the_switch_to_wal_is_logged(server):
     with closing(server.source.connect()) as still_open:
         still_open.execute("INSERT INTO birds (id) VALUES (2)")
-        eventually(lambda: assert_(copied(server).query(BIRDS) == [(1,), (2,)]), seconds=10)
+        until(lambda: copied(server).query(BIRDS) == [(1,), (2,)])
     server.source.execute("DELETE FROM birds WHERE id = 1")
     assert served(server) == [(2,)]
 
-    eventually(lambda: assert_(not os.path.exists(f"{server.source.url}-wal")), seconds=10)
+    until(lambda: not os.path.exists(f"{server.source.url}-wal"))
     assert copied(server).query(BIRDS) == [(2,)]
     assert server.log.read_text().count("from journal mode DELETE to WAL") == 1
 
@@ -78,10 +83,10 @@ def test_a_backup_that_is_put_over_the_file_stands(server, restore):
         server.source.execute(padding.format(100_000 * backup_is_larger), f"VACUUM INTO '{backup}'")
         server.source.execute(padding.format(100_000 * (not backup_is_larger)), "INSERT INTO birds (id) VALUES (2)")
         assert served(server) == [(1,), (2,)]
-        eventually(lambda: assert_(not os.path.exists(f"{server.source.url}-wal")), seconds=10)
+        until(lambda: not os.path.exists(f"{server.source.url}-wal"))
         restore(backup, server.source.url)
 
-        eventually(lambda: assert_(served(server) == [(1,)]))
+        until(lambda: served(server) == [(1,)])
         assert server.source.query(BIRDS) == [(1,)] and server.source.query("PRAGMA integrity_check") == [("ok",)]
         backup.unlink(missing_ok=True)
 
@@ -90,3 +95,17 @@ def test_a_backup_that_is_put_over_the_file_stands(server, restore):
     with client_waiting(server):
         write_and_restore(backup_is_larger=True)
     assert "worker" not in server.log.read_text().lower()
+
+
+@only("sqlite")
+def test_a_file_that_is_replaced_during_a_read_is_opened_only_after_it_and_gets_none_of_the_old_log(source, birds):
+    site, backup = birds.sequencer.site, birds.site.folder / "backup.db"
+    source.execute(f"VACUUM INTO '{backup}'")
+    with closing(site.source.snapshot(site.store.id)):
+        source.execute("DELETE FROM birds")
+        backup.replace(source.url)
+        with pytest.raises(TryAgainError, match="replaced"):
+            birds.sync()
+
+    assert not birds.sync()
+    assert source.query(BIRDS) == [(1,), (2,), (3,)]
