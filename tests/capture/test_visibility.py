@@ -74,6 +74,15 @@ def test_nested_children_keep_to_the_objects_owner(desk):
     assert ticket(desk, "UPDATE comments SET org = '7'")["by"]["said"] == [1, 3]
 
 
+def test_lists_within_lists_keep_to_an_owner_that_is_found_through_a_path(desk):
+    desk.site.source.execute("UPDATE comments SET author = 1")
+    said = '{ parent = "author", columns = ["id"], fields.n = { children = "comments.author", sql = "count(*)" } }'
+    field = f'fields.comments = {{ children = "comments.ticket", columns = ["id"], fields.by = {said} }}'
+    desk.follow(PEOPLE + COMMENTS + TICKETS.replace('"org"', '"author.org"') + field)
+    assert ticket(desk)["comments"] == [{"id": 1, "by": {"id": 1, "n": 1}}]
+    assert ticket(desk, "UPDATE people SET org = 8")["comments"] == [{"id": 3, "by": {"id": 1, "n": 1}}]
+
+
 def test_a_parent_that_is_deleted_or_another_owners_is_null_and_in_no_list(desk):
     desk.site.source.execute("INSERT INTO comments VALUES (4, '7', 0, 1, 4), (5, '7', 0, 1, NULL)")
     desk.follow(f"""{PEOPLE}{TICKETS}
