@@ -129,14 +129,14 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
         feed = table.watermark
         joins = table.fields or table.deleted_with or may_join(config, name, table.owner_column)
         default_retention = None if feed else 0.0
-        asked_for = {*chain(*table.must_publish.values(), table.pk or (), table.rename, table.prefixes, table.strings)}
+        named = set(chain(*table.must_publish.values(), table.prefixes, table.strings)) - table.fields.keys()
         return cls(
             table=name,
             pk=table.pk,
             columns=sorted(set(table.columns)) if isinstance(table.columns, list) else None,
             hidden=sorted(set(table.hidden)),
             fixes_columns=table.fixes_columns,
-            asked_for=sorted(asked_for) if table.fixes_columns else [],
+            asked_for=sorted({*named, *table.rename, *(table.pk or ())}) if table.fixes_columns else [],
             rename=table.rename,
             owner_path=table.owner_column.split(".") if table.owner_column else [],
             deleted_when=table.deleted_when,
