@@ -10,7 +10,7 @@ import pytest
 
 from gapless.errors import TryAgainError
 from gapless.source.mysql import installer
-from support.rig import ids
+from support.rig import ids, only
 from support.site import eventually
 
 IMPATIENT = "SET lock_wait_timeout = 1, innodb_lock_wait_timeout = 1"
@@ -234,3 +234,43 @@ def test_writers_at_the_default_isolation_level_never_deadlock_with_passes(sourc
     assert [writer.result() for writer in writers] == [None] * 3
     birds.sync()
     assert birds.rows() == source.query("SELECT * FROM birds ORDER BY id")
+
+
+@pytest.mark.parametrize("limit", ["max_join_size = 10", "sql_safe_updates = 1, sql_select_limit = 1"])
+def test_a_sessions_limits_neither_stop_a_trigger_nor_are_changed_by_it(source, rig, app, limit):
+    source.execute(
+        "CREATE TABLE cages (id integer PRIMARY KEY)",
+        "CREATE TABLE birds (id integer PRIMARY KEY, cage integer REFERENCES cages ON DELETE CASCADE)",
+        "INSERT INTO cages VALUES (1)",
+        f"INSERT INTO birds VALUES {', '.join(f'({n}, 1)' for n in range(500))}",
+    )
+    rig.follow()
+    limits = "SELECT @@max_join_size, @@sql_big_selects"
+    before = app.execute(f"SET {limit}; {limits}").fetchall()
+
+    assert app.execute(f"DELETE FROM cages WHERE id = 1; {limits}").fetchall() == before
+    changes = rig.sync()
+    assert (len(changes.deleted), changes.rescanned) == (500, False)
+
+
+@only("mariadb")
+def test_a_cascade_to_a_row_that_is_newer_than_its_snapshot_is_not_rolled_back(source, rig, app):
+    source.execute(
+        "CREATE TABLE cages (id integer PRIMARY KEY)",
+        "CREATE TABLE birds (id integer PRIMARY KEY, cage integer REFERENCES cages ON DELETE CASCADE, name text)",
+        "INSERT INTO cages VALUES (1)",
+    )
+    rig.follow("[tables.birds]\npk = ['name']\n[tables.birds.watermark]")
+    app.execute("SET innodb_snapshot_isolation = 1; START TRANSACTION WITH CONSISTENT SNAPSHOT")  # as from 11.6 on
+    source.execute("INSERT INTO birds VALUES (1, 1, 'wren')")
+    rig.sync()
+    app.execute("DELETE FROM cages; COMMIT")
+
+    assert len(rig.sync().deleted) == 1
+
+
+@pytest.mark.parametrize("grant", ["SELECT, LOCK TABLES, TRIGGER ON *", "SELECT, LOCK TABLES ON *"])
+def test_a_backup_user_can_still_dump_the_database(source, birds, user, grant):
+    dump = source.server.client("mysqldump", source.url, "--no-tablespaces", user=user(grant).name)
+
+    assert "'wren'" in dump

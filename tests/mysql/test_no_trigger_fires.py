@@ -152,6 +152,41 @@ def test_changes_to_partitions_arrive(source, rig):
         assert_exact(source, rig, rescanned=True)
 
 
+def test_an_exchange_of_rows_with_the_same_keys_arrives_on_both_sides(source, rig):
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, name text) PARTITION BY KEY (id) PARTITIONS 1",
+        "CREATE TABLE spare (id integer PRIMARY KEY, name text)",
+        "CREATE TABLE cages (id integer PRIMARY KEY)",
+        f"{NUMBERS(40)} INSERT INTO birds SELECT i, 'wren' FROM n",
+        f"{NUMBERS(40)} INSERT INTO spare SELECT i, IF(i = 20, 'rook', 'wren') FROM n",
+    )
+    rig.follow("[tables.birds.watermark]\n[tables.spare.watermark]\n[tables.cages.watermark]")
+    source.execute("ALTER TABLE birds EXCHANGE PARTITION p0 WITH TABLE spare")
+
+    assert rig.with_work() == {"birds", "spare"}
+    assert rig.sync().put == [{"id": 20, "name": "rook"}]
+    assert rig.sync("spare").put == [{"id": 20, "name": "wren"}]
+    assert not rig.with_work()
+
+
+@only("mariadb")
+@pytest.mark.parametrize(
+    "period", ["", ", a timestamp(6) AS ROW START, z timestamp(6) AS ROW END, PERIOD FOR SYSTEM_TIME (a, z)"]
+)
+def test_a_system_versioned_table_shows_its_present_rows(source, rig, period):
+    source.execute(
+        f"CREATE TABLE birds (id integer PRIMARY KEY, name text{period}) WITH SYSTEM VERSIONING",
+        "INSERT INTO birds (id) VALUES (1), (2)",
+    )
+    rig.follow()
+    source.execute("DELETE FROM birds WHERE id = 1", "UPDATE birds SET name = 'rook'")
+    changes = rig.sync()
+    assert (ids(changes.deleted), ids(changes.put), changes.rescanned) == ([1], [2], False)
+
+    source.execute("DELETE HISTORY FROM birds")
+    assert not rig.sync()
+
+
 def test_a_snapshot_from_before_a_truncate_never_shows_an_empty_table(source, birds):
     site, state = birds.sequencer.site, birds.state()
     with closing(site.source.snapshot(site.store.id)) as snapshot:
@@ -180,7 +215,7 @@ def test_a_swap_as_online_schema_tools_do_it_brings_the_triggers_back(source, bi
         "RENAME TABLE birds TO stale, fresh TO birds",
     )
     assert_exact(source, birds, rescanned=True)
-    assert {table for _, _, table, *_ in source.query("SHOW TRIGGERS")} == {"birds"}
+    assert {table for _, _, table, *_ in source.query("SHOW TRIGGERS")} & {"birds", "stale"} == {"birds"}
 
 
 def test_a_restore_from_a_dump_converges(source, birds):

@@ -7,7 +7,6 @@ import pytest
 
 from gapless.errors import ConfigError, GaplessError
 from gapless.source import open_source
-from support.database import Database
 from support.rig import ids, only
 
 CAGED = (
@@ -83,10 +82,15 @@ def test_a_script_installs_capture_for_a_user_who_may_do_little_else(source, sit
     script = site.configure("[tables.birds.watermark]").run("install", "--sql").stdout
     assert not source.query("SHOW TRIGGERS")
 
-    source.server.client("mysql", source.url, script=script)
-    with closing(source.connect()) as db:  # again, as a migration would
+    administrator = user("ALL ON *.*")
+    source.server.admin(f"GRANT GRANT OPTION ON *.* TO {administrator.name}@'127.0.0.1'")
+    source.server.client("mysql", source.url, user=administrator.name, script=script)
+    with closing(administrator.connect()) as db:  # again, as a migration would
         for statement in script.split("//\n")[1:-1]:
             db.driver.query(statement)
+    source.server.admin(f"DROP USER {administrator.name}@'127.0.0.1'")
+    locked = "SHOW CREATE USER gapless_triggers@localhost"
+    assert "ACCOUNT LOCK" in source.server.admin(locked)[0][0]
     ours = [name for (name,) in source.query("SHOW TABLES LIKE '_gapless%'")]
     site.source = user(
         *(f"SELECT, TRIGGER ON {table}" for table in ("birds", "cages")),
@@ -97,6 +101,7 @@ def test_a_script_installs_capture_for_a_user_who_may_do_little_else(source, sit
 
     changes = rig.sync()
     assert (ids(changes.deleted), changes.rescanned) == ([1], False)
+    source.execute("RENAME TABLE cages TO pens", "INSERT INTO pens VALUES (2)", "DELETE FROM pens")
 
 
 def test_a_user_who_can_only_read_is_told_the_ways_out_and_can_poll(source, site, rig, user):
@@ -118,20 +123,6 @@ def test_with_the_binary_log_on_a_plain_owner_is_told_the_setting(source, rig):
             rig.follow()
     finally:
         source.server.admin("SET GLOBAL log_bin_trust_function_creators = 1")
-
-
-def test_install_mends_triggers_whose_definer_is_gone(source, site, rig, user):
-    source.execute(*CAGED)
-    site.source = former = user("ALL ON *")
-    rig.follow().stop()
-    source.server.admin(f"DROP USER {former.name}@'127.0.0.1'")
-    with pytest.raises(Exception, match="definer"):
-        source.execute("DELETE FROM birds")
-
-    site.source = Database(source.url)
-    site.configure("[tables.birds.watermark]").run("install")
-    source.execute("DELETE FROM birds")
-    assert ids(rig.start().sync().deleted) == [1]
 
 
 def test_a_table_that_is_not_innodb_needs_poll(source, rig):
@@ -163,7 +154,7 @@ def test_mysql_takes_no_files_and_is_no_destination(site):
 def test_the_script_takes_odd_names_whatever_the_clients_character_set(source, rig):
     source.execute("""CREATE TABLE birds ("clé""; */ `x' //%s" integer PRIMARY KEY)""")
     script = rig.follow().sequencer.site.source.install_script([rig.state().spec], None)
-    source.server.client("mysql", source.url, "--default-character-set=latin1", script=script)
+    source.server.client("mysql", source.url, "--default-character-set=latin1", user="root", script=script)
     rig.sync()
     source.execute("INSERT INTO birds VALUES (1)")
 

@@ -1,8 +1,11 @@
 """Every kind of value is published exactly, as a column, as a key and within a list."""
 
 import json
+import random
+import struct
 from contextlib import closing
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -22,14 +25,11 @@ KEYABLE = [  # a type, a value as SQL, and its JSON
     ("decimal(40, 4)", "123456789012345678901234567890.12", "123456789012345678901234567890.1200"),
     ("float", "0.1", "0.1"),
     ("float", "1234.5625", "1234.5625"),
-    ("float", "1.2345678", "1.2345677614212036"),
+    ("float", "1.2345678", "1.2345678"),
     ("double", "0.1e0 + 0.2e0", "0.30000000000000004"),
     ("double", "-2.2250738585072014e-308", "-2.2250738585072014e-308"),
     ("double", "-1.2345678901234567e-7", "-0.00000012345678901234566"),
     ("double(5, 2)", "1.5", "1.5"),
-    ("boolean", "1", "true"),
-    ("boolean", "0", "false"),
-    ("boolean", "2", "2"),
     ("varchar(20)", "'é \"\\\n😀'", r'"é \"\\\n😀"'),
     ("varchar(3)", "x'000102'", r'"\u0000\u0001\u0002"'),
     ("char(3) CHARACTER SET latin1", "'é'", '"é"'),
@@ -50,14 +50,15 @@ KEYABLE = [  # a type, a value as SQL, and its JSON
     ("timestamp(6) NULL", "'2026-04-03 01:00:00.25'", '"2026-04-02T23:00:00.25Z"'),
     ("timestamp NULL", "'0000-00-00'", '"0000-00-00 00:00:00"'),
 ]
-OTHERS = [("json", "'{\"a\": [1.5, null]}'", '{"a": [1.5, null]}'), ("point", "POINT(1, 2)", '"POINT(1 2)"')]
+OTHERS = [("boolean", "1", "true"), ("boolean", "0", "false"), ("boolean", "2", "2")]
+OTHERS += [("json", "'{\"a\": [1.5, null]}'", '{"a": [1.5, null]}'), ("point", "POINT(1, 2)", '"POINT(1 2)"')]
 IN_ANOTHER_ZONE = "SET time_zone = '+02:00'"
 
 
 def create(source, values):
     columns = [f"c{n}" for n in range(len(values))]
     declared = ", ".join(f"{column} {type_}" for column, (type_, _, _) in zip(columns, values, strict=True))
-    source.execute(f"CREATE TABLE birds (id integer, {declared})")
+    source.execute(f"CREATE TABLE birds (id integer UNIQUE, {declared})")
     insert = f"INSERT INTO birds VALUES (1, {', '.join(value for _, value, _ in values)})"
     expected = ",".join(f'"{column}":{text}' for column, (_, _, text) in zip(columns, values, strict=True))
     return columns, insert, expected
@@ -209,7 +210,7 @@ def test_a_mirror_takes_every_kind_of_value(source, make_database, tmp_path, des
     with closing(Api(tmp_path, source, "store")) as api:
         api.serve('[tables.birds]\npk = ["id"]\n[tables.birds.watermark]')
         gapless.mirror(api.host.url, copy.url, api_key=api.key(raw=True))
-    assert copy.query("SELECT id, c16 FROM birds") == [(1, 'é "\\\n😀')]
+    assert copy.query("SELECT id, c13 FROM birds") == [(1, 'é "\\\n😀')]
 
 
 @pytest.mark.parametrize(("type_", "key"), [("date", "'2020-02-31'"), ("char(1) CHARSET cp1250", "_cp1250 x'81'")])
@@ -231,3 +232,64 @@ def test_rows_are_found_again_by_their_published_keys(source, rig):
 
     others = types.keys() - walkable(rig.start("[tables.birds]"), columns)
     assert {types[column].partition("(")[0] for column in others} == {"enum", "set", "blob"}
+
+
+def test_a_key_with_a_second_encoding_is_followed(source, rig):
+    source.execute("CREATE TABLE birds (id varchar(9) CHARACTER SET cp932 PRIMARY KEY, n integer)")
+    rig.follow()
+    for write, rows, rescanned in (
+        ("INSERT INTO birds VALUES (x'eee0', 1)", [("髙", 1)], True),
+        ("UPDATE birds SET n = 2", [("髙", 2)], True),
+        ("INSERT INTO birds VALUES ('鳥', 3)", [("髙", 2), ("鳥", 3)], False),
+        ("DELETE FROM birds WHERE n = 2", [("鳥", 3)], True),
+    ):
+        source.execute(write)
+        assert (rig.sync().rescanned, rig.rows()) == (rescanned, rows)
+
+
+def test_a_float_has_the_fewest_digits_that_stand_for_it(source, rig):
+    def single(number):
+        return struct.unpack("f", struct.pack("f", float(number)))[0]
+
+    def shortest(number):
+        return next(Decimal(text) for n in range(5, 9) if single(text := f"{number:.{n}e}") == number)
+
+    draw = random.Random(1)
+    numbers = [48.85661, 0, 16777216, 1e-45, *(draw.uniform(-3, 3) * 10 ** draw.randint(-37, 38) for _ in range(500))]
+    rows = ", ".join(f"({n}, {single(number):.17e})" for n, number in enumerate(numbers))
+    source.execute("CREATE TABLE birds (id integer PRIMARY KEY, grams float)", f"INSERT INTO birds VALUES {rows}")
+    source.execute("INSERT INTO birds VALUES (998, 3.4028234663852886e38), (999, NULL)")
+
+    published = dict(rig.follow().rows())
+    assert (published.pop(998), published.pop(999)) == (Decimal("3.4028234663852886e38"), None)
+    assert published == {n: shortest(single(number)) for n, number in enumerate(numbers)}
+
+
+def test_a_point_has_its_longitude_first_and_a_patch_keeps_its_reference_system(source, rig):
+    paris = "x'E6100000010100000000000000000000400000000000004840'"  # as both servers store 2°E 48°N, in system 4326
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, seen point,"
+        " nest point /*!80000 SRID 4326 */ /*M! REF_SYSTEM_ID = 4326 */)",
+        f"INSERT INTO birds VALUES (1, {paris}, NULL)",
+    )
+    assert rig.follow().rows() == [(1, "POINT(2 48)", None)]
+    patch = partial(rig.sequencer.site.source.update, rig.state().spec, [1], None)
+
+    patch({"seen": "POINT(2 48)", "nest": "POINT(2 48)"})
+    with pytest.raises(RejectedChangeError):
+        patch({"seen": "Paris"})
+    assert source.query(f"SELECT HEX(seen) = HEX({paris}), HEX(nest) = HEX({paris}) FROM birds") == [(1, 1)]
+
+
+def test_a_tinyint_1_is_a_number_if_it_is_unsigned_or_a_key(source, rig):
+    source.execute(
+        "CREATE TABLE kinds (id tinyint(1) PRIMARY KEY)",
+        "CREATE TABLE birds (id tinyint(1), kind tinyint(1) REFERENCES kinds, legs tinyint(1) unsigned, ringed bool)",
+        "INSERT INTO kinds VALUES (1); INSERT INTO birds VALUES (1, 1, 1, 1)",
+    )
+    rig.follow("[tables.kinds.watermark]\n[tables.birds]\npk = ['id']\n[tables.birds.watermark]")
+    assert (rig.listing("kinds"), rig.listing()) == (b'{"id":1}', b'{"id":1,"kind":1,"legs":1,"ringed":true}')
+
+    source.execute("CREATE TABLE other (id integer)", "DELETE FROM birds")
+    changes = rig.sync()
+    assert (ids(changes.deleted), changes.rescanned) == ([1], False)

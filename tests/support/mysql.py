@@ -63,7 +63,7 @@ class Connection:
 class Server:
     """Its databases belong to `app`, a user with no global rights. `root` is the administrator."""
 
-    def __init__(self, engine, *, fsync=False):
+    def __init__(self, engine, *, fsync=False, options=()):
         self.engine, self.program, self.port = engine, find_server(engine), free_port()
         self.home = Path(tempfile.mkdtemp(prefix=f"gapless-{engine}-"))
         self._options = ["--no-defaults", f"--datadir={self.home}/data", *(["--user=root"] * (os.geteuid() == 0))]
@@ -77,6 +77,7 @@ class Server:
             self._options += [] if fsync else ["--sync-binlog=0"]
         self._options += [] if fsync else ["--innodb-flush-log-at-trx-commit=2", "--innodb-flush-method=nosync"]
         subprocess.run(setup, check=True, capture_output=True)
+        self._options += options
         self.start()
         self.admin("CREATE USER app@'127.0.0.1'")
 

@@ -34,19 +34,22 @@ def check(config: Path) -> None:
 @click.command(epilog="Example: gapless install --sql --role feeds > gapless.sql")
 @click.option("--sql", is_flag=True, help="Change nothing, and print a script that does it all, for a migration.")
 @click.option("--role", metavar="ROLE", help="Also grant this PostgreSQL role just what serving needs.")
+@click.option("--current-user", is_flag=True, help="On MySQL, the script's triggers run as whoever runs it.")
 @config_option
-def install(sql: bool, role: str | None, config: Path) -> None:
+def install(sql: bool, role: str | None, current_user: bool, config: Path) -> None:
     """Install or repair capture, for a server that runs with --no-install or may not do so itself."""
     from gapless.access.references import lookups
     from gapless.checking import followed_specs, writable_columns
     from gapless.config import read_config
-    from gapless.db import is_postgres
+    from gapless.db import is_mysql, is_postgres
     from gapless.source import open_source
     from gapless.source.interface import Grant, UnreadableError, persistently
 
     settings = read_config(config)
     if role is not None and not is_postgres(settings.source):
         raise ConfigError("--role is only for a PostgreSQL source.", hint="Leave out --role.")
+    if current_user and not (sql and is_mysql(settings.source)):
+        raise ConfigError("--current-user is only for --sql, with a MySQL source.", hint="Leave it out.")
     if role in ("", "public"):
         raise ConfigError(f"{role!r} is not a role that a server can log in as.", hint="Name the server's own.")
     specs, writable = followed_specs(settings), writable_columns(settings)
@@ -57,7 +60,8 @@ def install(sql: bool, role: str | None, config: Path) -> None:
                 persistently(partial(source.describe, spec))
         grant = Grant(role, [*specs, *lookups(settings, source, writable)], writable) if role else None
         if sql:
-            sys.stdout.buffer.write(source.install_script(watched, grant).encode())
+            options = {"with_account": False} if current_user else {}
+            sys.stdout.buffer.write(source.install_script(watched, grant, **options).encode())
             return
         for spec in watched:
             persistently(partial(source.install, spec, None))

@@ -100,7 +100,9 @@ class Connection:
             self.logs_statements = (found["log_bin"], found.get("binlog_format")) == ("ON", "STATEMENT")
             # READ COMMITTED locks no gaps. But a server that logs statements allows no write at that level.
             level = "REPEATABLE READ" if self.logs_statements else "READ COMMITTED"
-            self.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
+            [(self.account, self.database)] = self.query(
+                f"SET SESSION TRANSACTION ISOLATION LEVEL {level}; SELECT CURRENT_USER(), DATABASE()"
+            )
         except (pymysql.Error, OSError) as error:
             raise _cannot_connect(url, error) from None
         self.id: int = self._driver.thread_id()

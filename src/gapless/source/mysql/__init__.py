@@ -1,8 +1,10 @@
 """The MySQL and MariaDB source.
 
 Reading a table: `catalog` describes it, `planning` and `rendering` make its query, and `snapshot` runs that.
-Watching it: `triggers` and `cascades` fill each `queue`, and `capture` and `installer` put them in place.
-What has changed: `survey` says for which tables, `changes` says what, and `witnesses` notice a TRUNCATE.
+Watching it: `triggers` and `cascades` fill each `queue`, up to its `cap`. `capture` and `installer` put them in place,
+`definer` checks the account that they run as, and `replication` that they fire at all.
+What has changed: `survey` says for which tables, and `changes` says what. `witnesses` notice a TRUNCATE, and
+`exchanges` a swapped partition.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -62,11 +64,11 @@ class MySqlSource:
 
     def index_warnings(self, spec: Spec) -> list[str]:
         with self._connection() as db:
-            return index_warnings(planning.plan(db, spec), planning.MySqlCatalog(db))
+            return index_warnings(planning.plan(db, spec), planning.MySqlCatalog(db, spec))
 
     def misspelled_owner(self, table: Spec, members: Spec) -> bytes | None:
         with self._connection() as db:
-            return misspelled_owner(table, members, planning.MySqlCatalog(db))
+            return misspelled_owner(table, members, planning.MySqlCatalog(db, table))
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         with self._installer() as installer:
@@ -85,9 +87,11 @@ class MySqlSource:
         with self._installer() as installer:
             installer.repair(spec, store_id)
 
-    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+    def install_script(self, specs: Sequence[Spec], grant: Grant | None, *, with_account: bool = True) -> str:
+        """Unless it makes an account for them, the triggers will run as whoever runs the script."""
         with self._connection() as db:
-            return capture.script(db, [Capture.of(db, spec) for spec in specs]) if specs else ""
+            captures = [Capture.of(db, spec) for spec in specs]
+            return capture.script(db, captures, with_account=with_account) if specs else ""
 
     def grant(self, grant: Grant) -> None:
         """`gapless install` takes no role for MySQL."""
@@ -98,6 +102,7 @@ class MySqlSource:
 
     def pulse(self) -> object:
         """MySQL has no count of commits. But while every queue is empty, only a receipt or DDL can be news."""
+        self._review()
         specs = self._memory.surveyed
         with self._connection() as db:
             with suppress(pymysql.Error):
@@ -107,7 +112,13 @@ class MySqlSource:
         return object()
 
     def snapshot(self, store_id: str) -> MySqlSnapshot:
+        self._review()
         return MySqlSnapshot(self._readers, self._others, self._memory, store_id)
+
+    def _review(self) -> None:
+        if self._memory.is_due_for_review():
+            with self._connection() as db:
+                self._memory.review(db)
 
     def backlog(self, spec: Spec, bookmark: str) -> int:
         with self._connection() as db:

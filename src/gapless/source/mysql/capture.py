@@ -12,24 +12,28 @@ from functools import cache, cached_property
 from gapless.config.spec import Spec
 from gapless.db import literal, quote
 from gapless.db.mysql import SQL_MODE, Connection
-from gapless.source.mysql import catalog
+from gapless.source.mysql import catalog, definer
 from gapless.source.mysql.catalog import OURS, FoundTrigger, MySqlRelation, native
+from gapless.source.mysql.definer import LOCKED_ACCOUNT, DefinerError
+from gapless.source.mysql.dialect import Dialect
 from gapless.source.mysql.planning import MySqlCatalog
 from gapless.source.mysql.progress import READER, RECEIPTS, SCHEMA
-from gapless.source.mysql.triggers import Trigger, triggers
+from gapless.source.mysql.triggers import Trigger, probe, probe_name, triggers
 from gapless.source.plan import Plan, capture_name
 from gapless.source.planner import make_plan
 
 _OUR_NAME = re.compile(f"{OURS}([a-z0-9_]*_[0-9a-f]{{8}})_[0-9a-f]{{8}}(_[ab][iud])?")
-# A queue in MariaDB keeps a row with id 0, which is no entry. A session that has turned off `unique_checks` and
-# `foreign_key_checks` would lock an empty table whole, and hold up every other writer until it commits.
-_QUEUE = """CREATE TABLE IF NOT EXISTS {} (
-    id bigint unsigned PRIMARY KEY, tap smallint unsigned NOT NULL, entry longblob
-) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'
-/*M! SELECT 0 AS id, 0 AS tap, NULL AS entry */"""
+_TABLE = (
+    "CREATE TABLE IF NOT EXISTS {} ({}) ENGINE = InnoDB COMMENT 'Made by Gapless. Remove it with `gapless uninstall`.'"
+)
+_QUEUE = "id bigint unsigned PRIMARY KEY, tap smallint unsigned NOT NULL, entry longblob"
+_PROBE = "id tinyint PRIMARY KEY"
+# This row is no entry. In MariaDB, a session that has turned off `unique_checks` and `foreign_key_checks` would lock an
+# empty table whole, and hold up every other writer. Inserting it also shows that the triggers will have that right.
+_ROW_0 = "INSERT IGNORE INTO {} VALUES (0, 0, NULL)"
 
 _SCRIPT = """\
--- Written by `gapless install --sql`. It is safe to run twice. The triggers will run as the user who runs it.
+-- Written by `gapless install --sql`. It is safe to run twice. The triggers will run as {account}.
 DELIMITER //
 {statements}DELIMITER ;
 """
@@ -39,6 +43,11 @@ _SCRIPT_BEGINS = (
     f" sql_mode = '{SQL_MODE}', character_set_client = utf8mb4, lock_wait_timeout = 1"
 )
 _SCRIPT_ENDS = "SET sql_mode = @gapless_mode, lock_wait_timeout = @gapless_wait, character_set_client = @gapless_text"
+# Nobody can log in as it. `*` is the present database: a right on one table would not follow that when it is renamed.
+_LOCKED_ACCOUNT = (
+    f"CREATE USER IF NOT EXISTS {LOCKED_ACCOUNT} ACCOUNT LOCK",
+    f"GRANT SELECT, TRIGGER, LOCK TABLES ON * TO {LOCKED_ACCOUNT}",
+)
 
 
 @dataclass(frozen=True)
@@ -51,15 +60,19 @@ class Capture:
 
     @classmethod
     def of(cls, db: Connection, spec: Spec) -> "Capture":
-        source = MySqlCatalog(db)
+        source = MySqlCatalog(db, spec)
         plan = make_plan(spec, source)
-        wanted = triggers(plan, source.describe, is_mariadb=db.is_mariadb)
-        tables = {trigger.table: table for trigger in wanted if (table := source.describe(trigger.table))}
+        wanted = triggers(plan, source.describe, Dialect.of(db))
+        tables = {trigger.table: table for trigger in wanted if (table := source.as_declared(trigger.table))}
         return cls(plan, wanted, tables)
 
     @cached_property
     def queues(self) -> list[str]:
         return sorted({trigger.queue for trigger in self.triggers})
+
+    @cached_property
+    def probe(self) -> Trigger:
+        return probe(self.plan.spec.table, self.triggers)
 
     @property
     def found(self) -> list[FoundTrigger]:
@@ -73,10 +86,28 @@ class Capture:
         return hashlib.sha256(repr((definitions, sorted(self.found))).encode()).hexdigest()[:32]
 
     def is_sound(self, db: Connection) -> bool:
+        """Raises DefinerError if its triggers make the application's writes fail."""
         found = self.found
         if len(found) != len(self.triggers) or not all(any(map(wanted.is_same, found)) for wanted in self.triggers):
+            self._ask(db)  # we may have lost sight of them with our rights
             return False
-        return catalog.all_names(db) >= {READER, RECEIPTS, *self.queues}
+        return catalog.all_names(db) >= {READER, RECEIPTS, self.probe.table, *self.queues} and self.is_vouched_for(db)
+
+    def is_vouched_for(self, db: Connection) -> bool:
+        """Whether the probe is there, and speaks for all of the triggers that were found. Raises DefinerError."""
+        answer = self._ask(db)
+        if answer is None:
+            return True
+        if answer.label != self.probe.label or not all(t.definer.startswith(answer.account) for t in self.found):
+            return False
+        if not answer.has_rights:
+            lack = f"{answer.account} lacks TRIGGER on a table, or INSERT on one of our queues"
+            raise DefinerError(self.plan.spec.table, lack)
+        return True
+
+    def _ask(self, db: Connection) -> definer.Answer | None:
+        is_ours = any(trigger.definer == db.account for trigger in self.found)
+        return definer.ask(db, self.plan.spec.table, self.probe.table, is_ours=is_ours)
 
     def is_current(self, db: Connection) -> bool:
         """Whether its tables are still as they were."""
@@ -103,45 +134,63 @@ def _belongs(name: str, table: str) -> bool:
 
 
 def queues_of(db: Connection, table: str) -> list[str]:
-    return sorted(name for name in catalog.all_names(db) if _belongs(name, table))
+    return sorted(name for name in catalog.all_names(db) if _belongs(name, table) and name != probe_name(table))
 
 
-def installing(db: Connection, capture: Capture, *, definer: str | None) -> Iterator[str]:
-    """The statements that are still needed. With a `definer`, they also replace the triggers of any other."""
+def install(db: Connection, capture: Capture, run: Callable[[str], None], *, keeping: bool) -> None:
+    """Does what is still needed, as the present user. Unless it is `keeping` them, it replaces even sound triggers.
+
+    `run` carries out one statement of DDL.
+    """
     table, tables = capture.plan.spec.table, catalog.all_names(db)
     # Without a queue, writes went unrecorded. New triggers change the fingerprint, which leads to a rescan.
-    may_keep = tables.issuperset(capture.queues)
-    missing = list(capture.triggers)
+    may_keep = keeping and tables.issuperset(capture.queues)
+    missing = [capture.probe, *capture.triggers]
     for found in catalog.our_triggers(db):
         same = next((wanted for wanted in missing if wanted.is_same(found)), None)
-        if same and may_keep and definer in (None, found.definer):
+        if same and may_keep and found.definer == db.account:
             missing.remove(same)
         elif _belongs(found.name, table):
-            yield _dropping_trigger(found.name)
-    if not tables >= {READER, RECEIPTS}:
-        yield from SCHEMA
-    yield from (_QUEUE.format(quote(name)) for name in capture.queues if name not in tables)
-    yield from (trigger.statement for trigger in missing)
-    spare = [name for name in queues_of(db, table) if name not in capture.queues]
-    yield from map(_dropping_table, spare)
+            run(_dropping_trigger(found.name))
+    for statement in (*([] if tables >= {READER, RECEIPTS} else SCHEMA), *_making_tables(capture, but=tables)):
+        run(statement)
+    if capture.probe in missing:
+        missing.remove(capture.probe)
+        run(capture.probe.statement())
+    definer.ask(db, table, capture.probe.table, is_ours=True)  # our account may have gone since we logged in
+    for trigger in missing:
+        run(trigger.statement())
+    for name in queues_of(db, table):
+        if name not in capture.queues:
+            run(_dropping_table(name))
 
 
-def script(db: Connection, captures: Sequence[Capture]) -> str:
+def _making_tables(capture: Capture, but: Collection[str] = ()) -> Iterator[str]:
+    wanted = {capture.probe.table: _PROBE} | dict.fromkeys(capture.queues, _QUEUE)
+    yield from (_TABLE.format(quote(name), columns) for name, columns in wanted.items() if name not in but)
+    yield from map(_ROW_0.format, map(quote, capture.queues))
+
+
+def script(db: Connection, captures: Sequence[Capture], *, with_account: bool) -> str:
     """It captures these tables and no others. MySQL can drop only what is named, so it names what is here now too."""
-    wanted = [trigger for capture in captures for trigger in capture.triggers]
+    account = LOCKED_ACCOUNT if with_account else "CURRENT_USER"
+    wanted = [trigger for capture in captures for trigger in (capture.probe, *capture.triggers)]
     queues = [name for capture in captures for name in capture.queues]
     spare_triggers = {found.name for found in catalog.our_triggers(db)} - {trigger.name for trigger in wanted}
-    spare_queues = {name for name in catalog.all_names(db) if _capture_of(name)} - set(queues)
+    spare_tables = set(filter(_capture_of, catalog.all_names(db))) - {*queues, *(c.probe.table for c in captures)}
+    grants = (f"GRANT INSERT, UPDATE ON {quote(name)} TO {account}" for name in queues)
     statements = [
         _SCRIPT_BEGINS,
+        *(_LOCKED_ACCOUNT if with_account else ()),
         *SCHEMA,
         *map(_dropping_trigger, sorted(filter(_capture_of, spare_triggers))),
-        *(_QUEUE.format(quote(name)) for name in queues),
-        *(statement for trigger in wanted for statement in (_dropping_trigger(trigger.name), trigger.statement)),
-        *map(_dropping_table, sorted(spare_queues)),
+        *(statement for capture in captures for statement in _making_tables(capture)),
+        *(grants if with_account else ()),
+        *(sql for trigger in wanted for sql in (_dropping_trigger(trigger.name), trigger.statement(account))),
+        *map(_dropping_table, sorted(spare_tables)),
         _SCRIPT_ENDS,
     ]
-    return _SCRIPT.format(statements="".join(f"\n{statement} //\n" for statement in statements))
+    return _SCRIPT.format(account=account, statements="".join(f"\n{statement} //\n" for statement in statements))
 
 
 def uninstall(db: Connection, keep: Collection[str], run: Callable[[str], None]) -> int:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gapless.db import quote
+from gapless.db.mysql import backticked
 from gapless.errors import GaplessError
 from gapless.source.mysql.catalog import Constraint, MySqlRelation
 
@@ -50,9 +50,10 @@ class Chain(NamedTuple):
             alias = f"t{len(self.links) - n}"
             size = len(constraint.columns)
             index = next((index for index in child.indexes if index.columns[:size] == constraint.columns), None)
-            tables.append(f"{child.sql} AS {alias}" + (f" FORCE INDEX ({quote(index.name)})" if index else ""))
+            forced = f" FORCE INDEX ({backticked(index.name)})" if index else ""
+            tables.append(f"{backticked(child.name)} AS {alias}{forced}")
             for column, target in zip(constraint.columns, constraint.targets, strict=True):
-                conditions.append(f"{alias}.{quote(column)} = {above}.{quote(parent.column_named(target))}")
+                conditions.append(f"{alias}.{backticked(column)} = {above}.{backticked(parent.column_named(target))}")
             above = alias
         return f"{' STRAIGHT_JOIN '.join(tables)} WHERE {' AND '.join(conditions)}"
 

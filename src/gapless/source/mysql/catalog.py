@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pymysql
@@ -11,6 +11,7 @@ import pymysql
 from gapless.db import literal, quote
 from gapless.db.mysql import Connection, is_transient
 from gapless.db.mysql_rows import Row
+from gapless.source.mysql import replication
 from gapless.source.mysql.types import NativeType, column_type
 from gapless.source.plan import Relation
 
@@ -18,7 +19,7 @@ OURS = "_gapless_"  # begins the name of each of our tables and triggers
 
 # Each query begins with the table's name, and has a plain condition on it, so that MariaDB opens no other table.
 _DEFINITIONS = """
-    SELECT table_name, table_type, engine, CONCAT(create_time), CONCAT(@@read_only) NOT IN ('0', 'OFF'), DATABASE()
+    SELECT table_name, table_type, engine, CONCAT(create_time), DATABASE()
     FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name {named};
 
     SELECT table_name, column_name, data_type, column_type, collation_name, COALESCE(generation_expression, '')
@@ -40,7 +41,8 @@ _DEFINITIONS = """
     WHERE table_schema = DATABASE() AND table_name {named} AND partition_name IS NOT NULL ORDER BY 2;
 
     SELECT event_object_table, trigger_name, event_object_table, LEFT(action_statement, 40), CONCAT(created), definer
-    FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND event_object_table {named} ORDER BY 2;
+    FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND event_object_table {named}
+    AND definer IS NOT NULL ORDER BY 2;
 
     SELECT NULL, NULL FROM DUAL WHERE FALSE /*M! UNION ALL SELECT table_name, constraint_name
     FROM information_schema.check_constraints WHERE constraint_schema = DATABASE() AND table_name {named}
@@ -99,6 +101,11 @@ class MySqlRelation(Relation):
         """A column as the table spells it, which a foreign key need not."""
         return next((column for column in self.columns if column.lower() == name.lower()), name)
 
+    def with_key(self, key: Collection[str]) -> "MySqlRelation":
+        """A TINYINT(1) that names a row is a number, and no boolean."""
+        numbers = {c: t._replace(kind="integer") for c, t in self.native.items() if c in key and t.kind == "boolean"}
+        return replace(self, native=self.native | numbers, columns=self.columns | dict.fromkeys(numbers, "integer"))
+
 
 def names(db: Connection) -> list[str]:
     return sorted(name for name in all_names(db) if not name.startswith(OURS))
@@ -121,23 +128,26 @@ def describe_all(db: Connection, names: Collection[str]) -> dict[str, MySqlRelat
     results = db.execute(_DEFINITIONS.replace("{named}", f"= {listed}" if len(names) == 1 else f"IN ({listed})"))
     by_table = [_by_first(map(_decoded, rows)) for rows in results]
     tables, columns, *_ = by_table
-    return {name: _relation(db, name, [rows[name] for rows in by_table]) for name in tables if columns[name]}
+    obstacle = replication.obstacle(db)
+    return {name: _relation(db, name, [rows[name] for rows in by_table], obstacle) for name in tables if columns[name]}
 
 
-def _relation(db: Connection, name: str, results: list[list[Row]]) -> MySqlRelation:
+def _relation(db: Connection, name: str, results: list[list[Row]], of_server: str | None) -> MySqlRelation:
     tables, columns, index_parts, key_parts, rules, partitions, triggers, json_columns = results
-    kind, engine, created, read_only, database = tables[0]
+    kind, engine, created, database = tables[0]
     types = {column: column_type(*rest, holds_json=(column,) in json_columns) for column, *rest in columns}
-    indexes = _indexes(index_parts)
+    # Each key of a system-versioned table ends in a column, perhaps hidden, that is the same for all rows that we see.
+    ending = {column for column, *_, expression in columns if expression == "ROW END"}
+    indexes = _indexes([part for part in index_parts if not (part[1] in ending and int(part[2]) == 0)])
+    primary_key = [c for index in indexes if index.name == "PRIMARY" for c in index.columns if c in types]
     if key_parts and not rules:
         rules = _rules_as_declared(db, name)
     constraints = _constraints(key_parts, rules, database)
-    obstacle = _obstacle(kind, engine, read_only, constraints)
+    obstacle = _obstacle(kind, engine, constraints) or of_server
     return MySqlRelation(
         sql=quote(name),
         columns={column: type_.published for column, type_ in types.items()},
-        # The key of a system-versioned table ends in a column that is hidden.
-        primary_key=[c for index in indexes if index.name == "PRIMARY" for c in index.columns if c in types],
+        primary_key=primary_key,
         references={c.columns[0]: (c.parent, c.targets[0]) for c in constraints if c.is_local and len(c.columns) == 1},
         watchable=not obstacle,
         obstacle=obstacle,
@@ -151,14 +161,23 @@ def _relation(db: Connection, name: str, results: list[list[Row]]) -> MySqlRelat
         triggers=[FoundTrigger(*row) for row in triggers if row[0].startswith(OURS)],
         # MySQL 9.6 has no MD5. Elsewhere, another digest would reorder published lists, and so send their rows again.
         digest="MD5({})" if db.is_mariadb or db.version < (9, 6) else "SHA2({}, 256)",
+    ).with_key([*primary_key, *(column for constraint in constraints for column in constraint.columns)])
+
+
+def columns_of_partitioned_tables(db: Connection) -> list[list[str]]:
+    partitioned = db.query(
+        "SELECT table_name FROM information_schema.tables"
+        " WHERE table_schema = DATABASE() AND create_options LIKE '%partitioned%'"
     )
+    described = describe_all(db, [name for (name,) in map(_decoded, partitioned)]) if partitioned else {}
+    return [list(table.columns) for table in described.values()]
 
 
 def our_triggers(db: Connection) -> list[FoundTrigger]:
     """On any table: renaming a table takes its triggers along."""
     rows = db.query(
         "SELECT trigger_name, event_object_table, LEFT(action_statement, 40), CONCAT(created), definer"
-        " FROM information_schema.triggers WHERE event_object_schema = DATABASE() ORDER BY 1"
+        " FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND definer IS NOT NULL ORDER BY 1"
     )
     return [FoundTrigger(*row) for row in map(_decoded, rows) if row[0].startswith(OURS)]
 
@@ -206,15 +225,13 @@ def _constraints(parts: list[Row], rules: list[Row], database: str) -> list[Cons
     return found
 
 
-def _obstacle(kind: str, engine: str | None, read_only: bool, constraints: list[Constraint]) -> str | None:
+def _obstacle(kind: str, engine: str | None, constraints: list[Constraint]) -> str | None:
     if kind == "VIEW":
         return "it is a view"
     if engine != "InnoDB":
         return f"its engine is {engine}, and only InnoDB commits a write together with its triggers'"
     if any(constraint.acts and not constraint.is_local for constraint in constraints):
         return "a foreign key cascades to it from another database"
-    if read_only:
-        return "the source is read-only, as a replica is"
     return None
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gapless.db.mysql import Connection
 from gapless.source.mysql import queue
 from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.exchanges import Alters
 from gapless.source.mysql.progress import Bookmark, Present
 from gapless.source.mysql.queue import Taken
 from gapless.source.mysql.witnesses import Part, Witnesses
@@ -19,7 +20,8 @@ class Changes(NamedTuple):
     ahead: int = 0
 
 
-def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Present) -> Changes:
+def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Present, alters: Alters | None) -> Changes:
+    """`alters` is needed only if `loads` has changed."""
     plan, receipt = capture.plan, now.receipt(capture.plan.spec.table)
     taken = Taken(capture.queues, len(plan.taps))
     taken.read(db)
@@ -28,6 +30,8 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
     whole = before.mismatch(plan.spec.table, now)
     if not whole and before.fingerprint != capture.fingerprint:
         whole = "it was restored or altered, or its triggers were"
+    if not whole and alters and alters.may_have_exchanged(plan, since=before.alters):
+        whole = "a table was altered, which may have exchanged one of its partitions"
     whole = whole or _why_not_by_key(plan, taken)
 
     witnesses, may_be_truncated = [], before.loads != now.loads
@@ -43,7 +47,10 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
                 whole = "it, or a table that it is read from, may have been truncated"
         witnesses.append(chosen)
 
-    after = Bookmark(capture.fingerprint, now.claim, 0, receipt, now.server, now.loads, witnesses)
+    altered = alters.counted if alters else before.alters
+    after = Bookmark(
+        capture.fingerprint, now.claim, 0, receipt, now.server, now.loads, witnesses, now.replicated, altered
+    )
     # A pass with nothing to publish still makes up for an acknowledgement that was lost.
     queued = receipt != before.token or taken.count > 0 or any(taken.entries)
     return Changes(after, whole, taken, queued, ahead=receipt if receipt > before.token else 0)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pymysql
@@ -13,6 +13,7 @@ from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
 from gapless.source.mysql import capture, catalog, locks, progress
 from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.definer import LOCKED_ACCOUNT, DefinerError
 
 _CALM = 0.3  # seconds for which the tables must stand still before we repair their triggers
 _NEEDS_SUPER = 1419
@@ -48,17 +49,18 @@ class Installer:
         if store_id:
             self.claim(store_id, take_over=False)
         with self._alone():
-            wanted = Capture.of(db, spec)
-            # A trigger whose definer is gone fails every write. Only an operator's install takes triggers over.
-            definer = None if store_id else db.query("SELECT CURRENT_USER()")[0][0]
-            if wanted.is_sound(db) and all(definer in (None, found.definer) for found in wanted.found):
-                return
+            wanted, failure = Capture.of(db, spec), None
             try:
-                for statement in list(capture.installing(db, wanted, definer=definer)):
-                    locks.run_ddl(db, statement, self._others, may_wait=may_wait)
+                if wanted.is_sound(db) and (store_id or not _needs_taking_over(db, wanted)):
+                    return
+            except DefinerError as error:
+                failure = error
+            try:
+                run = partial(locks.run_ddl, db, others=self._others, may_wait=may_wait)
+                capture.install(db, wanted, run, keeping=not failure)
             except pymysql.Error as error:
                 if code(error) in (*DENIED, _NEEDS_SUPER):
-                    raise MayNotInstallError(spec.table, error) from None
+                    raise failure or MayNotInstallError(spec.table, error) from None
                 if code(error) in LOCKED:
                     raise TryAgainError(
                         f"Cannot install the triggers of table {spec.table!r}, since another session holds a lock.",
@@ -71,13 +73,14 @@ class Installer:
     def repair(self, spec: Spec, store_id: str) -> None:
         """A restore makes a table, locks it to fill it, and then makes our triggers. It fails if we have been first."""
         before = Capture.of(self._db, spec)
-        if not before.is_sound(self._db):
-            time.sleep(_CALM)
-            if locks.are_wanted(self._db, before.tables) or not before.is_current(self._db):
-                raise TryAgainError(
-                    f"Table {spec.table!r} seems to be in the middle of a migration or a restore, "
-                    "so Gapless leaves it alone."
-                )
+        with suppress(DefinerError):  # which fails the application's writes, and so cannot wait
+            if not before.is_sound(self._db):
+                time.sleep(_CALM)
+                if locks.are_wanted(self._db, before.tables) or not before.is_current(self._db):
+                    raise TryAgainError(
+                        f"Table {spec.table!r} seems to be in the middle of a migration or a restore, "
+                        "so Gapless leaves it alone."
+                    )
         self.install(spec, store_id, may_wait=False)
 
     def uninstall(self, keep: Collection[str]) -> int:
@@ -94,3 +97,8 @@ class Installer:
             yield
         finally:
             self._db.attempt(f"DO RELEASE_LOCK({_OUR_LOCK})")
+
+
+def _needs_taking_over(db: Connection, sound: Capture) -> bool:
+    """An operator's install frees the triggers from another person's account, so that it can be dropped."""
+    return not {trigger.definer for trigger in sound.found} <= {db.account, LOCKED_ACCOUNT}

@@ -19,7 +19,7 @@ _UNORDERED = ("enum", "set", "tinytext", "text", "mediumtext", "longtext", "tiny
 def index_order(plan: Plan) -> list[str]:
     """The key's columns in the order of an index that starts with them. It is empty if there is none."""
     table, key = native(plan.table), queue.columns(plan.taps[0])
-    if any(table.native[column].declared.startswith(_UNORDERED) for column in key):
+    if _may_have_twins(plan) or any(table.native[column].declared.startswith(_UNORDERED) for column in key):
         return []
     return next((start for index in table.indexes if {*(start := index.columns[: len(key)])} == {*key}), [])
 
@@ -28,9 +28,14 @@ def as_entry(plan: Plan, key: bytes) -> bytes:
     """A key-only body, as a queue would have it."""
     fields = _split(key)
     entry = b"[%s]" % b",".join(respell(bytes(fields[c.field]), c.spelling, None) for c in plan.layout.key)
-    if "\ufffd".encode() in entry or not (queue.columns(plan.taps[0]) and queue.is_usable(plan.taps[0], entry)):
+    is_usable = queue.columns(plan.taps[0]) and queue.is_usable(plan.taps[0], entry)
+    if "\ufffd".encode() in entry or _may_have_twins(plan) or not is_usable:
         raise OddKeyError(plan.spec.table)
     return entry
+
+
+def _may_have_twins(plan: Plan) -> bool:
+    return any(native(plan.table).native[column].may_have_twins for column in plan.taps[0].columns)
 
 
 def following(plan: Plan, order: list[str], last: str, count: int) -> str:

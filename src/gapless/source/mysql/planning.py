@@ -52,7 +52,7 @@ _UNSTEADY_CALLS = {"curdate", "curtime", "sysdate", "rand", "random_bytes", "uui
 
 
 def plan(db: Connection, spec: Spec) -> Plan:
-    return make_plan(spec, MySqlCatalog(db))
+    return make_plan(spec, MySqlCatalog(db, spec))
 
 
 class MySqlCatalog:
@@ -60,15 +60,17 @@ class MySqlCatalog:
 
     no_bytes = "x''"
 
-    def __init__(self, db: Connection) -> None:
+    def __init__(self, db: Connection, spec: Spec) -> None:
         self._db = db
-        self._describe = cache(partial(catalog.describe, db))
+        self._spec = spec
+        self.as_declared = cache(partial(catalog.describe, db))
 
     def names(self) -> list[str]:
         return catalog.names(self._db)
 
     def describe(self, name: str) -> MySqlRelation | None:
-        return self._describe(name)
+        relation = self.as_declared(name)
+        return relation and relation.with_key(self._spec.pk or []) if name == self._spec.relation else relation
 
     def indexed(self, relation: Relation) -> dict[str, bool]:
         found: dict[str, bool] = {}

@@ -42,20 +42,22 @@ class Present(NamedTuple):
     store: str | None  # that reads the queues
     claim: int
     receipts: dict[str, int]
+    replicated: str  # changes with each transaction that MariaDB takes from another server
 
     @classmethod
     def read(cls, db: Connection, table: str | None = None) -> "Present":
         """With the receipt of one table, or of all."""
         only = f"WHERE name = {literal(capture_name(table))}" if table else ""
-        [(server,)], [(_, loads)], readers, tokens = db.execute(
-            f"SELECT {SERVER}; SHOW GLOBAL STATUS LIKE 'Opened_table_definitions';"
+        [(server, replicated)], [(_, loads)], readers, tokens = db.execute(
+            f"SELECT {SERVER}, CONCAT('' /*M! , @@gtid_slave_pos */);"
+            " SHOW GLOBAL STATUS LIKE 'Opened_table_definitions';"
             f" SELECT format, store, claim FROM {READER};"
             f" SELECT name, MAX(token) FROM {RECEIPTS} {only} GROUP BY name"
         )
         format_, store, claim = readers[0] if readers else (FORMAT, None, 0)
         if format_ > FORMAT:
             raise receipts.newer_format(format_)
-        return cls(server, f"{server} {loads}", store, claim, dict(tokens))
+        return cls(server, f"{server} {loads}", store, claim, dict(tokens), replicated)
 
     def receipt(self, table: str) -> int:
         return self.receipts.get(capture_name(table), 0)
@@ -69,6 +71,8 @@ class Bookmark(msgspec.Struct, frozen=True):
     server: str = ""
     loads: str = ""
     witnesses: list[dict[str, Witnesses]] = []  # for each tap, by partition
+    replicated: str = ""
+    alters: str = ""  # `Alters.counted`
 
     @classmethod
     def parse(cls, text: str) -> "Bookmark":
@@ -80,7 +84,9 @@ class Bookmark(msgspec.Struct, frozen=True):
         found = receipts.mismatch(
             now.receipt(table), given=self.token, seen_before=self.previous, same_server=same_server
         )
-        return found or ("another store had read its queue" if self.claim != now.claim else None)
+        if not found and self.claim != now.claim:
+            return "another store had read its queue"
+        return found or ("the source has replicated another's writes" if self.replicated != now.replicated else None)
 
 
 _decode = msgspec.json.Decoder(Bookmark).decode

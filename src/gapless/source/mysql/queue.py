@@ -19,7 +19,8 @@ from msgspec import Raw
 from gapless.config.spec import Column
 from gapless.config.spelling import respell
 from gapless.db import quote
-from gapless.db.mysql import Connection
+from gapless.db.mysql import Connection, backticked
+from gapless.source.mysql import cap
 from gapless.source.mysql.catalog import native
 from gapless.source.mysql.rendering import json_of
 from gapless.source.mysql.types import constant
@@ -51,11 +52,14 @@ def entry(tap: Tap, row: str) -> str:
     """The SQL for a row's entry. It gives the same whatever the session's time zone."""
     values = []
     for column in columns(tap):
-        value, type_ = f"{row}.{quote(column)}", native(tap.relation).native[column]
+        value, type_ = f"{row}.{backticked(column)}", native(tap.relation).native[column]
         rendered = json_of(value, type_)
         if type_.kind == "timestamp":
             in_utc = f"(TIMESTAMP '1970-01-01 00:00:00' + INTERVAL UNIX_TIMESTAMP({value}) SECOND)"
             rendered = f"IF(UNIX_TIMESTAMP({value}), {json_of(in_utc, type_)}, {rendered})"  # else null, or zero
+        if type_.may_have_twins:  # its text would find only one of them, so the other stands for the whole table
+            found = f"CONVERT(CONVERT({value} USING utf8mb4) USING {type_.charset})"
+            rendered = f"IF(CAST({found} AS BINARY) <=> CAST({value} AS BINARY), {rendered}, NULL)"
         values.append(rendered)
     separated = ", ',', ".join(values)
     return f"CONCAT('[', {separated}, ']')" if values else "NULL"
@@ -111,6 +115,7 @@ class Taken:
         self.has_whole_table = False
         self.overflowed = False  # if so, `entries` has only some of them
         self._queues = queues
+        self._marks = defaultdict[str, dict[int, str]](dict)  # of each queue that was full: see `cap`
         self._places = SpooledTemporaryFile(2**20)  # noqa: SIM115
 
     def read(self, db: Connection) -> None:
@@ -118,6 +123,10 @@ class Taken:
         different = size = 0
         for n, id_, tap, entry in db.stream(" UNION ALL ".join(parts)):
             self.count += 1
+            if id_ <= cap.MARKS:
+                self._marks[self._queues[n]][id_] = entry.decode()
+                self.has_whole_table = True
+                continue
             self._places.write(_PLACE.pack(n, id_))
             if entry is None or tap >= len(self.entries):
                 self.has_whole_table = True
@@ -138,6 +147,7 @@ class Taken:
                 f" STRAIGHT_JOIN {quote(name)} AS entries FORCE INDEX (PRIMARY) ON entries.id = taken.id"
                 for name, ids in by_queue.items()
             )
+        yield from (cap.unmarking(name, marks) for name, marks in self._marks.items())
 
     def __del__(self) -> None:
         self._places.close()

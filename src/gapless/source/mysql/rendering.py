@@ -15,7 +15,7 @@ from gapless.db.mysql_rows import Row
 from gapless.errors import GaplessError
 from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch
 from gapless.source.mysql.catalog import native
-from gapless.source.mysql.types import NativeType
+from gapless.source.mysql.types import LONGITUDE_FIRST, NativeType
 from gapless.source.plan import Nested, Plan, Scalar, Value
 
 # JSON holds no raw control character, so the server can use these to tell us something.
@@ -71,13 +71,12 @@ def _text(value: str, type_: NativeType) -> str:
             return f"CASE {value} WHEN 0 THEN 'false' WHEN 1 THEN 'true' ELSE CONCAT({value} + 0) END"
         case "double":
             return _double(f"CAST({value} AS DOUBLE)")
-        case "float":  # it prints with six digits, which may not be enough to tell it from its neighbours
-            short = f"CAST(CONCAT(CAST({value} AS FLOAT)) AS DOUBLE)"  # a subquery would print as a double
-            return _double(f"IF(CAST({short} AS FLOAT) = {value}, {short}, CAST({value} AS DOUBLE))")
+        case "float":
+            return _double(_shortest(value))
         case "bytes":
             return f"REPLACE(CONVERT(TO_BASE64({value}) USING utf8mb4), _utf8mb4 x'0A', '')"
         case "geometry":
-            return f"CONVERT(ST_AsText({value}) USING utf8mb4)"
+            return f"CONVERT(ST_AsText({value} {LONGITUDE_FIRST}) USING utf8mb4)"
         case "date" | "time":
             return _trimmed(f"CONCAT({value})", type_)
         case "datetime" | "timestamp":
@@ -86,6 +85,23 @@ def _text(value: str, type_: NativeType) -> str:
             return f"IF(LOCATE('-00', {value}), CONCAT({value}), {iso})"  # a zero date stays as it is
         case _:
             return f"CONVERT({value} USING utf8mb4)"
+
+
+def _shortest(value: str) -> str:
+    """The double with the fewest digits that stands for a FLOAT. The server prints six, and it may take nine."""
+    exact = f"CAST({value} AS DOUBLE)"
+    power = f"CAST(FLOOR(LOG10(ABS({value}))) AS SIGNED)"
+    six = f"CAST(CONCAT(CAST({value} AS FLOAT)) AS DOUBLE)"  # a subquery would print as a double
+    seven, eight, nine = (  # by way of text, since ROUND is not exact for very large or small numbers
+        f"CAST(CONCAT(CAST(ROUND({exact} * POW(10, {n} - {power})) AS SIGNED), 'e', {power} - {n}) AS DOUBLE)"
+        for n in (6, 7, 8)
+    )
+    return (
+        f"CASE WHEN CAST({six} AS FLOAT) = {value} THEN {six}"
+        f" WHEN ABS({value}) > 3.4028234e38 THEN {exact}"  # the largest, which rounds to a number that is no FLOAT
+        f" WHEN CAST({seven} AS FLOAT) = {value} THEN {seven}"
+        f" WHEN CAST({eight} AS FLOAT) = {value} THEN {eight} ELSE {nine} END"
+    )
 
 
 def _double(value: str) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pymysql
 from pymysql.constants import ER
@@ -15,6 +15,8 @@ from gapless.source.mysql import locks, planning
 from gapless.source.mysql.capture import Capture
 from gapless.source.mysql.catalog import native
 from gapless.source.mysql.changes import Changes, find_changes
+from gapless.source.mysql.definer import DefinerError
+from gapless.source.mysql.exchanges import Alters
 from gapless.source.mysql.memory import Known, Memory
 from gapless.source.mysql.progress import Bookmark, Present
 from gapless.source.mysql.survey import untouched_by_ddl, with_empty_queues
@@ -62,7 +64,7 @@ class MySqlSnapshot:
         if suspects:
             self._db.execute(_RESET)
             with self._others.connection() as other:
-                cleared = untouched_by_ddl(self._db, other, suspects)
+                cleared = untouched_by_ddl(self._db, other, suspects, self._alters())
             memory.quiet |= {table: (texts[table], now.loads) for table in cleared}
             idle |= cleared
         return idle
@@ -89,10 +91,18 @@ class MySqlSnapshot:
         if now.store != self._store_id:
             raise another_store()
         session = self._session([*capture.tables, *capture.queues], stack)
-        changes = find_changes(self._db, capture, Bookmark.parse(bookmark), now)
+        before = Bookmark.parse(bookmark)
+        alters = self._alters() if before.loads != now.loads else None
+        if alters and alters.since > self._began and alters.may_have_exchanged(capture.plan, before.alters):
+            raise SnapshotOutdatedError(spec.table)  # it may be older than the rows that were swapped in
+        changes = find_changes(self._db, capture, before, now, alters)
         if not (changes.whole or changes.queued):
             self._memory.quiet[spec.table] = bookmark, now.loads
         return MySqlTableSnapshot(session, capture.plan, changes, stack.pop_all())
+
+    def _alters(self) -> Alters:
+        self._memory.alters = alters = Alters.read(self._db, self._server, self._memory.alters)
+        return alters
 
     def _session(self, locked: list[str], stack: ExitStack) -> Session:
         watchdog = stack.enter_context(closing(locks.giving_way(self._db, self._server, locked, self._others)))
@@ -107,7 +117,8 @@ class MySqlSnapshot:
         now = known and self._lock_if_current(known)
         if not now:
             self._db.attempt(_RESET)  # planning uses the tables, and must not queue behind one who waits for us
-            with self._others.connection() as db:
+            known = None
+            with self._others.connection() as db, suppress(DefinerError):  # a repair will mend that, or report it
                 known = self._memory.learn(db, spec)
             if not known:
                 raise CaptureBrokenError(spec.table)

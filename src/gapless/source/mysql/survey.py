@@ -9,6 +9,7 @@ from gapless.config.spec import Spec
 from gapless.db.mysql import Connection
 from gapless.source.mysql import catalog, locks, queue
 from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.exchanges import Alters
 from gapless.source.mysql.memory import Memory
 from gapless.source.mysql.progress import Bookmark
 from gapless.source.mysql.witnesses import Part
@@ -33,7 +34,9 @@ def with_empty_queues(db: Connection, memory: Memory, specs: Sequence[Spec]) -> 
     return answers.holding
 
 
-def untouched_by_ddl(db: Connection, other: Connection, suspects: Sequence[tuple[Capture, Bookmark]]) -> set[str]:
+def untouched_by_ddl(
+    db: Connection, other: Connection, suspects: Sequence[tuple[Capture, Bookmark]], alters: Alters
+) -> set[str]:
     """Of tables with empty queues, those that were neither altered nor truncated since their bookmarks.
 
     `db` holds the snapshot. The catalog is read by `other`, since inside a snapshot MySQL may show it as it was.
@@ -41,7 +44,8 @@ def untouched_by_ddl(db: Connection, other: Connection, suspects: Sequence[tuple
     described = catalog.describe_all(other, {name for capture, _ in suspects for name in capture.tables})
     conditions = {}
     for capture, bookmark in suspects:
-        if bookmark.fingerprint == capture.fingerprint and capture.fits(described):
+        is_same = bookmark.fingerprint == capture.fingerprint and capture.fits(described)
+        if is_same and not alters.may_have_exchanged(capture.plan, since=bookmark.alters):
             conditions[capture.plan.spec.table] = " AND ".join(
                 part.is_intact(witnesses[part.name])
                 for tap, witnesses in zip(capture.plan.taps, bookmark.witnesses, strict=True)

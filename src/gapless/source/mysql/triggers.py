@@ -1,23 +1,27 @@
-"""The triggers that one served table needs: on each table that it is read from, and on those that cascade to them."""
+"""The triggers that one served table needs: on each table that it is read from, and on those that cascade to them.
+
+Their SQL means the same in any mode, since tools such as pt-online-schema-change make them again in their own.
+"""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from gapless.db import quote
-from gapless.source.mysql import queue
+from gapless.db.mysql import backticked
+from gapless.source.mysql import cap, definer, queue
 from gapless.source.mysql.cascades import Ancestry, Chain
 from gapless.source.mysql.catalog import OURS, FoundTrigger, MySqlRelation, native
+from gapless.source.mysql.dialect import Dialect
 from gapless.source.plan import Plan, Tap, capture_name
 
-# After a migration a trigger may name what is gone. The application's write must not fail for that, so the trigger
-# queues the whole table instead. The numbers are: an unknown column, table and index, types or collations that do
-# not mix, a taken id, and a table or column that its definer may no longer read. Without its queue it can do nothing.
+# After a migration a trigger may name what is gone, and a session's limits may stop it. The application's write must
+# not fail for that, so the trigger queues the whole table instead. Without its queue (error 1146) it can do nothing.
 _BODY = """BEGIN
     DECLARE CONTINUE HANDLER FOR 1146 BEGIN END;
-    BEGIN
-        DECLARE EXIT HANDLER FOR 1054, 1146, 1176, 1210, 1267, 4078, 1062, 1142, 1143 {fallback};
+    queueing: BEGIN
+        DECLARE EXIT HANDLER FOR SQLEXCEPTION {fallback};
+        {cap};
         {statements};
     END;
 END"""
@@ -33,10 +37,9 @@ class Trigger(NamedTuple):
     label: str  # begins its body. It is a digest, since the server does not give a body back as it was written.
     body: str
 
-    @property
-    def statement(self) -> str:
-        head = f"CREATE TRIGGER {quote(self.name)} {self.event} ON {quote(self.table)} FOR EACH ROW"
-        return f"{head}\n{self.label}: {self.body}"
+    def statement(self, account: str = "CURRENT_USER") -> str:
+        head = f"CREATE DEFINER = {account} TRIGGER {backticked(self.name)} {self.event} ON {backticked(self.table)}"
+        return f"{head} FOR EACH ROW\n{self.label}: {self.body}"
 
     def is_same(self, found: FoundTrigger) -> bool:
         return (found.name, found.table) == (self.name, self.table) and found.beginning.startswith(self.label)
@@ -48,27 +51,44 @@ class _Step(NamedTuple):
     statement: str
 
 
-def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None], *, is_mariadb: bool) -> list[Trigger]:
-    isolation = "@@tx_isolation" if is_mariadb else "@@transaction_isolation"
+def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None], dialect: Dialect) -> list[Trigger]:
     steps = defaultdict[tuple[str, str], list[str]](list)
     for n, tap in enumerate(plan.taps):
         for table, event, statement in (
             *_direct(n, tap),
-            *_cascading(n, tap, Ancestry(native(tap.relation), describe), isolation),
+            *_cascading(n, tap, Ancestry(native(tap.relation), describe), dialect),
         ):
             steps[table, event].append(statement)
 
-    # One label for all, so that any change replaces them all, and none is left behind on a table that needs none.
-    label, made = f"gapless_{_digest(repr((_BODY, is_mariadb, sorted(steps.items()))))}", []
+    made = []
     for (table, event), statements in steps.items():
         stem = f"{OURS}{capture_name(plan.spec.table)}_{_digest(table)[:8]}"
         name = f"{stem}_{''.join(word[0] for word in event.lower().split())}"
         # LOCK TABLES also locks what a table's triggers write to, so tables that shared a queue would block each other.
         # In MariaDB not even two triggers can share one: under LOCK TABLES, their writes would fail with error 1442.
-        into = name if is_mariadb else stem
-        body = _BODY.format(fallback=_append(0, "NULL"), statements=";\n        ".join(statements))
-        made.append(Trigger(name, table, event, into, label, body.replace(_QUEUE, quote(into))))
-    return made
+        into = name if dialect.is_mariadb else stem
+        body = _BODY.format(
+            fallback=_append(0, "NULL"), statements=";\n        ".join(statements), cap=cap.guard(into, dialect)
+        )
+        made.append(Trigger(name, table, event, into, "", body.replace(_QUEUE, backticked(into))))
+    # One label for all, so that any change replaces them all, and none is left behind on a table that needs none.
+    label = _label(sorted(made))
+    return [trigger._replace(label=label) for trigger in made]
+
+
+def probe_name(table: str) -> str:
+    return f"{OURS}{capture_name(table)}_00000000"
+
+
+def probe(table: str, others: list[Trigger]) -> Trigger:
+    """The trigger that answers for the others' definer: see `definer`."""
+    tables, queues = sorted({t.table for t in others}), sorted({t.queue for t in others})
+    name, label = probe_name(table), _label((others[0].label, definer.probe_body("", tables, queues)))
+    return Trigger(f"{name}_bi", name, "BEFORE INSERT", "", label, definer.probe_body(label, tables, queues))
+
+
+def _label(described: object) -> str:
+    return f"gapless_{_digest(repr(described))}"
 
 
 def _digest(text: str) -> str:
@@ -91,44 +111,46 @@ def _direct(n: int, tap: Tap) -> Iterator[_Step]:
     yield _Step(table.name, "AFTER DELETE", old)
 
 
-def _cascading(n: int, tap: Tap, ancestry: Ancestry, isolation: str) -> Iterator[_Step]:
+def _cascading(n: int, tap: Tap, ancestry: Ancestry, dialect: Dialect) -> Iterator[_Step]:
     """After a cascade, rows no longer say whose they were. So their old values are read before it."""
     for name, ancestor in ancestry.ancestors.items():
         for chain in ancestry.chains(ancestor, deleting=True):
-            yield _Step(name, "BEFORE DELETE", _before_cascade(n, tap, chain, isolation))
+            yield _Step(name, "BEFORE DELETE", _before_cascade(n, tap, chain, dialect))
         for chain in ancestry.chains(ancestor, deleting=False):
             targets = [ancestor.column_named(target) for target in chain.links[0].constraint.targets]
-            before, after = _before_cascade(n, tap, chain, isolation), _append_reached(n, tap, chain, "NEW", _SHARED)
+            before = _before_cascade(n, tap, chain, dialect)
+            after = _append_reached(n, tap, chain, "NEW", _SHARED, dialect)
             yield _Step(name, "BEFORE UPDATE", _if_changed(ancestor, targets, before))
             if not chain.is_cut_short and set(chain.links[-1].constraint.columns) & set(tap.columns):
                 yield _Step(name, "AFTER UPDATE", _if_changed(ancestor, targets, after))
 
 
-def _append_reached(n: int, tap: Tap, chain: Chain, written: str, lock: str) -> str:
+def _append_reached(n: int, tap: Tap, chain: Chain, written: str, lock: str, dialect: Dialect) -> str:
     """Only a locking read sees the rows that the cascade will: also those committed since the writer's snapshot."""
     entry, limit = ("NULL", " LIMIT 1") if chain.is_cut_short else (queue.entry(tap, "t0"), "")
-    return f"INSERT INTO {_QUEUE} SELECT UUID_SHORT(), {n}, {entry} FROM {chain.rows(written)}{limit} {lock}"
+    rows = f"SELECT {dialect.hint}UUID_SHORT(), {n}, {entry} FROM {chain.rows(written)}{limit} {lock}"
+    return f"{dialect.prefix}INSERT INTO {_QUEUE} {rows}"
 
 
-def _before_cascade(n: int, tap: Tap, chain: Chain, isolation: str) -> str:
+def _before_cascade(n: int, tap: Tap, chain: Chain, dialect: Dialect) -> str:
     """A row that another session adds between the trigger and the cascade would be reached, and yet not be queued.
 
     An exclusive lock on each parent along the way keeps such rows out. So do the gap locks of REPEATABLE READ.
     With neither, the whole table is queued.
     """
     first = chain.links[0]
-    shared = _append_reached(n, tap, chain, "OLD", _SHARED)
+    shared = _append_reached(n, tap, chain, "OLD", _SHARED, dialect)
     if not first.is_by_primary_key:
         whole = _append(n, "NULL")
     elif len(chain.links) > 1:
-        whole = _append_reached(n, tap, Chain((first,), is_cut_short=True), "OLD", _SHARED)
+        whole = _append_reached(n, tap, Chain((first,), is_cut_short=True), "OLD", _SHARED, dialect)
     else:
         return shared  # the write itself has locked the only parent
-    cautious = f"{shared}; IF {isolation} LIKE 'READ%' THEN {whole}; END IF"
+    cautious = f"{shared}; IF {dialect.isolation} LIKE 'READ%' THEN {whole}; END IF"
     if not all(link.is_by_primary_key for link in chain.links):
         return cautious
     # The lock is refused on a table that is locked for reading, that the definer may not write, or that the write uses.
-    exclusive = _append_reached(n, tap, chain, "OLD", "FOR UPDATE")
+    exclusive = _append_reached(n, tap, chain, "OLD", "FOR UPDATE", dialect)
     return f"BEGIN DECLARE EXIT HANDLER FOR 1099, 1142, 1442 BEGIN {cautious}; END; {exclusive}; END"
 
 
@@ -138,5 +160,5 @@ def _if_changed(table: MySqlRelation, columns: Iterable[str], statement: str) ->
         type_ = table.native[column]
         # A collation may take 'a' and 'A' for equal, and the writer's time zone may give two instants one name.
         exact = "{}" if type_.is_number else "UNIX_TIMESTAMP({})" if type_.kind == "timestamp" else "CAST({} AS BINARY)"
-        same.append(" <=> ".join(exact.format(f"{row}.{quote(column)}") for row in ("OLD", "NEW")))
+        same.append(" <=> ".join(exact.format(f"{row}.{backticked(column)}") for row in ("OLD", "NEW")))
     return f"IF NOT ({' AND '.join(same)}) THEN {statement}; END IF"

@@ -34,6 +34,8 @@ _PUBLISHED: dict[str, ColumnType] = {
     "json": "json",
     "json text": "json",  # which the server has not checked, or not strictly. MariaDB has no other JSON.
 }
+# As in MariaDB, GeoJSON and PostGIS. MySQL would go by the reference system, where latitude often comes first.
+LONGITUDE_FIRST = "/*!80000 , 'axis-order=long-lat' */"
 _LARGEST_FLOAT = 3.4028234663852886e38
 _MOST_DIGITS = 100  # more than a DECIMAL has
 
@@ -45,7 +47,7 @@ class NativeType(NamedTuple):
     has_fraction: bool = False  # of a second
     declared: str = ""  # all that shapes a column's values
     generated: bool = False
-    may_lose_characters: bool = False  # its character set has bytes that are published as "?"
+    charset: str = ""
 
     @property
     def published(self) -> ColumnType:
@@ -55,15 +57,25 @@ class NativeType(NamedTuple):
     def is_number(self) -> bool:
         return self.published in ("integer", "boolean", "decimal", "float")
 
+    @property
+    def may_lose_characters(self) -> bool:
+        """Whether its character set has bytes that are published as "?"."""
+        return not (self.charset or "utf").startswith(("utf", "ucs", "latin1"))
+
+    @property
+    def may_have_twins(self) -> bool:
+        """Whether two values may be published as one text. In cp932, for one, some characters have two codes."""
+        return self.may_lose_characters and self.charset != "ascii"
+
 
 def column_type(name: str, declared: str, collation: str | None, expression: str, *, holds_json: bool) -> NativeType:
-    kind = "boolean" if declared.startswith("tinyint(1)") else _KINDS.get(name, "text")
+    kind = "boolean" if declared == "tinyint(1)" else _KINDS.get(name, "text")
     return NativeType(
         "json text" if holds_json and kind == "text" else kind,
         has_fraction=kind in ("time", "datetime", "timestamp") and "(" in declared,
         declared=f"{declared} {collation} {expression}",
         generated=bool(expression),
-        may_lose_characters=not (collation or "utf").startswith(("utf", "ucs", "latin1_")),
+        charset=(collation or "").partition("_")[0],
     )
 
 
@@ -81,7 +93,11 @@ def constant(value: Any, type_: NativeType) -> str:
     text = _encode(value).decode() if type_.published == "json" else str(value)
     if type_.kind in ("datetime", "timestamp"):
         text = in_utc(text) or text
-    return f"ST_GeomFromText({literal(text)})" if type_.kind == "geometry" else literal(text)
+    return geometry(text) if type_.kind == "geometry" else literal(text)
+
+
+def geometry(text: str, srid: str = "0") -> str:
+    return f"ST_GeomFromText({literal(text)}, {srid} {LONGITUDE_FIRST})"
 
 
 def _number(value: Any, type_: NativeType) -> str:

@@ -8,18 +8,22 @@ from typing import Any
 import pymysql
 from pymysql.constants import ER
 
-from gapless.db import quote
+from gapless.db import literal, quote
 from gapless.db.mysql import DENIED, SQL_MODE, Connection, code, is_transient, reason
 from gapless.source.interface import Batch, NotWritableError, RejectedChangeError
 from gapless.source.mysql import rendering
 from gapless.source.mysql.catalog import native
-from gapless.source.mysql.types import constant
+from gapless.source.mysql.types import constant, geometry
 from gapless.source.plan import Plan
 
 # In any other mode, MySQL would store the nearest thing to a value that does not fit.
 _STRICT = f"{SQL_MODE},STRICT_ALL_TABLES,NO_ZERO_DATE,NO_ZERO_IN_DATE,ERROR_FOR_DIVISION_BY_ZERO"
 _NOT_THE_VALUES_FAULT = {*DENIED, ER.BAD_FIELD_ERROR, ER.NO_SUCH_TABLE, ER.NO_SUCH_USER}
 _TIME = re.compile(r"-?[0-9]{1,3}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?")
+_MYSQL_SRID = """SELECT srs_id FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = {} AND column_name = {}"""
+_MARIADB_SRID = """SELECT srid FROM information_schema.geometry_columns
+    WHERE f_table_schema = DATABASE() AND f_table_name = {} AND g_geometry_column = {}"""
 
 
 @contextmanager
@@ -60,7 +64,7 @@ def update_row(
 ) -> bytes | None:
     table = f"{plan.table.sql} AS t0"
     with _refusing():
-        where, assignments = _where(plan, key), _assignments(plan, values)
+        where, assignments = _where(plan, key), _assignments(db, plan, values)
     with db.transaction():
         db.execute(f"SELECT 1 FROM {table} {where} FOR UPDATE")
         found = owners(db, plan, key)
@@ -80,12 +84,24 @@ def _read(db: Connection, plan: Plan, query: str) -> Iterator[Batch]:
     return rendering.batches(plan, db.query(query))
 
 
-def _assignments(plan: Plan, values: Mapping[str, Any]) -> str:
-    types = native(plan.table).native
+def _assignments(db: Connection, plan: Plan, values: Mapping[str, Any]) -> str:
+    table, assignments = native(plan.table), []
     for column, value in values.items():
-        if types[column].kind == "time" and value is not None and not _TIME.fullmatch(value):
+        type_ = table.native[column]
+        if type_.kind == "time" and value is not None and not _TIME.fullmatch(value):
             raise ValueError("MySQL would read 12 as twelve seconds")
-    return ", ".join(f"t0.{quote(column)} = {constant(value, types[column])}" for column, value in values.items())
+        is_geometry = type_.kind == "geometry" and value is not None
+        sql = _geometry(db, table.name, column, value) if is_geometry else constant(value, type_)
+        assignments.append(f"t0.{quote(column)} = {sql}")
+    return ", ".join(assignments)
+
+
+def _geometry(db: Connection, table: str, column: str, text: str) -> str:
+    """The text names no reference system. So it is in that of the value that it replaces, or else in the column's."""
+    if db.query(f"SELECT {geometry(text)} IS NULL")[0][0]:
+        raise ValueError("MariaDB would store a null")
+    declared = db.query((_MARIADB_SRID if db.is_mariadb else _MYSQL_SRID).format(literal(table), literal(column)))
+    return geometry(text, f"COALESCE(ST_SRID(t0.{quote(column)}), {(declared and declared[0][0]) or 0})")
 
 
 def _where(plan: Plan, key: Sequence[Any]) -> str:

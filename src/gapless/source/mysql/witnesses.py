@@ -43,9 +43,9 @@ class Part:
             has_rows = self._db.query(f"SELECT 1 FROM {self._rows} LIMIT 1")
             return Witnesses([b""]) if has_rows else Witnesses(are_all=True)
         first, last = self._db.execute(f"{self._end('ASC', distinct=not unique)}; {self._end('DESC', distinct=False)}")
-        found = sorted({entry for (entry,) in first + last})
-        usable = [entry for entry in found if queue.is_usable(self._tap, entry)]
-        return Witnesses(usable, are_all=len(first) < _FROM_EACH_END and usable == found)
+        found = {entry for (entry,) in first + last}
+        usable = sorted(entry for entry in found if queue.is_usable(self._tap, entry))
+        return Witnesses(usable, are_all=len(first) < _FROM_EACH_END and len(usable) == len(found))
 
     def _end(self, direction: str, *, distinct: bool) -> str:
         return (
