@@ -11,7 +11,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
-from gapless.sequencer import freshness, requests, rounds  # noqa: E402
+from gapless.sequencer.scheduling import freshness  # noqa: E402
 from support import mysql, patience  # noqa: E402
 from support.database import Database  # noqa: E402
 from support.pgbouncer import PgBouncer, find_pgbouncer  # noqa: E402
@@ -48,10 +48,8 @@ def patient_servers():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """A server in this process gives up on a busy table at the usual time, but still waits out a stall of its round."""
-    for module in (requests, freshness):
-        monkeypatch.setattr(module, "PATIENCE", patience.USUAL)
-    monkeypatch.setattr(rounds, "LONGEST_PASS", patience.LONG)
+    """A server in this process gives up on a busy table at the usual time."""
+    monkeypatch.setattr(freshness, "PATIENCE", patience.USUAL)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from gapless.access.grants import spellings
 from gapless.config import Config, read_config
 from gapless.config.spec import Column, Layout
 from gapless.errors import ConfigError, GaplessError, nearest
-from gapless.sequencer import COMMAND_WAIT, Sequencer, erasure, schedule
+from gapless.sequencer import COMMAND_WAIT, Sequencer, erasure, rescans
 from gapless.sequencer.erasure import Scope
 from gapless.site import Site
 from gapless.source.interface import persistently
@@ -102,7 +102,7 @@ def _erase_table(sequencer: Sequencer, name: str, scope: Scope) -> ErasedTable:
     state = sequencer.site.state(name)
     try:
         if state.layout:  # a row that was deleted a moment ago must be known to be gone
-            forced = schedule.REQUESTED if passes.spec_for(state).polled else None
+            forced = rescans.REQUESTED if passes.spec_for(state).polled else None
             persistently(lambda: passes.run(wait=COMMAND_WAIT, forced=forced))
     finally:  # with the source out of reach, what is already known to be gone can still go
         with store.write(name, COMMAND_WAIT) as writer:

@@ -27,6 +27,8 @@ from support.post_office import (
 )
 from support.site import eventually
 
+STALE = "Gapless-Stale-Since"
+
 
 def followers(api, key, styles=EXACT_FEEDS):
     clients = [style(api, key) for style in styles]
@@ -183,7 +185,7 @@ def test_a_long_poll_hears_of_a_joining_and_of_an_owner_that_was_joined_while_it
     def wait_while(*statements):
         with ThreadPoolExecutor(1) as thread:
             began, waiting = time.monotonic(), thread.submit(listed, api, key, **client.checkpoint, wait=50)
-            eventually(lambda: _equal(api.sequencer.scheduler._listeners, 1))
+            eventually(lambda: _equal(api.sequencer.scheduler.listeners, 1))
             for statement in statements:
                 assert not waiting.done()
                 api.source.execute(statement)
@@ -385,15 +387,16 @@ def test_a_members_mirror_follows_its_joining_and_leaving(sqlite_api, tmp_path):
             assert [id_ for (id_,) in db.execute("SELECT id FROM mail ORDER BY id")] == ids
 
 
-def test_memberships_that_take_many_rounds_to_record_arrive_whole_and_hold_up_no_other_caller(api, monkeypatch):
+def test_memberships_that_take_long_to_record_arrive_whole_and_hold_up_no_other_caller(api, impatient, monkeypatch):
     key = post_office(api)
     clients, owner = followers(api, key), api.key(owners={"box": "1"}, **GRANTS)
     monkeypatch.setattr(memberships, "_BATCH", 1)
-    monkeypatch.setattr(memberships, "_LONGEST", 0)
-    api.source.execute("BEGIN", join(2), leave(1), *(join(1, user=user) for user in range(10, 30)), "COMMIT")
-    api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
-    page = api.get("/mail/11", owner)
-    assert page.status_code == 200 and "Gapless-Stale-Since" not in page.headers
+    with api.sequencer.site.store.write(api.config.members[0].ledger, wait=30):  # as another worker would
+        api.source.execute("BEGIN", join(2), leave(1), *(join(1, user=user) for user in range(10, 30)), "COMMIT")
+        api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
+        eventually(lambda: _equal(STALE in api.get("/mail/11", owner).headers, False))
+        page = api.get("/mail", key, updated_after=0)
+        assert STALE in page.headers and [row["id"] for row in page.json()["data"]] == [10]
 
     api.source.execute(join(3))
     eventually(lambda: _equal(api.get("/mail/30", key).status_code, 200))
@@ -401,38 +404,13 @@ def test_memberships_that_take_many_rounds_to_record_arrive_whole_and_hold_up_no
     assert listed(api, api.key(owners={"user_id": "29"}, **GRANTS)) == [10, 11]
 
 
-def test_a_members_answer_is_not_called_fresh_for_a_pass_that_the_ledger_has_yet_to_record(sqlite_api, monkeypatch):
+def test_memberships_that_were_recorded_under_other_settings_give_nobody_access(sqlite_api):
     api, key = sqlite_api, post_office(sqlite_api)
-    listed(api, key)
-    monkeypatch.setattr(memberships, "_BATCH", 1)
-    monkeypatch.setattr(memberships, "_LONGEST", 0)
-    api.source.execute("BEGIN", *(join(3, user=user) for user in range(10, 30)), join(2), "COMMIT")
-    eventually(lambda: _equal(api.get("/mail/20", key).status_code, 200))
-    # Putting the triggers back takes a pass outside the rounds.
-    triggers = api.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = 'shares'")
-    drops = (f"DROP TRIGGER {name}" for (name,) in triggers)
-    everyone_leaves = "UPDATE shares SET revoked = 1 WHERE box > 1"
-    api.source.execute("BEGIN", *drops, everyone_leaves, "INSERT INTO mail (id, box) VALUES (11, 1)", "COMMIT")
-    page = api.get("/mail", key, updated_after=0)
-    assert "Gapless-Stale-Since" in page.headers or 11 in [row["id"] for row in page.json()["data"]]
-
-
-def test_memberships_that_were_half_recorded_under_other_settings_give_nobody_access(sqlite_api, monkeypatch):
-    api, key = sqlite_api, post_office(sqlite_api)
-    api.source.execute("CREATE TABLE guests (box integer, user_id integer)")
-    api.source.execute(*(f"INSERT INTO guests VALUES (3, {user})" for user in range(5, 500)))
-    guests = '[[members]]\ntable = "guests"\nowner_column = "box"\nmember_column = "user_id"\n'
-    ledger = api.sequencer.site.config.members[0].ledger
-    recorded = api.sequencer.site.state(ledger).changes
-    with monkeypatch.context() as slowly:
-        slowly.setattr(memberships, "_BATCH", 1)
-        slowly.setattr(memberships, "_LONGEST", 0)
-        api.serve(guests + MEMBERS + MAIL)
-        eventually(lambda: _equal(api.sequencer.site.state(ledger).changes >= recorded + 2, True))
-        api.serve(MEMBERS + MAIL)
-    eventually(lambda: _equal(api.get("/mail/10", key).status_code, 200))
-    api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
-    assert listed(api, key) == [10, 11]
+    api.source.execute("CREATE TABLE guests (box integer, user_id integer)", "INSERT INTO guests VALUES (3, 5)")
+    api.serve('[[members]]\ntable = "guests"\nowner_column = "box"\nmember_column = "user_id"\n' + MEMBERS + MAIL)
+    assert listed(api, key) == [10, 30]
+    api.serve(MEMBERS + MAIL)
+    assert listed(api, key) == [10]
 
 
 def test_a_member_of_too_many_owners_is_refused_until_it_has_fewer(sqlite_api, monkeypatch):

@@ -10,9 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 from gapless.config import read_config
-from gapless.sequencer import Sequencer, rounds, schedule
-from gapless.sequencer.cuts import CutHistory
+from gapless.sequencer import Sequencer, passes, rescans
 from gapless.sequencer.passes import Passes
+from gapless.sequencer.scheduling import decide
+from gapless.sequencer.scheduling.freshness import CutHistory
+from gapless.sequencer.scheduling.runner import Request
 from gapless.site import Site
 from gapless.status.collecting import collect
 from gapless.store.model import EVERYONE, Frame, Selection
@@ -22,7 +24,7 @@ from support.site import eventually
 STALE = "Gapless-Stale-Since"
 SHOP = '[tables.orders]\ncolumns = ["id", "note"]\n[tables.orders.watermark]\n[tables.lines.watermark]\n'
 LARGE = f"""
-    WITH RECURSIVE n (i) AS (SELECT 10 UNION ALL SELECT i + 1 FROM n WHERE i < {schedule.SMALL + 10})
+    WITH RECURSIVE n (i) AS (SELECT 10 UNION ALL SELECT i + 1 FROM n WHERE i < {rescans.SMALL + 10})
     INSERT INTO orders SELECT i, 'many' FROM n
 """
 
@@ -77,22 +79,22 @@ def test_each_cut_shows_both_tables_at_one_commit_whichever_worker_made_it(shop)
             db.execute(f"BEGIN; INSERT INTO orders VALUES ({number}, ''); INSERT INTO lines VALUES ({number}); COMMIT")
             for sequencer in (shop.sequencer, other):
                 # Unlike a request, this waits for no round, so there may be no cut of both tables yet.
-                if horizons := sequencer.instant(["orders", "lines"]).horizons:
+                if horizons := sequencer.scheduler.freshness.instant(["orders", "lines"], None).horizons:
                     orders, lines = (rows_at(sequencer, table, horizons[table]) for table in ("orders", "lines"))
                     assert orders == lines
                     seen.add(orders)
 
 
 def test_a_server_is_healthy_only_once_it_has_recorded_the_tables_that_it_read_in(sqlite_api, monkeypatch):
-    def record_slowly(*arguments):
-        time.sleep(0.3)
-        return record(*arguments)
+    def add_slowly(*arguments):
+        time.sleep(0.1)
+        return add(*arguments)
 
-    record = CutHistory.record
-    monkeypatch.setattr(CutHistory, "record", record_slowly)
+    add = CutHistory.add
+    monkeypatch.setattr(CutHistory, "add", add_slowly)
     sqlite_api.source.execute("CREATE TABLE notes (id int PRIMARY KEY)")
 
-    assert sqlite_api.serve("[tables.notes]").sequencer.instant(["notes"]).horizons
+    assert sqlite_api.serve("[tables.notes]").sequencer.scheduler.freshness.instant(["notes"], None).horizons
 
 
 def test_a_write_to_a_table_that_is_not_served_makes_no_pass(shop):
@@ -131,7 +133,7 @@ def test_a_table_at_fault_says_how_far_it_is_complete_and_holds_back_only_those_
     assert shop.read("/_gapless/health", None) == {"status": "stale"}
     feeds = {table["table_name"]: table["stale_since"] for table in shop.read("/_gapless/feeds", shop.raw)["tables"]}
     assert feeds == {"orders": answers[0].headers[STALE], "lines": None}
-    together = shop.sequencer.instant(["orders", "lines"])
+    together = shop.sequencer.scheduler.freshness.instant(["orders", "lines"], None)
     assert together.stale == ["orders"]
     assert rows_at(shop.sequencer, "lines", together.horizons["lines"]) == 1
 
@@ -141,18 +143,19 @@ def test_a_table_at_fault_says_how_far_it_is_complete_and_holds_back_only_those_
 
 @contextmanager
 def behind_by_turns(api, first, second, writes):
-    """Gives a time after the first's write. Each table has been in a round since then, but never with the other."""
-    store, freshness = api.sequencer.site.store, api.sequencer.scheduler.freshness
+    """Gives a round after the first's write. Each table has been in a cut since then, but never with the other."""
+    store, scheduler = api.sequencer.site.store, api.sequencer.scheduler
 
     def await_behind(*tables):
-        api.sequencer.scheduler.request([], time.monotonic(), advance=False, rescan=False).result()
-        assert set(freshness.behind) == set(tables)
+        scheduler.ask(request := Request(frozenset(), advance=False))
+        request.done.result()
+        assert set(scheduler.freshness.stale([first, second], request.needed)) == set(tables)
+        return request.needed
 
     with ExitStack() as first_lock, ExitStack() as second_lock:
         first_lock.enter_context(store.write(first, wait=30))
         api.source.execute(writes[0])
-        asked = time.monotonic()
-        eventually(lambda: await_behind(first))
+        asked = eventually(lambda: await_behind(first))
         second_lock.enter_context(store.write(second, wait=30))
         api.source.execute(writes[1])
         eventually(lambda: await_behind(first, second))
@@ -166,10 +169,13 @@ def test_an_instant_is_stale_if_its_tables_were_in_rounds_only_by_turns(shop):
     writes = "INSERT INTO lines VALUES (2)", "INSERT INTO orders VALUES (2, '')"
 
     with behind_by_turns(shop, "lines", "orders", writes) as asked:
-        together = shop.sequencer.instant(["orders", "lines"], asked)
+        together = shop.sequencer.scheduler.freshness.instant(["orders", "lines"], asked)
         assert rows_at(shop.sequencer, "lines", together.horizons["lines"]) == 1
         assert together.stale == ["orders"]
-        assert [shop.sequencer.instant([table], asked).stale for table in ("orders", "lines")] == [[], []]
+        assert [shop.sequencer.scheduler.freshness.instant([table], asked).stale for table in ("orders", "lines")] == [
+            [],
+            [],
+        ]
 
 
 def test_a_member_is_behind_if_its_table_and_the_memberships_were_in_rounds_only_by_turns(sqlite_api):
@@ -181,7 +187,7 @@ def test_a_member_is_behind_if_its_table_and_the_memberships_were_in_rounds_only
     with behind_by_turns(api, "mail", members.name, writes) as asked:
         site = api.sequencer.site
         assert site.state(members.ledger).horizon < site.state("mail").changed  # so no member reads the new mail yet
-        assert list(api.sequencer.scheduler.freshness.stale(["mail", members.name], asked)) == [members.name]
+        assert list(api.sequencer.scheduler.freshness.stale(["mail"], asked, beside=[members.ledger])) == ["mail"]
 
 
 @on_postgres
@@ -251,7 +257,7 @@ def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop, im
 
 
 @on_postgres
-def test_workers_share_their_passes_over_a_slow_table_and_take_a_break_for_the_others(shop, impatient):
+def test_workers_share_their_passes_over_a_slow_table_and_the_others_go_on_meanwhile(shop, impatient):
     def write():
         with closing(shop.source.connect()) as db:
             while not done.wait(0.01):
@@ -274,11 +280,11 @@ def test_workers_share_their_passes_over_a_slow_table_and_take_a_break_for_the_o
                 fresh += STALE not in answer.headers
                 note_cuts()
 
-            def had_a_break():
+            def went_on_without_it():
                 note_cuts()
-                assert any(cut.last_slow.took and cut.horizons.keys() == {"orders", "lines"} for cut in cuts.values())
+                assert any(cut.late and cut.horizons.keys() == {"orders", "lines"} for cut in cuts.values())
 
-            eventually(had_a_break)
+            eventually(went_on_without_it)
         finally:
             done.set()
 
@@ -291,7 +297,7 @@ def test_missing_triggers_are_repaired_though_every_pass_outlasts_its_round(shop
 
     run_in_round = Passes.run_in_round
     monkeypatch.setattr(Passes, "run_in_round", run_slowly)
-    monkeypatch.setattr(rounds, "LONGEST_PASS", 0.05)
+    monkeypatch.setattr(decide, "QUICK", 0.05)
     triggers = shop.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = 'lines'")
     drops = [f'DROP TRIGGER "{name}"' for (name,) in triggers]
     shop.source.execute("BEGIN IMMEDIATE", *drops, "INSERT INTO lines VALUES (2)", "COMMIT")
@@ -303,10 +309,10 @@ def test_missing_triggers_are_repaired_though_every_pass_outlasts_its_round(shop
 def test_a_poll_that_another_worker_made_does_not_count_against_the_next_requests_patience(sqlite_api):
     sqlite_api.source.execute("CREATE TABLE notes (id int PRIMARY KEY)")
     site = sqlite_api.serve('[tables.notes]\npoll = "1h"').sequencer.site
-    table = sqlite_api.sequencer.scheduler.tables.all["notes"]
+    tables = sqlite_api.sequencer.scheduler.tables
 
     def is_waiting(expected):
-        assert not table.attempt and bool(table.busy_since) == expected
+        assert not tables.attempts and bool(tables.all["notes"].busy_since) == expected
 
     with site.store.write("notes", wait=30) as other_worker:
         sqlite_api.travel(seconds=3600)
@@ -323,14 +329,30 @@ def _assert_rows(shop, table, count):
 def test_the_log_and_status_say_why_a_table_was_rescanned(shop, caplog):
     caplog.set_level(logging.INFO, "gapless")
     shop.source.execute(LARGE)
-    eventually(lambda: _assert_rows(shop, "orders", schedule.SMALL + 2))
+    eventually(lambda: _assert_rows(shop, "orders", rescans.SMALL + 2))
     shop.travel(days=1, seconds=1)
 
     def rescanned():
-        assert [table.last_rescan.reason for table in collect(shop.sequencer.site).tables] == [schedule.DAILY] * 2
+        assert [table.last_rescan.reason for table in collect(shop.sequencer.site).tables] == [rescans.DAILY] * 2
 
     eventually(rescanned)
-    assert f"Rescanning table 'orders', because {schedule.DAILY}." in caplog.messages
+    assert f"Rescanning table 'orders', because {rescans.DAILY}." in caplog.messages
+
+
+def test_a_routine_rescan_of_a_large_table_goes_in_slices_and_leaves_every_answer_fresh(shop, monkeypatch):
+    monkeypatch.setattr(passes, "SLICE", 0)
+    shop.source.execute(LARGE)
+    eventually(lambda: _assert_rows(shop, "orders", rescans.SMALL + 2))
+    shop.travel(days=1, seconds=1)
+
+    slices = set()
+    while len(slices) < 5:
+        shop.source.execute(f"UPDATE orders SET note = '{len(slices)}' WHERE id = 1")
+        answer = shop.get("/orders/1", shop.raw)
+        assert (answer.json()["note"], answer.headers.get(STALE)) == (str(len(slices)), None)
+        state = shop.sequencer.site.state("orders")
+        assert state.rescan_reason != rescans.DAILY
+        slices |= {state.sweep.in_store} if state.sweep else set()
 
 
 def test_a_command_keeps_the_settings_that_the_server_runs_with(shop):

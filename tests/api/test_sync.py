@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gapless.api.request import sending
-from gapless.sequencer import freshness
+from gapless.sequencer.scheduling import freshness
 from support.site import eventually
 from support.sync_client import SyncClient
 
@@ -277,7 +277,7 @@ def test_a_table_at_fault_holds_back_only_those_who_ask_for_it(api):
     assert both.sync()[0]["changes"] == {}  # it is not taken back to the older instant
 
 
-def test_tables_that_were_behind_by_turns_come_at_their_last_instant_until_that_is_pruned(sqlite_api):
+def test_tables_that_were_behind_by_turns_come_at_their_last_instant_or_not_at_all(sqlite_api):
     api = sqlite_api
     key = shop(api)
     api.source.execute("CREATE TABLE crates (id integer PRIMARY KEY)", "INSERT INTO crates VALUES (1)")
@@ -297,7 +297,7 @@ def test_tables_that_were_behind_by_turns_come_at_their_last_instant_until_that_
     api.travel(days=1)
     api.prune("goods")
     assert (old.sync()[0]["stale"], old.ids("goods")) == (["crates"], [1, 2])
-    assert (late.sync()[0]["stale"], late.ids("goods"), late.ids("crates")) == (["crates"], [1], [1])
+    assert refusal(late.post()) == (503, "unavailable")
 
     api.source.execute("ALTER TABLE gone RENAME TO crates")
     for client in (old, new, late):

@@ -7,7 +7,7 @@ import pytest
 import gapless
 from gapless.errors import GaplessError
 from gapless.sequencer import first_read
-from gapless.sequencer.passes import StoppedError
+from gapless.sequencer.passes import StoppedError, Turn
 from gapless.store.interface import PassRunningError
 from support.rig import only
 
@@ -39,7 +39,7 @@ def cut_off(source, rig, monkeypatch):
     )
     rig.start(SETTINGS)
     with pytest.raises(StoppedError):
-        rig.sequencer.passes["birds"].run(wait=1, stop=AfterBatches(3))
+        rig.sequencer.passes["birds"].run(wait=1, turn=Turn(AfterBatches(3), tidy=None))
     assert rig.state().layout is None
     assert 0 < rig.state().unfinished.state.rows < ROWS
     rig.jump(2)  # past the reservation

@@ -4,9 +4,9 @@ import pytest
 
 from gapless.clock import DAY, SECOND
 from gapless.errors import GaplessError
-from gapless.sequencer.pruning import prune
 from gapless.store.model import Selection, State
 from support.rig import ids, only
+from support.tidying import prune
 
 pytestmark = only("sqlite")  # none of this depends on the source
 
@@ -53,7 +53,7 @@ def test_pruning_takes_deletions_up_to_the_floor_and_none_from_under_a_reader(so
     with store.read("birds") as before:
         birds.frozen += DAY
         passes.run(wait=1)
-        prune(birds.sequencer.site, "birds")
+        prune(birds.sequencer.site, "birds", settled=birds.now())
         assert before.state.floor < first
         assert tombstones(before, after=0) == 2
 

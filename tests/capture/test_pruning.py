@@ -7,9 +7,9 @@ import pytest
 from gapless.clock import SECOND
 from gapless.sequencer import pruning
 from gapless.sequencer.open_runs import OpenRuns, Period
-from gapless.sequencer.packing import pack
 from gapless.store.chunks import SLOTS
 from support.rig import only
+from support.tidying import pack, prune
 from support.versions import by_stamp, chunks
 
 
@@ -26,7 +26,7 @@ def snapshot(site, at):
 
 
 def prune_all(site, **options):
-    while pruning.prune(site, "birds", **options):
+    while prune(site, "birds", **options):
         pass
 
 

@@ -1,4 +1,4 @@
-"""What is due for a table is a function of its state and the time."""
+"""What the scheduler decides is a function of what it knows and of the time."""
 
 import pytest
 from msgspec.structs import replace
@@ -6,9 +6,11 @@ from msgspec.structs import replace
 from gapless.clock import DAY, SECOND
 from gapless.config import read_config
 from gapless.config.spec import Column, Layout, Spec
-from gapless.sequencer import schedule
-from gapless.sequencer.schedule import SMALL, Due, Lane, Recent
-from gapless.store.model import SlowSpell, State
+from gapless.sequencer import rescans, upkeep
+from gapless.sequencer.rescans import SMALL
+from gapless.sequencer.scheduling import decide
+from gapless.sequencer.scheduling.decide import Due, Lane, Recent
+from gapless.store.model import Cut, LateRound, State, Wait
 
 NOW = 1000 * DAY
 POLL = 60
@@ -27,7 +29,7 @@ def due(spec, *, recent=None, now=NOW, **changes):
     """For a small table that was rescanned a moment ago, but for these changes to its state."""
     key = Column("id", "id", "integer")
     state = replace(State(spec=spec, layout=Layout([key], [key]), rows=5, rescanned=NOW, lineage="a"), **changes)
-    return schedule.due(state, spec, "a", POLL if spec.polled else None, recent or Recent(), now)
+    return decide.due(state, spec, "a", POLL if spec.polled else None, recent or Recent(), now)
 
 
 def test_nothing_is_due_for_a_table_that_is_in_order(specs):
@@ -36,29 +38,28 @@ def test_nothing_is_due_for_a_table_that_is_in_order(specs):
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason", "place_if_small"),
+    ("changes", "reason", "if_small", "if_large"),
     [
-        ({"layout": None}, schedule.FIRST_READ, Lane.RESCANS),
-        ({"lineage": "b"}, schedule.STORE_WENT_BACK, Lane.QUICK),
-        ({"rescanned": 0}, schedule.EXPIRED, Lane.ROUND),
-        ({"now": NOW - 2 * SECOND}, schedule.CLOCK_WENT_BACK, Lane.ROUND),
-        ({"now": NOW + DAY}, schedule.DAILY, Lane.ROUND),
-        ({"recent": Recent(forced=schedule.REQUESTED)}, schedule.REQUESTED, Lane.ROUND),
+        ({"layout": None}, rescans.FIRST_READ, Lane.RESCANS, Lane.RESCANS),
+        ({"lineage": "b"}, rescans.STORE_WENT_BACK, Lane.QUICK, Lane.RESCANS),
+        ({"rescanned": 0}, rescans.EXPIRED, Lane.ROUND, Lane.ROUND),
+        ({"now": NOW - 2 * SECOND}, rescans.CLOCK_WENT_BACK, Lane.ROUND, Lane.ROUND),
+        ({"now": NOW + DAY}, rescans.DAILY, Lane.ROUND, Lane.ROUND),
     ],
 )
-def test_each_rescan_has_a_reason_and_that_of_a_large_table_leaves_the_round(specs, changes, reason, place_if_small):
-    assert due(specs["birds"], **changes) == Due(place_if_small, reason)
-    assert due(specs["birds"], rows=SMALL, **changes) == Due(Lane.RESCANS, reason)
+def test_each_rescan_has_a_reason_and_a_lane(specs, changes, reason, if_small, if_large):
+    assert due(specs["birds"], **changes) == Due(if_small, reason)
+    assert due(specs["birds"], rows=SMALL, **changes) == Due(if_large, reason)
 
 
 def test_new_settings_come_before_any_other_reason(specs):
     state = State(spec=specs["view"], layout=Layout([], []), lineage="b")
-    assert schedule.rescan_reason(state, specs["birds"], "a", None, NOW) == schedule.NEW_SETTINGS
+    assert rescans.reason(state, specs["birds"], "a", None, NOW) == rescans.NEW_SETTINGS
 
 
 def test_a_rescan_that_is_owed_is_not_taken_for_a_routine_one(specs):
-    owed = Recent(failed=True, forced=schedule.AFTER_FAILURE)
-    assert due(specs["birds"], recent=owed, now=NOW + DAY).reason == schedule.AFTER_FAILURE
+    owed = Recent(failed=True, forced=rescans.AFTER_FAILURE)
+    assert due(specs["birds"], recent=owed, now=NOW + DAY).reason == rescans.AFTER_FAILURE
 
 
 def test_a_fault_is_tried_again_in_a_round_whoever_met_it(specs):
@@ -68,26 +69,43 @@ def test_a_fault_is_tried_again_in_a_round_whoever_met_it(specs):
 
 def test_a_poll_never_takes_the_place_of_a_rescan_and_a_slow_one_not_that_of_a_quick_one(specs):
     later = NOW + POLL * SECOND
-    assert due(specs["view"], now=later) == Due(Lane.POLLS, schedule.POLL)
-    assert due(specs["view"], now=later, recent=Recent(was_quick=True)) == Due(Lane.QUICK, schedule.POLL)
-    assert due(specs["view"], layout=None) == Due(Lane.POLLS, schedule.FIRST_READ)
+    assert due(specs["view"], now=later) == Due(Lane.POLLS, rescans.POLL)
+    assert due(specs["view"], now=later, recent=Recent(took=0.2)) == Due(Lane.QUICK, rescans.POLL)
+    assert due(specs["view"], layout=None) == Due(Lane.POLLS, rescans.FIRST_READ)
 
 
-def test_slow_passes_are_followed_by_a_break_which_a_waiting_request_or_a_jump_of_the_clock_shortens():
-    last = SlowSpell(ended=10_000, took=800)
+def cut(**late):
+    """Round 20 has been in its present pass for a second. `orders` was in round 10, and took two seconds."""
+    late = {20: LateRound(since=NOW - SECOND, seen=NOW)._replace(**late)}
+    return Cut(number=30, round=30, time=NOW, horizons={}, late=late, waiting={"orders": Wait(10, 2 * SECOND)})
 
-    def allowed(now):
-        return [schedule.may_make_slow_passes(last, now, is_wanted=is_wanted) for is_wanted in (True, False)]
 
-    assert [allowed(now) for now in (10_100, 10_200, 10_400)] == [[False, False], [True, False], [True, True]]
-    assert allowed(0) == [True, True]
+def test_a_table_that_was_late_waits_for_a_later_round_unless_that_is_much_slower_or_dead():
+    assert decide.must_wait("orders", cut(), NOW)
+    assert not decide.must_wait("lines", cut(), NOW)
+    assert not decide.must_wait("orders", cut(since=NOW - 4 * SECOND), NOW)
+    assert not decide.must_wait("orders", cut(seen=NOW - 4 * SECOND), NOW)
+    assert not decide.must_wait("orders", replace(cut(), waiting={"orders": Wait(25, 2 * SECOND)}), NOW)
+
+
+def test_a_cut_hands_on_the_late_rounds_of_others_and_nobody_waits_once_the_last_has_ended():
+    empty = Cut(number=40, round=40, time=NOW, horizons={})
+    assert decide.with_late_rounds(empty, cut(), {40: None}, {}, NOW).waiting == cut().waiting
+    assert decide.with_late_rounds(empty, cut(), {20: None}, {"lines": Wait(20, 1)}, NOW) == empty
+
+
+def test_a_round_never_goes_by_the_number_of_one_that_may_still_gain_tables():
+    next_round = replace(cut(), number=40, round=40)
+    assert decide.says_the_same(next_round, cut())
+    assert not decide.says_the_same(next_round, replace(cut(), number=20, round=20))
+    assert not decide.says_the_same(next_round, replace(cut(), round=20))
 
 
 def test_a_pause_after_a_failure_grows_with_its_cost_up_to_a_limit():
-    assert [schedule.pause_after_failure(spent, cheap=False) for spent in (0.5, 10, 3600)] == [2, 40, 300]
-    assert schedule.pause_after_failure(3600, cheap=True) < 1
+    assert [decide.pause_after_failure(spent, cheap=False) for spent in (0.5, 10, 3600)] == [2, 40, 300]
+    assert decide.pause_after_failure(3600, cheap=True) < 1
 
 
 def test_many_tables_take_turns_at_upkeep_but_each_has_several_within_its_retention(specs):
-    periods = [schedule.upkeep_period(specs["birds"], 600, count) for count in (1, 250, 100_000)]
+    periods = [upkeep.period(specs["birds"], 600, count) for count in (1, 250, 100_000)]
     assert periods == [30, 250, 900]

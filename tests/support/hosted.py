@@ -15,16 +15,16 @@ from granian.server.embed import Server
 
 from gapless.access import api_keys
 from gapless.api.app import Application
-from gapless.clock import DAY, SECOND, system_clock, to_datetime
+from gapless.clock import DAY, SECOND, micros, system_clock, to_datetime
 from gapless.config import read_config
 from gapless.errors import TryAgainError
 from gapless.sequencer import Sequencer
-from gapless.sequencer.pruning import prune
 from gapless.site import Site
 from gapless.store import open_store
 from support.database import Database
 from support.ports import free_port
 from support.site import eventually
+from support.tidying import prune
 
 
 class Host:
@@ -119,7 +119,7 @@ class Api:
 
     def _prune(self, table):
         try:
-            assert not prune(self.sequencer.site, table)
+            assert not prune(self.sequencer.site, table, settled=self.now() - micros(self.config.snapshot_ttl))
         except TryAgainError as error:
             raise AssertionError from error
 

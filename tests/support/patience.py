@@ -4,14 +4,11 @@ So the tests' servers wait longer. The fixture `impatient` is for tests about gi
 real times throughout.
 """
 
-from gapless.api.request import service
-from gapless.sequencer import freshness, requests, scheduler
+from gapless.sequencer.scheduling import freshness
 
-USUAL = requests.PATIENCE
+USUAL = freshness.PATIENCE
 LONG = 20.0  # seconds. A request may wait twice this, which is still less than the tests' clients do.
 
 
 def lengthen():
-    for module in (requests, freshness, scheduler, service):
-        assert module.PATIENCE == USUAL
-        module.PATIENCE = LONG
+    freshness.PATIENCE = LONG

@@ -7,9 +7,11 @@ from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from gapless.access import members
 from gapless.access.cache import Cache
-from gapless.access.members import ALWAYS, Memberships
+from gapless.access.members import Memberships
 from gapless.access.owners import MAX_OWNERS
 from gapless.config import Table
 from gapless.config.spec import Spec
@@ -33,7 +35,7 @@ class Grant(NamedTuple):
     several: bool = False  # if not, `owners` are the spellings of one
     members: tuple[bytes, ...] = ()  # whose memberships count, as the ledger calls them
     ledger: Spec | None = None
-    follows: tuple[str, ...] = ()  # the hidden tables that the ledger is made from
+    follows: tuple[str, ...] = ()  # the ledger's name, and then the hidden tables that it is made from
     listed: bool = False  # whether a token lists its owners, so that its next one may list others
 
 
@@ -50,7 +52,8 @@ def grant_of(key: ApiKey, table: Table) -> Grant:
     if key.is_token and any(isinstance(key.owners.get(name), list) for name in (table.owner_name, *member_names)):
         grant = grant._replace(listed=True)
     if grant.members:
-        return grant._replace(ledger=ledger_spec(table.members), follows=tuple(one.name for one in table.members))
+        ledger = ledger_spec(table.members)
+        return grant._replace(ledger=ledger, follows=(ledger.table, *(one.name for one in table.members)))
     return grant
 
 
@@ -96,6 +99,18 @@ class Access(NamedTuple):
         """The stamp of the caller's last joining or leaving."""
         return self.memberships.changed if self.memberships else 0
 
+    def in_table(self, table: str) -> "Access":
+        """With the memberships as they have taken effect there, and the ledger's horizon as it holds there."""
+        if not (self.memberships and self.ledger):
+            return self
+        lag = self.ledger.lags.get(table)
+        ledger = replace(self.ledger, horizon=lag.horizon) if lag else self.ledger
+        return Access(self.grant, self.memberships.in_table(table, lag), ledger)
+
+    def complete_until(self, horizon: int) -> int | None:
+        """See `Memberships.complete_until`."""
+        return self.memberships.complete_until(horizon) if self.memberships else None
+
 
 class TooManyOwnersError(Exception):
     pass
@@ -123,8 +138,7 @@ class AccessReader:
             version = view.state.floor, tallies
             known, memberships = self._remembered.get(caller) or (None, None)
             if memberships is None or known != version:
-                entries = (entry for member in tallies for entry in entries_of(view, member))
-                spans = [(owner, span) for entry in entries for owner in _owners_in(entry) for span in entry.spans]
-                memberships = Memberships([*spans, *((owner, ALWAYS) for owner in grant.owners)])
+                entries = [entry for member in tallies for entry in entries_of(view, member)]
+                memberships = members.gathered(entries, _owners_in, grant.owners)
                 self._remembered.put(caller, (version, memberships), len(memberships.spans))
             return Access(grant, memberships, view.state)

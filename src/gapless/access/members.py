@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gapless.store.ledger import Span
+from gapless.store.ledger import Delay, Entry, Span
+from gapless.store.model import Lag
+from gapless.store.owners import FOR_EVER
 
 ALWAYS = Span(joined=0)  # for an owner that the key itself names
 
@@ -20,13 +22,19 @@ class Event(NamedTuple):
 
 
 class Memberships:
-    """It never changes, so many requests can share it. None of them has to go through all the owners."""
+    """What it says never changes, so many requests can share it. None of them has to go through all the owners."""
 
-    def __init__(self, spans: Iterable[tuple[bytes, Span]]) -> None:
-        given: defaultdict[bytes, list[Span]] = defaultdict(list)
-        for owner, span in spans:
-            given[owner].append(span)
-        self.spans = {owner: _united(its_spans) for owner, its_spans in given.items()}
+    def __init__(
+        self, spans: Mapping[bytes, list[Span]], times: Mapping[int, int] | None = None, delays: Iterable[Delay] = ()
+    ) -> None:
+        """Each owner's spans are in order, and do not overlap. `times` are as in an `Entry`."""
+        self.spans = spans
+        self._times = times or {}
+        self.awaits_joining = FOR_EVER in self._times  # which has been left out, since it has not taken effect yet
+        self._delays: defaultdict[str, dict[tuple[int, bool], Delay]] = defaultdict(dict)
+        for delay in delays:
+            self._delays[delay.table][delay.stamp, delay.joining] = delay
+        self._in_tables: dict[str, tuple[Lag | None, Memberships]] = {}
         # The owners that the caller has now, each with the stamp at which it joined.
         self.present = {owner: spans[-1].joined for owner, spans in self.spans.items() if spans[-1].is_open}
         self.first_joined = min(self.present.values(), default=0)
@@ -37,6 +45,38 @@ class Memberships:
         self.changed = self._events[-1].stamp if self._events else 0
         self.last_left = max((event.stamp for event in leaves), default=0)
         self._ended = sorted((s.until, s.left) for spans in self.spans.values() for s in spans if not s.is_open)
+
+    def in_table(self, table: str, lag: Lag | None) -> "Memberships":
+        """As they have taken effect in one table. See `sequencer.memberships`."""
+        if lag and self.changed <= min(lag.joinings, lag.leavings):
+            lag = None
+        if not (lag or table in self._delays):
+            return self
+        known = self._in_tables.get(table)
+        if not known or known[0] != lag:
+            known = self._in_tables[table] = lag, self._delayed(self._delays.get(table, {}), lag)
+        return known[1]
+
+    def _delayed(self, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None) -> "Memberships":
+        spans: defaultdict[bytes, list[Span]] = defaultdict(list)
+        times: dict[int, int] = {}
+        for owner, its_spans in self.spans.items():
+            for span in its_spans:
+                delayed = _delayed(span, delays, lag)
+                if delayed.joined >= delayed.left and not span.is_open:
+                    continue  # it ended before it took effect
+                if delayed.joined < FOR_EVER:
+                    spans[owner].append(delayed)
+                for stamp, at in ((span.joined, delayed.joined), (span.left, delayed.left)):
+                    if 0 < stamp < FOR_EVER:
+                        times[at] = min(times.get(at, stamp), self._times.get(stamp, stamp))
+        return Memberships(dict(spans), times)
+
+    def complete_until(self, horizon: int) -> int | None:
+        """If a read at this horizon lacks a joining or a leaving, a time before any of those was committed."""
+        if self.changed <= horizon and not self.awaits_joining:
+            return None
+        return min((time for stamp, time in self._times.items() if stamp > horizon), default=horizon)
 
     def last_left_before(self, stamp: int) -> int:
         """The last leaving of an owner whose rows the caller had stopped being shown before this stamp."""
@@ -61,7 +101,34 @@ class Memberships:
 
 @lru_cache(maxsize=256)
 def fixed(owners: Sequence[bytes]) -> Memberships:
-    return Memberships((owner, ALWAYS) for owner in owners)
+    return Memberships({owner: [ALWAYS] for owner in owners})
+
+
+def gathered(
+    entries: Sequence[Entry], owners_in: Callable[[Entry], list[bytes]], named: Iterable[bytes]
+) -> Memberships:
+    """From a caller's entries in the ledger, and the owners that its key names."""
+    spans: defaultdict[bytes, list[Span]] = defaultdict(list, {owner: [ALWAYS] for owner in named})
+    for entry in entries:
+        for owner in owners_in(entry):
+            spans[owner] += entry.spans
+    return Memberships(
+        {owner: _united(its_spans) for owner, its_spans in spans.items()},
+        {stamp: time for entry in entries for stamp, time in entry.times.items()},
+        (delay for entry in entries for delay in entry.delays),
+    )
+
+
+def _delayed(span: Span, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None) -> Span:
+    if joining := delays.get((span.joined, True)):
+        span = span._replace(joined=joining.at)
+    elif lag and span.joined > lag.joinings:
+        span = span._replace(joined=FOR_EVER)
+    if leaving := delays.get((span.left, False)):
+        return span._replace(until=leaving.until, left=leaving.at)
+    if lag and span.left > lag.leavings and not span.is_open:  # its rows are withheld now, and its deletions come later
+        return span._replace(until=lag.horizon, left=max(span.left, lag.horizon + 1))
+    return span
 
 
 def _united(spans: list[Span]) -> list[Span]:

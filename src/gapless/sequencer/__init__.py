@@ -5,15 +5,16 @@ store holds, doing anything twice is harmless.
 """
 
 import logging
+import time
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
 from gapless.config.members import followed
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-from gapless.sequencer import schedule
-from gapless.sequencer.freshness import Instant
+from gapless.sequencer import rescans
 from gapless.sequencer.passes import Adopt, Passes
-from gapless.sequencer.scheduler import Scheduler
+from gapless.sequencer.scheduling.runner import Scheduler
 from gapless.site import Site
 from gapless.source.interface import persistently, require_writable
 from gapless.store.model import State
@@ -21,6 +22,7 @@ from gapless.store.model import State
 log = logging.getLogger("gapless")
 
 COMMAND_WAIT = 600.0  # how long a command waits for a running pass to end
+_BETWEEN_SLICES = 0.015  # seconds, in which a server can take the table's lock
 
 
 class Sequencer:
@@ -87,8 +89,16 @@ class Sequencer:
 
     def rescan(self, table: str) -> tuple[int, int]:
         """Returns how many rows the table has, and how many changes were published meanwhile."""
-        before = self.site.state(table)
-        after = persistently(lambda: self.passes[table].run(wait=COMMAND_WAIT, forced=schedule.REQUESTED))
+        before, run = self.site.state(table), partial(self.passes[table].run, wait=COMMAND_WAIT)
+        after = persistently(partial(run, forced=rescans.REQUESTED))
+        pause = _BETWEEN_SLICES
+        while after.sweep or not after.rescanned:
+            time.sleep(pause)
+            ours, after = after, self.site.state(table)
+            if after.sweep == ours.sweep:
+                after, pause = persistently(run), _BETWEEN_SLICES
+            else:  # a server has taken it up
+                pause = 0.5
         return after.rows, after.changes - before.changes
 
     def start(self) -> None:
@@ -101,9 +111,6 @@ class Sequencer:
     def stale_tables(self) -> Collection[str]:
         """Those that have been behind for a while."""
         return self.scheduler.freshness.stale(self.passes, None)
-
-    def instant(self, tables: Collection[str], asked: float | None = None) -> Instant:
-        return self.scheduler.freshness.instant(tables, asked)
 
     def close(self) -> None:
         self.scheduler.stop()

@@ -1,20 +1,18 @@
-"""Records memberships in the ledger, at the end of each round.
+"""Records memberships in the ledger, for each round that has read them.
 
-Stamps are ordered only within a table, and a member's feed mixes the stamps of a table with those of the ledger.
-Three rules put them on one scale:
+Stamps are ordered only within a table, and a member's feed mixes the stamps of a table with those of the ledger. So
+each round reserves a stamp: after all that its quick passes wrote, and before all that later rounds will write. The
+joinings and leavings that it finds get that stamp, and it becomes the ledger's horizon. A member reads no further.
 
-1. The ledger's horizon covers only rows that were read no later than the memberships were. A member reads no further.
-2. A pass over a table with members stamps after the ledger's horizon. One that runs alone first lets the present round
-   end, since that may have read the memberships before the pass read its rows.
-3. Joining and leaving are stamped at the new horizon, and a member's run ends at the lesser of the two horizons.
+That is enough for a table which is in every such round. What the round itself changed there counts as before a joining,
+and as after a leaving, since nobody knows which came first, and the member was shown none of it.
 
-So no membership lands behind a checkpoint. What the round itself changed counts as before a joining, and as after a
-leaving, since nobody knows which came first, and the member was shown none of it.
-
-A great many changes take several rounds, so that they hold up no table. The horizon stays where it is until the last.
+Any other table *lags*: it is late, at fault or polled. Members go on reading it as it was. Once a pass over it has
+ended, and the memberships have been read no earlier than its rows, members may read up to the end of that pass. The
+joinings that its snapshot is not older than take effect there, and so do all leavings so far. Each such *delay* is kept
+in the member's entry.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -30,21 +28,32 @@ from gapless.sequencer import horizon
 from gapless.sequencer.row_json import split_fields, value_or_null
 from gapless.sequencer.syncs import announce
 from gapless.store.interface import Store, View, Writer
-from gapless.store.ledger import Entry, Span, decode_entry, entry_key, member_id
-from gapless.store.model import Selection, State
-from gapless.store.owners import FOR_EVER, KeyRange
+from gapless.store.ledger import Delay, Entry, Span, decode_entry, entry_key, member_id
+from gapless.store.model import Lag, Selection, State
+from gapless.store.owners import FOR_EVER, StampRange
 
 _BATCH = 1000  # members
-_LONGEST = 0.5  # seconds of a round, after which it takes no further batch
+
+
+class Sighting(NamedTuple):
+    """What a round can tell a ledger."""
+
+    time: int  # when it began
+    stamp: int  # that it has reserved
+    known: int | None  # the ledger's horizon at the round's instant, if it has recorded the memberships already
+    shown: Mapping[str, State]  # the tables in its cut, and the polled ones as they were before its snapshot
+    before: Mapping[str, State]  # all the ledger's tables, as they were then
+
+
+class Recorded(NamedTuple):
+    state: State
+    known: int | None  # see Sighting. None if this round's memberships cannot be recorded.
+    has_news: bool = False
 
 
 class _Who(NamedTuple):
     name: str  # such as user_id
     value: bytes
-
-
-# A member's id in the ledger, and who that is. It is None if no membership table has the member any more.
-_Member = tuple[bytes, _Who | None]
 
 
 class _Mark(Struct, array_like=True):
@@ -67,18 +76,8 @@ class _Row(NamedTuple):
     body: bytes
 
 
-class _Backlog(NamedTuple):
-    """Work that a round left over. Only this process knows of it: another would start again, which does no harm."""
-
-    bookmark: str  # the ledger's, when the work began
-    marks: dict[str, _Mark]  # how far the ledger will have read, once these members are done
-    members: list[_Member]
-
-
-class _Times(NamedTuple):
-    floor: int  # a leaving up to here brings no deletions any more
-    until: int  # no later row was shown to a member who is leaving now
-    stamp: int  # of what is recorded now
+class _PrunedError(Exception):
+    """A membership table no longer has its rows of the round's instant."""
 
 
 def ledger_spec(members: Sequence[Members]) -> Spec:
@@ -93,12 +92,10 @@ class Ledger:
     def __init__(self, store: Store, members: Sequence[Members], tables: Sequence[str], *, adopt: bool) -> None:
         self.spec = ledger_spec(members)
         self.name = self.spec.table
-        self.sources = [one.name for one in members]  # the hidden tables that it is made from
+        self.sources = frozenset(one.name for one in members)  # the hidden tables that it is made from
         self.served = frozenset(tables)
-        self.tables = [*tables, *self.sources]  # all whose horizons it must cover
-        self.last_change = 0  # a member's run must get this far to include every joining and leaving
-        self._settled = State()  # as we last left it
-        self._backlog: _Backlog | None = None
+        self.tables = [*tables, *sorted(self.sources)]
+        self.state = State()  # as the scheduler last saw it
         self._store = store
         self._members = members
         self._adopt = adopt
@@ -111,157 +108,232 @@ class Ledger:
                 owned[table.owner_name].append(name)
         return [cls(store, config.tables[names[0]].members, names, adopt=adopt) for names in owned.values()]
 
-    @property
-    def is_behind(self) -> bool:
-        """Whether `settle` has left work for the next round."""
-        return self._backlog is not None
+    def recorded_already(self, sighting: Sighting) -> Recorded | None:
+        """Without a look in the store, if a round has nothing to add."""
+        recorded = self._plan(self.state, sighting)
+        return recorded if recorded.known is not None and recorded.state == self.state else None
 
-    def settle(self, states: Mapping[str, State]) -> bool:
-        """Record the memberships, and return whether there was news for any member.
+    def record(self, sighting: Sighting) -> Recorded:
+        try:
+            with self._store.write(self.name, wait=0) as writer:
+                before = writer.state
+                if before.spec != self.spec and self.spec.digest in before.retired and not self._adopt:
+                    return Recorded(before, None)  # another server's settings are in force; this one refuses members
+                if before.spec:
+                    state, known, _ = self._plan(before, sighting)
+                else:  # new, or lost: no checkpoint from before can be honoured. The next round stamps after this.
+                    state, known = replace(horizon.expire(before, self._store.now()), spec=self.spec, fault=None), None
+                if known is not None and state != before:
+                    state = self._write_entries(writer, before, state, sighting)
+                if state != before:
+                    writer.save(state)
+        except _PrunedError:
+            return Recorded(before, None)
+        self._adopt &= known is None
+        return Recorded(state, known, announce(self._store, self.name, state))
 
-        `states` has each of `tables`. None may hold a row from a later snapshot than the last look at the `sources`.
-        """
-        covered = max(states[name].horizon for name in self.tables)
-        marks = {name: _Mark.of(states[name]) for name in self.sources}
-        floor = min(states[name].floor for name in self.served)
-        bookmark = msgspec.json.encode(marks).decode()
-
-        def is_settled(state: State) -> bool:
-            return covered <= state.horizon and (state.spec, state.bookmark) == (self.spec, bookmark)
-
-        if is_settled(self._settled):
-            return False
-        backlog, self._backlog = self._backlog, None  # after a failure, the work starts again
-        with self._store.write(self.name, wait=0) as writer:
-            state = writer.state
-            if state.spec != self.spec and self.spec.digest in state.retired and not self._adopt:
-                return False  # another server's settings are in force, and this one refuses members
-            if is_settled(state):
-                backlog = None
+    def _plan(self, before: State, sighting: Sighting) -> Recorded:
+        """The ledger's next state, but for what its entries add to that."""
+        state, known = before, sighting.known
+        if known is None:
+            marks = msgspec.json.encode({one.name: _Mark.of(sighting.shown[one.name]) for one in self._members})
+            if (before.spec, before.bookmark) == (self.spec, marks.decode()) and self._covers(before, sighting):
+                known = min(before.horizon, sighting.stamp)
+            elif not before.spec or sighting.stamp < next_stamp(before):  # a later round has come first
+                return Recorded(before, None)
             else:
-                before = self._under_our_settings(state)
-                work = self._work(before, backlog, marks)
-                state, done = self._record(writer, before, work.members, covered, floor)
-                if done == len(work.members) and work.marks == marks:
-                    state, backlog = replace(state, spec=self.spec, bookmark=bookmark), None
-                else:  # the entries are kept, but no member reads as far as their stamp
-                    state = replace(before, changes=state.changes, changed=state.changed)
-                    backlog = work._replace(members=work.members[done:])
-                writer.save(state)
-        self._adopt, self._backlog = False, backlog
-        if backlog:
-            return False
-        self.last_change = max(state.changed, state.renewed)
-        has_news = announce(self._store, self.name, state)
-        self._settled = state
-        return has_news
+                retired = sorted({*before.retired, before.spec.digest} - {self.spec.digest})
+                state = replace(before, spec=self.spec, retired=retired, bookmark=marks.decode())
+                state.horizon = known = sighting.stamp
+                polled = (table for name, table in sighting.shown.items() if name in self.sources and _is_polled(table))
+                state.clock = min([sighting.time, *(table.rescanned for table in polled)])  # it is complete up to then
+        elif not (before.spec == self.spec and before.bookmark):  # it has been lost or replaced since
+            return Recorded(before, None)
 
-    def _under_our_settings(self, state: State) -> State:
-        """A ledger that was made from other `[[members]]` loses its bookmark. Nobody trusts it until it has one."""
-        if not state.spec or state.spec == self.spec:
-            return state
-        retired = {*state.retired, state.spec.digest} - {self.spec.digest}
-        return replace(state, spec=self.spec, retired=sorted(retired), bookmark="")
+        lags: dict[str, Lag | None] = {}
+        in_step = Lag(state.horizon, state.horizon, state.horizon)
+        for name in sorted(before.lags.keys() | self.served):  # also those that have left the settings
+            lag = self._lag(before, name, sighting)
+            if name in self.served and (table := sighting.shown.get(name)) and table.spec:
+                if table.spec.polled:
+                    next_lag = Lag(max(lag.joinings, table.members_known), state.horizon, table.horizon)
+                else:
+                    next_lag = Lag(known, state.horizon, max(known, table.horizon))
+                lag = next_lag if next_lag.horizon > lag.horizon else lag
+            lags[name] = None if lag == in_step else lag
+        return Recorded(replace(state, lags=lags), known)
 
-    def _work(self, state: State, backlog: _Backlog | None, marks: dict[str, _Mark]) -> _Backlog:
-        """The members to look at next."""
-        read = _decode_marks(state.bookmark) if state.bookmark else {}
-        if backlog and backlog.bookmark == state.bookmark:
-            if backlog.members:
-                return backlog
-            read = backlog.marks
-        if read and all(read[name].floor == mark.floor for name, mark in marks.items()):
-            changed = self._changed_members({name: read[name].changed for name in marks})
-        else:
+    def _covers(self, ledger: State, sighting: Sighting) -> bool:
+        """Whether members can already read all that the round shows."""
+        watched = [
+            (name, table) for name, table in sighting.shown.items() if name in self.served and not _is_polled(table)
+        ]
+        return all(table.horizon <= ledger.horizon and not ledger.lags.get(name) for name, table in watched)
+
+    def _lag(self, ledger: State, name: str, sighting: Sighting) -> Lag:
+        """In a table that the ledger has not met yet, nothing has taken effect beyond that table's horizon."""
+        at = ledger.horizon if name in ledger.lags else min(ledger.horizon, sighting.before[name].horizon)
+        return ledger.lags.get(name) or Lag(at, at, at)
+
+    def _write_entries(self, writer: Writer, before: State, state: State, sighting: Sighting) -> State:
+        catching_up = {}  # the tables in which something may take effect later than it was recorded
+        for name, lag in state.lags.items():
+            old, new = self._lag(before, name, sighting), lag or Lag(state.horizon, state.horizon, state.horizon)
+            if old != new and (lag or old != Lag(before.horizon, before.horizon, before.horizon)):
+                catching_up[name] = old, new
+        changed = self._changed_members(before, state)
+        members = dict.fromkeys(changed)
+        if catching_up:
+            after = min(
+                old.joinings if old.joinings < new.joinings else old.leavings for old, new in catching_up.values()
+            )
             with self._store.read(self.name) as view:
-                known = dict.fromkeys(view.owners_changed(0))
-            changed = known | self._changed_members(dict.fromkeys(marks, 0))
-        return _Backlog(state.bookmark, marks, list(changed.items()))
+                members |= dict.fromkeys(view.owners_changed(after) if after < before.changed else ())
 
-    def _record(
-        self, writer: Writer, before: State, members: Sequence[_Member], covered: int, floor: int
-    ) -> tuple[State, int]:
-        """Returns the state with a new horizon, and for how many of the members there was time."""
-        now, deadline = self._store.now(), time.monotonic() + _LONGEST
-        stamp = max(covered, before.horizon + 1, before.changed + 1)
-        if before.spec:
-            state = replace(before, horizon=stamp, clock=now)
-        else:  # new, or lost: no checkpoint from before can be honoured
-            state = replace(horizon.expire(before, now, stamp), fault=None)
+        # A leaving can be forgotten once it has taken effect in every table, and no checkpoint is older than that.
+        lags = [self._lag(before, name, sighting) for name in self.served]
+        tables = [sighting.shown.get(name, sighting.before[name]) for name in self.served]
+        floor = min(
+            [*(table.floor for table in tables), *(lag.leavings for lag in lags if lag.leavings < before.changed)]
+        )
+        entries = _Entries(writer, before, state, floor, catching_up)
+        everyone = list(members)
+        for batch in (everyone[start : start + _BATCH] for start in range(0, len(everyone), _BATCH)):
+            owners = self._owners_of({member: changed[member] for member in batch if member in changed}, sighting)
+            with self._store.read(self.name) as view:
+                entries.update(list(_live_rows(view, batch, FOR_EVER)), owners)
+        return entries.state
 
-        done, changes = 0, before.changes
-        while done < len(members) and (not done or time.monotonic() < deadline):
-            batch = dict(members[done : done + _BATCH])
-            changes = self._update(writer, batch, _Times(floor, before.horizon, state.horizon), changes)
-            done += len(batch)
-        changed = state.horizon if changes > before.changes else before.changed
-        return replace(state, changes=changes, changed=changed), done
-
-    def _changed_members(self, after: Mapping[str, int]) -> dict[bytes, _Who | None]:
-        """By their ids in the ledger. `after` has a stamp for each hidden table."""
+    def _changed_members(self, before: State, state: State) -> dict[bytes, _Who | None]:
+        """By their ids in the ledger. None is for one that no membership table may have any more."""
+        read = _decode_marks(before.bookmark) if before.bookmark and before.spec == self.spec else {}
+        if read and before.bookmark == state.bookmark:
+            return {}
         changed: dict[bytes, _Who | None] = {}
+        if not read or any(read[name].floor != mark.floor for name, mark in _decode_marks(state.bookmark).items()):
+            with self._store.read(self.name) as view:
+                read, changed = {}, dict.fromkeys(view.owners_changed(0))
         for members in self._members:
             with self._store.read(members.name) as view:
-                for value in view.owners_changed(after[members.name]):
+                for value in view.owners_changed(read[members.name].changed if read else 0):
                     changed[member_id(members.member_name, value)] = _Who(members.member_name, value)
         return changed
 
-    def _owners_of(self, batch: Mapping[bytes, _Who | None]) -> defaultdict[bytes, set[str]]:
-        """What the membership tables say now. Reading all of a member's rows makes repeated ones harmless."""
-        owners: defaultdict[bytes, set[str]] = defaultdict(set)
+    def _owners_of(self, batch: Mapping[bytes, _Who | None], sighting: Sighting) -> dict[bytes, set[str]]:
+        """What the membership tables say at the round's instant. A member may have several rows for one owner."""
+        owners: dict[bytes, set[str]] = {member: set() for member in batch}
         for members in self._members:
             ids = {who.value: member for member, who in batch.items() if who and who.name == members.member_name}
+            at = sighting.shown[members.name].horizon
             with self._store.read(members.name) as view:
-                for row in _live_rows(view, list(ids)):
+                if not (view.state.is_whole_at(at) and view.state.expired <= at <= view.state.horizon):
+                    raise _PrunedError
+                for row in _live_rows(view, list(ids), at):
                     if (owner := _text(split_fields(row.body)[members.owner_column])) is not None:
                         owners[ids[row.owner]].add(owner)
         return owners
 
-    def _update(self, writer: Writer, batch: Mapping[bytes, _Who | None], times: _Times, changes: int) -> int:
-        """Bring these members' entries in line. `changes` counts all entries ever written, and numbers them."""
-        floor, until, stamp = times
-        joined = self._owners_of(batch)
-        with self._store.read(self.name) as view:
-            rows = list(_live_rows(view, list(batch)))
-        written: list[tuple[bytes, Entry]] = []
-        replaced, ended_long_ago = [], []
-        for row in rows:
-            entry = decode_entry(row.body)
-            belongs = entry.owner in joined[row.owner]
-            joined[row.owner].discard(entry.owner)
-            if belongs != entry.spans[-1].is_open:
-                entry.spans.append(Span(stamp) if belongs else Span(entry.spans.pop().joined, until, stamp))
-                written.append((row.owner, Entry(entry.owner, [span for span in entry.spans if span.left > floor])))
-                replaced.append(row.stamp)
-            elif entry.spans[-1].left <= floor:
-                ended_long_ago.append(row)
-        written += [(member, Entry(owner, [Span(stamp)])) for member in joined for owner in sorted(joined[member])]
-        if not written:
-            return changes
 
-        changed = {member for member, _ in written}  # what the others read must stay the same
-        replaced += [row.stamp for row in ended_long_ago if row.owner in changed]
+class _Entries:
+    """Brings a ledger's entries in line with its next state."""
+
+    def __init__(
+        self, writer: Writer, before: State, state: State, floor: int, catching_up: Mapping[str, tuple[Lag, Lag]]
+    ) -> None:
+        self._writer = writer
+        self._until = before.horizon  # no later row was shown to a member who is leaving now
+        self._complete_until = before.clock
+        self._floor = floor
+        self._catching_up = catching_up
+        # A delay is news for the member too, and a table's horizon may be ahead of the ledger's.
+        self._news = max([state.horizon, before.changed + 1, *(new.horizon for _, new in catching_up.values())])
+        self.state = state
+
+    def update(self, rows: Sequence[_Row], owners: Mapping[bytes, set[str]]) -> None:
+        """`rows` are all the entries of some members, and `owners` says whose some of those members are now."""
+        stored = {(row.owner, (entry := decode_entry(row.body)).owner): (row.stamp, entry) for row in rows}
+        entries = {key: entry for key, (_, entry) in stored.items()}
+        entries |= {
+            (m, owner): Entry(owner, []) for m in owners for owner in sorted(owners[m]) if (m, owner) not in stored
+        }
+
+        written: dict[tuple[bytes, str], Entry] = {}
+        gained: defaultdict[bytes, int] = defaultdict(int)
+        for (member, owner), entry in entries.items():
+            is_member = bool(entry.spans and entry.spans[-1].is_open)
+            if member in owners and (owner in owners[member]) != is_member:
+                entry = written[member, owner] = self._left(entry) if is_member else self._joined(entry)
+                gained[member] += -1 if is_member else 1
+            if delays := list(self._delays(entry.spans)):
+                written[member, owner] = replace(entry, delays=[*entry.delays, *delays])
+                gained[member] += 0
+        for key, entry in entries.items():
+            # Only for the members who get news anyway: what the others read must stay the same.
+            if key[0] in gained and (shorter := self._without_old_spans(written.get(key, entry))) != entry:
+                written[key] = shorter
+        if written:
+            self._write(written, [stored[key][0] for key in written if key in stored], gained)
+
+    def _joined(self, entry: Entry) -> Entry:
+        stamp = self.state.horizon
+        return replace(entry, spans=[*entry.spans, Span(stamp)], times={**entry.times, stamp: self._complete_until})
+
+    def _left(self, entry: Entry) -> Entry:
+        stamp, (*earlier, last) = self.state.horizon, entry.spans
+        spans = [*earlier, Span(last.joined, self._until, stamp)]
+        return replace(entry, spans=spans, times={**entry.times, stamp: self._complete_until})
+
+    def _delays(self, spans: Sequence[Span]) -> Iterator[Delay]:
+        for table, (old, new) in self._catching_up.items():
+            for span in spans:
+                if old.joinings < span.joined <= new.joinings:
+                    yield Delay(table, span.joined, True, new.horizon, old.horizon)
+                if old.leavings < span.left <= new.leavings:
+                    yield Delay(table, span.left, False, new.horizon, old.horizon)
+
+    def _without_old_spans(self, entry: Entry) -> Entry:
+        kept = []
+        for span in entry.spans:
+            ended = max([span.left, *(delay.at for delay in entry.delays if delay.stamp == span.left)])
+            if ended > self._floor:
+                kept.append(span)
+            elif ended > self.state.floor:  # so a table that is away now expires what its members held, once it is back
+                self.state = replace(self.state, floor=ended)
+        stamps = {stamp for span in kept for stamp in (span.joined, span.left)}
+        delays = [delay for delay in entry.delays if delay.stamp in stamps]
+        return Entry(entry.owner, kept, delays, {stamp: at for stamp, at in entry.times.items() if stamp in stamps})
+
+    def _write(
+        self, written: Mapping[tuple[bytes, str], Entry], replaced: list[int], gained: Mapping[bytes, int]
+    ) -> None:
         if replaced:  # no reader needs an old entry, since the new one has its history
-            writer.replace(replaced, stamp)
-            writer.forget(replaced)
-        writer.append(
+            self._writer.replace(replaced, self._news)
+            self._writer.forget(replaced)
+        kept = [(member, entry) for (member, _), entry in written.items() if entry.spans]
+        self._writer.append(
             [
                 (number, entry_key(member, entry.owner), member, False, None, msgspec.json.encode(entry))
-                for number, (member, entry) in enumerate(written, changes + 1)
+                for number, (member, entry) in enumerate(kept, self.state.changes + 1)  # `changes` numbers them
             ]
         )
-        gained: defaultdict[bytes, int] = defaultdict(int)
-        for member, entry in written:
-            gained[member] += 1 if entry.spans[-1].is_open else -1
-        writer.add_tallies(gained, stamp)
-        return changes + len(written)
+        self._writer.add_tallies(gained, self._news)
+        self.state = replace(self.state, changes=self.state.changes + len(kept), changed=self._news)
 
 
-def _live_rows(view: View, owners: Sequence[bytes]) -> Iterator[_Row]:
-    found = view.owners.keys([KeyRange(owner, b"", FOR_EVER) for owner in owners])
-    stamps = [stamp for rows in found for _, stamp in rows]
-    for stamp, _, owner, _, _, body in view.owners.fetch(stamps, Selection(), FOR_EVER):
-        yield _Row(stamp, owner or b"", body)
+def next_stamp(ledger: State) -> int:
+    """The least that a round can reserve for this ledger."""
+    return ledger.horizon + 1
+
+
+def _is_polled(table: State) -> bool:
+    return bool(table.spec and table.spec.polled)
+
+
+def _live_rows(view: View, owners: Sequence[bytes], at: int) -> Iterator[_Row]:
+    found = view.owners.stamps([StampRange(owner, 0, at, FOR_EVER) for owner in owners])
+    for stamp, _, owner, deleted, _, body in view.owners.fetch([s for some in found for s in some], Selection(), at):
+        if not deleted:
+            yield _Row(stamp, owner or b"", body)
 
 
 def _text(rendered: Raw) -> str | None:

@@ -11,7 +11,6 @@ import logging
 
 from msgspec.structs import replace
 
-from gapless.site import Site
 from gapless.store.interface import Writer
 from gapless.store.model import State
 
@@ -26,21 +25,20 @@ def needs_upgrade(state: State) -> bool:
     return bool(state.layout and (not state.packed or state.upgrade_left))
 
 
-def pack(site: Site, table: str) -> bool:
+def pack(writer: Writer) -> bool:
     """Pack the next batch of a table's versions. Returns whether there may be more."""
-    with site.store.write(table, wait=0) as writer:
-        before = writer.state
-        if not before.layout:
-            return False
-        state, more = _pack_batch(writer, before)
-        churn = state.changes - state.rows  # an insertion leaves no hole
-        if not more and churn - state.churn_packed >= max(_FEWEST, _CHURN * state.rows):
-            state, more = replace(state, packed=_BEGINNING, churn_packed=churn), True
-        if state != before:
-            writer.save(state)
+    before = writer.state
+    if not (before.spec and before.layout):
+        return False
+    state, more = _pack_batch(writer, before)
+    churn = state.changes - state.rows  # an insertion leaves no hole
+    if not more and churn - state.churn_packed >= max(_FEWEST, _CHURN * state.rows):
+        state, more = replace(state, packed=_BEGINNING, churn_packed=churn), True
+    if state != before:
+        writer.save(state)
 
     if needs_upgrade(before) and (not before.packed or _percent(state) // 10 != _percent(before) // 10):
-        log.info("Compressing table %r in the store: %d%%.", table, _percent(state))
+        log.info("Compressing table %r in the store: %d%%.", before.spec.table, _percent(state))
     return more
 
 

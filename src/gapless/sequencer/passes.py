@@ -18,22 +18,22 @@ from msgspec.structs import replace
 from gapless.clock import SECOND
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError, TryAgainError
-from gapless.sequencer import horizon, schedule
+from gapless.sequencer import horizon, rescans
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.first_read import FirstRead, TableLock
-from gapless.sequencer.publishing import Publisher, key_fields, starts_over
+from gapless.sequencer.publishing import Publisher, key_fields, rescan_needed, starts_over
 from gapless.sequencer.syncs import announce
 from gapless.site import Site
 from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutdatedError, TableSnapshot
 from gapless.source.plan import MissingTableError
 from gapless.store.interface import PassRunningError, Writer
-from gapless.store.model import State
-from gapless.store.owners import FOR_EVER
+from gapless.store.model import State, Sweep
 
 log = logging.getLogger("gapless")
 
 _PAUSES = (0.005, 0.02, 0.1, 0.3, 0)  # seconds, after each snapshot that could not show the table
 _ROUND_WAIT = 30.0  # seconds
+SLICE = 0.04  # seconds of a routine rescan, in one pass
 
 
 class StoppedError(TryAgainError):
@@ -59,11 +59,24 @@ class Adopt(Enum):
 class Passed(NamedTuple):
     state: State
     read: TableSnapshot | None = None  # if rows were read, so that there is a queue to let go
-    rescanned: bool = False
 
     def acknowledge(self) -> None:
         if self.read:
             self.read.acknowledge(self.state.horizon)
+
+    def acknowledged(self) -> "Passed":
+        self.acknowledge()
+        return Passed(self.state)
+
+
+class Turn(NamedTuple):
+    """The scheduler's part in a pass."""
+
+    stop: threading.Event  # once it is set, the pass ends at its next batch
+    tidy: Callable[[Writer, State], None]  # called before the commit, with the state from before the pass
+
+
+_NO_TURN = Turn(threading.Event(), lambda *_: None)
 
 
 class Passes:
@@ -89,16 +102,17 @@ class Passes:
         if self._adopt is Adopt.ALWAYS and state.spec == self.spec:
             self._adopt = Adopt.IF_NEWER
 
-    def run(
-        self, *, wait: float, forced: str | None = None, quick: bool = False, stop: threading.Event | None = None
-    ) -> State:
+    def run(self, *, wait: float, forced: str | None = None, quick: bool = False, turn: Turn = _NO_TURN) -> State:
         """Make a pass alone, in a snapshot of its own. It raises if it fails, after noting the fault in the store.
 
         `forced` is a reason to rescan whatever the pass finds. A `quick` pass refuses to rescan a large table.
         """
         try:
-            passed = self._run_alone(wait, forced, quick, stop)
-            self.finish(passed)
+            passed = self._run_alone(wait, forced, quick, turn)
+            try:
+                announce(self._store, self.table, passed.state)
+            finally:
+                passed.acknowledge()
         except (PassRunningError, StoppedError):
             raise
         except GaplessError as error:
@@ -107,38 +121,48 @@ class Passes:
         self.note_in_force(passed.state)
         return passed.state
 
-    def finish(self, passed: Passed) -> Passed:
-        """For a pass that is in no cut: announce it, and let its queue go."""
-        try:
-            announce(self._store, self.table, passed.state)
-        finally:
-            passed.acknowledge()
-        return passed._replace(read=None)
-
-    def _run_alone(self, wait: float, forced: str | None, quick: bool, stop: threading.Event | None) -> Passed:
+    def _run_alone(self, wait: float, forced: str | None, quick: bool, turn: Turn) -> Passed:
         with TableLock(self._store, self.table, wait) as lock, ExitStack() as stack:
             writer, state, began = lock.writer, lock.writer.state, self._store.now()
             spec = self.spec_for(lock.stored)
-            reason = schedule.rescan_reason(lock.stored, spec, writer.lineage, self.poll, began) or forced
+            reason = rescans.reason(lock.stored, spec, writer.lineage, self.poll, began, forced)
             if spec.polled and not reason:
                 return self._save(writer, Passed(horizon.idle(state, began, SECOND)))
+            members_known = self._ledger_horizon(spec)  # before the snapshot
             snapshot = self._open_alone(spec, state, stack)
-            reason = reason or _found_reason(snapshot, state)
-            if reason and quick and not (spec.polled or schedule.is_small(state)):
+            reason = self._choose(writer, snapshot, reason, began)
+            if quick and reason and reason != rescans.SWEEPING and not (spec.polled or rescans.is_small(state)):
                 raise LongRescanError(reason)
             if spec != state.spec or starts_over(state, spec, snapshot.layout):
                 snapshot = self._make_room(writer, spec, snapshot, stack)
-            if spec.ledger:  # let the present round end: see `memberships`
-                with self._store.cuts.lock(_ROUND_WAIT, after=FOR_EVER):
-                    pass
-            if reason == schedule.FIRST_READ and _can_go_in_parts(writer, spec, snapshot, forced):
-                if FirstRead(lock, snapshot, partial(self._publisher, spec, snapshot, stop)).run():
+            after = 0
+            if spec.ledger:  # the present round may have read the memberships before we read the rows, so let it end
+                with self._store.cuts.lock(_ROUND_WAIT, after=0) as cuts:
+                    after = max((cut.stamp for cut in cuts.newer), default=0)
+            writer.state = replace(writer.state, members_known=members_known)
+            if reason == rescans.FIRST_READ and _can_go_in_parts(writer, spec, snapshot, forced):
+                if FirstRead(lock, snapshot, partial(self._publisher, spec, snapshot, after, turn)).run():
                     return self._save(lock.writer, _rescanned(lock.writer.state, snapshot, reason, began))
                 stack.close()
                 snapshot = self._open_alone(spec, lock.writer.state, stack)
                 if starts_over(lock.writer.state, spec, snapshot.layout):
                     raise SnapshotOutdatedError(self.table)
-            return self._publish(lock.writer, spec, snapshot, reason, began, stop)
+            return self._publish(lock.writer, spec, snapshot, reason, began, after, turn)
+
+    def _choose(self, writer: Writer, snapshot: TableSnapshot, wanted: str | None, began: int) -> str | None:
+        """The reason to read every row, if there is one. SWEEPING stands for a slice of a routine rescan."""
+        state = writer.state
+        if wanted not in rescans.ROUTINE or not (state.spec and state.layout) or state.spec.polled:
+            return wanted or rescan_needed(snapshot, state)
+        sweep = state.sweep if wanted == rescans.SWEEPING else Sweep(wanted, began)
+        if not sweep:  # another worker has just ended it
+            return rescan_needed(snapshot, state)
+        if reason := rescan_needed(snapshot, replace(state, sweep=sweep)) or (rescans.is_small(state) and sweep.reason):
+            return reason
+        if sweep is not state.sweep:
+            log.info("Rescanning table %r, because %s.", self.table, sweep.reason)
+            writer.state = replace(state, sweep=sweep)
+        return rescans.SWEEPING
 
     def _open_alone(self, spec: Spec, state: State, stack: ExitStack) -> TableSnapshot:
         for pause in _PAUSES:
@@ -170,18 +194,23 @@ class Passes:
         return snapshot
 
     def run_in_round(
-        self, source: Snapshot, known: State, began: int, *, reason: str | None, stop: threading.Event
+        self, source: Snapshot, known: State, began: int, after: int, reason: str | None, turn: Turn
     ) -> Passed:
-        """Make a pass in a round's snapshot. `known` is the table's state from before that was taken."""
+        """Make a pass in a round's snapshot. `known` is the table's state from before that was taken.
+
+        `after` is the stamp that the last round reserved for changes of membership.
+        """
         with self._store.write(self.table, wait=0) as writer:
             state = writer.state
             if not (state.spec and _same_content(state, known) and writer.lineage == state.lineage):
                 raise SnapshotOutdatedError(self.table)
             with closing(source.table(state.spec, state.bookmark)) as snapshot:
-                reason = _found_reason(snapshot, state) or reason
-                if reason and (starts_over(state, state.spec, snapshot.layout) or not schedule.is_small(state)):
+                reason = self._choose(writer, snapshot, reason, began)
+                # A routine rescan that cannot go in slices runs alone, so that the table stays in the rounds.
+                is_routine = reason in rescans.ROUTINE and reason != rescans.SWEEPING and not rescans.is_small(state)
+                if reason and (starts_over(state, state.spec, snapshot.layout) or is_routine):
                     raise LongRescanError(reason)
-                return self._publish(writer, state.spec, snapshot, reason, began, stop)
+                return self._publish(writer, state.spec, snapshot, reason, began, after, turn)
 
     def advance(self, known: State, began: int) -> State | None:
         """Move the horizon of a table that has no work. Returns None if its content is not the `known` one."""
@@ -207,26 +236,34 @@ class Passes:
         snapshot: TableSnapshot,
         reason: str | None,
         began: int,
-        stop: threading.Event | None,
+        after: int,
+        turn: Turn,
     ) -> Passed:
+        before = writer.state
         if not (reason or snapshot.queued):
             return self._save(writer, Passed(horizon.idle(writer.state, began, SECOND)))
+        slice_seconds, reason = (SLICE, None) if reason == rescans.SWEEPING else (None, reason)
         # A polled table, or a small one with no key, may be rescanned for the same reason all day.
-        repeated = reason == writer.state.rescan_reason and (spec.polled or schedule.is_small(writer.state))
-        if reason and not repeated and reason != schedule.FIRST_READ:
+        repeated = reason == writer.state.rescan_reason and (spec.polled or rescans.is_small(writer.state))
+        if reason and not repeated and reason != rescans.FIRST_READ:
             log.info("Rescanning table %r, because %s.", self.table, reason)
-        state = self._publisher(spec, snapshot, stop, writer).publish(rescan=bool(reason))
-        return self._save(writer, _rescanned(state, snapshot, reason, began) if reason else Passed(state, snapshot))
+        state = self._publisher(spec, snapshot, after, turn, writer).publish(
+            rescan=bool(reason), slice_seconds=slice_seconds
+        )
+        passed = self._save(writer, _rescanned(state, snapshot, reason, began) if reason else Passed(state, snapshot))
+        turn.tidy(writer, before)
+        return passed._replace(state=writer.state)
 
-    def _publisher(
-        self, spec: Spec, snapshot: TableSnapshot, stop: threading.Event | None, writer: Writer
-    ) -> Publisher:
+    def _publisher(self, spec: Spec, snapshot: TableSnapshot, after: int, turn: Turn, writer: Writer) -> Publisher:
         def check_stopped() -> None:
-            if stop and stop.is_set():
+            if turn.stop.is_set():
                 raise StoppedError
 
-        members_known = self._site.state(spec.ledger).horizon if spec.ledger else 0
-        return Publisher(writer, spec, snapshot, self._store.now, check_stopped, after=members_known)
+        after = max(after, self._ledger_horizon(spec)) if spec.ledger else 0  # see `memberships`
+        return Publisher(writer, spec, snapshot, self._store.now, check_stopped, after=after)
+
+    def _ledger_horizon(self, spec: Spec) -> int:
+        return self._site.state(spec.ledger).horizon if spec.ledger else 0
 
     def _save(self, writer: Writer, passed: Passed) -> Passed:
         state = replace(passed.state, fault=None, missing=False)
@@ -234,11 +271,12 @@ class Passes:
             writer.save(state)
         return passed._replace(state=state)
 
-    def note_fault(self, error: GaplessError) -> None:
+    def note_fault(self, error: Exception) -> None:
         """Leave it in the store, for `status`."""
+        fault = str(error) if isinstance(error, GaplessError) else f"A pass met {error!r}."
         with suppress(GaplessError), self._store.write(self.table, wait=0.1) as writer:
-            if writer.state.fault != str(error):
-                writer.save(replace(writer.state, fault=str(error), missing=isinstance(error, MissingTableError)))
+            if writer.state.fault != fault:
+                writer.save(replace(writer.state, fault=fault, missing=isinstance(error, MissingTableError)))
 
     def expire(self, *, wait: float) -> None:
         with self._store.write(self.table, wait) as writer:
@@ -249,7 +287,7 @@ class Passes:
 
 
 def _rescanned(state: State, snapshot: TableSnapshot, reason: str, began: int) -> Passed:
-    return Passed(replace(state, rescanned=began, rescan_reason=reason), snapshot, rescanned=True)
+    return Passed(replace(state, rescanned=began, rescan_reason=reason), snapshot)
 
 
 def _can_go_in_parts(writer: Writer, spec: Spec, snapshot: TableSnapshot, forced: str | None) -> bool:
@@ -258,12 +296,7 @@ def _can_go_in_parts(writer: Writer, spec: Spec, snapshot: TableSnapshot, forced
     if spec.polled or not snapshot.layout.key:
         return False
     is_same = (state.spec, state.lineage) == (spec, writer.lineage)
-    return not state.layout or (is_same and not (forced or _found_reason(snapshot, state)))
-
-
-def _found_reason(snapshot: TableSnapshot, state: State) -> str | None:
-    """Why the source says that a rescan is needed."""
-    return schedule.NEW_COLUMNS if snapshot.layout != state.layout else snapshot.whole
+    return not state.layout or (is_same and not (forced or rescan_needed(snapshot, state)))
 
 
 def _same_content(one: State, other: State) -> bool:

@@ -11,10 +11,8 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from gapless.clock import micros
 from gapless.sequencer import horizon
 from gapless.sequencer.open_runs import Period
-from gapless.site import Site
 from gapless.store.interface import Writer
 from gapless.store.model import Gap, State
 
@@ -22,34 +20,33 @@ _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 200, 4000, 2**25  # in one transaction
 _MOST_GAPS = 200  # in a table's state, which every read decodes
 
 
-def prune(site: Site, table: str, *, settled: int | None = None, needed: Sequence[Period] = ()) -> bool:
-    """Prune some of a table. Returns whether there may be more.
+def batch_size(state: State) -> int:
+    return min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_BYTES // (state.widest or 1)))
 
-    Reads stay possible within the `needed` periods, and from the horizon `settled` on. By default that is the one of
-    `snapshot_ttl` ago.
+
+def prune(writer: Writer, kept_from: int, needed: Sequence[Period] = ()) -> bool:
+    """Prune a batch of a table's versions. Returns whether there may be more.
+
+    Reads stay possible within the `needed` periods, and from the horizon `kept_from` on.
     """
-    with site.store.write(table, wait=0) as writer:
-        state = writer.state
-        if not state.layout:
-            return False
-        if settled is None:
-            settled = horizon.next_stamp(state, site.store.now()) - micros(site.config.snapshot_ttl)
-        kept = _merged([*needed, Period(min(settled, state.horizon), state.horizon)])
-        batch = min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_BYTES // (state.widest or 1)))
+    state, batch = writer.state, batch_size(writer.state)
+    if not state.layout:
+        return False
+    kept = _merged([*needed, Period(min(kept_from, state.horizon), state.horizon)])
 
-        deleted = min(state.floor, horizon.forgettable(state, state.horizon))
-        count, latest = writer.prune(kept[0].first, deleted, batch)
-        if state.spec and state.spec.ledger:
-            # A run from which a member's leaving withheld a deletion still gives a checkpoint, good for a whole
-            # `retention`. Only the stay can then tell the next run of that row, so it is kept for twice as long.
-            writer.stays.prune(horizon.forgettable(state, deleted), batch)
-        pruned = max(state.pruned, latest)
-        state = replace(state, pruned=pruned, gaps=[gap for gap in state.gaps if gap.before > pruned])
+    deleted = min(state.floor, horizon.forgettable(state, state.horizon))
+    count, latest = writer.prune(kept[0].first, deleted, batch)
+    if state.spec and state.spec.ledger:
+        # A run from which a member's leaving withheld a deletion still gives a checkpoint, good for a whole
+        # `retention`. Only the stay can then tell the next run of that row, so it is kept for twice as long.
+        writer.stays.prune(horizon.forgettable(state, deleted), batch)
+    pruned = max(state.pruned, latest)
+    state = replace(state, pruned=pruned, gaps=[gap for gap in state.gaps if gap.before > pruned])
 
-        gaps = [Gap(earlier.last, later.first) for earlier, later in pairwise(kept)]
-        state, more_in_gaps = _empty_gaps(writer, state, gaps, batch)
-        if state != writer.state:
-            writer.save(state)
+    gaps = [Gap(earlier.last, later.first) for earlier, later in pairwise(kept)]
+    state, more_in_gaps = _empty_gaps(writer, state, gaps, batch)
+    if state != writer.state:
+        writer.save(state)
     return count >= batch or more_in_gaps
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gapless.clock import Clock
 from gapless.config.spec import Layout, Spec
-from gapless.sequencer import horizon, schedule
+from gapless.sequencer import horizon, rescans
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.diff import Diff
 from gapless.sequencer.scratch import Scratch
@@ -153,7 +153,7 @@ def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
     That includes a sweep of a table that cannot be swept. With no index on its key, each slice would read it all.
     """
     if snapshot.layout != state.layout:
-        return schedule.NEW_COLUMNS
+        return rescans.NEW_COLUMNS
     if snapshot.whole:
         return snapshot.whole
     if state.sweep and (state.sweep.is_stuck or not snapshot.can_walk()):

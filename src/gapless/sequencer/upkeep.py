@@ -1,44 +1,66 @@
-"""Every table gets a turn now and then, even if it is idle: its horizon moves, and its part of the store is tidied."""
+"""Keeps each table's part of the store small. Whoever writes versions also prunes them.
+
+A slow pass does so before it commits. The scheduler does it for quick ones, in turns that idle tables get too.
+"""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
 
-from gapless.clock import micros
+from gapless.config.spec import Spec
 from gapless.errors import GaplessError
-from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.open_runs import OpenRuns, Period
 from gapless.sequencer.packing import needs_upgrade, pack
-from gapless.sequencer.pruning import prune
-from gapless.sequencer.tables import Table, Tables
+from gapless.sequencer.passes import Turn
+from gapless.sequencer.pruning import batch_size, prune
+from gapless.sequencer.scheduling import decide
+from gapless.sequencer.scheduling.freshness import CutHistory
+from gapless.sequencer.scheduling.state import Table, Tables
 from gapless.site import Site
-from gapless.store.interface import PassRunningError, RoundRunningError
+from gapless.store.interface import PassRunningError, RoundRunningError, Writer
 from gapless.store.model import State
 
 log = logging.getLogger("gapless")
 
 _MOST_AT_ONCE = 25  # tables
-# Seconds for which a replaced version stays in any case, from the commit that replaced it. In that time a request that
-# began before the commit can read its first page, and note its run.
+# Seconds for which a replaced version stays. In that time a request that began before it was replaced can read its
+# first page, and note its run.
 _GRACE = 5.0
 _BUSY = 2**20  # bytes. A table that may have written this much gets its next turn early.
 
 
-@dataclass
-class _Sighting:
+class _Sighting(NamedTuple):
     """How far a table had come at one time."""
 
-    ticks: float
-    horizon: int
-    changes: int
-    settled: int = 0  # its horizon at the sighting before, which was at least the grace earlier
-    was_busy: bool = False  # between those two
+    ticks: float = 0.0
+    horizon: int = 0
+    changes: int = 0
 
-    def is_far_behind(self, state: State) -> bool:
-        return (state.changes - self.changes) * state.widest >= _BUSY
+    def bytes_until(self, changes: int, state: State) -> int:
+        return (changes - self.changes) * state.widest
+
+
+@dataclass
+class _Record:
+    turn_at: float
+    sightings: list[_Sighting] = field(default_factory=list)  # oldest first. The list is replaced, never changed.
+    pruned: _Sighting | None = None  # up to which it has been
+    failure: str | None = None
+
+
+def period(spec: Spec, snapshot_ttl: float, table_count: int) -> float:
+    """Seconds between two turns of an idle table, which move its horizon and prune it.
+
+    Many tables take turns, one each second. The horizon must still move several times within the retention, or the
+    checkpoints of a quiet table would expire at its next change.
+    """
+    seconds = max(min(30.0, snapshot_ttl / 2), table_count)
+    return max(1.0, min(seconds, spec.retention / 4)) if spec.retention else seconds
 
 
 class Upkeep:
@@ -48,87 +70,104 @@ class Upkeep:
         self._history = history
         self._runs = OpenRuns(site.store, site.config.snapshot_ttl)
         self._grace = min(_GRACE, site.config.snapshot_ttl)
-        self._sightings: dict[str, _Sighting] = {}
-        self._failures: dict[str, str] = {}
+        self._records = {  # spread out, so that their turns do not come together
+            name: _Record(time.monotonic() + self._period(table) * place / len(tables.all))
+            for place, (name, table) in enumerate(tables.all.items(), 1)
+        }
         self.backlog: dict[str, Table] = {}  # the tables whose turn has not ended, in their order
 
-    def start(self) -> None:
-        """Let the store know that from now on, runs are noted."""
-        with suppress(GaplessError):  # the first turn tries again
-            self._runs.periods()
+    def _period(self, table: Table) -> float:
+        return period(table.passes.spec, self._site.config.snapshot_ttl, len(self._tables.all))
 
     def due(self, now: float) -> list[str]:
-        """The tables that have waited longest for their turn."""
-        waiting = [table for table in self._tables.all.values() if table.upkeep_at <= now or self._is_busy(table, now)]
-        return [table.name for table in sorted(waiting, key=lambda table: table.upkeep_at)[:_MOST_AT_ONCE]]
+        """The tables that have waited longest for their turn. Call it about once a second."""
+        waiting = []
+        for name, table in self._tables.all.items():
+            record, state = self._records[name], table.state
+            if not record.sightings and needs_upgrade(state):
+                self.backlog[name] = table
+            outlived = self._note_sighting(record, state, now)
+            record.pruned = record.pruned or record.sightings[0]
+            if record.turn_at <= now or record.pruned.bytes_until(outlived.changes, state) >= _BUSY:
+                waiting.append(name)
+        return sorted(waiting, key=lambda name: self._records[name].turn_at)[:_MOST_AT_ONCE]
 
-    def _is_busy(self, table: Table, now: float) -> bool:
-        """Whether it has written much that can be pruned by now."""
-        seen = self._last_sighting(table, now)
-        return now >= seen.ticks + self._grace and (seen.was_busy or seen.is_far_behind(table.state))
+    def _note_sighting(self, record: _Record, state: State, now: float) -> _Sighting:
+        """Returns the last sighting that has had its grace. That ends early if the table has since been rewritten."""
+        outlived, recent = _Sighting(), list[_Sighting]()
+        for seen in record.sightings:
+            is_rewritten = (
+                state.changes - seen.changes >= state.rows and seen.bytes_until(state.changes, state) >= _BUSY
+            )
+            if now >= seen.ticks + self._grace or is_rewritten:
+                outlived, recent = seen, []
+            recent.append(seen)
+        is_new = not recent or recent[-1].horizon < state.horizon
+        record.sightings = [*recent, _Sighting(now, state.horizon, state.changes)] if is_new else recent
+        return outlived
 
-    def _last_sighting(self, table: Table, now: float) -> _Sighting:
-        if table.name not in self._sightings:
-            self._sightings[table.name] = _Sighting(now, table.state.horizon, table.state.changes)
-            if needs_upgrade(table.state):
-                self.backlog[table.name] = table
-        return self._sightings[table.name]
+    def turn(self, stop: threading.Event) -> Turn:
+        """For a pass that is about to begin."""
+        return Turn(stop, partial(self._after_pass, time.monotonic()))
+
+    def _after_pass(self, began: float, writer: Writer, before: State) -> None:
+        """It runs in the pass's thread. A table whose passes are all slow is never free for the scheduler's turn."""
+        state = writer.state
+        if time.monotonic() - began >= decide.SLOW and before.layout and state.spec:
+            record, runs = self._records[state.spec.table], cache(self._runs.periods)
+            self._note_sighting(record, before, began)
+            for _ in range(1 + 2 * (state.changes - before.changes) // batch_size(state)):
+                if not self._tidy(state.spec.table, writer, runs):
+                    break
 
     def take_turns(self, names: Sequence[str], seconds: float) -> None:
         """Add these tables to the backlog, and work on that for so many seconds, a batch of each table in turn."""
         deadline = time.monotonic() + seconds
-        for table in (self._tables.all[name] for name in names):
-            table.upkeep_at = time.monotonic() + self._tables.upkeep_period(table)
-            self._note_sighting(table)
+        for table in self._tables.among(names):
+            self._records[table.name].turn_at = time.monotonic() + self._period(table)
             self.backlog[table.name] = table
         # With the lock on rounds, no other worker's round finds a table locked and leaves it out.
-        with suppress(RoundRunningError), self._site.store.cuts.lock(0.1, after=self._history.newest.number) as cuts:
+        with suppress(RoundRunningError), self._site.store.cuts.lock(0.1, after=self._history.last.number) as cuts:
             self._history.add(cuts.newer)
             runs = cache(self._runs.periods)
-            while self.backlog:
-                table = self.backlog.pop(next(iter(self.backlog)))
-                if self._tidy(table, runs):
-                    self.backlog[table.name] = table
-                if time.monotonic() > deadline:
-                    break
+            while self.backlog and time.monotonic() < deadline:
+                table = self.backlog.pop(name := next(iter(self.backlog)))
+                is_wanted = name in self._tables.attempts or name in self._history.last.waiting  # by a pass
+                if not is_wanted and self._take_turn(name, runs):
+                    self.backlog[name] = table
 
-    def _note_sighting(self, table: Table) -> None:
-        state, now = table.state, time.monotonic()
-        seen = self._last_sighting(table, now)
-        if now >= seen.ticks + self._grace:
-            was_busy = seen.is_far_behind(state)
-            self._sightings[table.name] = _Sighting(now, state.horizon, state.changes, seen.horizon, was_busy)
-
-    def _in_cuts(self, table: Table) -> list[Period]:
-        """Where a new run may start: at the newest cut or, while some table is behind, at an earlier one."""
-        oldest = self._site.store.now() - micros(self._site.config.snapshot_ttl)
-        cuts = [cut for cut in self._history.cuts if cut is self._history.newest or cut.time >= oldest]
-        names = table.name, table.passes.spec.ledger
-        return [Period(at, at) for cut in cuts for name in names if (at := cut.horizons.get(name))]
-
-    def _settled(self, table: Table) -> int:
-        """The horizon from which on everything is kept."""
-        settled = self._sightings[table.name].settled
-        if ledger := table.passes.spec.ledger:  # members read no further than it has come
-            oldest = self._site.store.now() - micros(self._site.config.snapshot_ttl)
-            return min(settled, max(self._site.state(ledger).horizon, oldest))
-        return settled
-
-    def _tidy(self, table: Table, runs: Callable[[], list[Period]]) -> bool:
-        """Do one batch of work. Returns whether there may be more."""
-        site, name = self._site, table.name
+    def _take_turn(self, name: str, runs: Callable[[], list[Period]]) -> bool:
+        record, store = self._records[name], self._site.store
         try:
-            needed = [*runs(), *self._in_cuts(table)]
-            more = prune(site, name, settled=self._settled(table), needed=needed)
-            more = more or pack(site, name) or site.store.shrink(name)
+            with store.write(name, wait=0) as writer:
+                more = self._tidy(name, writer, runs)
+            more = more or store.shrink(name)
         except PassRunningError:
             return False
         except Exception as error:  # the feeds go on, and its next turn tries again
-            if self._failures.get(name) != str(error):
-                self._failures[name] = str(error)
-                log.warning(
-                    "Cannot tidy the store of table %r: %s", name, error, exc_info=not isinstance(error, GaplessError)
-                )
+            if record.failure != str(error):
+                trace = not isinstance(error, GaplessError)
+                log.warning("Cannot tidy the store of table %r: %s", name, error, exc_info=trace)
+            record.failure = str(error)
             return False
-        self._failures.pop(name, None)
+        record.failure = None
         return more
+
+    def _tidy(self, name: str, writer: Writer, runs: Callable[[], list[Period]]) -> bool:
+        """Do one batch of work. Returns whether there may be more."""
+        record = self._records[name]
+        outlived = self._note_sighting(record, writer.state, time.monotonic())
+        if prune(writer, outlived.horizon, [*runs(), *self._starts_of_runs(name)]):
+            return True
+        record.pruned = outlived if outlived.horizon else record.pruned
+        return pack(writer)
+
+    def _starts_of_runs(self, name: str) -> list[Period]:
+        """Where a new run may start: at the newest cut or, while some table is behind, at an earlier one."""
+        ledger, starts = self._tables.all[name].passes.spec.ledger, []
+        for cut in self._history.cuts:
+            if at := cut.horizons.get(name):
+                starts += [at, max(at, cut.horizons.get(ledger, 0))]
+        if ledger:
+            starts.append(self._site.state(ledger).horizon_in(name))
+        return [Period(at, at) for at in starts]

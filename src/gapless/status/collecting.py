@@ -11,7 +11,7 @@ from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.members import followed
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError
-from gapless.sequencer.cuts import CutHistory
+from gapless.sequencer.scheduling.freshness import CutHistory
 from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
@@ -72,7 +72,7 @@ def collect(site: Site) -> Report:
 
 
 def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
-    last_round = cuts.last_with([name])  # which vouches for an idle table without writing to it
+    last_round = cuts.newest_with([name])  # which vouches for an idle table without writing to it
     return TableStatus(
         name=name,
         state="ok",
@@ -81,7 +81,7 @@ def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
         last_change=_moment(state.changed),
         last_pass=_moment(max(state.clock, last_round.time if last_round else 0)),
         last_rescan=Rescan(to_datetime(state.rescanned), state.rescan_reason) if state.rescanned else None,
-        awaits_rescan=cuts.newest.rescans.get(name) if state.rescanned < cuts.newest.time and state.layout else None,
+        awaits_rescan=cuts.last.rescans.get(name) if state.rescanned < cuts.last.time and state.layout else None,
     )
 
 

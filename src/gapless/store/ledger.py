@@ -32,9 +32,21 @@ class Span(NamedTuple):
         return self.left == FOR_EVER
 
 
-class Entry(Struct):
+class Delay(NamedTuple):
+    """A joining or leaving that took effect in one table at another stamp than its own."""
+
+    table: str
+    stamp: int
+    joining: bool
+    at: int
+    until: int  # no row of that table with a later stamp had been shown to any member
+
+
+class Entry(Struct, omit_defaults=True):
     owner: str  # see `owner_text`
     spans: list[Span]  # oldest first
+    delays: list[Delay] = []
+    times: dict[int, int] = {}  # for the stamp of each joining and leaving, a time before it was committed
 
 
 decode_entry = msgspec.json.Decoder(Entry).decode

@@ -24,6 +24,14 @@ class Gap(NamedTuple):
     before: int
 
 
+class Lag(NamedTuple):
+    """How far a table has followed its ledger. See `sequencer.memberships`."""
+
+    joinings: int  # those that the ledger has stamped up to here have taken effect in the table
+    leavings: int  # likewise
+    horizon: int  # members read the table up to here
+
+
 class Unfinished(Struct):
     """How far a table's first read has come."""
 
@@ -67,6 +75,8 @@ class State(Struct, kw_only=True):
     rescanned: int = 0  # what it said when the last rescan began
     rescan_reason: str | None = None  # why that was needed
     sweep: Sweep | None = None  # the rescan that is under way, a slice in each pass
+    members_known: int = 0  # its ledger's horizon before its last pass alone took its snapshot
+    lags: dict[str, Lag | None] = {}  # a ledger's tables. None is for one that has followed it to its horizon.
 
     rows: int = 0
     changes: int = 0  # how many have been published in all
@@ -89,6 +99,10 @@ class State(Struct, kw_only=True):
         read = self.unfinished.state if self.unfinished else self
         return spec.after(read.spec, read.layout)
 
+    def horizon_in(self, table: str) -> int:
+        """For a ledger: how far members may read one of its tables."""
+        return lag.horizon if (lag := self.lags.get(table)) else self.horizon
+
     def is_whole_at(self, horizon: int) -> bool:
         """Whether every version that was current at a horizon is still there."""
         return horizon >= self.pruned and not any(gap.after < horizon < gap.before for gap in self.gaps)
@@ -98,21 +112,36 @@ class State(Struct, kw_only=True):
         return limit * self.widest > page_bytes.get()
 
 
-class SlowSpell(NamedTuple):
-    """The slow passes of one round."""
+class LateRound(NamedTuple):
+    """A round that is going on in the background."""
 
-    ended: int = 0
-    took: int = 0
+    since: int  # when its present pass began
+    seen: int  # when its worker last said so
+
+
+class Wait(NamedTuple):
+    """A table that is in a late round, or was and has not been passed since."""
+
+    round: int
+    took: int  # microseconds, for its last pass
 
 
 class Cut(Struct, kw_only=True, omit_defaults=True):
     """What a round leaves: read at these horizons, its tables show one instant of the source."""
 
-    number: int
+    number: int  # rises in the order of recording
+    round: int = 0  # the number of its round's first cut. A late round records more, each with more tables.
     time: int  # every write that was committed before this is in it
     horizons: dict[str, int]
-    rescans: dict[str, str] = {}  # the tables that left the rounds for a rescan, and why
-    last_slow: SlowSpell = SlowSpell()  # of this round or an earlier one
+    # The rest is what each worker hands on to the next.
+    stamp: int = 0  # the last that a round has reserved for changes of membership
+    rescans: dict[str, str] = {}  # the tables that are left out for a rescan, and why
+    late: dict[int, LateRound] = {}
+    waiting: dict[str, Wait] = {}
+
+    @property
+    def is_late(self) -> bool:
+        return self.round != self.number
 
 
 class Version(NamedTuple):

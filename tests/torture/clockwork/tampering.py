@@ -18,10 +18,10 @@ THRESHOLDS = {
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
     "gapless.mirroring.offers": {"_PAGE_ROWS": 16},
     "gapless.sequencer.diff": {"_MOST_BYTES": 500},
-    "gapless.sequencer.memberships": {"_BATCH": 1, "_LONGEST": 0},
+    "gapless.sequencer.memberships": {"_BATCH": 1},
     "gapless.sequencer.packing": {"_FEWEST": 6, "_MOST": 20},
     "gapless.sequencer.pruning": {"_MOST_ROWS": 20},
-    "gapless.sequencer.schedule": {"SMALL": 22},
+    "gapless.sequencer.rescans": {"SMALL": 22},
     "gapless.source.interface": {"BATCH_BYTES": 1000, "BATCH_ROWS": 8},
     "gapless.source.mysql.queue": {"MOST_ENTRIES": 12, "_IDS_AT_ONCE": 5},
     "gapless.source.mysql.survey": {"_AT_ONCE": 2},
@@ -40,7 +40,7 @@ THRESHOLDS = {
 # And each time after which it does. A pass here takes from a few milliseconds to a few dozen.
 THRESHOLDS |= {
     "gapless.sequencer.first_read": {"SHORTEST_PART": 0},
-    "gapless.sequencer.rounds": {"LONGEST_PASS": 0.04, "_SLOW_PASS": 0.005, "_SLOW_BUDGET": 0.01},
+    "gapless.sequencer.scheduling.decide": {"QUICK": 0.03, "SLOW": 0.01},
     "gapless.sequencer.upkeep": {"_GRACE": 2, "_BUSY": 2000},
 }
 
@@ -58,12 +58,12 @@ def take_a_snapshot_for_each_table():
 
         def pass_in_own_snapshot(self, table, snapshot, *others):
             time.sleep(0.01)
-            with closing(self._site.source.snapshot(self._site.store.id)) as own:
-                pass_table(self, table, own, *others)
+            with closing(self._shop.site.source.snapshot(self._shop.site.store.id)) as own:
+                return pass_table(self, table, own, *others)
 
         rounds.Round._pass = pass_in_own_snapshot
 
-    _after_import("gapless.sequencer.rounds", tamper)
+    _after_import("gapless.sequencer.scheduling.rounds", tamper)
 
 
 _changes = {}  # for each module's name, the functions to call with it

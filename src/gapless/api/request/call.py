@@ -20,7 +20,7 @@ from gapless.api.request.long_poll import Listener, LongPolls
 from gapless.api.request.query import Query
 from gapless.api.request.service import Service
 from gapless.clock import to_datetime
-from gapless.sequencer.freshness import Instant
+from gapless.sequencer.scheduling.freshness import Instant
 from gapless.store.model import ApiKey, State
 
 STALE_HEADER = "Gapless-Stale-Since"
@@ -40,7 +40,7 @@ class Call:
     key: ApiKey
     rest: str  # of the path, below a route that takes all under it
     stale: dict[str, int] = field(default_factory=dict)  # tables that it found behind, and how far each is complete
-    _asked: float | None = None  # what `Service.freshen` last gave
+    _needed: int | None = None  # what `Service.freshen` last gave
     _reads_instants: bool = False
     _admitted: list[str] = field(default_factory=list)
     caller: Caller = field(init=False)
@@ -82,36 +82,53 @@ class Call:
 
     async def freshen(self, tables: Sequence[str], *, advance: bool = True, rescan: bool = False) -> None:
         """As `Service.freshen`, with the caller's memberships. The answer will say so if a table stays behind."""
-        hidden = self.caller.hidden_tables(tables)
+        service, hidden = self.service, self.caller.hidden_tables(tables)
         if rescan and hidden:  # the memberships need none
-            await self.service.freshen(tables, rescan=True)
+            await service.freshen(tables, rescan=True)
             rescan = False
-        self._asked = await self.service.freshen([*tables, *hidden], advance=advance, rescan=rescan)
-        self.caller.note_freshened(hidden, self._asked)
-        self._note_stale(tables)
+        for tries_left in reversed(range(3)):
+            self._needed = await service.freshen([*tables, *hidden], advance=advance, rescan=rescan)
+            self.caller.note_freshened(hidden, self._needed)
+            self._note_stale(tables)
+            if not hidden:
+                return
+            short = await self.caller.short_of_memberships(tables)
+            hopeful = short.keys() - self.stale.keys()
+            if not (hopeful and tries_left and await self._may_catch_up(hopeful, is_first_try=tries_left == 2)):
+                self.stale |= {table: min(since, self.stale.get(table, since)) for table, since in short.items()}
+                return
+
+    async def _may_catch_up(self, tables: Collection[str], *, is_first_try: bool) -> bool:
+        """A joining takes effect in a polled table with its next poll, so this asks for that. Others need a round."""
+        polled = self.service.sequencer.scheduler.tables.polled.intersection(tables)
+        accesses = (await self.caller.accesses(sorted(polled))).items()
+        awaited = [table for table, access in accesses if access.memberships and access.memberships.awaits_joining]
+        if awaited and is_first_try:
+            await self.service.freshen(awaited, rescan=True)
+        return is_first_try or not awaited
 
     def _note_stale(self, tables: Sequence[str]) -> None:
         """Call it before reading: afterwards, a table may be fresher than what was read."""
-        names = [*tables, *self.caller.hidden_tables(tables)]
-        self.stale = self.caller.stale(tables, self.service.sequencer.scheduler.freshness.stale(names, self._asked))
+        self.stale = self.caller.stale(tables, self._needed)
 
     async def instant(self, tables: Sequence[str]) -> Instant:
         """Where to read these tables, so that they show one instant of the source. Freshen them first."""
         self._reads_instants, hidden = True, self.caller.hidden_tables(tables)
         for tries_left in reversed(range(3)):
+            was_stale = bool(self.stale)
             instant = of_source = await self.service.lookup(
-                self.service.sequencer.instant, [*tables, *hidden], self._asked
+                self.service.freshness.instant, tables, self._needed, hidden
             )
             if hidden:
                 instant = await self.caller.view_of(of_source, tables)
-            if of_source.stale or not instant.stale or not tries_left:
+            if was_stale or of_source.stale or not instant.stale or not tries_left:
                 break
-            await self.freshen(tables, advance=False)  # only the caller's last change of membership is missing
+            await self.freshen(tables, advance=False)  # the caller's memberships have changed since the last time
         self.stale = dict.fromkeys(instant.stale, instant.stale_since or 0)
         return instant
 
     def stale_headers(self) -> dict[str, str]:
-        if self._asked is None and not self.stale:  # a later page, which waits for no pass
+        if self._needed is None and not self.stale:  # a later page, which waits for no pass
             self._note_stale(self._admitted)
         since = min(filter(None, [*self.stale.values(), *self.caller.behind.values()]), default=None)
         return {STALE_HEADER: stale_text(since)} if since else {}
@@ -159,9 +176,10 @@ class Call:
                     news.clear()
                     if is_member and has_read:  # the news may be that its owners have changed
                         await self.freshen(tables, advance=False)
+                    elif has_read:
+                        self._note_stale(tables)
                     if is_member or not has_read:
                         listener.listen_to(all_audiences(self.key, await self.caller.accesses(tables)))
-                    self._note_stale(tables)
                     (response, reported), has_read = await read(), True
                     if reported:
                         return response
@@ -175,8 +193,10 @@ class Call:
 
     def _is_held_back(self, tables: Sequence[str]) -> bool:
         """Whether a table has fallen behind during a wait for an instant, which then shows no other's news either."""
-        freshness = self.service.sequencer.scheduler.freshness
-        return self._reads_instants and not freshness.stale(tables, None, together=True).keys() <= self.stale.keys()
+        hidden = self.caller.hidden_tables(tables)
+        return self._reads_instants and not self.stale.keys() >= {
+            *self.service.freshness.holding_back(tables, None, hidden)
+        }
 
     async def _until_client_leaves(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":

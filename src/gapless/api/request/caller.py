@@ -1,6 +1,6 @@
 """Whose rows the caller of one request sees, and for a member, how fresh that knowledge is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gapless.access.grants import Access, Grant, TooManyOwnersError, grant_of
 from gapless.access.merged_rows import seen_by_member
@@ -8,7 +8,7 @@ from gapless.access.owners import MAX_OWNERS
 from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.service import Service
 from gapless.clock import SECOND, micros
-from gapless.sequencer.freshness import Instant
+from gapless.sequencer.scheduling.freshness import Instant
 from gapless.store.model import ApiKey, State
 
 _LONGEST_UNRECORDED = 60 * SECOND  # for which members are served by the memberships last known
@@ -22,8 +22,8 @@ class Caller:
         self._key = key
         self._grants: dict[str, Grant] = {}
         self._accesses: dict[str, Access] = {}  # by ledger, as read since the memberships were last freshened
-        self._asked: dict[str, float] = {}  # for each hidden table, what `Service.freshen` last gave
-        self.behind: dict[str, int] = {}  # the hidden tables that were last found stale, and how far each is complete
+        self._needed: dict[str, int] = {}  # for each ledger, what `Service.freshen` last gave
+        self.behind: dict[str, int] = {}  # the ledgers that were last found stale, and how far each is complete
 
     def grant(self, table: str) -> Grant:
         if table not in self._grants:
@@ -36,12 +36,12 @@ class Caller:
             return []
         return sorted({hidden for table in tables for hidden in self.grant(table).follows})
 
-    def note_freshened(self, hidden: Sequence[str], asked: float) -> None:
-        self._asked |= dict.fromkeys(hidden, asked)
+    def note_freshened(self, hidden: Sequence[str], needed: int) -> None:
+        self._needed |= dict.fromkeys(hidden, needed)
         self._accesses.clear()
 
     async def access(self, table: str) -> Access:
-        """The owners that it has now. A member is refused if they are not known."""
+        """The owners that it has now in a table. A member is refused if they are not known."""
         grant, service = self.grant(table), self._service
         try:
             if not grant.ledger:
@@ -54,46 +54,55 @@ class Caller:
         if not (access.ledger and access.ledger.spec):
             raise memberships_unknown()
         self._accesses[grant.ledger.table] = access
-        return access
+        return access.in_table(table)
 
     async def accesses(self, tables: Sequence[str]) -> dict[str, Access]:
         return {table: await self.access(table) for table in tables}
 
     async def _require_recent_memberships(self, table: str, hidden: Sequence[str]) -> None:
-        service = self._service
-        if hidden[0] not in self._asked:  # a later page waits for no pass over its table, but must see a leaving
-            self._asked |= dict.fromkeys(hidden, await service.freshen(hidden, advance=False))
-        behind = service.sequencer.scheduler.freshness.stale(hidden, self._asked[hidden[0]])
-        self.behind = {name: since for name, since in self.behind.items() if name not in hidden} | behind
+        service, ledger = self._service, hidden[0]
+        if ledger not in self._needed:  # a later page waits for no pass over its table, but must see a leaving
+            self._needed[ledger] = await service.freshen(hidden, advance=False)
+        behind = service.freshness.stale(hidden[1:], self._needed[ledger], beside=[ledger])
+        self.behind.pop(ledger, None)
+        if behind:
+            self.behind[ledger] = min(behind.values())
         for members in service.config.tables[table].members:
             longest = _LONGEST_UNRECORDED + micros(members.poll or 0)
             if members.name in behind and service.store.now() - behind[members.name] > longest:
                 raise memberships_unknown()
 
-    def stale(self, tables: Sequence[str], behind: dict[str, int]) -> dict[str, int]:
-        """A table is no fresher than the memberships that it shows. `behind` has hidden tables too; this has none."""
-        held_back = self._service.sequencer.scheduler.ledgers.held_back
-        if not (self._service.config.members and (behind or held_back)):
-            return behind
-        stale = {}
-        for table in tables:
-            hidden = self.grant(table).follows
-            times = [behind[name] for name in (table, *hidden) if name in behind]
-            times += [held_back[table]] if hidden and table in held_back else []
-            if times:
-                stale[table] = min(times)
+    def stale(self, tables: Sequence[str], needed: int | None) -> dict[str, int]:
+        """As `Freshness.stale`. A table is no fresher than the memberships that it shows."""
+        if not self._service.config.members:
+            return self._service.freshness.stale(tables, needed)
+        stale: dict[str, int] = {}
+        for hidden in {self.grant(table).follows for table in tables}:
+            alike = [table for table in tables if self.grant(table).follows == hidden]
+            stale |= self._service.freshness.stale(alike, needed, beside=hidden)
         return stale
+
+    async def short_of_memberships(self, tables: Sequence[str]) -> dict[str, int]:
+        """The tables that do not show the caller's last joining or leaving yet, each with how far it is complete."""
+        known = self._service.sequencer.scheduler.tables.all
+        accesses = await self.accesses([table for table in tables if self.grant(table).ledger])
+        states = {table: as_seen(known[table].state, access) for table, access in accesses.items()}
+        return _short(accesses, {table: state.horizon for table, state in states.items() if state.layout})
 
     async def view_of(self, instant: Instant, tables: Sequence[str]) -> Instant:
         """A member's part of an instant of these tables and its hidden ones."""
         self._accesses.clear()  # they must be no older than the instant
         accesses = await self.accesses(tables)
         states = {table: as_seen(instant.states[table], accesses[table]) for table in tables}
-        stale = self.stale(tables, dict.fromkeys(instant.stale, instant.stale_since or 0))
         horizons = instant.horizons and {table: min(instant.horizons[table], states[table].horizon) for table in tables}
-        # If a round has changed its memberships since it asked, the idle tables of that round's cut do not show it.
-        stale = stale or {table: at for table, at in (horizons or {}).items() if at < accesses[table].last_change}
-        return Instant(horizons, states, sorted(stale), min(filter(None, stale.values()), default=None))
+        short = _short(accesses, horizons or {})
+        since = min(filter(None, [instant.stale_since, *short.values()]), default=None)
+        return Instant(horizons, states, instant.stale or sorted(short), since)
+
+
+def _short(accesses: Mapping[str, Access], horizons: Mapping[str, int]) -> dict[str, int]:
+    times = {table: accesses[table].complete_until(horizon) for table, horizon in horizons.items()}
+    return {table: time for table, time in times.items() if time is not None}
 
 
 def as_seen(state: State, access: Access) -> State:

@@ -28,7 +28,7 @@ async def read_rows(call: Call, table: str, reader: Callable[[Rows], T]) -> T:
 
 async def _was_member_at(call: Call, table: str, access: Access, stamp: int) -> bool:
     """A list shows rows as they are now, which may be later than the memberships were known when it was read."""
-    if not access.ledger or stamp <= access.ledger.horizon:
+    if not (access.ledger and access.memberships) or stamp <= access.ledger.horizon:
         return True
     stale = call.stale
     await call.freshen([table], advance=False)
@@ -37,7 +37,7 @@ async def _was_member_at(call: Call, table: str, access: Access, stamp: int) -> 
     assert now.ledger and now.memberships
     if now.ledger.horizon < stamp:
         raise memberships_unknown()
-    return now.memberships.last_left <= access.ledger.horizon
+    return access.memberships.present.items() <= now.memberships.present.items()
 
 
 async def poll_rows(call: Call, table: str, reader: Callable[[Rows], T], *, after: int, limit: int) -> T:

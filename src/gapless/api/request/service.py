@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +15,8 @@ from gapless.api.request.sending import room_for_a_page
 from gapless.api.styles.cursors import Cursors
 from gapless.sequencer import Sequencer
 from gapless.sequencer.open_runs import OpenRuns
-from gapless.sequencer.requests import PATIENCE
+from gapless.sequencer.scheduling import freshness
+from gapless.sequencer.scheduling.runner import Request
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
 from gapless.webhooks.sender import Sender
@@ -29,7 +29,7 @@ _LITTLE_ROWS, _LITTLE_BYTES = 16, 2**16
 
 
 class _Fresh(NamedTuple):
-    tables: tuple[str, ...]
+    tables: frozenset[str]
     advance: bool
     rescan: bool
 
@@ -62,6 +62,7 @@ def _have_little(view: View, polls: list[_Poll]) -> bool:
 class Service:
     def __init__(self, sequencer: Sequencer) -> None:
         self.sequencer = sequencer
+        self.freshness = sequencer.scheduler.freshness
         self.site = sequencer.site
         self.config = sequencer.site.config
         self.store = sequencer.site.store
@@ -129,21 +130,19 @@ class Service:
                     return [poll.outcome(view) for poll in polls]
         return await self.in_thread(read)
 
-    def freshen(self, tables: Iterable[str], *, advance: bool = True, rescan: bool = False) -> Awaitable[float]:
+    def freshen(self, tables: Iterable[str], *, advance: bool = True, rescan: bool = False) -> Awaitable[int]:
         """Wait until the store has every write committed so far, or those tables' passes have had their time.
 
         To `advance` is to bring their horizons into the present second too, which costs a commit for each idle table.
-        The result is what `Freshness` needs to judge whether the wait succeeded.
+        The result is the round that `Freshness` needs to judge whether the wait succeeded.
         """
-        return self._passes.join(_Fresh(tuple(tables), advance, rescan), None)
+        return self._passes.join(_Fresh(frozenset(tables), advance, rescan), None)
 
-    async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[float]:
-        scheduler, asked = self.sequencer.scheduler, time.monotonic()
-        if not wanted.rescan and scheduler.is_settled(wanted.tables, advance=wanted.advance):
-            asked = 0
-        elif done := scheduler.request(wanted.tables, asked, advance=wanted.advance, rescan=wanted.rescan):
-            await asyncio.wait([asyncio.wrap_future(done)], timeout=2 * PATIENCE)
-        return [asked] * len(callers)
+    async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[int]:
+        self.sequencer.scheduler.ask(request := Request(*wanted))
+        if not request.done.done():
+            await asyncio.wait([asyncio.wrap_future(request.done)], timeout=2 * freshness.PATIENCE)
+        return [request.needed] * len(callers)
 
     def close(self) -> None:
         for threads in (self._threads, self._lookup_threads, self._write_threads, self._token_threads):

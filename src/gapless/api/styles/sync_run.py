@@ -70,9 +70,6 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
     This goes by states that are in memory, so an idle table is never opened.
     """
     instant = await call.instant([wanted.served.name for wanted in tables])
-    if instant.horizons is None and not instant.stale:
-        raise unavailable("These tables have not been recorded together yet. Please retry.")
-
     spans, reachable = [], instant.horizons is not None
     for wanted, checkpoint in zip(tables, held, strict=True):
         name = wanted.served.name
@@ -83,11 +80,19 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         _require_key(wanted, state)
         if not state.floor <= checkpoint <= state.horizon:
             checkpoint = 0
-        if instant.stale and checkpoint < at and (at < state.floor or not state.is_whole_at(at)):
+        if (
+            instant.stale
+            and not wanted.served.spec.polled
+            and checkpoint < at
+            and (at < state.floor or not state.is_whole_at(at))
+        ):
             at, reachable = state.horizon, False
         at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
         spans.append(TableSpan(checkpoint, checkpoint if checkpoint < state.changed else at, at))
     if not reachable:  # that instant is pruned or unknown, so a client stays at its own while a table is behind
+        is_one_table = sum(not wanted.served.spec.polled for wanted in tables) == 1  # which is always at one instant
+        if not (instant.stale and (is_one_table or all(span.held for span in spans))):
+            raise unavailable("These tables have no instant in common at present. Please retry, or ask for fewer.")
         spans = [TableSpan(span.held, span.held, span.held) if span.held else span for span in spans]
     stale = set(instant.stale)
     return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])

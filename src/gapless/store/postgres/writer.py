@@ -228,6 +228,7 @@ class PostgresWriter:
         self.stays.clear()
 
     def save(self, state: State) -> None:
+        self.state = state
         self._execute(
             "UPDATE gapless_store.tables SET state = $2 WHERE name = $1 AND state <> $2",
             self._table,

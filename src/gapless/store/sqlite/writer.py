@@ -174,6 +174,7 @@ class SqliteWriter:
         self.stays.clear()
 
     def save(self, state: State) -> None:
+        self.state = state
         self._db.execute("UPDATE state SET json = ?", (msgspec.json.encode(state),))
 
 

@@ -1,0 +1,117 @@
+"""The scheduler's choices. They are pure functions of what is known and of the time, in seconds or microseconds."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gapless.clock import SECOND, micros
+from gapless.config.spec import Spec
+from gapless.sequencer import rescans
+from gapless.store.model import Cut, LateRound, State, Wait
+
+QUICK = 0.5  # seconds for which a round is waited for. What is left of it then goes on in the background.
+SLOW = 0.1  # seconds. A table whose last pass took this long goes last in its round, and is not waited for.
+
+_SILENCE = 3 * SECOND  # after which the worker of a late round is taken for dead
+_RENEWAL = 30 * SECOND  # after which a cut is recorded again though nothing changed, to show that a server is running
+
+
+class Lane(Enum):
+    """Where a pass runs. Each has its own threads, so that one kind of slow work holds up no other."""
+
+    ROUND = "rounds"
+    QUICK = "quick passes"  # repairs, new settings for a small table, and polls that were quick last time
+    RESCANS = "rescans"  # first reads, and the rescans of large tables that a round cannot make
+    POLLS = "polls"
+
+
+class Due(NamedTuple):
+    lane: Lane
+    reason: str | None = None  # for a rescan
+
+    @property
+    def is_routine(self) -> bool:
+        return self.reason in rescans.ROUTINE
+
+
+class Recent(NamedTuple):
+    """What this process has learned from its last attempts at a table."""
+
+    failed: bool = False
+    forced: str | None = None  # why the next pass must be a rescan, whatever it finds
+    handed_over: Due | None = None  # what a round found, and could not do
+    took: float = 0.0  # seconds
+
+
+def due(state: State, spec: Spec, lineage: str, poll: float | None, recent: Recent, now: int) -> Due | None:
+    """The pass that a table needs even if nothing is in its queue."""
+    reason = rescans.reason(state, spec, lineage, poll, now, recent.forced)
+    needs_retry = recent.failed or state.fault is not None
+
+    if spec.polled:
+        if reason or needs_retry:
+            return Due(Lane.QUICK if 0 < recent.took < 1 else Lane.POLLS, reason or rescans.AFTER_FAILURE)
+        return None
+    if recent.handed_over:
+        return recent.handed_over
+    if reason in rescans.BEYOND_ROWS:
+        return alone(state, reason)
+    return Due(Lane.ROUND, reason) if reason or needs_retry else None
+
+
+def alone(state: State, reason: str) -> Due:
+    """A rescan that needs a snapshot of its own."""
+    return Due(Lane.QUICK if rescans.is_small(state) else Lane.RESCANS, reason)
+
+
+def must_wait(table: str, last: Cut, now: int) -> bool:
+    """Whether a table that was late last time stays out of a round, since others are late now.
+
+    Two slow tables that each started again at once would overlap for ever, and no round would have both. So a table
+    waits for its own round and for later ones, and they all start again together. But it does not wait for a pass that
+    has proved to be much longer than its own: that one will do the waiting.
+    """
+    if not (wait := last.waiting.get(table)):
+        return False
+    patience = 1.5 * max(wait.took, micros(QUICK))
+    return any(number >= wait.round and now - late.since < patience for number, late in _alive(last, now).items())
+
+
+def with_late_rounds(
+    cut: Cut, last: Cut, ours: Mapping[int, int | None], waits: Mapping[str, Wait | None], now: int
+) -> Cut:
+    """Each cut passes on what the last one said of late rounds, so that all workers decide alike.
+
+    `ours` says when the present pass of each of this worker's began. None there, or in `waits`, ends an entry.
+    """
+    late = _alive(last, now)
+    for number, since in ours.items():
+        late.pop(number, None)
+        if since is not None:
+            late[number] = LateRound(since, seen=now // SECOND * SECOND)
+    youngest = max(late, default=-1)
+    waiting = {table: wait for table, wait in {**last.waiting, **waits}.items() if wait and wait.round <= youngest}
+    return replace(cut, late=late, waiting=waiting)
+
+
+def _alive(last: Cut, now: int) -> dict[int, LateRound]:
+    return {number: late for number, late in last.late.items() if abs(now - late.seen) < _SILENCE}
+
+
+def says_the_same(cut: Cut, last: Cut) -> bool:
+    """Whether a cut need not be recorded.
+
+    A new round then goes by the last one's number. So that one must be complete, or what it gained later would pass for
+    newer than it is.
+    """
+    is_complete = not (last.is_late or last.round in last.late)
+    if not (cut.round == last.round or (is_complete and not cut.is_late and abs(cut.time - last.time) < _RENEWAL)):
+        return False
+    return (cut.horizons, cut.rescans, cut.late, cut.waiting) == (last.horizons, last.rescans, last.late, last.waiting)
+
+
+def pause_after_failure(seconds_spent: float, *, cheap: bool) -> float:
+    """Requests do not wait out a long pause, so that is only for failures that may have cost a whole rescan."""
+    return min(4 * seconds_spent, 0.9 if cheap else 300)

@@ -1,0 +1,273 @@
+"""What the scheduler knows of each table between rounds. Only its thread changes this; requests read it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from gapless.clock import SECOND
+from gapless.config.members import is_hidden
+from gapless.errors import ConfigError, GaplessError, TryAgainError
+from gapless.sequencer import horizon, rescans, syncs
+from gapless.sequencer.passes import LongRescanError, Passed, Passes, StoppedError
+from gapless.sequencer.scheduling import decide
+from gapless.sequencer.scheduling.decide import Due, Lane, Recent
+from gapless.site import Site
+from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
+from gapless.source.plan import MissingTableError
+from gapless.store.interface import PassRunningError
+from gapless.store.model import Cut, State
+
+log = logging.getLogger("gapless")
+
+T = TypeVar("T")
+
+
+class Moment(NamedTuple):
+    ticks: float = 0.0  # by the monotonic clock, to compare with when a request came
+    time: int = 0  # by the store's clock, to tell a client
+
+
+class Attempt(Generic[T]):
+    """Work for another thread. Its `outcome` can be cancelled until it has begun."""
+
+    def __init__(self, lane: Lane, work: Callable[[threading.Event], T]) -> None:
+        self.lane = lane
+        self._work = work
+        self.stop = threading.Event()
+        self.outcome: Future[T] = Future()
+        self.began = self.ended = 0.0
+
+    @property
+    def took(self) -> float:
+        return self.ended - self.began
+
+    def run(self) -> None:
+        if not self.outcome.set_running_or_notify_cancel():
+            return
+        self.began = time.monotonic()
+        try:
+            result = self._work(self.stop)
+        except Exception as error:
+            self.ended = time.monotonic()
+            self.outcome.set_exception(error)
+        else:
+            self.ended = time.monotonic()
+            self.outcome.set_result(result)
+
+
+@dataclass
+class Table:
+    passes: Passes
+    state: State = field(default_factory=State)
+    recent: Recent = field(default_factory=Recent)
+    rescan_asked: bool = False
+    busy_since: float | None = None  # since when it has needed more than a round's pass, and has not failed
+    locked_since: float | None = None  # since when each attempt has found it in another process's pass
+    retry_at: float = 0.0
+    failure: str | None = None
+    tried_at: float = 0.0  # when the last pass that passed or failed began
+
+    @property
+    def name(self) -> str:
+        return self.passes.table
+
+    @property
+    def polled(self) -> bool:
+        return self.passes.spec_for(self.state).polled
+
+    def lags(self, now: int) -> bool:
+        """Whether its horizon is not in the present second, and could be moved there."""
+        if is_hidden(self.name):  # no client has a checkpoint in it
+            return False
+        return bool(self.state.layout and not self.failure and horizon.idle(self.state, now, SECOND) is not self.state)
+
+
+class Tables:
+    """The tables, with indexes that let a round leave the idle ones untouched."""
+
+    def __init__(self, site: Site, passes: Iterable[Passes]) -> None:
+        self._site = site
+        self.all = {one.table: Table(one) for one in passes}
+        self.lineage: str | None = None  # the store's, as the last round saw it
+        self.polled = {name for name, table in self.all.items() if table.polled}
+        self.watched: dict[str, Watched] = {}  # those with triggers that have been read in
+        self.horizons: dict[str, int] = {}  # of the same
+        self.due: dict[str, Due] = {}
+        self.attempts: dict[str, Attempt[Passed]] = {}  # the passes that have not been collected
+        self.outdated = set(self.all)  # their states must be read again
+        self.has_changed = False  # since the last round
+        self.unreported = set(self.all)  # neither in a cut yet, nor known to be at fault
+        self.unacknowledged: list[tuple[Table, Passed]] = []
+        self._unannounced: set[str] = set()
+        self._unplanned: set[str] = set()
+
+    def among(self, names: Iterable[str]) -> Iterator[Table]:
+        """A member's request also names a ledger, which is none of these."""
+        return (self.all[name] for name in names if name in self.all)
+
+    @property
+    def has_routine(self) -> bool:
+        return any(due.lane is Lane.ROUND and due.is_routine for due in self.due.values())
+
+    def note_cuts_of_others(self, cuts: Iterable[Cut]) -> None:
+        for cut in cuts:
+            self.outdated.update(name for name, at in cut.horizons.items() if at > self.horizons.get(name, 0))
+            for table in self.among(cut.waiting):
+                table.recent = table.recent._replace(took=cut.waiting[table.name].took / SECOND)
+
+    def read_outdated(self, began: Moment) -> None:
+        names, self.outdated = self.outdated, set()
+        for table in self.among(sorted(names)):
+            try:
+                state = self._site.state(table.name)
+            except GaplessError as error:
+                self.outdated.add(table.name)
+                self.failed(table, error, began.ticks)
+                continue
+            if state != table.state:
+                self.has_changed = True
+                self._unannounced.add(table.name)  # whoever wrote it may have crashed before announcing
+            self.remember(table, state)
+
+    def remember(self, table: Table, state: State) -> None:
+        name, table.state = table.name, state
+        table.passes.note_in_force(state)
+        self._unplanned.add(name)
+        if table.polled != (name in self.polled):
+            self.polled = self.polled ^ {name}  # a new set, since a request may be reading the old one
+        if state.spec and state.layout and not (state.spec.polled or table.polled):
+            self.watched[name], self.horizons[name] = Watched(state.spec, state.bookmark), state.horizon
+        elif name in self.watched:
+            del self.watched[name], self.horizons[name]
+
+    def plan(self, now: int, *, everything: bool = False) -> None:
+        """Bring `due` up to date for the tables that have changed, and for the polled ones."""
+        if self.lineage is None:
+            return
+        for table in self.among(self.all if everything else sorted(self._unplanned | self.polled)):
+            spec, recent = table.passes.spec_for(table.state), table.recent
+            if table.rescan_asked:
+                recent = recent._replace(forced=rescans.REQUESTED)
+            if due := decide.due(table.state, spec, self.lineage, table.passes.poll, recent, now):
+                self.due[table.name] = due
+            else:
+                self.due.pop(table.name, None)
+                if spec.polled:  # another worker may have made the poll that it waited for
+                    table.busy_since = None
+                    self.unreported.discard(table.name)
+        self._unplanned = set()
+
+    def ask_for_rescan(self, table: Table) -> None:
+        table.rescan_asked = True
+        self._unplanned.add(table.name)
+
+    def begin(self, table: Table, attempt: Attempt[Passed]) -> None:
+        if table.rescan_asked:  # it stays owed if this pass fails. One that is asked for meanwhile is another.
+            table.recent, table.rescan_asked = table.recent._replace(forced=rescans.REQUESTED), False
+        self.attempts[table.name] = attempt
+
+    def collect(self, table: Table, attempt: Attempt[Passed]) -> State | None:
+        """Take note of an attempt that has ended. Returns the table's new state, if it passed."""
+        if self.attempts.get(table.name) is attempt:
+            del self.attempts[table.name]
+        if attempt.outcome.cancelled():
+            return None
+        self.has_changed = True
+        try:
+            passed = attempt.outcome.result()
+        except Exception as error:
+            self._did_not_pass(table, attempt, error)
+            return None
+        if table.failure or (table.name in self.unreported and not table.recent.took):
+            log.info("Table %r is up to date, with %d rows.", table.name, passed.state.rows)
+        table.recent, table.failure = Recent(took=attempt.took), None
+        table.retry_at = attempt.ended + attempt.took if table.polled else 0.0  # or a slow view is read all the time
+        table.tried_at, table.busy_since, table.locked_since = attempt.began, None, None
+        self._unannounced.add(table.name)
+        self.unacknowledged.append((table, passed))
+        if passed.state.horizon >= table.state.horizon or passed.state.lineage != table.state.lineage:
+            self.remember(table, passed.state)  # unless we have heard of a later pass meanwhile
+        return passed.state
+
+    def _did_not_pass(self, table: Table, attempt: Attempt[Passed], error: Exception) -> None:
+        self.outdated.add(table.name)
+        in_round = attempt.lane is Lane.ROUND
+        if isinstance(error, PassRunningError):
+            self._wait_for_other_worker(table, attempt.ended)
+        elif in_round and isinstance(error, SnapshotOutdatedError):
+            self._try_next_round(table, attempt.ended)
+        elif in_round and isinstance(error, CaptureBrokenError):  # a repair may wait for locks
+            self._hand_over(table, Due(Lane.QUICK))
+        elif isinstance(error, LongRescanError):
+            self._hand_over(table, decide.alone(table.state, error.reason))
+        elif isinstance(error, StoppedError):
+            self._hand_over(table, Due(Lane.RESCANS))
+        else:
+            self.failed(table, error, attempt.began)
+            table.passes.note_fault(error)
+
+    def _try_next_round(self, table: Table, now: float) -> None:
+        table.busy_since = table.busy_since or now
+        if now - table.busy_since > 1:  # a pass alone tries for longer, and reports a fault
+            self._hand_over(table, Due(Lane.QUICK))
+
+    def _wait_for_other_worker(self, table: Table, now: float) -> None:
+        table.locked_since = table.locked_since or now
+        table.retry_at = now + min(0.25, (now - table.locked_since) / 4)
+        if table.state.fault or table.state.spec == table.passes.spec_for(table.state):
+            self.unreported.discard(table.name)
+        self._hand_over(table, None)
+
+    def _hand_over(self, table: Table, due: Due | None) -> None:
+        table.recent = table.recent._replace(handed_over=due)
+        self._unplanned.add(table.name)
+
+    def failed(self, table: Table, error: Exception, began: float) -> None:
+        """Whatever went wrong, the table keeps its last state, and we try again."""
+        now, transient = time.monotonic(), isinstance(error, TryAgainError)
+        cheap = transient or isinstance(error, ConfigError | MissingTableError)
+        # An entry in the queue may be what fails, and a rescan reads none.
+        forced = table.recent.forced or (None if transient else rescans.AFTER_FAILURE)
+        table.recent = Recent(failed=True, forced=forced, took=now - began)
+        table.retry_at = now + decide.pause_after_failure(now - began, cheap=cheap)
+        table.tried_at, table.busy_since = began, None
+        self.unreported.discard(table.name)
+        self._unplanned.add(table.name)
+        if table.failure != str(error):
+            table.failure = str(error)
+            log.warning("Table %r: %s", table.name, error, exc_info=None if isinstance(error, GaplessError) else error)
+
+    def note_recorded(self, names: Collection[str]) -> None:
+        """These tables are in a new cut."""
+        self.unreported = {name for name in self.unreported if name not in names}
+
+    def announce(self, before: Cut, cut: Cut) -> bool:
+        """Give sync times to what a cut shows, and the one before did not. Returns whether there was any."""
+        store, has_news = self._site.store, False
+        # A long poll on several tables may have slept through news, if no cut showed it when it was announced.
+        is_different = cut is not before and (cut.is_late or before.is_late)
+        heard_too_early = set(cut.horizons) if is_different else cut.horizons.keys() - before.horizons.keys()
+        for name in sorted(self._unannounced):
+            state = self.all[name].state
+            if syncs.announce(store, name, state):
+                has_news = True
+            elif before.horizons.get(name, 0) < max(state.changed, state.renewed) <= cut.horizons.get(name, 0):
+                heard_too_early.add(name)
+            self._unannounced.remove(name)
+        if heard_too_early:
+            store.syncs.record(min(heard_too_early), [syncs.NEW_CUT])
+        return has_news or bool(heard_too_early)
+
+    def acknowledge(self, began: Moment) -> None:
+        """Let go of the queues that passes have read."""
+        while self.unacknowledged:
+            table, passed = self.unacknowledged.pop(0)
+            try:
+                passed.acknowledge()
+            except GaplessError as error:
+                self.failed(table, error, began.ticks)
+                table.passes.note_fault(error)
