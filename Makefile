@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-RELEASE := 86b3a35
+COMMIT_OF_0.1.0 := 86b3a35
+COMMIT_OF_0.2.0 := 66e19e1
 
 # The tests and the benchmarks start many processes, and with this set, each would compile Gapless anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -56,7 +57,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/installed .venv-bench/release/installed
+bench: .venv-bench/installed .venv-bench/release-0.1.0/installed .venv-bench/release-0.2.0/installed
 	PYTHONPATH=tests .venv-bench/gapless/bin/python -m bench $(ARGS)
 
 bench-publish: install
@@ -76,13 +77,13 @@ bench-publish: install
 	$(MAKE) mysql || echo "Could not get MySQL from conda-forge with micromamba."
 	touch $@
 
-# Release 0.1.0, from this repository's history, on today's libraries. A shallow clone does without it.
-.venv-bench/release/installed: constraints.txt | install
+# A release, from this repository's history, on today's libraries. A shallow clone does without it.
+.venv-bench/release-%/installed: constraints.txt | install
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	git archive --prefix=gapless/ --output=$(@D)/gapless.tar.gz $(RELEASE) \
+	git archive --prefix=gapless/ --output=$(@D)/gapless.tar.gz $(COMMIT_OF_$*) \
 		&& $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python \
 			--constraint constraints.txt '$(@D)/gapless.tar.gz[all]' \
-		&& touch $@ || echo "Could not install release 0.1.0 from this repository's history."
+		&& touch $@ || echo "Could not install release $* from this repository's history."
 
 constraints:
 	$(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \

@@ -15,6 +15,7 @@ from bench import setting
 from bench.lab import LAST_RUN, Lab
 from bench.report import Report, progress
 from bench.sections import (
+    behind,
     breadth,
     capture,
     feed,
@@ -31,7 +32,7 @@ from bench.sections import (
     triggers,
 )
 
-USUAL = feed, mirror, polls, load, triggers, capture, release, breadth, size, fields, members, mysql, scale
+USUAL = feed, mirror, polls, load, triggers, capture, release, behind, breadth, size, fields, members, mysql, scale
 SECTIONS = {module.__name__.rpartition(".")[2]: module for module in (*USUAL, huge)}
 
 

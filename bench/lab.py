@@ -33,11 +33,11 @@ def program(name, remedy):
     raise UnavailableError(f"{name} is not installed; {remedy}")
 
 
-def release():
-    """The command that runs release 0.1.0, to give to `Lab.site` or `Lab.gapless`."""
-    if not (TOOLS / "release/installed").exists():
-        raise UnavailableError("release 0.1.0 is not installed; `make bench` needs the repository's whole history")
-    return [str(TOOLS / "release/bin/python"), "-m", "gapless"]
+def release(version="0.1.0"):
+    """The command that runs a release, to give to `Lab.site` or `Lab.gapless`."""
+    if not (TOOLS / f"release-{version}/installed").exists():
+        raise UnavailableError(f"release {version} is not installed; `make bench` needs the repository's whole history")
+    return [str(TOOLS / f"release-{version}/bin/python"), "-m", "gapless"]
 
 
 class Lab:

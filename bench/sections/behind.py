@@ -1,0 +1,197 @@
+"""Large tables that fall behind: how old an instant gets, how the store grows, and which answers are stale."""
+
+import itertools
+import random
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+from bench import flights
+from bench.client import Client
+from bench.lab import release
+from bench.measuring import running, take_turns
+from bench.report import TIMES
+from bench.sections.capture import captured
+from bench.sections.polls import polled_gapless, wake
+from support.site import GAPLESS
+
+_MINUTE = 60
+_SETTINGS = """
+[references]
+"items.rate" = "rates.id"
+[tables.clock.watermark]
+[tables.items]
+filters = ["id"]
+fields.price = "rate.price"
+watermark = {}
+"""
+_BOTH = {"tables": {"clock": {}, "items": {"filters": {"id": 1}}}}
+
+
+def run(lab, report):
+    for engine, new_source in lab.engines.items():
+        with report.unless_unavailable(f"falling behind on {engine}"):
+            for measure, rows in ((_heavy_writer, 150_000), (_routine_rescan, 1_000_000), (_refills, 500_000)):
+                with _shop(lab, engine, min(rows, 3 * lab.rows)) as server:
+                    measure(report, engine, server)
+            _keeping_up(lab, report, engine, new_source)
+
+
+@contextmanager
+def _shop(lab, engine, rows):
+    """Many items with a field from a table of one row, and another such table. The store has the source's engine."""
+    with ExitStack() as stack:
+        if engine == "PostgreSQL":
+            cluster = stack.enter_context(lab.cluster())
+            source, store = cluster.create_database(), cluster.create_database()
+        else:
+            source, store = stack.enter_context(lab.folder()) / "shop.db", "gapless-store"
+        with flights.connect(source) as db:
+            db.execute(f"""
+                CREATE TABLE rates (id integer PRIMARY KEY, price integer); INSERT INTO rates VALUES (1, 0);
+                CREATE TABLE clock (id integer PRIMARY KEY, tick integer); INSERT INTO clock VALUES (1, 0);
+                CREATE TABLE items (id integer PRIMARY KEY, rate integer, stock integer, name text);
+                WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {rows})
+                INSERT INTO items SELECT i, 1, 0, 'the item with the number ' || i FROM n;
+                CREATE INDEX items_rate ON items (rate)
+            """)
+        server = stack.enter_context(lab.gapless(source, _SETTINGS, store))
+        server.rows = rows
+        yield server
+
+
+@contextmanager
+def _repeating(source, work, seconds):
+    """Call `work` with a connection, in a thread, at this interval."""
+
+    def repeat():
+        with flights.connect(source) as db:
+            while not done.wait(seconds):
+                work(db)
+
+    done, thread = threading.Event(), threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _heavy_writer(report, engine, server):
+    commits = []  # the time of each
+
+    def rename(db):
+        db.execute("BEGIN; UPDATE rates SET price = price + 1; UPDATE clock SET tick = tick + 1; COMMIT")
+        commits.append(time.monotonic())
+
+    def commits_shown():
+        changes = client.post("/_gapless/sync", _BOTH)["changes"]
+        [item], [clock] = changes["items"]["rows"], changes["clock"]["rows"]
+        if item["price"] != clock["tick"]:
+            raise flights.WrongRowsError("A sync showed two instants.")
+        return clock["tick"]
+
+    with closing(Client(server.port, server.headers)) as client:
+        sizes, ages, passes = [_store_size(server)], [0.0], []
+        with flights.connect(server.source.url) as db:
+            for _ in range(3):
+                rename(db)
+                while commits_shown() < len(commits):
+                    time.sleep(0.02)
+                passes.append(time.monotonic() - commits[-1])
+        one_pass, end = sorted(passes)[1], time.monotonic() + _MINUTE
+        with _repeating(server.source.url, rename, 1):
+            while time.monotonic() < end:
+                if (shown := commits_shown()) < len(commits):
+                    ages.append(time.monotonic() - commits[shown])  # since the first commit that it lacks
+                sizes.append(_store_size(server))
+                time.sleep(0.2)
+
+    work = f"Renaming the parent of {server.rows:,} rows every second, on {engine}"
+    report.figure(f"{work}: one such pass", passes, "s")
+    report.figure(f"{work}: the greatest age of a sync's instant, in passes", [max(ages) / one_pass], TIMES)
+    report.figure(f"{work}: the store at its largest, against its first size", [max(sizes) / sizes[0]], TIMES)
+
+
+def _store_size(server):
+    """Without either engine's log."""
+    if "://" not in server.store:
+        return sum(file.stat().st_size for file in (server.folder / server.store).glob("*.db"))
+    with flights.connect(server.store) as db:
+        tables = "pg_class WHERE relnamespace = 'gapless_store'::regnamespace AND relkind = 'r'"
+        return int(db.execute(f"SELECT sum(pg_total_relation_size(oid)) FROM {tables}").fetchone()[0])
+
+
+def _count_stale(report, what, server, goes_on):
+    """Write to a row and read it back, five times a second."""
+    stale = []
+    with flights.connect(server.source.url) as db:
+        for stock in itertools.takewhile(lambda _: goes_on(), itertools.count(1)):
+            db.execute(f"UPDATE items SET stock = {stock} WHERE id = 1")
+            answer = server.get("/items/1", server.secret)
+            stale.append("Gapless-Stale-Since" in answer.headers)
+            if not stale[-1] and answer.json()["stock"] != stock:
+                raise flights.WrongRowsError("An answer that was called fresh lacked a write.")
+            time.sleep(0.2)
+    report.figure(f"{what}: stale answers", [sum(stale)], f"of {len(stale)}")
+
+
+def _routine_rescan(report, engine, server):
+    what, held, began = f"A routine rescan of {server.rows:,} rows under writes, on {engine}", [0.0], time.monotonic()
+    watch = _oldest_transaction if engine == "PostgreSQL" else _wait_for_readers
+    with (
+        running(*GAPLESS, "rescan", "items", cwd=server.folder, stdout=subprocess.DEVNULL) as rescan,
+        _repeating(server.source.url, lambda db: held.append(watch(db)), 0.05),
+    ):
+        _count_stale(report, what, server, lambda: rescan.poll() is None)
+    if rescan.returncode:
+        raise RuntimeError(f"`gapless rescan` exited with {rescan.returncode}.")
+    report.figure(f"{what}: the longest snapshot", [max(held)], "s")
+    report.figure(f"{what}: in all", [time.monotonic() - began], "s")
+
+
+def _oldest_transaction(db):
+    others = "pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend'"
+    return float(
+        db.execute(f"SELECT extract(epoch FROM max(clock_timestamp() - xact_start)) FROM {others}").fetchone()[0]
+    )
+
+
+def _wait_for_readers(db):
+    """A checkpoint cannot pass a commit until the snapshots from before it have ended."""
+    db.execute("UPDATE clock SET tick = tick + 1")
+    began, (_, written, _) = time.monotonic(), db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+    while True:
+        is_busy, now_written, copied = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        if not is_busy and (copied >= written or now_written < written):  # a shorter log has been started afresh
+            return time.monotonic() - began
+        time.sleep(0.01)
+
+
+def _refills(report, engine, server):
+    empty, end = "TRUNCATE" if engine == "PostgreSQL" else "DELETE FROM", time.monotonic() + _MINUTE / 3
+    refill = f"BEGIN; {empty} rates; INSERT INTO rates VALUES (1, 0); COMMIT"
+    what = f"Emptying and refilling a lookup table every 2 s beside {server.rows:,} rows, on {engine}"
+    with _repeating(server.source.url, lambda db: db.execute(refill), 2):
+        _count_stale(report, what, server, lambda: time.monotonic() < end)
+
+
+def _keeping_up(lab, report, engine, new_source):
+    def compare(work, measure, pair, repeats, unit):
+        samples = take_turns({side: (repeats, partial(measure, each)) for side, each in enumerate(pair)})
+        report.compare(work, "release 0.2.0", samples[0], samples[1], 0.9, unit)
+
+    def delay(polled):
+        return wake(polled, waiters=1, settle=random.uniform(0.03, 0.06))
+
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(lab.gapless(stack.enter_context(new_source()), command=program))
+            for program in (GAPLESS, release("0.2.0"))
+        ]
+        with polled_gapless(servers[0]) as ours, polled_gapless(servers[1]) as theirs:
+            compare(f"From a commit on {engine} to a waiting client", delay, (ours, theirs), 101, "s")
+        compare(f"Changes captured from {engine}", lambda one: captured(one, one.source.url), servers, 5, "/s")
