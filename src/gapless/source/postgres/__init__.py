@@ -107,7 +107,7 @@ class PostgresSource:
                     capture.claim(db, store_id, take_over=False)
                 else:
                     capture.readers(db)  # refuses a newer format
-                if capture.fails_writes(db, spec.table):
+                if capture.fails_writes(db, spec.table):  # its next pass says that it needs `poll`
                     capture.remove(db, spec.table)
                     return
                 is_new = _install(db, planning.plan(db, spec), store_id)
@@ -115,6 +115,7 @@ class PostgresSource:
                 self._protect(db, is_serving=bool(store_id))
 
     def _protect(self, db: Connection, *, is_serving: bool) -> None:
+        """A server can do without, so it goes on if the queue is too busy."""
         try:
             with capture.changing(db):
                 if is_serving:

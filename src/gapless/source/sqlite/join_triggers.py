@@ -2,7 +2,7 @@
 
 SQLite refuses to drop a column that a trigger names, unless the name still means something afterwards. So each
 expression here stands inside a query that offers the same names, as nulls. The row's own columns come first for as
-long as they exist. Once one is dropped, the schema has changed, and that alone brings a rescan.
+long as they exist. Once one is dropped, the table has changed, and that alone brings a rescan.
 """
 
 from collections.abc import Iterable, Iterator
