@@ -7,7 +7,7 @@ import pytest
 from gapless.config import read_config
 from gapless.config.expressions import columns_in, objection
 from gapless.config.spec import Spec
-from gapless.errors import ConfigError, GaplessError
+from gapless.errors import ConfigError
 from support.rig import only
 
 
@@ -201,14 +201,3 @@ def test_a_reference_to_part_of_a_key_takes_a_unique_index(source, rig, caplog):
     source.execute("CREATE UNIQUE INDEX doors ON cages (door)")
     rig.start(settings)
     assert "index" not in caplog.text
-
-
-@only("postgres")
-def test_an_expression_that_fails_on_a_row_stops_its_table_until_the_row_is_mended(source, rig):
-    source.execute("CREATE TABLE birds (id int PRIMARY KEY, legs int)", "INSERT INTO birds VALUES (1, 0)")
-    rig.start('tables.birds.fields.share = { sql = "100 / legs" }')
-    with pytest.raises(GaplessError, match=r"division by zero.* a field's `sql`"):
-        rig.sync()
-
-    source.execute("UPDATE birds SET legs = 2")
-    assert rig.sync().put == [{"id": 1, "legs": 2, "share": 50}]

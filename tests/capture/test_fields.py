@@ -271,15 +271,17 @@ def test_an_expression_has_the_type_that_is_declared_or_that_the_engine_knows(so
     }
 
 
-def test_too_many_children_is_a_fault_that_names_the_row(source, aviary):
+def test_too_many_children_leave_out_that_row_alone(source, aviary):
     numbers = f"WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {MAX_CHILDREN})"
     source.execute(f"CREATE TABLE mites AS {numbers} SELECT i, 2 AS bird FROM n")
     aviary.start(f"{FIELDS}mites = {{ children = 'mites.bird', value = 'i' }}\n[references]\n'mites.bird' = 'birds.id'")
-    with pytest.raises(GaplessError, match="The row 2 of table 'birds' has more than 100,000 children in 'mites'"):
-        aviary.sync()
+    assert 2 not in ids(aviary.sync().put)
+    [bad] = aviary.state().bad_rows
+    assert "The row 2 of table 'birds' has more than 100,000 children in 'mites'" in bad.problem
 
     source.execute("DELETE FROM mites WHERE i = 0")
-    assert len(aviary.sync().put[1]["mites"]) == MAX_CHILDREN
+    assert len(aviary.sync().put[0]["mites"]) == MAX_CHILDREN
+    assert not aviary.state().bad_rows
 
 
 def test_tombstones_and_old_versions_follow_new_settings_at_every_depth(source, aviary):

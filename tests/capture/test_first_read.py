@@ -5,7 +5,6 @@ import threading
 import pytest
 
 import gapless
-from gapless.errors import GaplessError
 from gapless.sequencer import first_read
 from gapless.sequencer.passes import StoppedError, Turn
 from gapless.store.interface import PassRunningError
@@ -89,10 +88,10 @@ def test_it_takes_new_settings(source, cut_off):
 
 
 @only("sqlite")
-def test_a_key_that_repeats_in_a_later_part_is_still_a_fault(source, cut_off):
+def test_a_key_that_repeats_in_a_later_part_is_found(source, cut_off):
     source.execute("INSERT INTO birds VALUES (1, 'again')")
-    with pytest.raises(GaplessError, match="more than one row with the key 1"):
-        cut_off.sync()
+    cut_off.sync()
+    assert [row.key for row in cut_off.state().bad_rows] == ["1"]
 
 
 @only("sqlite")

@@ -4,7 +4,6 @@ from contextlib import closing
 
 import pytest
 
-from gapless.errors import GaplessError
 from gapless.source.interface import BATCH_ROWS
 from support.rig import ids, only
 
@@ -140,39 +139,6 @@ def test_a_polled_view_is_rescanned_on_its_schedule_and_nothing_is_installed(sou
 
     assert (ids(changes.deleted), ids(changes.put)) == ([1], [2])
     assert rig.sequencer.site.source.uninstall() == 0
-
-
-@pytest.mark.parametrize(
-    ("write", "complaint"),
-    [
-        ("INSERT INTO birds VALUES (4, 'wren')", 'more than one row with the key "wren"'),
-        ("INSERT INTO birds VALUES (4, NULL)", "key is null"),
-    ],
-)
-def test_a_repeated_or_null_key_stops_the_table_until_it_is_mended(source, birds, write, complaint):
-    birds.follow('[tables.birds]\npk = ["name"]\n[tables.birds.watermark]')
-    source.execute("DELETE FROM birds WHERE id = 2", write)
-
-    with pytest.raises(GaplessError, match=complaint):
-        birds.sync()
-    assert complaint in birds.state().fault
-    assert not birds.fetch()
-
-    source.execute("DELETE FROM birds WHERE id = 4")
-    assert birds.sync().deleted == [{"name": "rook"}]
-    assert birds.state().fault is None
-
-
-def test_a_repeated_key_is_found_however_far_apart_its_rows_are(source, birds):
-    source.execute(
-        "WITH RECURSIVE n (i) AS (SELECT 10 UNION ALL SELECT i + 1 FROM n WHERE i < 500)"
-        " INSERT INTO birds SELECT i, 'bird ' || i FROM n"
-    )
-    birds.follow('[tables.birds]\npk = ["name"]')
-    source.execute("INSERT INTO birds VALUES (999, 'wren')")
-
-    with pytest.raises(GaplessError, match="more than one row"):
-        birds.sequencer.passes["birds"].run(wait=1, forced="a test asked for it")
 
 
 @pytest.mark.parametrize("source", ["sqlite", "postgres"], indirect=True)

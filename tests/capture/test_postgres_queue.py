@@ -5,7 +5,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from gapless.errors import GaplessError, TryAgainError
+from gapless.errors import TryAgainError
 from gapless.source.postgres.triggers import MOST_KEYS
 from support.database import Database
 from support.postgres import Cluster
@@ -190,8 +190,8 @@ def test_a_parents_unused_column_queues_nothing_and_a_null_key_is_reported(sourc
     assert rig.rows(owner=b"1.00") == [(1, 1)]
 
     write("INSERT INTO birds VALUES (NULL, 1)")
-    with pytest.raises(GaplessError, match="key is null"):
-        rig.sync()
+    rig.sync()
+    assert "has a key that is null" in rig.state().bad_rows[0].problem
 
 
 @pytest.mark.parametrize("key", ["PRIMARY KEY (kind, id)", "UNIQUE (kind, id)"])
@@ -215,8 +215,8 @@ def test_a_null_key_is_reported_though_the_triggers_were_made_for_a_primary_key(
     rig.sync()
     source.execute("INSERT INTO birds VALUES (NULL)")
 
-    with pytest.raises(GaplessError, match="key is null"):
-        rig.sync()
+    rig.sync()
+    assert "has a key that is null" in rig.state().bad_rows[0].problem
 
 
 def test_a_pass_skips_the_entries_that_an_open_transaction_keeps_from_vacuum(source, birds):

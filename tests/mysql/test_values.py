@@ -10,7 +10,6 @@ from functools import partial
 import pytest
 
 import gapless
-from gapless.errors import GaplessError
 from gapless.source.interface import RejectedChangeError
 from support.hosted import Api
 from support.keys import walkable
@@ -156,23 +155,25 @@ def test_text_that_only_the_server_takes_for_valid_cannot_stop_a_table(source, r
 
 
 @pytest.mark.parametrize("field", ['"cage.notes"', '{ parent = "cage", columns = ["notes"] }', "children"])
-def test_a_row_that_the_server_would_cut_off_is_a_fault_that_names_it(source, rig, field):
+def test_a_row_that_the_server_would_cut_off_is_left_out_and_named(source, rig, field):
     source.execute(
         "CREATE TABLE cages (id integer PRIMARY KEY, notes blob)",
         "CREATE TABLE birds (id integer PRIMARY KEY, cage integer REFERENCES cages)",
         "CREATE TABLE eggs (id integer PRIMARY KEY, bird integer REFERENCES birds, notes text)",
-        "INSERT INTO cages VALUES (1, REPEAT('a', 60000)); INSERT INTO birds VALUES (7, 1)",
+        "INSERT INTO cages VALUES (1, REPEAT('a', 60000)); INSERT INTO birds VALUES (7, 1), (8, NULL)",
         *(f"INSERT INTO eggs VALUES ({n}, 7, REPEAT('é', 10000))" for n in range(4)),
     )
     field = '{ children = "eggs.bird", value = "notes" }' if field == "children" else field
     source.server.admin("SET GLOBAL max_allowed_packet = 65536")
     try:
-        with pytest.raises(GaplessError, match="The row 7 of table 'birds' is larger"):
-            rig.follow(f"[tables.birds]\nfields.notes = {field}")
+        rig.follow(f"[tables.birds]\nfields.notes = {field}")
+        assert rig.state().bad_rows[0].problem.startswith("The row 7 of table 'birds' is larger")
+        assert [row[0] for row in rig.rows()] == [8]
     finally:
         source.server.admin("SET GLOBAL max_allowed_packet = DEFAULT")
 
-    assert len(rig.follow(f"[tables.birds]\nfields.notes = {field}").listing()) > 80000
+    rig.start(f"[tables.birds]\nfields.notes = {field}").sequencer.rescan("birds")
+    assert len(rig.listing()) > 80000
 
 
 def test_a_patch_writes_each_kind_of_value_and_refuses_what_does_not_fit(source, rig):

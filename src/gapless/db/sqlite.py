@@ -68,6 +68,11 @@ def insert_values(db: apsw.Connection, insert: str, width: int, values: list[Any
             done = starts[-1] + step
 
 
+def is_lacking(error: Exception) -> bool:
+    """Whether a statement needs a function, a collation or a module that only the application has."""
+    return isinstance(error, apsw.SQLError) and str(error).startswith(_LACKING)
+
+
 def translate(error: apsw.Error | OSError, what: str) -> GaplessError:
     """Our error for the driver's. `what` names the database, as in "the source app.db"."""
     if isinstance(error, apsw.BusyError | apsw.LockedError):
@@ -78,7 +83,7 @@ def translate(error: apsw.Error | OSError, what: str) -> GaplessError:
         return TryAgainError(f"The disk that holds {what} is full.", hint="Free some space; nothing was lost.")
     if isinstance(error, apsw.CorruptError | apsw.NotADBError):
         return DamagedFileError(what, error)
-    if isinstance(error, apsw.SQLError) and str(error).startswith(_LACKING):
+    if is_lacking(error):
         return GaplessError(
             f"Cannot use {what}: {error}.", hint="Only the application has that. Leave out the columns that need it."
         )

@@ -9,12 +9,11 @@ import msgspec
 from msgspec import Raw
 
 from gapless.config.spec import MAX_CHILDREN, Column, Layout, Spec
-from gapless.errors import GaplessError
 from gapless.sequencer.reshaping import Reshaping
 from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
 from gapless.store.facets import ANY_VALUE, date_facet, facet
 from gapless.store.ranks import rank
-from gapless.store.row_keys import encode_parts, key_json, key_parts
+from gapless.store.row_keys import encode_key, encode_parts, key_parts
 
 
 class Bodies:
@@ -35,16 +34,14 @@ class Bodies:
         self.facet_count = len(self._facets) + bool(self._order)
 
     def read(self, bodies: list[bytes]) -> tuple[list[bytes], list[list[bytes | None]]]:
-        """The rows' keys (none if the table is keyless), and a list of values for each facet."""
+        """The rows' keys (none if the table is keyless; empty for a null), and a list of values for each facet."""
         values = self._pick(bodies)
         try:
             parts = [encode_parts(values[field]) for field in self._key]
+            keys = parts[0] if len(parts) == 1 else list(map(b"".join, zip(*parts, strict=True)))
         except ValueError:
-            raise GaplessError(
-                f"Table {self._spec.table!r} has a row whose key is null.",
-                hint='Give the row a key, or name other unique columns with pk = ["…"].',
-            ) from None
-        keys = parts[0] if len(parts) == 1 else list(map(b"".join, zip(*parts, strict=True)))
+            rows = zip(*(values[field] for field in self._key), strict=True)
+            keys = [b"" if None in row else encode_key(row) for row in rows]
         facets = [list(map(convert, values[field])) for field, convert in self._facets]
         if self._order:
             rank_of = partial(rank, column=self._order, descending=self._spec.list_order != self._spec.ordered_by)
@@ -87,16 +84,9 @@ class Bodies:
             return self.key_only(body)
         return self._reshaping.apply(body) if self.narrowed else body
 
-    def refuse_long_lists(self, bodies: list[bytes]) -> None:
-        """A source gives one child more than the limit, and leaves out the rest."""
-        for body in bodies:
-            if len(body) > 2 * MAX_CHILDREN and (field := _long_list(body, self._columns)):
-                keys, _ = self.read([body])
-                row = f"The row {key_json(keys[0]).decode()[:200]}" if keys else "A row"
-                raise GaplessError(
-                    f"{row} of table {self._spec.table!r} has more than {MAX_CHILDREN:,} children in {field!r}.",
-                    hint="Serve them as a table of their own, and take the field out.",
-                )
+    def long_list(self, body: bytes) -> str | None:
+        """The path of a list that has too many children. A source gives one more than the limit, and no others."""
+        return _long_list(body, self._columns) if len(body) > 2 * MAX_CHILDREN else None
 
 
 def _long_list(body: bytes, columns: Sequence[Column]) -> str | None:

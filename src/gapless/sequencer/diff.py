@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count, repeat
 from typing import TypeVar
 
-from gapless.errors import GaplessError
+from gapless.config.spec import MAX_CHILDREN
+from gapless.sequencer.bad_rows import BadRows
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.scratch import Scratch
-from gapless.source.interface import Batch
+from gapless.source.interface import Batch, RowError
 from gapless.store.interface import Writer
 from gapless.store.model import NewVersion, Version
-from gapless.store.row_keys import key_json
 
 T = TypeVar("T")
 
@@ -21,11 +21,14 @@ _MOST_ROWS, _MOST_BYTES = 4000, 2**24  # of stored versions that are read at onc
 class Diff:
     """First `put` the rows that the source has. Then delete, among the others, those that it should have had."""
 
-    def __init__(self, table: str, writer: Writer, bodies: Bodies, scratch: Scratch, first_stamp: int) -> None:
+    def __init__(
+        self, table: str, writer: Writer, bodies: Bodies, scratch: Scratch, bad_rows: BadRows, first_stamp: int
+    ) -> None:
         self._table = table
         self._writer = writer
         self._bodies = bodies
         self._scratch = scratch
+        self._bad_rows = bad_rows
         self._first = first_stamp
         self.last_stamp = first_stamp - 1
         self.rows = 0  # how many more are live than before
@@ -37,12 +40,43 @@ class Diff:
     def put(self, batch: Batch) -> None:
         keys, facets = self._bodies.read(batch.bodies)
         keys = keys or self._scratch.content_keys(batch.bodies, batch.owners)
-        if len(set(keys)) < len(keys):
-            raise self._repeated(Counter(keys).most_common(1)[0][0])
+        if refused := self._refuse_unfit(keys, batch):
+            if (fit := batch.only([key not in refused for key in keys])).bodies:
+                self.put(fit)
+            return
         self.widest = max(self.widest, *map(len, batch.bodies))
-        self._bodies.refuse_long_lists(batch.bodies)
+        self._bad_rows.drop(keys)
         for part in self._parts(keys, self._writer.current_sizes):
             self._put(keys[part], batch.owners[part], batch.bodies[part], [f[part] for f in facets], batch.may_repeat)
+
+    def _refuse_unfit(self, keys: list[bytes], batch: Batch) -> set[bytes]:
+        """Returns the keys to leave out. Each test is for the whole batch first, since nearly all pass."""
+        distinct, owners = set(keys), batch.owners
+        if len(distinct) < len(keys) or b"" in distinct:
+            counts = Counter(keys)
+            for key, owner in zip(keys, owners, strict=True):
+                if counts[key] > 1 or not key:
+                    self._refuse_key(key, owner)
+        if max(map(len, batch.bodies)) > 2 * MAX_CHILDREN:
+            for key, owner, body in zip(keys, owners, batch.bodies, strict=True):
+                if field := self._bodies.long_list(body):
+                    problem = f"has more than {MAX_CHILDREN:,} children in {field!r}"
+                    hint = "Serve them as a table of their own, and take the field out."
+                    self.refuse(key, owner, RowError(self._table, problem, hint))
+        return distinct & self._bad_rows.refused
+
+    def _refuse_key(self, key: bytes, owner: bytes | None) -> None:
+        problem = "shares its key with another" if key else "has a key that is null"
+        hint = 'Give each row a key of its own, or name columns that are unique with pk = ["…"].'
+        self.refuse(key, owner, RowError(self._table, problem, hint), is_one_row=False)
+
+    def refuse(self, key: bytes, owner: bytes | None, error: RowError, *, is_one_row: bool = True) -> None:
+        """Leave a row as the store has it. `owner` is the one that it has in the source."""
+        held = self._writer.current([key])
+        live = [version.stamp for version in held if not version.deleted]
+        readers = [version.owner for version in held if not version.deleted or version.stamp >= self._first]
+        self._bad_rows.refuse(key, [owner, *readers], error, unstored=1 - len(live) if is_one_row else None)
+        self._scratch.see(live)
 
     def _put(
         self,
@@ -65,14 +99,15 @@ class Diff:
         parked = {(version.key, version.owner): version.stamp for version in held if version.outdated is not None}
         versions: list[NewVersion] = []
         tallies: Counter[bytes | None] = Counter()
+        met = set(self._scratch.seen([version.stamp for version in newest.values()]))
         unchanged, replaced, outdated = list[int](), list[int](), list[int]()
         for row in rows:
             key, owner, body = row[:3]
             old = newest.get(key)
-            if old and old.stamp >= self._first:
-                if may_repeat:
-                    continue
-                raise self._repeated(key)
+            if old and (old.stamp >= self._first or old.stamp in met):  # one row reads alike throughout a snapshot
+                if not (may_repeat and old.body == body and old.owner == owner):
+                    self._refuse_key(key, owner)
+                continue
             if old and not old.deleted:
                 if old.body == body and old.owner == owner:
                     unchanged.append(old.stamp)
@@ -89,8 +124,6 @@ class Diff:
             tallies[owner] += 1
 
         self.found += len(unchanged)
-        if not may_repeat and (again := self._scratch.seen(unchanged + replaced)):
-            raise self._repeated(self._writer.fetch(again[:1])[0].key)
         self._scratch.see(unchanged)
         if replaced:
             self._writer.replace(replaced, self._first)
@@ -99,12 +132,16 @@ class Diff:
         self._append(versions, tallies)
 
     def keep(self, keys: list[bytes]) -> None:
-        """The source still has the rows with these key-only bodies."""
-        self._scratch.see(self._live_stamps(keys))
+        """The source still has the rows with these key-only bodies. Put no row after this."""
+        stored, _ = self._bodies.read(keys)
+        self._bad_rows.keep(stored)
+        self._scratch.see(self._live_stamps(stored))
 
     def delete_unseen(self, keys: list[bytes]) -> None:
         """Delete the rows with these key-only bodies, unless they were put."""
-        self._delete(self._scratch.unseen(self._live_stamps(keys)))
+        stored, _ = self._bodies.read(keys)
+        self._bad_rows.drop(filter(None, stored))
+        self._delete(self._scratch.unseen(self._live_stamps(stored)))
 
     def delete_all_unseen(self) -> Iterator[None]:
         """Yields after each batch."""
@@ -158,8 +195,7 @@ class Diff:
                 total += sizes.get(one, 0)
         yield slice(start, None)
 
-    def _live_stamps(self, bodies: list[bytes]) -> list[int]:
-        keys, _ = self._bodies.read(bodies)
+    def _live_stamps(self, keys: list[bytes]) -> list[int]:
         return self._writer.live_stamps_of(list(dict.fromkeys(keys)), upto=self._first - 1)
 
     def _delete(self, stamps: list[int]) -> None:
@@ -187,9 +223,3 @@ class Diff:
             self.rows += tallies.total()
             if owned := {owner: rows for owner, rows in tallies.items() if owner is not None}:
                 self._writer.add_tallies(owned, self._first)
-
-    def _repeated(self, key: bytes) -> GaplessError:
-        return GaplessError(
-            f"Table {self._table!r} has more than one row with the key {key_json(key).decode()[:200]}.",
-            hint='Remove the repeats, or name columns that are unique with pk = ["…"].',
-        )

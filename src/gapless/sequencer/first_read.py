@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from gapless.clock import HOUR, micros
 from gapless.sequencer.publishing import Publisher
-from gapless.source.interface import Batch, TableSnapshot
+from gapless.source.interface import Batch, RowError, TableSnapshot
 from gapless.store.interface import PassRunningError, Store, Writer
 from gapless.store.model import State, Unfinished
 
@@ -68,6 +68,7 @@ class FirstRead:
         self._rows = int(self._earlier.state.rows * (1 - _READ_AGAIN)) if self._earlier else 0  # listed or skipped
         self._batches = snapshot.all_rows(skip=self._rows)
         self._has_more = True
+        self._has_failed = False
 
     def run(self) -> bool:
         """Leaves the state to save in the lock's writer. Returns whether that has every row of the source."""
@@ -83,12 +84,15 @@ class FirstRead:
         if self._earlier:
             lock.writer.state = self._publisher(lock.writer).publish(rescan=False)
         is_counted = self._rows > skipped or not skipped  # if all were skipped, there may have been fewer
-        return is_counted and lock.writer.state.rows == self._rows
+        return is_counted and not self._has_failed and lock.writer.state.rows == self._rows
 
     def _part(self, deadline: float) -> Iterator[Batch]:
-        for batch in self._batches:
-            self._rows += len(batch.bodies)
-            yield batch
-            if time.monotonic() >= deadline:
-                return
+        try:
+            for batch in self._batches:
+                self._rows += len(batch.bodies)
+                yield batch
+                if time.monotonic() >= deadline:
+                    return
+        except RowError:  # the rescan will find out which row that was
+            self._has_failed = True
         self._has_more = False

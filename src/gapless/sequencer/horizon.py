@@ -23,7 +23,9 @@ def idle(state: State, now: int, period: int) -> State:
     """After a pass that found nothing. The horizon moves only into a new period, which saves most commits."""
     stamp = next_stamp(state, now)
     jumped_back = now < state.clock - SECOND  # note it, or no time would seem to pass until the clock had returned
-    return advance(state, stamp, now) if jumped_back or stamp // period > state.horizon // period else state
+    if jumped_back or stamp // period > state.horizon // period:
+        return replace(advance(state, stamp, now), complete=now)
+    return state
 
 
 def forgettable(state: State, horizon: int) -> int:

@@ -1,23 +1,22 @@
 """The middle of a pass: reads a table in a snapshot of the source, and writes what differs to the store."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gapless.clock import Clock
 from gapless.config.spec import Layout, Spec
 from gapless.sequencer import horizon, rescans
+from gapless.sequencer.bad_rows import BadRows, refuse_too_many
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.diff import Diff
+from gapless.sequencer.reading import Reader
 from gapless.sequencer.scratch import Scratch
 from gapless.sequencer.sweeping import compare_slice, steps_within
 from gapless.source.interface import Batch, TableSnapshot
 from gapless.store.interface import Writer
 from gapless.store.model import State
-
-T = TypeVar("T")
 
 _MANY_SPELLINGS = ("decimal", "float", "json", "any")  # types in which equal values can render differently
 
@@ -44,16 +43,22 @@ class Publisher:
         """Returns the state to save. A sweep that is under way moves on for `slice_seconds`, and a rescan ends it."""
         left = None
 
-        def read(diff: Diff, bodies: Bodies, state: State) -> bool:
+        def read(reader: Reader, state: State) -> None:
             nonlocal left
+            diff = reader.diff
             with closing(self._snapshot):
                 if rescan:
-                    return self._read_all(diff, state)
-                has_lost_rows, left = self._read_queued(diff, state), state.sweep
-                if left and slice_seconds is not None:
-                    steps = self._unless_stopped(steps_within(slice_seconds, self._now))
-                    left = compare_slice(left, self._writer, self._snapshot, bodies, diff, steps=steps)
-                return has_lost_rows
+                    reader.all_rows()
+                else:
+                    reader.queued_rows()
+                    left = state.sweep
+                    if left and slice_seconds is not None:
+                        left = compare_slice(left, self._writer, reader, steps_within(slice_seconds, self._now))
+                    if not reader.keep_survivors(state.rows + diff.rows):
+                        return
+                    reader.bad_rows.drop_unmet()
+            if not rescan or diff.found < state.rows:
+                self._finish(diff.delete_all_unseen())
 
         state = self._publish(read)
         if state.sweep and not left:
@@ -63,16 +68,14 @@ class Publisher:
     def add(self, batches: Iterable[Batch]) -> State:
         """Publish some of the snapshot's rows, and leave it open."""
 
-        def read(diff: Diff, *_: object) -> bool:
-            for batch in self._unless_stopped(batches):
-                diff.put(batch)
-            return False
+        def read(reader: Reader, _: State) -> None:
+            for batch in reader.unless_stopped(batches):
+                reader.diff.put(batch)
 
         state = self._publish(read)
-        return replace(state, packed=state.horizon)  # whole batches are compressed as they are written
+        return replace(state, packed=state.horizon, complete=0)  # whole batches are compressed as they are written
 
-    def _publish(self, read: Callable[[Diff, Bodies, State], bool]) -> State:
-        """`read` gives rows to the diff, and returns whether all others are to be deleted."""
+    def _publish(self, read: Callable[[Reader, State], None]) -> State:
         spec, snapshot = self._spec, self._snapshot
         state = self._expire_if_needed()
         before = state.spec or spec
@@ -84,9 +87,10 @@ class Publisher:
         elif before.ledger and not spec.ledger:
             self._writer.stays.clear()
         with closing(Scratch()) as scratch:
-            diff = Diff(spec.table, self._writer, bodies, scratch, first_stamp)
-            if read(diff, bodies, state):
-                self._finish(diff.delete_all_unseen())
+            bad_rows = BadRows(spec, snapshot.layout, state)
+            diff = Diff(spec.table, self._writer, bodies, scratch, bad_rows, first_stamp)
+            read(Reader(snapshot, bodies, scratch, bad_rows, diff, self._check_stopped), state)
+            refuse_too_many(bad_rows.listed())
             if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
                 self._finish(diff.move_rows_past_deletions())
             new_facets = _indexed(before) != _indexed(spec)
@@ -108,6 +112,8 @@ class Publisher:
             rows=state.rows + diff.rows,
             changes=state.changes + diff.changes,
             widest=diff.widest,
+            bad_rows=bad_rows.listed(),
+            complete=self._writer.state.clock,  # a snapshot is never older than the last pass
             bookmark=snapshot.bookmark(end),
             lineage=self._writer.lineage,
         )
@@ -121,30 +127,9 @@ class Publisher:
             return horizon.expire(state, self._now(), ahead)
         return state
 
-    def _read_all(self, diff: Diff, state: State) -> bool:
-        """Returns whether the store has rows that were not seen."""
-        for batch in self._unless_stopped(self._snapshot.all_rows()):
-            diff.put(batch)
-        return diff.found < state.rows
-
-    def _read_queued(self, diff: Diff, state: State) -> bool:
-        for batch in self._unless_stopped(self._snapshot.queued_rows()):
-            diff.put(batch)
-        for keys in self._unless_stopped(self._snapshot.queued_keys()):
-            diff.delete_unseen(keys)
-        surviving = self._snapshot.surviving_keys(state.rows + diff.rows)
-        for keys in self._unless_stopped(surviving or ()):
-            diff.keep(keys)
-        return surviving is not None
-
-    def _unless_stopped(self, batches: Iterable[T]) -> Iterator[T]:
-        for batch in batches:
-            self._check_stopped()
-            yield batch
-
     def _finish(self, steps: Iterable[None]) -> None:
-        for _ in self._unless_stopped(steps):
-            pass
+        for _ in steps:
+            self._check_stopped()
 
 
 def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
@@ -156,9 +141,10 @@ def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
         return rescans.NEW_COLUMNS
     if snapshot.whole:
         return snapshot.whole
-    if state.sweep and (state.sweep.is_stuck or not snapshot.can_walk()):
-        return state.sweep.reason
-    return None
+    if not state.sweep:
+        return None
+    has_null_key = any(row.key is None for row in state.bad_rows)  # no walk would meet it
+    return state.sweep.reason if state.sweep.is_stuck or has_null_key or not snapshot.can_walk() else None
 
 
 def starts_over(state: State, spec: Spec, layout: Layout) -> bool:

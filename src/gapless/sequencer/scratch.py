@@ -1,7 +1,7 @@
 """What a pass must remember of every row. SQLite keeps it in memory while it is small, then in a temporary file."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apsw
@@ -22,7 +22,8 @@ class Scratch:
                 self._db.pragma("journal_mode", "OFF")
                 self._db.execute(
                     "BEGIN; CREATE TABLE seen (stamp INTEGER PRIMARY KEY);"
-                    "CREATE TABLE contents (digest BLOB PRIMARY KEY, occurrences INTEGER) WITHOUT ROWID"
+                    "CREATE TABLE contents (digest BLOB PRIMARY KEY, occurrences INTEGER) WITHOUT ROWID;"
+                    "CREATE TABLE lists (items BLOB)"
                 )
             return [value for (value,) in self._db.executemany(sql, rows)]
 
@@ -51,6 +52,13 @@ class Scratch:
             [(digest,) for digest in digests],
         )
         return [b"%s%d" % pair for pair in zip(digests, occurrences, strict=True)]
+
+    def set_aside(self, lists: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
+        """Takes them all, and then gives them back. MySQL runs no other query until a result has been read."""
+        insert = "INSERT INTO lists VALUES (?) RETURNING rowid"
+        numbers = [number for items in lists for number in self._run(insert, [(msgspec.msgpack.encode(items),)])]
+        for number in numbers:
+            yield msgspec.msgpack.decode(self._run("SELECT items FROM lists WHERE rowid = ?", [(number,)])[0])
 
     def close(self) -> None:
         if self._db:

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gapless.clock import Clock, micros
-from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.diff import Diff
-from gapless.source.interface import BATCH_ROWS, OddKeyError, TableSnapshot
+from gapless.sequencer.reading import Reader
+from gapless.source.interface import BATCH_ROWS, OddKeyError
 from gapless.store.interface import Writer
 from gapless.store.model import Sweep
 
@@ -22,23 +21,20 @@ FIRST_STEP = 100  # keys. Each step may be twice the last, as far as time allows
 _MOST_STEPS = 16  # in one slice, even if the clock stands still
 
 
-def compare_slice(
-    sweep: Sweep, writer: Writer, snapshot: TableSnapshot, bodies: Bodies, diff: Diff, *, steps: Iterator[int]
-) -> Sweep | None:
+def compare_slice(sweep: Sweep, writer: Writer, reader: Reader, steps: Iterator[int]) -> Sweep | None:
     """Returns how far it has come, or None at the end. Each step is a number of keys."""
     try:
-        for count in steps:
+        for count in reader.unless_stopped(steps):
             if sweep.in_store is not None:
                 held = writer.keys_after(sweep.in_store, count)
-                if live := {key: bodies.of_key(key) for key, deleted in held if not deleted}:
-                    found, _ = bodies.read(snapshot.live_keys([*live.values()]))
-                    diff.delete_unseen([live[key] for key in sorted(live.keys() - found)])
+                if live := [key for key, deleted in held if not deleted]:
+                    reader.delete_missing(live)
                 sweep = replace(sweep, in_store=held[-1][0] if len(held) == count else None)
             else:
-                keys, position = snapshot.keys_after(sweep.in_source, count)
-                for batch in snapshot.rows_with(keys) if keys else ():
-                    diff.put(batch._replace(may_repeat=True))
+                keys, position = reader.snapshot.keys_after(sweep.in_source, count)
+                reader.look_up(keys)
                 if len(keys) < count:
+                    reader.bad_rows.drop_unmet(but_for_sweep=sweep.began)
                     return None
                 sweep = replace(sweep, in_source=position)
     except OddKeyError:

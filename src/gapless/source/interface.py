@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gapless.config.spec import Layout, Spec
@@ -18,6 +19,7 @@ BATCH_ROWS = 4000
 
 # For when the database finds several rows in a subquery for one parent.
 SEVERAL_PARENTS_HINT = "A foreign key may lead to two rows. `gapless check` names those that can."
+FAILING_SQL_HINT = "Mend the row, or the field's `sql` or the `deleted_when` that fails on it."
 
 
 class RejectedChangeError(GaplessError):
@@ -56,6 +58,15 @@ class SnapshotOutdatedError(TryAgainError):
         super().__init__(f"Table {table!r} keeps changing its shape; a migration may be under way.")
 
 
+class RowError(GaplessError):
+    """One row's own content keeps it from being published. After a read fails so, the snapshot can still be used."""
+
+    def __init__(self, table: str, problem: str, hint: str) -> None:
+        """`problem` goes on from "The row"."""
+        super().__init__(f"A row of table {table!r} {problem}.", hint)
+        self.problem = problem
+
+
 class OddKeyError(GaplessError):
     """A row cannot be found again from its published key, as when that is text with bytes that are no characters."""
 
@@ -82,6 +93,10 @@ class Batch(NamedTuple):
     bodies: list[bytes]  # JSON objects
     owners: Sequence[bytes | None]
     may_repeat: bool = False  # whether these rows may have been in an earlier batch
+
+    def only(self, chosen: Sequence[object]) -> "Batch":
+        """The rows for which that is true."""
+        return Batch([*compress(self.bodies, chosen)], [*compress(self.owners, chosen)], self.may_repeat)
 
 
 class TableSnapshot(Protocol):
@@ -120,6 +135,9 @@ class TableSnapshot(Protocol):
 
     def live_keys(self, keys: list[bytes]) -> list[bytes]:
         """The keys of those same rows."""
+
+    def bare(self) -> "TableSnapshot":
+        """The same, with only each row's key and owner, and no row counted as deleted. So no read raises RowError."""
 
     def close(self) -> None:
         """Let go of the table, and of any lock on it. The two methods below are for afterwards."""

@@ -8,7 +8,7 @@ through foreign keys in either direction. `planner` builds the tree. An engine a
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -178,6 +178,12 @@ class Plan:
     @property
     def key(self) -> list[str]:
         return [f"t0.{self.table.searchable(column)}" for column in self.taps[0].columns]
+
+    def bare(self) -> "Plan":
+        """For each stored row's key and owner, with none of the user's expressions."""
+        rows, key = f"{self.table.sql} AS t0", self.layout.key
+        joined = rows + self.joined.removeprefix(self.live)
+        return replace(self, layout=Layout(key, key), stored=rows, live=rows, joined=joined)
 
     def changed(self, tap: int, entries: str) -> list[str]:
         """Conditions on t0, one for each query, that find the rows on which a tap's queued values may bear.

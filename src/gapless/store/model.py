@@ -14,6 +14,7 @@ PAGE_BYTES = 64 * 2**20
 # The size at which the page being read ends early. The API lowers it while it holds many bytes for other clients.
 page_bytes = ContextVar("page_bytes", default=PAGE_BYTES)
 EVERYONE = b"*"  # the audience of a sync time that concerns every caller
+OWNER_BYTES = 512  # how much of an owner a BadRow keeps
 COUNT_WAIT = 2.0  # seconds for which a rate count waits for a lock
 
 
@@ -49,6 +50,18 @@ class Sweep(Struct):
     is_stuck: bool = False  # it met a key that the source cannot look up, so only a whole rescan can end it
 
 
+class BadRow(Struct):
+    """A row that cannot be published as it is: see `sequencer.bad_rows`."""
+
+    digest: bytes  # of its key
+    key: str | None  # the start of its JSON; None if it is null
+    owners: list[bytes]  # the start of each: the one that has its last good version, and the one that it has now
+    problem: str  # with the remedy
+    since: int  # the store has what it was at this time
+    sweep: int  # when the sweep began during which it was last tried; 0 if there was none
+    unstored: int | None  # how many more live rows have this key in the source than in the store; None if unknown
+
+
 class State(Struct, kw_only=True):
     """All that is known of a table apart from its rows. It is stored as JSON, and changes with them."""
 
@@ -72,6 +85,7 @@ class State(Struct, kw_only=True):
     changed: int = 0  # the horizon of the last pass that changed a row
     renewed: int = 0  # the horizon of the last pass that every reader must hear of
     clock: int = 0  # what the clock said when the horizon last moved
+    complete: int = 0  # every write that was committed before this time has been read
     rescanned: int = 0  # what it said when the last rescan began
     rescan_reason: str | None = None  # why that was needed
     sweep: Sweep | None = None  # the rescan that is under way, a slice in each pass
@@ -86,6 +100,7 @@ class State(Struct, kw_only=True):
     lineage: str = ""  # see Writer.lineage
     fault: str | None = None  # why the last pass failed, with the remedy
     missing: bool = False  # whether that was because the source has no such table
+    bad_rows: list[BadRow] = []
 
     @property
     def retention(self) -> float | None:

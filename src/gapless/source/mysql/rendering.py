@@ -12,8 +12,7 @@ from msgspec import Raw
 from gapless.config.spec import Column
 from gapless.db import literal
 from gapless.db.mysql_rows import Row
-from gapless.errors import GaplessError
-from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch
+from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, Batch, RowError
 from gapless.source.mysql.catalog import native
 from gapless.source.mysql.types import LONGITUDE_FIRST, NativeType
 from gapless.source.plan import Nested, Plan, Scalar, Value
@@ -170,7 +169,8 @@ def _batch(plan: Plan, rows: list[Row]) -> Batch:
     if b"\x02" in joined:
         bodies = [_UNCHECKED.sub(_checked, body) for body in bodies]
     if _TOO_LARGE in joined:
-        raise _too_large(plan, next(body for body in bodies if _TOO_LARGE in body))
+        problem = "is larger, as JSON, than the source's max_allowed_packet"
+        raise RowError(plan.spec.table, problem, "Raise that and run `gapless rescan`, or publish less of the row.")
     return Batch(bodies, [row[1] for row in rows] if len(rows[0]) > 1 else [None] * len(rows))
 
 
@@ -181,13 +181,3 @@ def _checked(match: re.Match[bytes]) -> bytes:
     except msgspec.DecodeError:
         return msgspec.json.encode(match[1].decode())
     return match[1]
-
-
-def _too_large(plan: Plan, body: bytes) -> GaplessError:
-    fields = msgspec.json.decode(body.replace(_TOO_LARGE, b"null"), type=dict[str, Raw])
-    key = ", ".join(bytes(fields[column.field]).decode()[:200] for column in plan.layout.key)
-    return GaplessError(
-        f"{f'The row {key}' if key else 'A row'} of table {plan.spec.table!r} is larger, as JSON, than the source's "
-        "max_allowed_packet.",
-        hint="Raise that and restart Gapless, or publish less of the row.",
-    )

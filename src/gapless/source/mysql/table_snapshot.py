@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 import msgspec
 import pymysql
 from msgspec.structs import replace
 from pymysql.constants import ER
 
-from gapless.db.mysql import DENIED, TABLE_CHANGED, Connection, code, translate, translating
+from gapless.db.mysql import DENIED, TABLE_CHANGED, Connection, code, is_transient, reason, translate, translating
+from gapless.db.mysql_rows import Row
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
-from gapless.source.interface import SEVERAL_PARENTS_HINT, Batch, SnapshotOutdatedError
+from gapless.source.interface import FAILING_SQL_HINT, SEVERAL_PARENTS_HINT, Batch, RowError, SnapshotOutdatedError
 from gapless.source.mysql import progress, queue, rendering
 from gapless.source.mysql.changes import Changes
 from gapless.source.mysql.keys import as_entry, following, index_order
@@ -34,16 +36,20 @@ class MySqlTableSnapshot:
         self._plan = plan
         self._changes = changes
         self._release = release
-        self._all = rendering.select(plan, plan.layout.columns, plan.joined, with_owner=True)
         self.layout = plan.layout
         self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
+
+    @property
+    def _all(self) -> str:
+        return rendering.select(self._plan, self.layout.columns, self._plan.joined, with_owner=True)
 
     def _read(self, query: str) -> Iterator[Batch]:
         table = self._plan.spec.table
         try:
             with reading(table), closing(self._session.db.stream(query)) as rows:
                 self._release.callback(rows.close)  # in case our caller stops between two batches
-                yield from rendering.batches(self._plan, rows)
+                with _blaming_a_row(table, rows):
+                    yield from rendering.batches(self._plan, rows)
         except TryAgainError:
             if self._session.watchdog.has_fired:
                 raise GaveWayError(table) from None
@@ -104,6 +110,12 @@ class MySqlTableSnapshot:
         query = rendering.select(self._plan, self.layout.key, rows, with_owner=False)
         return [key for batch in self._read(query) for key in batch.bodies]
 
+    def bare(self) -> Self:
+        other = copy(self)
+        other._plan = self._plan.bare()
+        other.layout = other._plan.layout
+        return other
+
     def close(self) -> None:
         self._release.close()
 
@@ -121,6 +133,22 @@ class MySqlTableSnapshot:
 
 
 @contextmanager
+def _blaming_a_row(table: str, rows: Iterator[Row]) -> Iterator[None]:
+    """Each function and each type has its own numbers for errors, so this goes by those that no row can cause."""
+    try:
+        yield
+    except RowError:
+        for _ in rows:  # to leave a result unread would end the connection, and its snapshot
+            pass
+        raise
+    except pymysql.Error as error:
+        if is_transient(error) or code(error) in (*DENIED, ER.BAD_FIELD_ERROR, ER.NO_SUCH_TABLE, ER.PARSE_ERROR):
+            raise
+        hint = SEVERAL_PARENTS_HINT if code(error) == ER.SUBQUERY_NO_1_ROW else FAILING_SQL_HINT
+        raise RowError(table, f"cannot be read: {reason(error)}", hint) from error
+
+
+@contextmanager
 def reading(table: str) -> Iterator[None]:
     """Gives our error for one in reading the application's tables."""
     try:
@@ -129,8 +157,6 @@ def reading(table: str) -> Iterator[None]:
         if code(error) == TABLE_CHANGED:  # it was truncated or rebuilt after the snapshot began
             raise SnapshotOutdatedError(table) from error
         ours = translate(error)
-        if code(error) == ER.SUBQUERY_NO_1_ROW:
-            ours = GaplessError(ours.message, SEVERAL_PARENTS_HINT)
-        elif code(error) in DENIED:
+        if code(error) in DENIED:
             ours = GaplessError(ours.message, "Gapless needs SELECT on each table that it reads or watches.")
         raise ours from error

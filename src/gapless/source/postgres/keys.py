@@ -49,7 +49,8 @@ def values(plan: Plan, keys: list[bytes], order: list[str]) -> str:
 
 def matching(plan: Plan, keys: list[bytes]) -> str:
     """The condition under which t0 has one of these keys."""
-    return f"({', '.join(plan.key)}) IN {values(plan, keys, plan.taps[0].columns)}"
+    # With =, the key is tested before `deleted_when` is, which may fail on another row.
+    return f"({', '.join(plan.key)}) {'=' if len(keys) == 1 else 'IN'} {values(plan, keys, plan.taps[0].columns)}"
 
 
 def following(plan: Plan, order: list[str], last: str, count: int) -> str:

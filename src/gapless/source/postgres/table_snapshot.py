@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import copy
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 import psycopg
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, results, translate, translating
 from gapless.errors import GaplessError
-from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, SEVERAL_PARENTS_HINT, Batch
+from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, FAILING_SQL_HINT, SEVERAL_PARENTS_HINT, Batch, RowError
 from gapless.source.plan import Plan
 from gapless.source.postgres import queue, rendering
 from gapless.source.postgres.changes import Changes
@@ -25,6 +26,14 @@ _PIECE = 8192
 _FRAMING = 32  # about how many more bytes each piece takes to send
 # A Unix socket has no timeout. If we froze, PostgreSQL would wait for ever to send more than its buffer holds.
 _UNIX_SOCKET_BYTES = 2**17
+_ROW_ERRORS = (
+    psycopg.DataError,
+    psycopg.IntegrityError,  # a cast to a domain
+    psycopg.errors.AssertFailure,
+    psycopg.errors.CardinalityViolation,
+    psycopg.errors.ProgramLimitExceeded,
+    psycopg.errors.StatementTooComplex,
+)
 
 
 class Session(NamedTuple):
@@ -63,19 +72,31 @@ class PostgresTableSnapshot:
                 raise read_error(error) from error
         raise GaveWayError(self._plan.spec.table)
 
+    @contextmanager
+    def _blaming_a_row(self, savepoint: str) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            # A function may raise an error with any code that it likes.
+            if not (isinstance(error, _ROW_ERRORS) or error.diag.source_function == "exec_stmt_raise"):
+                raise
+            self._session.db.execute(f"ROLLBACK TO {savepoint}")
+            hint = SEVERAL_PARENTS_HINT if isinstance(error, psycopg.errors.CardinalityViolation) else FAILING_SQL_HINT
+            raise RowError(self._plan.spec.table, f"cannot be read: {error.diag.message_primary}", hint) from error
+
     def _read(self, query: str, first: str = "", skip: int = 0) -> Iterator[Batch]:
         """`first` is a statement to run beforehand, in the same round trip."""
         most = _UNIX_SOCKET_BYTES if self._session.db.info.host.startswith(("/", "@")) else BATCH_BYTES
         cursor, size = f"gapless_{next(self._cursors)}", most // _PIECE
         # A full piece means that more of its row follows, if only an empty piece.
         opening = (
-            f"{first}; DECLARE {cursor} BINARY NO SCROLL CURSOR FOR"
+            f"SAVEPOINT {cursor}; {first}; DECLARE {cursor} BINARY NO SCROLL CURSOR FOR"
             f" SELECT substr(body, generate_series(1, length(body) + 1, {_PIECE}), {_PIECE}), owner"
             f" FROM ({query} OFFSET {skip:d}) AS whole_rows (body, owner);"
         )
         unfinished: list[bytes] = []
         while True:
-            with self._giving_way():
+            with self._giving_way(), self._blaming_a_row(savepoint=cursor):
                 [rows] = results(self._session.db, f"{opening} FETCH {size} FROM {cursor}")
             pieces = [row[0] for row in rows]
             if unfinished or _PIECE in map(len, pieces):
@@ -144,6 +165,12 @@ class PostgresTableSnapshot:
         query = f"{rendering.select(self._plan, self.layout.key, 'NULL', rows)} {rest}"
         return [key for batch in self._read(query) for key in batch.bodies]
 
+    def bare(self) -> Self:
+        other = copy(self)
+        other._plan = self._plan.bare()
+        other.layout, other._found_by_key = other._plan.layout, 0
+        return other
+
     def close(self) -> None:
         self._release.close()
 
@@ -192,10 +219,6 @@ def _join_pieces(rows: list[tuple[bytes, bytes | None]], unfinished: list[bytes]
 def read_error(error: psycopg.Error) -> GaplessError:
     """Our error for one in reading the application's tables."""
     ours = translate(error, "the source")
-    if isinstance(error, psycopg.errors.CardinalityViolation):
-        return GaplessError(ours.message, hint=SEVERAL_PARENTS_HINT)
-    if isinstance(error, psycopg.DataError):
-        return GaplessError(ours.message, hint="See whether a field's `sql` or a `deleted_when` fails on some row.")
     if not isinstance(error, psycopg.errors.InsufficientPrivilege):
         return ours
     return GaplessError(

@@ -1,17 +1,18 @@
 """A SQLite file, its tables and their queues, read in one transaction."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import apsw
 import msgspec
 
 from gapless.config.spec import Column, Spec
-from gapless.db.sqlite import File, transaction, translating
-from gapless.source.interface import Batch, CaptureBrokenError, Watched
+from gapless.db.sqlite import File, is_lacking, transaction, translating
+from gapless.source.interface import FAILING_SQL_HINT, Batch, CaptureBrokenError, RowError, Watched
 from gapless.source.plan import Plan, Scalar, Value
 from gapless.source.sqlite import capture, evictions, planning, rendering
 from gapless.source.sqlite.ddl import Definitions, Filling
@@ -171,6 +172,16 @@ class SqliteTableSnapshot:
         )
         return f"({' UNION ALL '.join(sides)})"
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with translating("the source"):
+            try:
+                yield
+            except (apsw.SQLError, apsw.TooBigError) as error:
+                if is_lacking(error):
+                    raise
+                raise RowError(self._plan.spec.table, f"cannot be read: {error}", FAILING_SQL_HINT) from error
+
     def _read(
         self,
         columns: Sequence[Column],
@@ -180,7 +191,7 @@ class SqliteTableSnapshot:
         parameters: Sequence[Any] = (),
         skip: int = 0,
     ) -> Iterator[Batch]:
-        with translating("the source"):
+        with self._reading():
             batches = rendering.read(self._db, columns, values, owner, rest, parameters, skip)
             yield from self._release.enter_context(closing(batches))
 
@@ -209,7 +220,7 @@ class SqliteTableSnapshot:
                 yield from self._keys(self._plan.values, f"FROM {self._plan.stored} WHERE {condition}")
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
-        with translating("the source"):
+        with self._reading():
             if 0 not in self._taps:
                 return None
             # After DDL, a unique index may have come and gone.
@@ -243,6 +254,12 @@ class SqliteTableSnapshot:
         for condition, parameters in matching(plan, keys):
             found += chain(*self._keys(plan.values, f"FROM {plan.live} WHERE {condition}", parameters))
         return found
+
+    def bare(self) -> Self:
+        other = copy(self)
+        other._plan = self._plan.bare()
+        other.layout = other._plan.layout
+        return other
 
     def close(self) -> None:
         self._release.close()

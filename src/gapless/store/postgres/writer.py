@@ -35,6 +35,8 @@ _TYPES = ["int8", "bytea", "bytea", "bool", "int8", "bytea", "int8", "int4", "by
 
 
 class PostgresWriter:
+    longest: Mapping[str, int] = LONGEST
+
     def __init__(self, transaction: Transaction, table: str, found: Rows, lineage: str) -> None:
         self._transaction = transaction
         self._execute, self._query = transaction.execute, transaction.query

@@ -20,6 +20,7 @@ _CURRENT = "versions INDEXED BY by_key WHERE replaced IS NULL"
 
 class SqliteWriter:
     lineage = ""  # a file does not go back in time by itself
+    longest: Mapping[str, int] = {}
 
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
