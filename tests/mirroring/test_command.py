@@ -29,7 +29,10 @@ def test_a_run_is_summed_up_in_words_or_json(sqlite_site, vendor, command):
     summary = json.loads(sqlite_site.run(*command, "--json").stdout)
 
     counts = {"added": 0, "changed": 0, "removed": 1}
-    assert summary == {**counts, "tables": [{"name": "items", "status": "current", **counts, "error": None}]}
+    assert summary == {
+        **counts,
+        "tables": [{"name": "items", "status": "current", **counts, "error": None, "columns": []}],
+    }
 
 
 def test_verify_prints_the_keys_and_exits_1_until_repaired(sqlite_site, sqlite_copy, command):

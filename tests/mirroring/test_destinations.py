@@ -111,24 +111,53 @@ def test_a_field_that_changes_type_keeps_every_value(vendor, copy, sync, one_run
     assert [as_sent(copy, value) for (value,) in copy.query("SELECT v FROM items ORDER BY id")] == values
 
 
-def test_widening_under_a_view_works_or_names_the_field(vendor, copy, sync):
+def test_views_and_indexes_outlast_a_change_of_type(vendor, copy, sync):
     vendor.put({"id": 1, "price": 1})
     sync(copy)
-    copy.execute("CREATE VIEW report AS SELECT price FROM items", "CREATE INDEX by_id ON items (id)")
+    copy.execute("CREATE VIEW report AS SELECT price FROM items", "CREATE INDEX by_price ON items (price)")
     vendor.put({"id": 2, "price": 1.5})
 
-    if copy.engine != "sqlite":
-        with pytest.raises(GaplessError, match="Field 'price' now needs the type"):
-            sync(copy)
-        copy.execute("DROP VIEW report" if copy.engine == "postgres" else "DROP INDEX by_id")
     assert sync(copy) == (1, 0, 0)
 
-    assert copy.query(f"SELECT price FROM {'items' if copy.engine == 'postgres' else 'report'} ORDER BY 1") == [
-        (1,),
-        (1.5,),
-    ]
-    if copy.engine != "duckdb":
-        copy.execute("DROP INDEX by_id")
+    assert copy.query("SELECT price FROM report ORDER BY 1") == [(1,), (1.5,)]
+    vendor.put({"id": 2, "price": 2.5})
+    assert sync(copy) == (0, 1, 0)
+    copy.execute("DROP INDEX by_price")
+
+
+def test_postgresql_views_come_back_with_all_that_they_had_or_nothing_changes(vendor, make_database, sync):
+    copy = make_database("postgres")
+    vendor.put({"id": 1, "price": 1.5})
+    sync(copy)
+    copy.execute(
+        'CREATE SCHEMA "Marts"',
+        'CREATE VIEW "Marts"."a%" (id, cost) WITH (security_barrier) AS SELECT id, price FROM items WITH CHECK OPTION',
+        'CREATE MATERIALIZED VIEW totals AS SELECT sum(cost) AS total FROM "Marts"."a%"',
+        "CREATE VIEW dearest AS SELECT max(price) / max(total) AS share FROM items, totals",
+        "CREATE UNIQUE INDEX by_total ON totals (total)",
+        "GRANT SELECT ON dearest TO pg_monitor WITH GRANT OPTION",
+        'GRANT SELECT (id) ON "Marts"."a%" TO PUBLIC',
+        "COMMENT ON COLUMN totals.total IS 'It''s all'",
+        "ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO PUBLIC",
+    )
+    described = """
+        SELECT relname, relispopulated, reloptions,
+            array(SELECT a::text FROM aclexplode(relacl) a WHERE grantee <> relowner),
+            array(SELECT concat(attname, attacl, col_description(c.oid, attnum))
+                  FROM pg_attribute WHERE attrelid = c.oid)
+        FROM pg_class AS c WHERE relname IN ('a%', 'totals', 'dearest', 'by_total') ORDER BY 1
+    """
+    before = copy.query(described)
+    vendor.put({"id": 2, "price": exactly("1.00000000000000000001")})
+
+    sync(copy)
+
+    assert copy.query(described) == before
+    assert copy.query("SELECT total FROM totals") == [(Decimal("2.50000000000000000001"),)]
+    vendor.put({"id": 3, "price": "free"})
+    with pytest.raises(GaplessError, match="Field 'price' now needs the type jsonb, but the view totals"):
+        sync(copy)
+    assert copy.query(described) == before
 
 
 def test_large_ids_and_long_decimals_are_exact(vendor, copy, sync):

@@ -50,7 +50,7 @@ def test_it_goes_on_and_shows_nothing_until_it_is_whole(vendor, copy, sync, inte
 
     assert cursors(vendor)[:2] == ["8", "9"]
     assert copy.query("SELECT * FROM items ORDER BY id") == [(number, number) for number in range(10)]
-    assert tables(copy) == ["_gapless_mirror", "items"]
+    assert tables(copy) == ["_gapless_mirror", "_gapless_status", "items"]
 
 
 def test_what_changed_meanwhile_is_in_the_same_commit(vendor, copy, sync, interrupt):
@@ -78,7 +78,7 @@ def test_it_starts_afresh_if_what_was_saved_is_no_good(vendor, copy, sync, inter
     assert copy.query("SELECT id FROM items ORDER BY id") == (
         [(5,)] if "filters" in options else [(n,) for n in range(1, 10)]
     )
-    assert tables(copy) == ["_gapless_mirror", "items"]
+    assert tables(copy) == ["_gapless_mirror", "_gapless_status", "items"]
 
 
 def test_a_row_that_cannot_be_stored_leaves_nothing_to_go_on_from(vendor, copy, sync):
@@ -87,4 +87,4 @@ def test_a_row_that_cannot_be_stored_leaves_nothing_to_go_on_from(vendor, copy, 
     with pytest.raises(GaplessError, match="no value for its key"):
         sync(copy)
 
-    assert tables(copy) == []
+    assert tables(copy) == ["_gapless_status"]

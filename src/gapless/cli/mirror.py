@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gapless.mirroring.results import TableCheck, TableResult
 
 _dest_argument = click.argument("dest", type=FILE_OR_URL, help="A SQLite file, a .duckdb file or a postgresql:// URL.")
+_tenant_option = click.option("--tenant", metavar="NAME", help="Whose rows these are, in tables that many keys share.")
 _together_option = click.option(
     "--together/--no-together",
     default=None,
@@ -28,6 +29,11 @@ _NOTES = {
     "pending": "not ready on the server yet",
     "gone": "no longer offered by the server; the copy stays as it was",
     "exact": "exact",
+}
+_COLUMN_NOTES = {
+    "added": "added ({type})",
+    "removed": "is no longer sent, and stays as nulls",
+    "retyped": "changed from {old_type} to {type}",
 }
 
 
@@ -53,6 +59,11 @@ _NOTES = {
 @_together_option
 @click.option("--replace", is_flag=True, help="Let another server's or owner's rows, or far fewer, replace the copy.")
 @click.option("--changelog", is_flag=True, help="From now on, also list each changed row in _gapless_changes.")
+@_tenant_option
+@click.option("--history", is_flag=True, help="From now on, also keep each state of a row in TABLE_history.")
+@click.option(
+    "--synced-at", is_flag=True, help="From now on, give each row the time of its last change, in _synced_at."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON.")
 def mirror(
     url: str,
@@ -66,6 +77,9 @@ def mirror(
     together: bool | None,
     replace: bool,
     changelog: bool,
+    tenant: str | None,
+    history: bool,
+    synced_at: bool,
     as_json: bool,
 ) -> None:
     """Bring a copy of a server's tables up to date.
@@ -82,7 +96,16 @@ def mirror(
     with (
         _Bar() as bar,
         Job(
-            url, dest, patient=follow, together=together, replacing=replacing, changelog=changelog, progress=bar.show
+            url,
+            dest,
+            patient=follow,
+            together=together,
+            replacing=replacing,
+            changelog=changelog,
+            tenant=tenant,
+            history=history,
+            synced_at=synced_at,
+            progress=bar.show,
         ) as job,
     ):
         if not follow:
@@ -99,7 +122,7 @@ def mirror(
             if isinstance(outcome, GaplessError):
                 say(f"Warning: {outcome}")
                 continue
-            if news := [table for table in outcome if number == 0 or table.added or table.changed or table.removed]:
+            if news := [table for table in outcome if number == 0 or table.has_news]:
                 _print_run(news, as_json)
             for table in outcome:
                 if table.error:
@@ -113,7 +136,8 @@ def mirror(
 @_dest_argument
 @click.option("--repair", is_flag=True, help="Put right whatever differs.")
 @_together_option
-def verify(url: str, dest: str, repair: bool, together: bool | None) -> None:
+@_tenant_option
+def verify(url: str, dest: str, repair: bool, together: bool | None, tenant: str | None) -> None:
     """Check a copy against a fresh read of every row.
 
     Catches up first, then prints the keys that still differ, and exits with 1 if any are left.
@@ -126,7 +150,9 @@ def verify(url: str, dest: str, repair: bool, together: bool | None) -> None:
     checks = []
     with (
         _Bar() as bar,
-        Job(url, dest, create=False, together=together, replacing=Replacing.NEVER, progress=bar.show) as job,
+        Job(
+            url, dest, tenant=tenant, create=False, together=together, replacing=Replacing.NEVER, progress=bar.show
+        ) as job,
     ):
         for check in verify_tables(job, url, repair=repair):
             bar.clear()
@@ -152,13 +178,16 @@ def _parse_filters(filters: Sequence[str]) -> tuple[tuple[str, str], ...]:
 def _print_run(results: "list[TableResult]", as_json: bool) -> None:
     if as_json:
         totals = {count: sum(getattr(table, count) for table in results) for count in ("added", "changed", "removed")}
-        tables = [vars(table) | {"error": table.error and str(table.error)} for table in results]
+        tables = [vars(t) | {"error": t.error and str(t.error), "columns": list(map(vars, t.columns))} for t in results]
         print(json.dumps({**totals, "tables": tables}), flush=True)
         return
     for table in results:
         counts = f"{table.added:,} added, {table.changed:,} changed, {table.removed:,} removed"
         summary = _NOTES.get(table.status, counts if table.status == "current" else f"{counts} ({table.status})")
         print(printable(f"{table.name}: {summary}"), flush=True)
+        for column in table.columns:
+            note = _COLUMN_NOTES[column.change].format_map(vars(column))
+            print(printable(f"{table.name}: column {column.name} {note}"), flush=True)
 
 
 def _print_check(check: "TableCheck") -> None:

@@ -28,6 +28,9 @@ def mirror(
     together: bool | None = None,
     replace: bool = False,
     changelog: bool = False,
+    tenant: str | None = None,
+    history: bool = False,
+    synced_at: bool = False,
 ) -> MirrorResult:
     """Bring the copy in `dest` up to date: a SQLite file, a `.duckdb` file or a `postgresql://` URL.
 
@@ -42,7 +45,17 @@ def mirror(
     recipe = Recipe(url, OWN_FEEDS if feeds else style, _as_tuple(pk), list_url, tuple(conditions))
     replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
     with Job(
-        url, dest, api_key, feeds=feeds, headers=headers, together=together, replacing=replacing, changelog=changelog
+        url,
+        dest,
+        api_key,
+        feeds=feeds,
+        headers=headers,
+        together=together,
+        replacing=replacing,
+        changelog=changelog,
+        tenant=tenant,
+        history=history,
+        synced_at=synced_at,
     ) as job:
         results = job.run(job.plan(recipe, _as_tuple(tables)))
     raise_failures(results)
@@ -56,6 +69,7 @@ def verify(
     api_key: str | None = None,
     headers: Mapping[str, str] | None = None,
     feeds: Mapping[str, Feed] | None = None,
+    tenant: str | None = None,
     repair: bool = False,
     together: bool | None = None,
 ) -> VerifyResult:
@@ -65,7 +79,15 @@ def verify(
     """
     _check_feeds(feeds, None)
     with Job(
-        url, dest, api_key, feeds=feeds, headers=headers, create=False, together=together, replacing=Replacing.NEVER
+        url,
+        dest,
+        api_key,
+        feeds=feeds,
+        headers=headers,
+        tenant=tenant,
+        create=False,
+        together=together,
+        replacing=Replacing.NEVER,
     ) as job:
         checks = list(verify_tables(job, url, repair=repair))
     raise_failures(checks)

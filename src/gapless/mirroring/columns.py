@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gapless.db import free_name
 
@@ -57,8 +58,13 @@ def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:
     return Shape(tuple(columns.values()), shape.key)
 
 
-def with_declared(shape: Shape, declared: Mapping[str, str], stored_as: Mapping[str, str]) -> Shape:
-    """Start a column afresh if the server gives it a new type. `stored_as` replaces the kinds that an engine lacks."""
+def with_declared(
+    shape: Shape, declared: Mapping[str, str], stored_as: Mapping[str, str], *, only_widen: bool
+) -> Shape:
+    """Start a column afresh if the server gives it a new type. `stored_as` replaces the kinds that an engine lacks.
+
+    With `only_widen` its old values must stay, so it becomes text if that is the new type, and else the values decide.
+    """
 
     def updated(column: CopyColumn) -> CopyColumn:
         said = declared.get(column.field, "")
@@ -66,6 +72,10 @@ def with_declared(shape: Shape, declared: Mapping[str, str], stored_as: Mapping[
         booleans_as_json = (said, column.kind) == ("boolean", "json")  # as 0.2 stored them, if one was a 2
         if said not in _DECLARABLE or (kind == column.declared and not booleans_as_json):
             return column
-        return CopyColumn(column.field, column.name, kind, declared=kind)
+        if not (only_widen and column.used):
+            return CopyColumn(column.field, column.name, kind, declared=kind)
+        if kind == "text" and column.kind not in ("any", "json"):
+            return CopyColumn(column.field, column.name, kind, declared=kind, used=True)
+        return replace(column, declared=kind)
 
     return Shape(tuple(map(updated, shape.columns)), shape.key)

@@ -81,6 +81,10 @@ def decode_rows(sent: Page, shape: Shape, offer: Offer, naming: Naming) -> Decod
     return DecodedRows(Shape(tuple(columns.values()), shape.key), live, list(removals.values()), given)
 
 
+def fields_in(rows: Sequence[Any]) -> set[str]:
+    return set(chain(*_objects(_as_json(rows))))
+
+
 def _as_json(values: Sequence[Any]) -> bytes:
     try:
         return _ENCODER.encode(values)

@@ -54,7 +54,7 @@ def _rounds(job: Job, plan: Plan, polls: Polls) -> Iterator[list[TableResult]]:
             ]  # until the next plan, which comes early
             requests += len(STALE_PAUSES) + 3  # the new tries, the two halves of the group, and that plan
             replan_at = min(replan_at, time.monotonic() + (_RETRY_SECONDS if healthy else _POLL_SECONDS))
-        busy = any(result.added or result.changed or result.removed for result in results)
+        busy = any(result.has_news for result in results)
         pause = max(requests * job.http.seconds_per_request(), _BUSY_PAUSE if busy else _IDLE_PAUSE)
         due = _await_changes(job, healthy, polls, pause, replan_at)
         if not due:
@@ -82,7 +82,7 @@ def _await_changes(job: Job, offers: list[Offer], polls: Polls, pause: float, un
     requests: dict[str, Request] = {}
     request_of: dict[str, str] = {}  # each table's
     for group in groups:
-        checkpoints = {offer.name_in_feed: job.records[offer.name].checkpoint for offer in group}
+        checkpoints = {offer.name_in_feed: job.books.records[offer.name].checkpoint for offer in group}
         if request := group[0].feed.long_poll(checkpoints, http.now()):
             requests[request.identity] = request
             request_of |= {offer.name: request.identity for offer in group}

@@ -1,8 +1,10 @@
 """A table's rows on their way from a feed into its stage."""
 
+from dataclasses import replace
+
 from gapless.mirroring.columns import Shape
 from gapless.mirroring.copies import Copy
-from gapless.mirroring.decoding import decode_rows
+from gapless.mirroring.decoding import decode_rows, fields_in
 from gapless.mirroring.feeds import Page
 from gapless.mirroring.staging import Stage
 
@@ -17,6 +19,16 @@ class Incoming:
         self.receiving = False  # if not, the present run's rows are dropped, and another run must bring them
         self.saw_rows = False
         self.exact_at: float | None = None
+        self._seen_fields: set[str] = set()
+
+    @property
+    def sent_fields(self) -> tuple[str, ...]:
+        """The fields that the server sends. If it declares none, only a read of every row can show that one is gone."""
+        copy = self.copy
+        sent = self._seen_fields | (self.shape.by_field.keys() - copy.held.by_field.keys())
+        if not (self.whole and self._seen_fields - {*self.shape.key, *copy.offer.feed.protocol_fields}):
+            sent |= set(copy.sent_fields)
+        return tuple(field for field in self.shape.by_field if field in (copy.offer.declared or sent))
 
     def begin_whole_read(self) -> None:
         if self.receiving:
@@ -33,12 +45,22 @@ class Incoming:
         if page.rows or page.deleted:
             self.saw_rows = True
             # Rows that are dropped still shape the columns, so that the next run does not have to widen them again.
-            rows = decode_rows(page, self.shape, self.copy.offer, self.copy.destination.naming)
-            self._widen(rows.shape)
+            rows = decode_rows(page, self.shape, self.copy.offer, self.copy.naming)
+            self._note_fields(page)
+            self._widen(self.copy.with_room_for_old_values(rows.shape))
             if self.receiving:
-                self.stage.add(rows, deletes_last=self.copy.offer.feed.deletes_last, in_flux=in_flux)
+                self.stage.add(
+                    replace(rows, shape=self.shape), deletes_last=self.copy.offer.feed.deletes_last, in_flux=in_flux
+                )
         if self.receiving and page.checkpoint is not None:
             self.checkpoint = page.checkpoint
+
+    def _note_fields(self, page: Page) -> None:
+        """To look into every row is slow, and the first one usually has all the fields."""
+        if not self.copy.offer.declared:
+            self._seen_fields |= fields_in(page.rows[:1])
+            if self.whole and not self._seen_fields.issuperset(self.copy.sent_fields):
+                self._seen_fields |= fields_in(page.rows)
 
     def _widen(self, shape: Shape) -> None:
         if shape == self.shape:

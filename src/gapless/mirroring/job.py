@@ -2,17 +2,19 @@
 
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from gapless.db import free_name
 from gapless.errors import ConfigError, GaplessError, TryAgainError, nearest
-from gapless.mirroring.bookkeeping import Record, read_records
+from gapless.mirroring.bookkeeping import Books
 from gapless.mirroring.changelog import start_changelog
 from gapless.mirroring.copies import Copy
 from gapless.mirroring.destinations import open_destination
-from gapless.mirroring.destinations.base import Described, NeededMoreRoom
+from gapless.mirroring.destinations.base import NeededMoreRoom
+from gapless.mirroring.extras import Extras
 from gapless.mirroring.feeds import Feed
 from gapless.mirroring.http import Http, Refusal
 from gapless.mirroring.offers import OWN_FEEDS, Offer, Recipe, find_offers, with_free_names
@@ -20,6 +22,7 @@ from gapless.mirroring.replacing import Replacing, check_source
 from gapless.mirroring.results import HeldBack, Status, TableResult, stale_error
 from gapless.mirroring.resuming import Unfinished
 from gapless.mirroring.running import StaleTables
+from gapless.mirroring.status import StatusTable
 from gapless.mirroring.transfer import FailedTables, Progress, Transfer
 
 STALE_PAUSES = (0.5, 1.5)  # seconds before each new try, since a table is often behind only for one large write
@@ -53,16 +56,22 @@ class Job:
         together: bool | None = None,
         replacing: Replacing = Replacing.GUARDED,
         changelog: bool = False,
+        tenant: str | None = None,
+        history: bool = False,
+        synced_at: bool = False,
         progress: Progress = _quiet,
     ) -> None:
+        if tenant is not None and not (isinstance(tenant, str) and tenant.strip() and tenant.isprintable()):
+            raise ConfigError("A tenant's name must be a line of text, and not empty.")
         if api_key is None:  # the environment's key is not meant for whatever server a feed of the user's reads
             api_key = "" if feeds else os.environ.get("GAPLESS_API_KEY", "")
         self.feeds = feeds or {}
         self.destination = open_destination(dest, create=create)
         self.http = Http(url, api_key.strip(), headers, patient=patient)
-        self.records: dict[str, Record] = {}
+        self.books = Books(self.destination, tenant)
         self.progress = progress
         self._together, self._replacing, self._changelog = together, replacing, changelog
+        self._history, self._synced_at = history, synced_at
 
     def __enter__(self) -> Self:
         return self
@@ -73,25 +82,30 @@ class Job:
 
     def load_records(self) -> None:
         with self.destination.transaction():
-            self.records = read_records(self.destination)
+            self.books.load()
             if self._changelog:
                 start_changelog(self.destination)
 
     def plan(self, recipe: Recipe, tables: Sequence[str]) -> Plan:
         recipe.check(tables)
-        offered = find_offers(self.http, recipe, tables, self.feeds)
+        try:
+            offered = find_offers(self.http, recipe, tables, self.feeds)
+        except GaplessError:
+            if self.destination.may_hold_a_copy():
+                with suppress(GaplessError):
+                    self.load_records()
+                    self._note_status("failed", [name for name in self._copied(recipe) if name in tables or not tables])
+            raise
         self.load_records()
         if recipe.is_one_feed:
             return Plan(offered, [], named=True)
-        given = {record.numbered_from or name: name for name, record in self.records.items()}
-        offered = with_free_names(offered, given, tables, self.destination.naming.max_bytes)
-        by_name = {offer.table_name: offer for offer in offered if offer.table_name} | {
-            offer.name: offer for offer in offered
-        }
+        given = {table.numbered_from or name: name for name, table in self.books.tables.items()}
+        offered = with_free_names(offered, given, self.books.names, tables, self.destination.naming.max_bytes)
+        by_name = {offer.table_name: offer for offer in offered if offer.table_name}
+        by_name |= {offer.name: offer for offer in offered}
         by_name |= {offer.numbered_from: offer for offer in offered if offer.numbered_from}
-        copied = {name for name, record in self.records.items() if record.recipe.root == recipe.root}
-        if recipe.style == OWN_FEEDS:  # other calls may bring other tables from the same URL
-            copied.clear()
+        # Other calls may bring other feeds from the same URL.
+        copied = set() if recipe.style == OWN_FEEDS else self._copied(recipe)
         gone = sorted(copied.intersection(tables or copied) - {offer.name for offer in offered})
         for name in tables:
             if name not in by_name and name not in gone:
@@ -109,17 +123,36 @@ class Job:
             )
         return Plan(offers, gone, named=bool(tables))
 
+    def _copied(self, recipe: Recipe) -> set[str]:
+        return {name for name, record in self.books.records.items() if record.recipe.root == recipe.root}
+
     def keeps_together(self, offers: Sequence[Offer]) -> bool:
         """Whether all of these change or none. Unless the user says, that is so wherever the server allows it."""
         return any(offer.is_discovered for offer in offers) if self._together is None else self._together
 
-    def describe(self, offers: Sequence[Offer]) -> Mapping[str, Described]:
+    def copy_opener(self, offers: Sequence[Offer]) -> Callable[[Offer], Copy]:
+        """The destination is asked about all the tables at once, since there may be hundreds."""
+        wanted = self._wanted_extras(offers)
+        histories = [extras.history for extras in (*wanted.values(), *(t.extras for t in self.books.tables.values()))]
         with self.destination.transaction():
-            return self.destination.describe([offer.name for offer in offers if "\0" not in offer.name])
+            described = self.destination.describe([name for name in {*wanted, *histories} if name and "\0" not in name])
+        return lambda offer: Copy(offer, self.books, described, wanted[offer.name], self.http.fingerprint)
 
-    def copy(self, offer: Offer, described: Mapping[str, Described]) -> Copy:
-        found, record = described.get(offer.name), self.records.get(offer.name)
-        return Copy(offer, self.destination, found, record, self.http.fingerprint)
+    def _wanted_extras(self, offers: Sequence[Offer]) -> dict[str, Extras]:
+        """By the flags. A table that is new to the destination also gets what any other there has."""
+        known, wanted = self.books.tables, {}
+        any_history = any(table.extras.history for table in known.values())
+        any_synced_at = any(table.extras.synced_at for table in known.values())
+        taken = {name.lower() for name in (*self.books.names, *(offer.name for offer in offers))}
+        for name in (offer.name for offer in offers):
+            history = None
+            if self._history or (any_history and name not in known):
+                history = known[name].extras.history if name in known else None
+                history = history or free_name(f"{name}_history", taken, self.destination.naming.max_bytes)
+                taken.add(history.lower())
+            synced_at = self._synced_at or (any_synced_at and name not in known)
+            wanted[name] = Extras(self.books.tenant is not None, synced_at, history)
+        return wanted
 
     def run(self, plan: Plan, *, rebuild: Collection[str] = ()) -> list[TableResult]:
         """Bring the plan's tables up to date. A failure is in the table's result."""
@@ -135,20 +168,28 @@ class Job:
         for group in [copies] if any(copy.offer.is_discovered for copy in copies) else [[copy] for copy in copies]:
             self._update(group, results, pauses, together=len(results) > 1 and self.keeps_together(plan.offers))
         self._forget_lost_causes(copies, results)
-        self.records |= {copy.name: copy.record for copy in copies if copy.record}
+        for status in ("stale", "pending", "gone", "failed"):
+            # A table that was refused for its name or its flags may be none of ours.
+            ours = (r for r in results.values() if r.name in self.books.records or not isinstance(r.error, ConfigError))
+            self._note_status(status, [result.name for result in ours if result.status == status])
         self.http.in_hand.clear()
         return list(results.values())
+
+    def _note_status(self, status: Status, tables: Collection[str]) -> None:
+        if tables and self._replacing is not Replacing.NEVER:  # a check that fails says nothing about the copy
+            with suppress(GaplessError), self.destination.transaction():
+                StatusTable(self.destination, self.books.tenant).note(tables, status)
 
     def _forget_lost_causes(self, copies: list[Copy], results: Results) -> None:
         """A first copy that met a row which it cannot store would meet it again if it went on, even once mended."""
         errors = {copy.name: results[copy.name].error for copy in copies if copy.is_first}
         if lost := [name for name, error in errors.items() if error and not isinstance(error, TryAgainError | Refusal)]:
             with suppress(GaplessError), self.destination.transaction():
-                Unfinished(self.destination).forget(lost)
+                Unfinished(self.books).forget(lost)
 
     def _open_copies(self, plan: Plan, results: Results) -> list[Copy]:
         try:
-            described = self.describe(plan.offers)
+            open_copy = self.copy_opener(plan.offers)
         except GaplessError as error:
             _mark(results, [offer.name for offer in plan.offers], "failed", error)
             return []
@@ -156,11 +197,11 @@ class Job:
         for offer in plan.offers:
             try:
                 if offer.ready:
-                    copy = self.copy(offer, described)
+                    copy = open_copy(offer)
                     if self._replacing is not Replacing.ALLOWED:
                         check_source(copy)
                     copies.append(copy)
-                elif plan.named or offer.name in self.records:
+                elif plan.named or offer.name in self.books.records:
                     raise TryAgainError("The server has not finished reading it in.", hint="Try again later.")
                 else:
                     results[offer.name].status = "pending"
@@ -191,7 +232,7 @@ class Job:
     def _transfer(self, copies: list[Copy], results: Results, *, accept_stale: bool = False) -> list[Copy]:
         """Make one attempt, and return the tables that need another."""
         try:
-            transfer = Transfer(self.destination, self.http, copies, results, self.progress, self._replacing)
+            transfer = Transfer(self.books, self.http, copies, results, self.progress, self._replacing)
             transfer.run(accept_stale=accept_stale)
         except NeededMoreRoom:
             return copies

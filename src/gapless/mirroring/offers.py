@@ -109,13 +109,13 @@ def by_feed(offers: Sequence[Offer]) -> list[list[Offer]]:
 
 
 def with_free_names(
-    offers: list[Offer], given: Mapping[str, str], chosen: Sequence[str], max_bytes: int
+    offers: list[Offer], given: Mapping[str, str], in_use: Sequence[str], chosen: Sequence[str], max_bytes: int
 ) -> list[Offer]:
     """Of `Users` and `users`, the one that is copied second becomes `users_2`. Names once `given` stay."""
     # Tables that share an API name, in different categories, go by their table names.
     uses = Counter(offer.name.lower() for offer in offers)
     wanted = [offer.table_name or offer.name if uses[offer.name.lower()] > 1 else offer.name for offer in offers]
-    names, taken, offered = dict(given), set(map(str.lower, given.values())), set(map(str.lower, wanted))
+    names, taken, offered = dict(given), set(map(str.lower, in_use)), set(map(str.lower, wanted))
     for name in sorted(wanted, key=lambda name: name not in chosen):
         if name not in names:
             names[name] = free_name(name, taken | offered, max_bytes) if name.lower() in taken else name

@@ -52,7 +52,7 @@ def check_whole_read(copy: Copy, changes: Changes, replacing: Replacing) -> None
     if copy.has_new_secret and replacing is Replacing.NEVER:
         hint = "Check the key. If it is right, run `gapless mirror` with it first."
         raise GaplessError("It was copied with another secret, which may be another owner's.", hint)
-    asked_for = (record.recipe.filters, record.shape.key) != (offer.recipe.filters, offer.key)
+    asked_for = (record.recipe.filters, copy.recorded.shape.key) != (offer.recipe.filters, offer.key)
     if not changes.removed or (asked_for and not copy.has_new_secret):
         return
     held = copy.destination.count(f"{copy.rows} AS t") - changes.added + changes.removed

@@ -9,6 +9,16 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 Status = Literal["current", "created", "rebuilt", "stale", "pending", "gone", "failed"]
 
 
+@dataclass(frozen=True)
+class ColumnChange:
+    """A column that came, went or changed type. One that is `removed` stays in the copy, with nulls."""
+
+    name: str
+    change: Literal["added", "removed", "retyped"]
+    type: str  # as the destination calls it
+    old_type: str | None = None
+
+
 @dataclass
 class TableResult:
     """One table's part in a mirror run. The counts are of committed rows, even if the run failed later."""
@@ -19,6 +29,11 @@ class TableResult:
     changed: int = 0
     removed: int = 0
     error: GaplessError | None = None
+    columns: tuple[ColumnChange, ...] = ()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.added or self.changed or self.removed or self.columns)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ import msgspec
 from msgspec import Struct
 
 from gapless.db import quote
+from gapless.mirroring.bookkeeping import Books
 from gapless.mirroring.columns import Shape
 from gapless.mirroring.copies import Copy
-from gapless.mirroring.destinations.base import Destination
+from gapless.mirroring.extras import Extras
 from gapless.mirroring.incoming import Incoming
 from gapless.mirroring.offers import OWN_FEEDS, Origin
 from gapless.mirroring.running import Bookmark
@@ -30,13 +31,16 @@ class _Source(Struct, frozen=True):
     filters: tuple[tuple[str, str], ...]
     credential: str | None
     partial: bool = False
+    extras: Extras = Extras()
+    held: Shape = Shape()  # which another tenant may widen
 
     @classmethod
     def of(cls, copy: Copy) -> "_Source":
         offer = copy.offer
         # Sync refuses another owner's cursor, so there a new secret may go on. So it may with a feed of the user's.
         any_secret = offer.uses_sync or offer.recipe.style == OWN_FEEDS
-        return cls(offer.origin, offer.recipe.filters, None if any_secret else copy.credential, offer.feed.partial)
+        credential = None if any_secret else copy.credential
+        return cls(offer.origin, offer.recipe.filters, credential, offer.feed.partial, copy.extras, copy.held)
 
 
 class _SavedTable(Struct):
@@ -50,6 +54,7 @@ class _SavedTable(Struct):
 class _Saved(Struct):
     tables: dict[str, _SavedTable]
     bookmark: Bookmark
+    tenant: str | None = None
 
 
 def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
@@ -68,8 +73,8 @@ def _stages(saved: _Saved) -> set[str]:
 class Unfinished:
     """What earlier attempts saved of some tables. Each method needs a transaction."""
 
-    def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+    def __init__(self, books: Books) -> None:
+        self._destination, self._tenant = books.destination, books.tenant
         self._rows: list[str] = []  # of _TABLE, which the next commit makes out of date
         self._abandoned: set[str] = set()  # stages that those rows name, and that nothing took over
 
@@ -94,7 +99,8 @@ class Unfinished:
         if self._destination.has_table(_TABLE):
             for row, text in self._destination.query(f"SELECT name, record FROM {_TABLE}"):
                 with suppress(msgspec.DecodeError):  # another version's, which costs only a fresh start
-                    if (saved := msgspec.convert(_migrated(msgspec.json.decode(text)), _Saved)).tables.keys() & names:
+                    saved = msgspec.convert(_migrated(msgspec.json.decode(text)), _Saved)
+                    if saved.tenant == self._tenant and saved.tables.keys() & names:
                         found[row] = saved
         self._rows = list(found)
         stages = [stage for saved in found.values() for stage in _stages(saved)]
@@ -115,12 +121,12 @@ class Unfinished:
             name: _SavedTable(_Source.of(t.copy), t.shape, t.stage.state, t.checkpoint, t.receiving and name in in_run)
             for name, t in new_tables.items()
         }
-        self._rows = [min(tables)]
+        self._rows = [min(table.stage.name for table in tables.values())]
         self._destination.query(f"CREATE TABLE IF NOT EXISTS {_TABLE} (name text PRIMARY KEY, record text NOT NULL)")
         self._destination.query(
             f"INSERT INTO {_TABLE} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = excluded.record",
             self._rows[0],
-            msgspec.json.encode(_Saved(tables, bookmark)).decode(),
+            msgspec.json.encode(_Saved(tables, bookmark, self._tenant)).decode(),
         )
 
     def finish(self) -> None:

@@ -101,6 +101,11 @@ class Stage:
     def _complete(self, shape: Shape, earlier: str | None, *, has_repeats: bool) -> None:
         """Fill in what partial rows lack."""
 
+    def add_constant(self, column: CopyColumn, value: str) -> None:
+        """Give each row of a settled stage the same value, which is SQL."""
+        definition = self.destination.definition(column)
+        self.destination.query(f"ALTER TABLE {self.name} ADD COLUMN {definition} DEFAULT {value}")
+
     def _has(self, clauses: str) -> bool:
         return bool(self.destination.query(f"SELECT 1 FROM {self.name} {clauses} LIMIT 1"))
 

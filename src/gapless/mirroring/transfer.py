@@ -7,15 +7,14 @@ from contextlib import ExitStack
 from itertools import islice
 
 from gapless.errors import GaplessError, TryAgainError
-from gapless.mirroring.applying import apply
-from gapless.mirroring.bookkeeping import Record, write_records
-from gapless.mirroring.changelog import Changelog
+from gapless.mirroring.bookkeeping import Books
+from gapless.mirroring.committing import Commit
 from gapless.mirroring.copies import Copy
-from gapless.mirroring.destinations.base import Destination, TooManyTables
+from gapless.mirroring.destinations.base import TooManyTables
 from gapless.mirroring.http import Http
 from gapless.mirroring.incoming import Incoming
 from gapless.mirroring.offers import by_feed
-from gapless.mirroring.replacing import Replacing, check_whole_read
+from gapless.mirroring.replacing import Replacing
 from gapless.mirroring.results import TableResult
 from gapless.mirroring.resuming import Unfinished
 from gapless.mirroring.running import Bookmark, Pages, Run
@@ -40,19 +39,19 @@ class Transfer:
 
     def __init__(
         self,
-        destination: Destination,
+        books: Books,
         http: Http,
         copies: Sequence[Copy],
         results: Mapping[str, TableResult],
         progress: Progress,
         replacing: Replacing,
     ) -> None:
-        self._destination, self._http, self._results = destination, http, results
+        self._books, self._destination, self._http, self._results = books, books.destination, http, results
         self._progress, self._replacing = progress, replacing
         self._tables = {copy.name: Incoming(copy, stage_for(copy)) for copy in copies}
         self._groups = [[offer.name for offer in group] for group in by_feed([copy.offer for copy in copies])]
         self._runs = deque(map(self._new_run, self._groups))  # the first is under way
-        self._unfinished = Unfinished(destination)
+        self._unfinished = Unfinished(books)
         self._transaction, self._is_open = ExitStack(), False
         self._next_save = 0.0
         self._working_on: str | None = None  # the table to blame for an error in the destination
@@ -67,7 +66,7 @@ class Transfer:
                 while self._runs:
                     self._follow(self._runs[0], accept_stale)
                     self._runs.popleft()
-                self._apply()
+                self._apply(is_last=True)
         except GaplessError as error:
             # A busy destination is no one table's fault, and to go on without one would break the instant.
             culprit = None if isinstance(error, TryAgainError | TooManyTables) else self._working_on
@@ -103,7 +102,7 @@ class Transfer:
                 return
             self._take(run, pages)
             if self._may_commit(pages):
-                self._apply()
+                self._apply(is_last=False)
             elif bookmark := self._bookmark(run, pages):
                 self._save(run, bookmark)
 
@@ -158,34 +157,18 @@ class Transfer:
         took = time.monotonic() - started
         self._next_save = started + took + min(took * _WORK_PER_SAVE, _MOST_SECONDS_UNSAVED)
 
-    def _apply(self) -> None:
+    def _apply(self, *, is_last: bool) -> None:
         """Move the stages into their tables, and commit."""
         self._begin()
-        changelog, applied = Changelog(self._destination), {}
-        for name, table in self._tables.items():
+        commit = Commit(self._books, self._tables, self._results)
+        for name in self._tables:
             self._working_on = name
-            if table.whole and table.saw_rows:
-                table.copy.check_filters(table.shape)
-            applied[name] = apply(table.copy, table.stage, table.shape, changelog, whole=table.whole)
-            if table.whole:
-                check_whole_read(table.copy, applied[name], self._replacing)
+            commit.write_rows(name, self._replacing)
         self._working_on = None
-        records = {name: _record(table) for name, table in self._tables.items()}
-        write_records(self._destination, {n: r for n, r in records.items() if r != self._tables[n].copy.record})
+        commit.write_notes(is_last=is_last)
         self._unfinished.finish()
         self._commit()
-        for name, changes in applied.items():
-            table, result = self._tables[name], self._results[name]
-            if table.whole and not table.copy.always_comes_whole and result.status == "current":
-                result.status = "created" if table.copy.is_first else "rebuilt"
-            result.added += changes.added
-            result.changed += changes.changed
-            result.removed += changes.removed
-            table.copy.committed(records[name])
+        commit.report()
+        for name, table in self._tables.items():
             self._tables[name] = Incoming(table.copy, stage_for(table.copy))
             self._tables[name].receiving = True  # its run may go on
-
-
-def _record(table: Incoming) -> Record:
-    offer = table.copy.offer
-    return Record(offer.recipe, offer.origin, table.copy.credential, table.shape, table.checkpoint, offer.numbered_from)

@@ -4,14 +4,15 @@ The source may be written meanwhile. So after the read we ask what has changed s
 those keys out: the next run will overwrite them anyway. Any other difference is real.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.mirroring.applying import Comparison, compare
 from gapless.mirroring.copies import Copy
-from gapless.mirroring.destinations.base import Described, NeededMoreRoom
+from gapless.mirroring.destinations.base import NeededMoreRoom
 from gapless.mirroring.feeds import Restart
 from gapless.mirroring.http import Refusal, shown
 from gapless.mirroring.incoming import Incoming
@@ -32,17 +33,20 @@ def verify_tables(job: Job, url: str, *, repair: bool) -> Iterator[TableCheck]:
     """Check each table that was mirrored from `url`, in the way that it was mirrored."""
     job.load_records()
     recipes: dict[Recipe, list[str]] = {}
-    for name, record in job.records.items():
+    for name, record in job.books.records.items():
         if record.recipe.root != Recipe(url).root:
             continue
         if record.recipe.style == OWN_FEEDS and not job.feeds:
             raise ConfigError(
                 f"Table {name!r} was copied from a feed.", hint="Give `verify` the same feeds as `mirror`."
             )
-        if not job.feeds or (record.numbered_from or name) in job.feeds:
+        if not job.feeds or (job.books.tables[name].numbered_from or name) in job.feeds:
             recipes.setdefault(record.recipe, []).append(name)
+    if not job.books.records and any(table.extras.tenants for table in job.books.tables.values()):
+        lacks = "only tables that tenants share" if job.books.tenant is None else f"no tenant {job.books.tenant!r}"
+        raise ConfigError(f"{job.destination.label} has {lacks}.", hint="Name one of its tenants with --tenant.")
     if not recipes:
-        known = {shown(record.recipe.url) for record in job.records.values()}
+        known = {shown(record.recipe.url) for record in job.books.records.values()}
         hint = nearest(shown(url), known) if known else "Make the copy with `gapless mirror` first."
         raise ConfigError(f"{job.destination.label} has no table that was mirrored from {shown(url)}.", hint)
     for recipe, names in recipes.items():
@@ -55,13 +59,13 @@ def verify_tables(job: Job, url: str, *, repair: bool) -> Iterator[TableCheck]:
 def _verify(job: Job, offers: list[Offer], repair: bool) -> list[TableCheck]:
     checks = {offer.name: TableCheck(offer.name) for offer in offers}
     _note_errors(checks, job.run(Plan(offers, [], named=True)))
-    described, rebuild = job.describe(offers), set[str]()
+    open_copy, rebuild = job.copy_opener(offers), set[str]()
     for offer in offers:
         # With no checkpoint, the catching up has just compared every row.
-        if (check := checks[offer.name]).error or job.records[offer.name].checkpoint is None:
+        if (check := checks[offer.name]).error or job.books.records[offer.name].checkpoint is None:
             continue
         try:
-            comparison = _compare_with_room(job, offer, described)
+            comparison = _compare_with_room(job, partial(open_copy, offer))
         except StaleTables:
             check.status, check.error = "stale", stale_error()
         except GaplessError as error:
@@ -87,10 +91,10 @@ def _note_errors(checks: dict[str, TableCheck], results: list[TableResult]) -> N
             checks[result.name].error = result.error
 
 
-def _compare_with_room(job: Job, offer: Offer, described: Mapping[str, Described]) -> Comparison | None:
+def _compare_with_room(job: Job, open_copy: Callable[[], Copy]) -> Comparison | None:
     with suppress(NeededMoreRoom):
-        return _compare(job, job.copy(offer, described))
-    return _compare(job, job.copy(offer, described))
+        return _compare(job, open_copy())
+    return _compare(job, open_copy())
 
 
 def _compare(job: Job, copy: Copy) -> Comparison | None:

@@ -34,6 +34,12 @@ class Described(NamedTuple):
     columns: Sequence[str]  # if it is ours
 
 
+class Retyping(NamedTuple):
+    old: CopyColumn
+    new: CopyColumn
+    value: str  # SQL for the new value, from the old
+
+
 def names(columns: Sequence[CopyColumn], prefix: str = "") -> str:
     return ", ".join(prefix + quote(column.name) for column in columns)
 
@@ -98,6 +104,10 @@ class Destination(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def may_hold_a_copy(self) -> bool:
+        """False if to look would leave a file behind."""
+        return True
+
     def has_table(self, table: str) -> bool:
         return bool(self.describe([table]))
 
@@ -127,6 +137,10 @@ class Destination(ABC):
     def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:  # noqa: B027
         """Prepare the stage for joins on the key."""
 
+    def replace_index(self, index: str, table: str, columns: Sequence[CopyColumn]) -> None:
+        self.query(f"DROP INDEX IF EXISTS {index}")
+        self.query(f"CREATE INDEX {index} ON {quote(table)} ({names(columns)})")
+
     def replace_key(self, table: str, shape: Shape) -> None:  # noqa: B027
         """Give an empty table another primary key."""
 
@@ -136,8 +150,22 @@ class Destination(ABC):
             return True
         return new.used and self.conversion(old, new) is not None
 
-    def converted(self, old: CopyColumn, new: CopyColumn) -> str:
-        return (old.used and new.used and self.conversion(old, new)) or "NULL"
+    def approximation(self, old: CopyColumn, new: CopyColumn) -> str:
+        """SQL that keeps a value in any wider column, though perhaps not spelled as the server would spell it."""
+        value = quote(old.name)
+        text = self.as_json(old, value)
+        if old.kind == "boolean" and new.kind in ("decimal", "any"):
+            text = f"CAST(CAST({value} AS integer) AS text)"
+        elif new.kind not in ("any", "json"):
+            text = f"trim({text}, '\"')"  # of a number, a time or base64, in which nothing is escaped
+        return f"CASE WHEN {value} IS NOT NULL THEN {text} END"
+
+    def _retyping(self, old: CopyColumn, new: CopyColumn, approximate: bool) -> Retyping:
+        if not (old.used and new.used):
+            return Retyping(old, new, "NULL")
+        return Retyping(
+            old, new, self.conversion(old, new) or (self.approximation(old, new) if approximate else "NULL")
+        )
 
     def create(self, table: str, shape: Shape) -> None:
         definitions = [self.definition(column) for column in shape.columns]
@@ -151,30 +179,44 @@ class Destination(ABC):
         kind = "TEMP TABLE" if temporary else "TABLE"
         return f"CREATE {kind} {quote(table)} ({', '.join(definitions + constraints)})"
 
-    def reshape(self, table: str, old: Shape, new: Shape) -> None:
-        """Add and widen columns in place. Values that cannot be converted become null, for a whole run to fill."""
+    def reshape(self, table: str, old: Shape, new: Shape, *, approximate: bool = False) -> None:
+        """Add and widen columns in place.
+
+        Values that cannot be converted exactly become null, for a whole run to fill, unless we may `approximate` them.
+        """
         before = old.by_field
         for column in new.columns:
             if column.field not in before:
                 self.query(f"ALTER TABLE {quote(table)} ADD COLUMN {self.definition(column)}")
         pairs = [(before[column.field], column) for column in new.columns if column.field in before]
-        if changes := [(was, now) for was, now in pairs if self.column_type(was) != self.column_type(now)]:
+        if changes := [
+            self._retyping(a, b, approximate) for a, b in pairs if self.column_type(a) != self.column_type(b)
+        ]:
             self.retype(table, changes, new if old.key == new.key else old)
         if old.key != new.key:
             self.replace_key(table, new)
 
     @abstractmethod
-    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None: ...
+    def retype(self, table: str, changes: Sequence[Retyping], shape: Shape) -> None: ...
 
-    def alteration(self, table: str, old: CopyColumn, new: CopyColumn) -> str:
-        kind = self.column_type(new)
-        using = f"CAST({self.converted(old, new)} AS {kind})"
-        return f"ALTER TABLE {quote(table)} ALTER COLUMN {quote(new.name)} TYPE {kind} USING {using}"
+    def alteration(self, table: str, change: Retyping) -> str:
+        column, kind = quote(change.new.name), self.column_type(change.new)
+        return f"ALTER TABLE {quote(table)} ALTER COLUMN {column} TYPE {kind} USING CAST({change.value} AS {kind})"
+
+    def replace_by_a_copy(self, table: str, columns: list[tuple[str, str]], shape: Shape, attached: list[str]) -> None:
+        """Each column is a definition and a value. The `attached` statements make its indexes and triggers again."""
+        wider, temporary = f"{NEW_TABLE}wider", table.startswith(TEMPORARY_STAGE)
+        self.query(self.creation(wider, [text for text, _ in columns], shape, temporary=temporary))
+        self.query(f"INSERT INTO {wider} SELECT {', '.join(value for _, value in columns)} FROM {quote(table)}")
+        self.query(f"DROP TABLE {quote(table)}")
+        self.query(f"ALTER TABLE {wider} RENAME TO {quote(table)}")
+        for statement in attached:
+            self.query(statement)
 
     def cannot_widen(self, column: CopyColumn, reason: str) -> GaplessError:
         return GaplessError(
             f"Field {column.field!r} now needs the type {self.column_type(column)}, but {reason}.",
-            hint="Drop what depends on that column, run the mirror, and create it again.",
+            hint="Change or drop what depends on that column, and run the mirror again.",
         )
 
     def in_use(self) -> TryAgainError:

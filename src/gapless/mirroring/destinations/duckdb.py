@@ -11,11 +11,11 @@ from typing import Any
 import duckdb
 from msgspec.json import encode
 
-from gapless.db import quote
+from gapless.db import literal, quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import CopyColumn, Shape
 from gapless.mirroring.destinations.arrays import Arrays
-from gapless.mirroring.destinations.base import MARK, Described, NeededMoreRoom, names
+from gapless.mirroring.destinations.base import MARK, Described, NeededMoreRoom, Retyping, names
 from gapless.mirroring.destinations.file import FileDestination
 
 _TYPES = {
@@ -39,6 +39,7 @@ _MEMORY_STEP = 2**22  # to change the limit is slow, so it is raised by this muc
 _VECTOR_ROWS = 2048
 _GATHERED_BYTES = 2**20
 _HERE = "database_name = current_database() AND schema_name = current_schema()"
+_OF_TABLE = f"{_HERE} AND table_name = $1"
 # A view has columns, but is not among the tables.
 _DESCRIBE = f"""
     SELECT lower(table_name), coalesce(bool_or(contains(sql, $2)), false), list(column_name)
@@ -191,12 +192,35 @@ class DuckDB(FileDestination):
     def primary_key(self, shape: Shape) -> list[str]:
         return []  # its index would have to fit in memory, and would keep the key from widening
 
-    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None:
-        for old, new in changes:
-            try:
-                self.query(self.alteration(table, old, new))
-            except (duckdb.CatalogException, duckdb.DependencyException, duckdb.BinderException) as error:
-                raise self.cannot_widen(new, f"DuckDB says: {_reason(error)}") from None
+    def replace_index(self, index: str, table: str, columns: Sequence[CopyColumn]) -> None:
+        """It would have to fit in memory."""
+
+    def retype(self, table: str, changes: Sequence[Retyping], shape: Shape) -> None:
+        indexes = self.query(f"SELECT index_name, sql, comment FROM duckdb_indexes() WHERE {_OF_TABLE}", table)
+        try:
+            if indexes:
+                self._retype_a_copy(table, changes, indexes)
+            for change in () if indexes else changes:
+                self.query(self.alteration(table, change))
+        except (duckdb.CatalogException, duckdb.DependencyException, duckdb.BinderException) as error:
+            raise self.cannot_widen(changes[0].new, f"DuckDB says: {_reason(error)}") from None
+
+    def _retype_a_copy(self, table: str, changes: Sequence[Retyping], indexes: list[tuple[Any, ...]]) -> None:
+        """An index is in the way until its dropping commits. So the table is copied, and the copy takes its place."""
+        found = f"SELECT column_name, data_type, column_default, comment FROM duckdb_columns() WHERE {_OF_TABLE}"
+        columns = self.query(f"{found} ORDER BY column_index", table)
+        [(comment,)] = self.query(f"SELECT comment FROM duckdb_tables() WHERE {_OF_TABLE}", table)
+        comments = {f"TABLE {quote(table)}": comment} | {f"INDEX {quote(name)}": text for name, _, text in indexes}
+        comments |= {f"COLUMN {quote(table, name)}": text for name, *_, text in columns}
+        changed = {new.name: (self.definition(new), value) for _, new, value in changes}
+        copied = [
+            changed.get(name, (f"{quote(name)} {type_}" + (f" DEFAULT ({default})" if default else ""), quote(name)))
+            for name, type_, default, _ in columns
+        ]
+        self.replace_by_a_copy(table, copied, Shape(), [sql for _, sql, _ in indexes])
+        for subject, text in comments.items():
+            if text is not None:
+                self.query(f"COMMENT ON {subject} IS {literal(text)}")
 
     def release(self) -> None:
         if self._db:

@@ -13,12 +13,19 @@ class FileDestination(Destination):
         self.label = path
         self._lock: apsw.Connection | None = None
 
+    @property
+    def _lock_file(self) -> str:
+        return f"{os.path.realpath(self.label)}-mirror.lock"
+
+    def may_hold_a_copy(self) -> bool:
+        return os.path.exists(self.label) and os.path.exists(self._lock_file)
+
     def hold_lock(self) -> None:
         """Lock an empty file beside ours. SQLite's locks work on any system, between threads too, and die with us."""
         if self._lock:
             return
         with sqlite.translating(f"the lock file of {self.label}"):
-            lock = sqlite.connect(f"{os.path.realpath(self.label)}-mirror.lock", create=True, wait=0)
+            lock = sqlite.connect(self._lock_file, create=True, wait=0)
             try:
                 lock.pragma("journal_mode", "off")
                 lock.execute("BEGIN IMMEDIATE")

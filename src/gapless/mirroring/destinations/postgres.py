@@ -10,7 +10,8 @@ import psycopg
 from gapless.db import postgres, quote, without_secrets
 from gapless.errors import GaplessError
 from gapless.mirroring.columns import CopyColumn, Naming, Shape
-from gapless.mirroring.destinations.base import MARK, Described, Destination, TooManyTables, names
+from gapless.mirroring.destinations.base import MARK, Described, Destination, Retyping, TooManyTables, names
+from gapless.mirroring.destinations.postgres_views import views_that_use
 
 _TYPES = {
     "integer": "bigint",
@@ -27,7 +28,7 @@ _TYPES = {
 }
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # The lock_timeout keeps queries from queueing for long behind an ALTER that waits.
-_SETTINGS = f"{postgres.NO_TIME_LIMITS} SET LOCAL lock_timeout = '5s'; SET LOCAL jit = off; SET LOCAL timezone = 'UTC'"
+_SETTINGS = postgres.unhurried(lock_timeout="5s", jit="off", timezone="UTC", standard_conforming_strings="on")
 _DESCRIBE = """
     SELECT name,
            EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND strpos(pg_get_constraintdef(oid), $2) > 0),
@@ -46,6 +47,7 @@ class Postgres(Destination):
         self._url = url
         self._lock: postgres.Connection | None = None
         self._db: postgres.Connection | None = None
+        self._to_refresh: list[str] = []  # materialized views that this transaction has made again
 
     @property
     def db(self) -> postgres.Connection:
@@ -77,7 +79,10 @@ class Postgres(Destination):
             try:
                 with self.db.transaction():
                     self.db.execute(_SETTINGS)
+                    self._to_refresh = []
                     yield
+                    for view in self._to_refresh:
+                        self.db.execute(f"REFRESH MATERIALIZED VIEW {view}")
             except psycopg.errors.OutOfMemory as error:
                 if "max_locks_per_transaction" not in (error.diag.message_hint or ""):
                     raise
@@ -151,12 +156,27 @@ class Postgres(Destination):
         for key in self.primary_key(shape):
             self.query(f"ALTER TABLE {quote(table)} ADD {key}")
 
-    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None:
-        for old, new in changes:
-            try:
-                self.query(self.alteration(table, old, new))
-            except (psycopg.NotSupportedError, psycopg.ProgrammingError) as error:
-                raise self.cannot_widen(new, error.diag.message_detail or str(error.diag.message_primary)) from None
+    def retype(self, table: str, changes: Sequence[Retyping], shape: Shape) -> None:
+        views = views_that_use(self.db, table, [change.old.name for change in changes])
+        for view in reversed(views):
+            with self._explaining(changes[0], f"the view {view.name} cannot be dropped"):
+                view.drop(self.db)
+        for change in changes:
+            with self._explaining(change, "PostgreSQL says"):
+                self.query(self.alteration(table, change))
+        for view in views:
+            with self._explaining(changes[0], f"the view {view.name} cannot be made again with it"):
+                view.create(self.db)
+            if view.holds_rows or view.name in self._to_refresh:
+                self._to_refresh = [*(name for name in self._to_refresh if name != view.name), view.name]
+
+    @contextmanager
+    def _explaining(self, change: Retyping, trouble: str) -> Iterator[None]:
+        try:
+            yield
+        except (psycopg.NotSupportedError, psycopg.ProgrammingError, psycopg.InternalError) as error:
+            said = str(error.diag.message_detail or error.diag.message_primary).rstrip(".")
+            raise self.cannot_widen(change.new, f"{trouble}: {said}") from None
 
     def release(self) -> None:
         if self._db:

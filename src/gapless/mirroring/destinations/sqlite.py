@@ -11,7 +11,7 @@ import msgspec
 from gapless.db import quote, sqlite
 from gapless.errors import GaplessError
 from gapless.mirroring.columns import STEP, TEMPORAL, CopyColumn, Shape
-from gapless.mirroring.destinations.base import MARK, NEW_TABLE, TEMPORARY_STAGE, Described, names
+from gapless.mirroring.destinations.base import MARK, TEMPORARY_STAGE, Described, Retyping, names
 from gapless.mirroring.destinations.file import FileDestination
 from gapless.mirroring.grid import Grid
 from gapless.mirroring.values import is_float
@@ -23,6 +23,7 @@ _TYPES = {
     "boolean": "BOOLEAN",
     "text": "TEXT",
     "bytes": "BLOB",
+    "timestamptz": "TEXT",
     "json": "JSON TEXT",
 }
 _ADAPTED = ("decimal", "any")  # the kinds that `_adapted` changes
@@ -124,6 +125,12 @@ class SQLite(FileDestination):
         as_it_is = old.kind in ("integer", "decimal", "text") and new.kind in ("decimal", "any")
         return value if as_it_is or old.kind == new.kind or (old.kind, new.kind) == ("boolean", "integer") else None
 
+    def approximation(self, old: CopyColumn, new: CopyColumn) -> str:
+        if new.kind not in _ADAPTED:
+            return super().approximation(old, new)
+        # A column with no type holds numbers and strings as they are.
+        return super().approximation(old, CopyColumn("", "", "text")) if old.kind == "bytes" else quote(old.name)
+
     def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:
         self.query(f"CREATE INDEX {stage}_key ON {stage} ({names(key)}, {STEP})")
         if stage.startswith(TEMPORARY_STAGE):  # of another, it would leave statistics in the user's file
@@ -132,28 +139,21 @@ class SQLite(FileDestination):
     def replace_key(self, table: str, shape: Shape) -> None:
         self.retype(table, [], shape)
 
-    def retype(self, table: str, changes: Sequence[tuple[CopyColumn, CopyColumn]], shape: Shape) -> None:
+    def retype(self, table: str, changes: Sequence[Retyping], shape: Shape) -> None:
         """SQLite cannot alter a type or a key. Its manual's way is to copy the table and put the copy in its place."""
-        changed = {new.name: (self.definition(new), self.converted(old, new)) for old, new in changes}
+        changed = {new.name: (self.definition(new), value) for _, new, value in changes}
         columns = []
         for name, declared, default, generated in self._columns(table):
             if generated:
                 hint = "Drop that column, run the mirror, and add it again."
-                fields = ", ".join(repr(new.field) for _, new in changes) or "the key"
+                fields = ", ".join(repr(new.field) for _, new, _ in changes) or "the key"
                 raise GaplessError(f"The generated column {name!r} keeps us from widening {fields}.", hint)
             unchanged = f"{quote(name)} {declared}" + (f" DEFAULT ({default})" if default else ""), quote(name)
             columns.append(changed.get(name, unchanged))
         attached = (
             "SELECT sql FROM sqlite_schema WHERE tbl_name = $1 COLLATE NOCASE AND type <> 'table' AND sql NOTNULL"
         )
-        indexes_and_triggers = self.query(attached, table)
-        wider, temporary = f"{NEW_TABLE}wider", table.startswith(TEMPORARY_STAGE)
-        self.query(self.creation(wider, [text for text, _ in columns], shape, temporary=temporary))
-        self.query(f"INSERT INTO {wider} SELECT {', '.join(value for _, value in columns)} FROM {quote(table)}")
-        self.query(f"DROP TABLE {quote(table)}")
-        self.query(f"ALTER TABLE {wider} RENAME TO {quote(table)}")
-        for (sql,) in indexes_and_triggers:
-            self.query(sql)
+        self.replace_by_a_copy(table, columns, shape, [sql for (sql,) in self.query(attached, table)])
 
     def release(self) -> None:
         if self._db:
