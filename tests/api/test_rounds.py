@@ -14,7 +14,7 @@ from gapless.sequencer import Sequencer, passes, rescans
 from gapless.sequencer.passes import Passes
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.freshness import CutHistory
-from gapless.sequencer.scheduling.runner import Request
+from gapless.sequencer.scheduling.requests import Request
 from gapless.site import Site
 from gapless.status.collecting import collect
 from gapless.store.model import EVERYONE, Frame, Selection

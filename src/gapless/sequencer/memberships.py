@@ -108,6 +108,11 @@ class Ledger:
                 owned[table.owner_name].append(name)
         return [cls(store, config.tables[names[0]].members, names, adopt=adopt) for names in owned.values()]
 
+    def is_out_of_step(self, name: str, table: State) -> bool:
+        """Whether a table is short of the last change of membership, or has a poll that members may not read yet."""
+        is_unread = _is_polled(table) and table.horizon > self.state.horizon_in(name)
+        return bool(table.layout) and (table.horizon < self.state.changed or is_unread)
+
     def recorded_already(self, sighting: Sighting) -> Recorded | None:
         """Without a look in the store, if a round has nothing to add."""
         recorded = self._plan(self.state, sighting)

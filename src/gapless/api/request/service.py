@@ -16,7 +16,7 @@ from gapless.api.styles.cursors import Cursors
 from gapless.sequencer import Sequencer
 from gapless.sequencer.open_runs import OpenRuns
 from gapless.sequencer.scheduling import freshness
-from gapless.sequencer.scheduling.runner import Request
+from gapless.sequencer.scheduling.requests import Request
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
 from gapless.webhooks.sender import Sender

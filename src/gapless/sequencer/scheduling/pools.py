@@ -1,74 +1,81 @@
-"""Bounded pools of threads for passes. Unlike the standard executor's, these threads never hold up an exit."""
+"""The threads that make passes. Unlike the standard executor's, they never hold up an exit."""
 
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Generic, TypeVar
 
 from gapless.sequencer.scheduling.decide import Lane
+
+T = TypeVar("T")
 
 # They bound a process's memory, and each may hold a connection to the source and to the store.
 _MOST_ALONE = {Lane.QUICK: 2, Lane.RESCANS: 2, Lane.POLLS: 3}
 _MOST_LATE = 4
 
 
-class ThreadPool:
-    """Starts up to `size` threads, as they are needed."""
+class Attempt(Generic[T]):
+    """Work for another thread. Its `outcome` can be cancelled until it has begun, and `stop` ends it after that."""
 
-    def __init__(self, name: str, size: int) -> None:
-        self._name = f"gapless {name}"
-        self._size = size
-        self._changed = threading.Condition()
-        self._waiting: deque[Callable[[], None]] = deque()
-        self._threads: list[threading.Thread] = []
-        self._unfinished = 0
+    def __init__(self, lane: Lane, work: Callable[[threading.Event], T]) -> None:
+        self.lane = lane
+        self._work = work
+        self.stop = threading.Event()
+        self.outcome: Future[T] = Future()
+        self.began = self.took = 0.0
+
+    def run(self) -> None:
+        if self.outcome.set_running_or_notify_cancel():
+            self.began = time.monotonic()
+            try:
+                try:
+                    result = self._work(self.stop)
+                finally:
+                    self.took = time.monotonic() - self.began
+                self.outcome.set_result(result)
+            except Exception as error:
+                self.outcome.set_exception(error)
+
+
+class Pools:
+    def __init__(self, most_passes: int) -> None:
+        """`most_passes` is how many there are connections for. One of those is always left to the quick rounds."""
+        self.most_late = min(_MOST_LATE, (most_passes - 1) // 2)  # rounds at once that go on in the background
+        spare = most_passes - 1 - self.most_late
+        # Beside the late rounds: a quick one, its ledger, and a pass that has been told to stop.
+        self._sizes = {Lane.ROUND: self.most_late + 3}
+        if spare < len(_MOST_ALONE):  # the lanes must share
+            self._sizes[Lane.RESCANS] = spare
+        else:
+            self._sizes |= {
+                lane: max(1, most * spare // sum(_MOST_ALONE.values())) for lane, most in _MOST_ALONE.items()
+            }
+        self._queues = {lane: SimpleQueue[Callable[[], None] | None]() for lane in self._sizes}
+        self._threads = {lane: list[threading.Thread]() for lane in self._sizes}
+        self._idle = {lane: threading.Semaphore(0) for lane in self._sizes}
         self._closed = False
 
-    def submit(self, work: Callable[[], None]) -> None:
-        """The work must not raise."""
-        with self._changed:
-            self._waiting.append(work)
-            self._unfinished += 1
-            if len(self._threads) < min(self._size, self._unfinished):
-                self._threads.append(thread := threading.Thread(target=self._work, name=self._name, daemon=True))
-                thread.start()
-            self._changed.notify()
+    def submit(self, lane: Lane, work: Callable[[], None]) -> None:
+        """The work must not raise. A lane's threads start as they are needed."""
+        lane = lane if lane in self._sizes else Lane.RESCANS
+        self._queues[lane].put(work)
+        if not self._idle[lane].acquire(blocking=False) and len(self._threads[lane]) < self._sizes[lane]:
+            thread = threading.Thread(target=self._work, args=[lane], name=f"gapless {lane.value}", daemon=True)
+            self._threads[lane].append(thread)
+            thread.start()
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed)
-                if self._closed:
-                    return
-                work = self._waiting.popleft()
+    def _work(self, lane: Lane) -> None:
+        while (work := self._queues[lane].get()) and not self._closed:
             work()
             del work  # an idle thread must not keep its last snapshot or error alive
-            with self._changed:
-                self._unfinished -= 1
+            self._idle[lane].release()
+        self._queues[lane].put(None)
 
     def close(self) -> list[threading.Thread]:
         """Drop the work that has not begun. Returns the threads, to wait for."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-            return list(self._threads)
-
-
-class Pools(NamedTuple):
-    lanes: dict[Lane, ThreadPool]
-    most_late: int  # rounds at once that go on in the background
-
-    @classmethod
-    def of(cls, most_passes: int) -> "Pools":
-        """`most_passes` is how many there are connections for. One of those is always left to the quick rounds."""
-        spare, lanes = most_passes - 1, {}
-        most_late = min(_MOST_LATE, spare // 2)
-        spare -= most_late
-        if spare < len(_MOST_ALONE):
-            lanes = dict.fromkeys(_MOST_ALONE, ThreadPool("passes alone", spare))
-        else:
-            for done, (lane, most) in enumerate(_MOST_ALONE.items()):
-                size = min(most, spare // (len(_MOST_ALONE) - done))
-                lanes[lane], spare = ThreadPool(lane.value, size), spare - size
-        # Beside the late rounds: a quick one, its ledger, and a pass that has been told to stop.
-        return cls(lanes | {Lane.ROUND: ThreadPool(Lane.ROUND.value, most_late + 3)}, most_late)
+        self._closed = True
+        for queue in self._queues.values():
+            queue.put(None)
+        return [thread for threads in self._threads.values() for thread in threads]

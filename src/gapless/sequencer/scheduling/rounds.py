@@ -7,7 +7,7 @@ records a cut of what is done by then. If more is to come the round is *late*, a
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from gapless.sequencer.memberships import Ledger, Recorded, Sighting, next_stamp
 from gapless.sequencer.passes import Passed
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Lane
-from gapless.sequencer.scheduling.pools import Pools
-from gapless.sequencer.scheduling.state import Attempt, Moment, Table, Tables
+from gapless.sequencer.scheduling.pools import Attempt, Pools
+from gapless.sequencer.scheduling.requests import Requests
+from gapless.sequencer.scheduling.state import Moment, Table, Tables
 from gapless.sequencer.upkeep import Upkeep
 from gapless.site import Site
 from gapless.source.interface import Snapshot
@@ -32,6 +33,7 @@ class Workshop(NamedTuple):
     site: Site
     tables: Tables
     ledgers: Sequence[Ledger]
+    requests: Requests
     upkeep: Upkeep
     pools: Pools
     wake: Callable[[], None]  # the scheduler
@@ -46,59 +48,72 @@ class Round:
         self._last = last
         self._began = began
         self.number = max(last.number + 1, began.time)  # so that numbers rise even if some cuts are lost
-        self._stamp = last.stamp  # see `memberships`
-        self._horizons = dict(tables.horizons)  # of the tables and ledgers that show this instant so far
-        self.since = began.time  # when its present pass began
-        self._is_late = False
+        self.attempts: dict[str, Attempt[Any]] = {}  # for the tables and ledgers that are still to come
+        self.since = began.time  # when the present one began
         self.has_news = False  # for a member
+        self._is_late = False
+        self._horizons = dict(tables.horizons)  # of the tables and ledgers that show this instant so far
         self._waits: dict[str, Wait | None] = {}  # for its next cut to say
 
-        self.passes: dict[str, Attempt[Passed]] = {}
-        self._recordings: dict[Ledger, Attempt[Recorded]] = {}
+        # For the ledgers: see `memberships`.
+        self._stamp = last.stamp
         self._before = {name: tables.all[name].state for ledger in shop.ledgers for name in ledger.tables}
-        self._polled = {name for name in self._before.keys() & tables.polled if _is_usable(tables.all[name])}
-        self._passed: dict[str, State] = {}
-        self._known: dict[Ledger, int] = {}  # how far each ledger had come at this instant
-        self._owed = set(shop.ledgers)  # those that have yet to hear of some of its tables
+        self._states = dict(self._before)
+        self._polled = {table.name for table in tables.among(self._before.keys() & tables.polled) if table.is_sound}
+        self._known: dict[str, int] = {}  # how far each had come at this instant
+        self._owed = {ledger.name for ledger in shop.ledgers}  # those that have yet to hear of some of their tables
 
     @property
     def is_running(self) -> bool:
-        return bool(self.passes or self._recordings or self._owed)
+        return bool(self.attempts or self._owed)
 
     @property
     def has_outcomes(self) -> bool:
-        return any(attempt.outcome.done() for attempt in self._attempts().values()) or not self._attempts()
+        return not self.attempts or any(attempt.outcome.done() for attempt in self.attempts.values())
 
-    def _attempts(self) -> dict[str, Attempt[Any]]:
-        return {**self.passes, **{ledger.name: attempt for ledger, attempt in self._recordings.items()}}
-
-    def run(
-        self,
-        routine: Mapping[str, str],
-        is_ready: Callable[[Table], bool],
-        urgency: Callable[[str], float],
-        *,
-        may_be_late: bool,
-    ) -> None:
-        """Start the passes, with these `routine` rescans among them, and wait for the quick ones."""
-        tables = self._tables
+    def run(self, routine: Mapping[str, str], upkeep: Collection[str], *, may_be_late: bool) -> None:
+        """Do the quick part. It makes the `routine` rescans too, and moves the horizons of the tables in `upkeep`."""
+        tables, requests, ledgers = self._tables, self._shop.requests, self._shop.ledgers
         if tables.watched:
-            snapshot = self._shop.site.source.snapshot(self._shop.site.store.id)
-            try:
-                work = self._find_work(snapshot) | dict(routine)
-                line = [table for table in tables.among(sorted(work)) if is_ready(table) and self._is_free(table)]
-            except BaseException:
-                snapshot.close()
-                raise
-            line.sort(key=lambda table: (_slowness(table), urgency(table.name), table.state.rows))
-            self._start(snapshot, line, work)
-            quick = [self.passes[table.name] for table in line if not (may_be_late and _slowness(table))]
+            quick = self._start_passes(routine, may_be_late)
             wait([attempt.outcome for attempt in quick[-1:]], decide.QUICK)
-        if not may_be_late:
-            for attempt in self.passes.values():  # the one that is running starts again alone
-                attempt.stop.set()
-                attempt.outcome.cancel()
-        self._collect()
+        for attempt in () if may_be_late else self.attempts.values():  # the one that is running starts again alone
+            attempt.stop.set()
+            attempt.outcome.cancel()
+        self._collect_passes()
+
+        advance = {*upkeep, *(name for request in requests.waiting if request.advance for name in request.tables)}
+        for table in tables.among(sorted(advance)):
+            if table.lags(self._began.time):
+                self._move_horizon(table, partial(table.passes.advance, began=self._began.time))
+        # The stamp for changes of membership: after what this round shows so far, and before what later ones will.
+        horizons = (table.state.horizon + 1 for table in tables.among(self._before))
+        self._stamp = max([self._stamp + 1, *horizons, *(next_stamp(ledger.state) for ledger in ledgers)])
+        self.go_on()
+        for name, stamp in requests.short_of_members(requests.waiting).items():
+            self._move_horizon(tables.all[name], partial(tables.all[name].passes.reach, stamp=stamp))
+
+    def _start_passes(self, routine: Mapping[str, str], may_be_late: bool) -> list[Attempt[Passed]]:
+        """Returns those that should be quick."""
+
+        def pass_all(attempts: list[Attempt[Passed]], release: ExitStack) -> None:
+            with suppress(GaplessError), release:
+                for attempt in attempts:
+                    attempt.run()
+
+        site, requests = self._shop.site, self._shop.requests
+        with ExitStack() as stack:
+            snapshot = stack.enter_context(closing(site.source.snapshot(site.store.id)))
+            work = self._find_work(snapshot) | dict(routine)
+            line = [table for table in self._tables.among(sorted(work)) if self._is_free(table)]
+            line.sort(key=lambda table: (table.slowness, requests.urgency(table.name), table.state.rows))
+            for table in line:
+                attempt = Attempt(Lane.ROUND, partial(self._pass, table, snapshot, table.state, work[table.name]))
+                self.attempts[table.name] = attempt
+                self._tables.begin(table, attempt)
+            if line:
+                self._shop.pools.submit(Lane.ROUND, partial(pass_all, [*self.attempts.values()], stack.pop_all()))
+        return [self.attempts[table.name] for table in line if not (may_be_late and table.slowness)]
 
     def _find_work(self, snapshot: Snapshot) -> dict[str, str | None]:
         """The tables that are not up to date, which it leaves out of the cut. Each has its reason for a rescan."""
@@ -112,26 +127,10 @@ class Round:
 
     def _is_free(self, table: Table) -> bool:
         """A pass that is still waiting for its turn, in a late round or a pool, gives way to this one."""
+        if not self._shop.requests.is_ready(table) or decide.must_wait(table.name, self._last, self._began.time):
+            return False
         attempt = self._tables.attempts.get(table.name)
-        return not self._must_wait(table.name) and (not attempt or attempt.outcome.cancel())
-
-    def _must_wait(self, name: str) -> bool:
-        return decide.must_wait(name, self._last, self._began.time)
-
-    def _start(self, snapshot: Snapshot, line: list[Table], reasons: Mapping[str, str | None]) -> None:
-        def pass_all(attempts: list[Attempt[Passed]]) -> None:
-            with suppress(GaplessError), closing(snapshot):
-                for attempt in attempts:
-                    attempt.run()
-
-        for table in line:
-            attempt = Attempt(Lane.ROUND, partial(self._pass, table, snapshot, table.state, reasons[table.name]))
-            self.passes[table.name] = attempt
-            self._tables.begin(table, attempt)
-        if line:
-            self._shop.pools.lanes[Lane.ROUND].submit(partial(pass_all, list(self.passes.values())))
-        else:
-            snapshot.close()
+        return not attempt or attempt.outcome.cancel()
 
     def _pass(
         self, table: Table, snapshot: Snapshot, known: State, reason: str | None, stop: threading.Event
@@ -141,37 +140,22 @@ class Round:
         # A late pass's queue may be long. Emptying that must not hold up the scheduler.
         return passed.acknowledged() if self._is_late else passed
 
-    def _collect(self) -> None:
-        for name, attempt in list(self.passes.items()):
-            if attempt.outcome.done():
-                del self.passes[name]
-                if state := self._tables.collect(self._tables.all[name], attempt):
-                    self._note_passed(name, state)
-                    self._note_wait(name, attempt.took)
-                elif self._tables.all[name].failure:
-                    self._horizons.pop(name, None)
+    def _collect_passes(self) -> None:
+        for table in self._tables.among([name for name, attempt in self.attempts.items() if attempt.outcome.done()]):
+            attempt = self.attempts.pop(table.name)
+            if state := self._tables.collect(table, attempt):
+                self._note_ended(table.name, attempt)
+                self._horizons[table.name], self._states[table.name] = state.horizon, state
+                for ledger in self._shop.ledgers:
+                    if table.name in ledger.served and (ledger.name in self._known or ledger.name in self.attempts):
+                        self._owed.add(ledger.name)
+                        self._horizons.pop(ledger.name, None)
+            elif table.failure:
+                self._horizons.pop(table.name, None)
 
-    def _note_passed(self, name: str, state: State) -> None:
-        self._horizons[name], self._passed[name] = state.horizon, state
-        for ledger in (*self._known, *self._recordings):
-            if name in ledger.served:
-                self._owed.add(ledger)
-                self._horizons.pop(ledger.name, None)
-
-    def _note_wait(self, name: str, took: float) -> None:
-        self._waits[name] = Wait(self.number, micros(took)) if self._is_late else None
+    def _note_ended(self, name: str, attempt: Attempt[Any]) -> None:
+        self._waits[name] = Wait(self.number, micros(attempt.took)) if self._is_late else None
         self.since = self._shop.site.store.now()
-
-    def advance(self, names: Collection[str]) -> None:
-        """Bring these tables' horizons into the present second."""
-        for table in self._tables.among(names):
-            if table.lags(self._began.time):
-                self._move_horizon(table, partial(table.passes.advance, began=self._began.time))
-
-    def reach(self, wanted: Mapping[str, int]) -> None:
-        """Bring these tables' horizons up to changes of membership."""
-        for table in self._tables.among(wanted):
-            self._move_horizon(table, partial(table.passes.reach, stamp=wanted[table.name]))
 
     def _move_horizon(self, table: Table, move: Callable[[State], State | None]) -> None:
         if table.name in self._tables.attempts or not (table.name in self._horizons or table.polled):
@@ -182,101 +166,68 @@ class Round:
             return
         except GaplessError as error:
             self._tables.failed(table, error, self._began.ticks)
-            self._horizons.pop(table.name, None)
-            return
-        if not state:  # the next round will have its new state
+            state = None
+        if state:
+            self._tables.remember(table, state)
+            self._states[table.name] = state
+        else:  # the next round will have its new state
             self._tables.outdated.add(table.name)
-            self._horizons.pop(table.name, None)
-            return
-        self._tables.remember(table, state)
-        self._passed[table.name] = state
-        if not table.polled:
+        if self._horizons.pop(table.name, None) and state:
             self._horizons[table.name] = state.horizon
 
-    def reserve_stamp(self) -> None:
-        """For the changes of membership at this instant: after what it shows so far, and before any later round's."""
-        ledgers, tables = self._shop.ledgers, self._tables
-        horizons = (tables.all[name].state.horizon for ledger in ledgers for name in ledger.tables)
-        self._stamp = max([self._stamp + 1, *(at + 1 for at in horizons), *(next_stamp(one.state) for one in ledgers)])
-
     def go_on(self) -> None:
-        """Take in the passes that have ended, and record the memberships once their tables are among them."""
-        self._collect()
+        """Take in the passes that have ended, and tell each ledger once its membership tables are among them."""
+        self._collect_passes()
         for ledger in self._shop.ledgers:
-            if ledger in self._owed and not (ledger in self._recordings or self.passes.keys() & ledger.sources):
-                self._record(ledger)
-        for ledger, attempt in list(self._recordings.items()):
-            if attempt.outcome.done():
-                del self._recordings[ledger]
-                self._collect_recording(ledger, attempt)
+            if ledger.name in self._owed and self.attempts.keys().isdisjoint([ledger.name, *ledger.sources]):
+                self._owed.remove(ledger.name)
+                self._tell(ledger)
+            if (attempt := self.attempts.get(ledger.name)) and attempt.outcome.done():
+                del self.attempts[ledger.name]
+                try:
+                    self._note_recorded(ledger, attempt.outcome.result())
+                    self._note_ended(ledger.name, attempt)
+                except PassRunningError:
+                    if ledger.name in self._known:  # it has only to hear of late tables, which it can do at any time
+                        self._owed.add(ledger.name)
+                except Exception as error:
+                    for source in self._tables.among(sorted(ledger.sources)):
+                        self._tables.failed(source, error, attempt.began)
 
-    def _record(self, ledger: Ledger) -> None:
-        self._owed.remove(ledger)
-        names = (name for name in ledger.tables if name in self._horizons or name in self._polled)
-        shown = {name: self._passed.get(name, self._before[name]) for name in names}
-        if not shown.keys() >= ledger.sources or (not self._is_late and self._must_wait(ledger.name)):
+    def _tell(self, ledger: Ledger) -> None:
+        shown = {name: self._states[name] for name in ledger.tables if name in self._horizons or name in self._polled}
+        must_wait = not self._is_late and decide.must_wait(ledger.name, self._last, self._began.time)
+        if must_wait or not shown.keys() >= ledger.sources:
             return
-        sighting = Sighting(self._began.time, self._stamp, self._known.get(ledger), shown, self._before)
+        sighting = Sighting(self._began.time, self._stamp, self._known.get(ledger.name), shown, self._before)
         if recorded := ledger.recorded_already(sighting):
             self._note_recorded(ledger, recorded)
-            return
-        self._recordings[ledger] = attempt = Attempt(Lane.ROUND, lambda _: ledger.record(sighting))
-        self._shop.pools.lanes[Lane.ROUND].submit(attempt.run)
-        wait([attempt.outcome], decide.QUICK)
-
-    def _collect_recording(self, ledger: Ledger, attempt: Attempt[Recorded]) -> None:
-        try:
-            self._note_recorded(ledger, attempt.outcome.result())
-            self._note_wait(ledger.name, attempt.took)
-        except PassRunningError:
-            if ledger in self._known:  # it has only to hear of late tables, which it can do at any time
-                self._owed.add(ledger)
-        except Exception as error:
-            for source in self._tables.among(ledger.sources):
-                self._tables.failed(source, error, attempt.began)
-                source.passes.note_fault(error)
+        else:
+            self.attempts[ledger.name] = attempt = Attempt(Lane.ROUND, lambda _: ledger.record(sighting))
+            self._shop.pools.submit(Lane.ROUND, attempt.run)
+            wait([attempt.outcome], decide.QUICK)
 
     def _note_recorded(self, ledger: Ledger, recorded: Recorded) -> None:
         ledger.state, self.has_news = recorded.state, self.has_news or recorded.has_news
         if recorded.known is not None:
-            self._known[ledger] = recorded.known
-            if ledger not in self._owed:
+            self._known[ledger.name] = recorded.known
+            if ledger.name not in self._owed:
                 self._horizons[ledger.name] = recorded.known
 
-    def cut(self, last: Cut, now: int) -> Cut:
-        """What it shows so far. If more is to come, the scheduler is woken whenever some of that ends."""
+    def cut(self, last: Cut, now: int) -> tuple[Cut, dict[str, Wait | None]]:
+        """What it shows so far, and who has begun or ceased to wait. The scheduler is woken whenever more has ended."""
+        tables, waits, self._waits = self._tables, self._waits, {}
+        cut = Cut(number=self.number, round=self.number, time=self._began.time, horizons=dict(self._horizons))
+        cut.stamp = max(self._stamp, last.stamp)
         if self._is_late:
-            number, rescanning = max(last.number + 1, now), last.rescans
+            cut.number, cut.rescans = max(last.number + 1, now), last.rescans
         else:
-            due = self._tables.due
-            number = self.number
-            rescanning = {name: reason for name in due.keys() - self._horizons.keys() if (reason := due[name].reason)}
-        for name, attempt in self._attempts().items():
-            if not self._is_late:
-                took = self._tables.all[name].recent.took if name in self.passes else 0
-                self._waits[name] = Wait(self.number, micros(took))
-            if not self._is_late or name not in self.passes:
+            left_out = sorted(tables.due.keys() - self._horizons.keys() - tables.polled)
+            cut.rescans = {name: reason for name in left_out if (reason := tables.due[name].reason)}
+            waits |= dict.fromkeys(self.attempts, Wait(self.number, 0))
+            waits |= {table.name: Wait(self.number, micros(table.recent.took)) for table in tables.among(self.attempts)}
+        for name, attempt in self.attempts.items():
+            if not self._is_late or name not in tables.all:
                 attempt.outcome.add_done_callback(lambda _: self._shop.wake())
         self._is_late |= self.is_running
-        return Cut(
-            number=number,
-            round=self.number,
-            time=self._began.time,
-            horizons=dict(self._horizons),
-            stamp=max(self._stamp, last.stamp),
-            rescans={name: reason for name, reason in rescanning.items() if name not in self._tables.polled},
-        )
-
-    def take_waits(self) -> dict[str, Wait | None]:
-        waits, self._waits = self._waits, {}
-        return waits
-
-
-def _slowness(table: Table) -> float:
-    return table.recent.took if table.recent.took >= decide.SLOW else 0
-
-
-def _is_usable(polled: Table) -> bool:
-    """Whether it holds what the source last showed, under the settings in force."""
-    state = polled.state
-    return bool(state.layout and not polled.failure and state.spec == polled.passes.spec_for(state))
+        return cut, waits

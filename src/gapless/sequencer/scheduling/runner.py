@@ -8,9 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -20,10 +18,11 @@ from gapless.sequencer.memberships import Ledger
 from gapless.sequencer.passes import Passed, Passes
 from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.decide import Lane
-from gapless.sequencer.scheduling.freshness import NO_ROUND, CutHistory, Freshness
-from gapless.sequencer.scheduling.pools import Pools
+from gapless.sequencer.scheduling.freshness import CutHistory, Freshness
+from gapless.sequencer.scheduling.pools import Attempt, Pools
+from gapless.sequencer.scheduling.requests import Request, Requests
 from gapless.sequencer.scheduling.rounds import Round, Workshop
-from gapless.sequencer.scheduling.state import Attempt, Moment, Table, Tables
+from gapless.sequencer.scheduling.state import Moment, Table, Tables
 from gapless.sequencer.upkeep import Upkeep
 from gapless.site import Site
 from gapless.store.interface import CutWriter, RoundRunningError
@@ -39,18 +38,6 @@ _ROUND_WAIT = 0.5  # seconds, for another worker's round
 _PASS_WAIT = 0.05  # seconds. A round may hold a table's lock for a moment, and another worker for hours.
 _REJOIN = 0.1  # seconds between rounds that only try the tables which the last one left out
 _BRIEF_FAILURE = 1.0  # seconds. Requests wait out a lock or a lost connection that lasts no longer.
-
-
-@dataclass
-class Request:
-    """A wish that these tables have every write committed so far. A member's names its ledger too."""
-
-    tables: frozenset[str]
-    advance: bool  # whether it also needs their horizons in the present second, for a checkpoint that is a time
-    rescan: bool = False
-    asked: float = field(default_factory=lambda: time.monotonic())
-    needed: int = NO_ROUND  # see `freshness`
-    done: Future[None] = field(default_factory=Future)
 
 
 class _Look(NamedTuple):
@@ -74,9 +61,10 @@ class Scheduler:
         self.is_starting = True  # until a step has ended with every table in a cut or reported
         self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
         self._upkeep = Upkeep(site, tables, self._history)
-        self._shop = Workshop(site, tables, self._ledgers, self._upkeep, Pools.of(site.shares.passes), self.wake)
+        self._requests = Requests(tables, self._ledgers, self.freshness)
+        pools = Pools(site.shares.passes)
+        self._shop = Workshop(site, tables, self._ledgers, self._requests, self._upkeep, pools, self.wake)
         self._late: list[Round] = []
-        self._requests: list[Request] = []
         self._look: _Look | None = None
         self._left_out = frozenset[str]()  # of our last round's first cut
         self._last_cut = self._last_sync = 0  # that the tables' states take account of
@@ -89,8 +77,6 @@ class Scheduler:
         self.listeners = 0
         self._woken = self._stopped = False
 
-    # What other threads call
-
     def start(self) -> None:
         self._thread.start()
 
@@ -99,7 +85,7 @@ class Scheduler:
         self._stopped = True
         self.wake()
         deadline = time.monotonic() + 2
-        threads = [thread for pool in self._shop.pools.lanes.values() for thread in pool.close()]
+        threads = self._shop.pools.close()
         for attempt in list(self.tables.attempts.values()):
             attempt.stop.set()
         for thread in (self._thread, *threads):
@@ -133,50 +119,25 @@ class Scheduler:
                 self._changed.notify()
 
     def _stands_for(self, look: _Look, request: Request) -> bool:
-        site, tables, names, now = self._site, self.tables, request.tables, self._site.store.now()
-        if look.second != now // SECOND or any(name in tables.due for name in names):
+        site, names, now = self._site, request.tables, self._site.store.now()
+        if look.second != now // SECOND or any(name in self.tables.due for name in names):
             return False
-        if not self.freshness.is_recorded(names, look.round) or self._horizons_lag(request, now):
+        if not self.freshness.is_recorded(names, look.round) or self._requests.horizons_lag(
+            request, self._left_out, now
+        ):
             return False
         try:
-            if not (tables.polled >= names or (site.source.local and look.pulse == self._pulse())):
+            if not (self.tables.polled >= names or (site.source.local and look.pulse == self._pulse())):
                 return False
-            if not self._reads_our_states(request):
-                return True
-            return site.store.local and look.last_sync == site.store.syncs.latest()
+            return not self._reads_our_states(request) or (
+                site.store.local and look.last_sync == site.store.syncs.latest()
+            )
         except GaplessError:
             return False
 
     def _reads_our_states(self, request: Request) -> bool:
         """Whether it relies on our cuts or our ledgers, which lack what another process has written since."""
-        return not request.advance or any(ledger.name in request.tables for ledger in self._ledgers)
-
-    def _horizons_lag(self, request: Request, now: int) -> bool:
-        ready = [table for table in self.tables.among(request.tables) if table.name not in self._left_out]
-        if request.advance and any(table.lags(now) for table in ready):
-            return True
-        for ledger in self._ledgers:
-            if ledger.name in request.tables and ledger.name not in self._left_out:
-                polled = self.tables.among(ledger.served & request.tables & self.tables.polled)
-                if any(table.state.horizon > ledger.state.horizon_in(table.name) for table in polled):
-                    return True  # members may read it that far once a round has seen the memberships
-        return not self._short_of_members([request]).keys() <= self._left_out
-
-    def _short_of_members(self, requests: Iterable[Request]) -> dict[str, int]:
-        """The tables that members ask for and that have not reached the last change of membership, with its stamp.
-
-        Only those: otherwise each change of membership would write to every table with that owner.
-        """
-        return {
-            table.name: ledger.state.changed
-            for request in requests
-            for ledger in self._ledgers
-            if ledger.name in request.tables
-            for table in self.tables.among(ledger.served & request.tables)
-            if table.state.layout and table.state.horizon < ledger.state.changed
-        }
-
-    # The thread
+        return not request.advance or bool(self._requests.ledgers_of(request))
 
     def _loop(self) -> None:
         while not self._stopped:
@@ -184,7 +145,7 @@ class Scheduler:
                 new, self._new_requests, self._woken = self._new_requests, [], False
             began = Moment(time.monotonic(), self._site.store.now())
             self._step_began = self._step_began or began.ticks
-            self._requests += new
+            self._requests.waiting += new
             for table in self.tables.among(name for request in new if request.rescan for name in request.tables):
                 self.tables.ask_for_rescan(table)
             try:
@@ -203,22 +164,21 @@ class Scheduler:
             self._failing_since = time.monotonic()
         self.failure, self._look = str(error), None
         if time.monotonic() - self._failing_since > _BRIEF_FAILURE:
-            self._release(lambda _: False)
+            self._requests.release(everyone=True)
 
     def _rest(self, spent: float) -> None:
-        tables = self.tables
+        tables, is_awaited = self.tables, bool(self._requests.waiting)
+        has_more = self._upkeep.backlog or tables.unacknowledged or next(tables.routine_rescans(), None)
         with self._changed:
             if self.failure:
-                tick = _BRIEF_FAILURE / 10 if self._requests else _TICK
+                tick = _BRIEF_FAILURE / 10 if is_awaited else _TICK
             elif self.listeners and time.monotonic() < self._burst_ends:
                 tick = _BURST_TICK
-            elif (
-                self._requests or self.listeners or self._upkeep.backlog or tables.unacknowledged or tables.has_routine
-            ):
+            elif is_awaited or self.listeners or has_more:
                 tick = _EAGER_LOCAL_TICK if self._site.source.local else _EAGER_TICK
             else:
                 tick = min([_TICK, *((table.passes.poll or math.inf) / 10 for table in tables.among(tables.polled))])
-            if spent > tick / 2 and not self._requests:  # work that nobody waits for gets half of the time
+            if spent > tick / 2 and not is_awaited:  # work that nobody waits for gets half of the time
                 self._changed.wait_for(lambda: self._new_requests or self._stopped, min(spent, _TICK))
                 tick = 0
             self._changed.wait_for(lambda: self._new_requests or self._woken, tick)
@@ -227,12 +187,11 @@ class Scheduler:
         tables, before = self.tables, self._look
         is_new_second = not before or before.second != began.time // SECOND
         self._collect()
-        tables.acknowledge(began)
-        if is_new_second or any(map(self._reads_our_states, self._requests)):
+        tables.acknowledge()
+        if is_new_second or any(map(self._reads_our_states, self._requests.waiting)):
             self._hear_of_other_writers()
-        tables.read_outdated(began)
-        tables.plan(began.time, everything=is_new_second)
-        self._start_passes_alone(began)
+        tables.read_outdated()
+        self._start_passes_alone(began, everything=is_new_second)
 
         pulse, upkeep = self._pulse(), self._upkeep.due(began.ticks) if is_new_second else []
         # A late round must be heard from every second, or other workers would stop waiting for it.
@@ -247,11 +206,11 @@ class Scheduler:
             self.failure = None
             log.info("The source and the store can be used again.")
 
-        for request in self._requests:
+        for request in self._requests.waiting:
             request.needed = min(request.needed, number)
-        self._release(self._is_worth_waiting)
+        self._requests.release()
         if not self.listeners:  # else it would slow their answers, and the next step comes soon
-            tables.acknowledge(began)
+            tables.acknowledge()
         if upkeep or self._upkeep.backlog:  # it gets as much time as the passes took, so that pruning keeps up
             self._upkeep.take_turns(upkeep, seconds=max(0.02, time.monotonic() - began.ticks))
 
@@ -261,8 +220,14 @@ class Scheduler:
     def _collect(self) -> None:
         """Take in what has ended in the background."""
         for round_ in [round_ for round_ in self._late if round_.has_outcomes]:
-            self._complete(round_)
-        of_rounds = {attempt for round_ in self._late for attempt in round_.passes.values()}
+            with self._lock_rounds() as writer:
+                if round_ not in self._late:
+                    break
+                before = self._history.last
+                round_.go_on()
+                cut = self._record(writer, round_)
+            self._announce(round_, before, cut)
+        of_rounds = {attempt for round_ in self._late for attempt in round_.attempts.values()}
         for name, attempt in list(self.tables.attempts.items()):
             if attempt.outcome.done() and attempt not in of_rounds:
                 self.tables.collect(self.tables.all[name], attempt)
@@ -281,57 +246,42 @@ class Scheduler:
         self._last_sync = max(news.values(), default=self._last_sync)
         self.tables.outdated.update(news)
 
-    def _start_passes_alone(self, began: Moment) -> None:
+    def _start_passes_alone(self, began: Moment, *, everything: bool = False) -> None:
+        self.tables.plan(began.time, everything=everything)
         for name, due in self.tables.due.items():
             table = self.tables.all[name]
-            if due.lane is not Lane.ROUND and name not in self.tables.attempts and self._is_ready(table):
+            if due.lane is not Lane.ROUND and name not in self.tables.attempts and self._requests.is_ready(table):
                 if not due.is_routine or table.polled:
                     table.busy_since = table.busy_since or began.ticks
                 attempt = Attempt(due.lane, partial(self._pass_alone, table, due.lane))
                 self.tables.begin(table, attempt)
                 attempt.outcome.add_done_callback(lambda _: self.wake())
-                self._shop.pools.lanes[due.lane].submit(attempt.run)
+                self._shop.pools.submit(due.lane, attempt.run)
 
     def _pass_alone(self, table: Table, lane: Lane, stop: threading.Event) -> Passed:
         turn, forced = self._upkeep.turn(stop), table.recent.forced
         return Passed(table.passes.run(wait=_PASS_WAIT, forced=forced, quick=lane is Lane.QUICK, turn=turn))
 
-    def _urgency(self, name: str) -> float:
-        """Lowest for a table that some request needs alone, and infinite for one that none needs."""
-        return min((len(request.tables) for request in self._requests if name in request.tables), default=math.inf)
-
-    def _is_ready(self, table: Table) -> bool:
-        """Whether to try a table now. One that nobody waits for is tried less often."""
-        now, is_wanted = time.monotonic(), self._urgency(table.name) < math.inf
-        if table.failure:
-            return now >= table.retry_at and (is_wanted or now >= table.tried_at + _TICK)
-        return is_wanted or now >= table.retry_at
-
-    def _routine(self, began: Moment) -> dict[str, str]:
-        """The one routine rescan, or slice of one, that a round may make."""
-        for name, due in self.tables.due.items() if began.ticks >= self._routine_at else ():
-            is_free = name not in self.tables.attempts and name not in self._left_out
-            retry_at = self.tables.all[name].retry_at
-            if due.lane is Lane.ROUND and due.reason and due.is_routine and is_free and began.ticks >= retry_at:
-                return {name: due.reason}
+    def _routine_rescan(self, now: float) -> dict[str, str]:
+        """The one that the next round may make, if any."""
+        for table, reason in self.tables.routine_rescans():
+            if now >= max(self._routine_at, table.retry_at) and table.name not in self._left_out:
+                return {table.name: reason}
         return {}
 
     def _has_work(self, began: Moment) -> bool:
         """Whether there is any for a round, though nothing was committed."""
-        tables = self.tables
-        if (
-            tables.has_changed
-            or self._routine(began)
-            or any(self._horizons_lag(request, began.time) for request in self._requests)
-        ):
+        tables, requests, left_out = self.tables, self._requests, self._left_out
+        if tables.has_changed or self._routine_rescan(began.ticks):
             return True
-        in_round = {name for name, due in tables.due.items() if due.lane is Lane.ROUND and not due.is_routine}
-        may_rejoin = {name for name in self._left_out if name not in tables.due or tables.due[name].is_routine}
-        may_rejoin -= {ledger.name for ledger in self._ledgers if not self._left_out.isdisjoint(ledger.sources)}
-        for name in in_round | may_rejoin:
+        if any(requests.horizons_lag(request, left_out, began.time) for request in requests.waiting):
+            return True
+        alone = {name for name, due in tables.due.items() if due.lane is not Lane.ROUND and not due.is_routine}
+        blocked = {ledger.name for ledger in self._ledgers if not left_out.isdisjoint(ledger.sources)}
+        for name in (left_out | {name for name, due in tables.due.items() if not due.is_routine}) - alone - blocked:
             attempt, table = tables.attempts.get(name), tables.all.get(name)
-            is_free = not (attempt and attempt.outcome.running()) and (not table or self._is_ready(table))
-            if is_free and (self._urgency(name) < math.inf or began.ticks >= self._last_round + _REJOIN):
+            is_free = not (attempt and attempt.outcome.running()) and (not table or requests.is_ready(table))
+            if is_free and (requests.urgency(name) < math.inf or began.ticks >= self._last_round + _REJOIN):
                 return True
         return False
 
@@ -339,22 +289,12 @@ class Scheduler:
         """Returns the number of the round whose cuts show this instant."""
         tables = self.tables
         with self._lock_rounds() as writer:
-            before = self._history.last
-            tables.read_outdated(began)
-            tables.plan(began.time)
+            tables.read_outdated()
             self._start_passes_alone(began)
+            before, routine = self._history.last, self._routine_rescan(began.ticks)
             round_ = Round(self._shop, began, before)
-            round_.run(
-                routine := self._routine(began),
-                self._is_ready,
-                self._urgency,
-                may_be_late=len(self._late) < self._shop.pools.most_late,
-            )
-            round_.advance({*upkeep, *(name for one in self._requests if one.advance for name in one.tables)})
-            round_.reserve_stamp()
-            round_.go_on()
-            round_.reach(self._short_of_members(self._requests))
-            tables.plan(began.time)
+            round_.run(routine, upkeep, may_be_late=len(self._late) < self._shop.pools.most_late)
+            self._start_passes_alone(began)
             cut = self._record(writer, round_)
         if routine:  # it gets half of the time at most
             self._routine_at = 2 * time.monotonic() - began.ticks
@@ -363,18 +303,7 @@ class Scheduler:
             table.busy_since = None
         self._left_out, self._last_round, tables.has_changed = left_out, began.ticks, False
         self._announce(round_, before, cut)
-        self._start_passes_alone(began)
         return cut.round
-
-    def _complete(self, round_: Round) -> None:
-        """Add to a late round's cut."""
-        with self._lock_rounds() as writer:
-            if round_ not in self._late:
-                return
-            before = self._history.last
-            round_.go_on()
-            cut = self._record(writer, round_)
-        self._announce(round_, before, cut)
 
     @contextmanager
     def _lock_rounds(self) -> Iterator[CutWriter]:
@@ -394,9 +323,9 @@ class Scheduler:
     def _record(self, writer: CutWriter, round_: Round) -> Cut:
         """Write a round's cut, unless the last one says the same."""
         last, now = self._history.last, self._site.store.now()
-        cut = round_.cut(last, now)
+        cut, waits = round_.cut(last, now)
         ours = {one.number: one.since if one.is_running else None for one in (*self._late, round_)}
-        cut = decide.with_late_rounds(cut, last, ours, round_.take_waits(), now)
+        cut = decide.with_late_rounds(cut, last, ours, waits, now)
         if decide.says_the_same(cut, last):
             return last
         writer.add(cut, keep=[kept.number for kept in self._history.worth_keeping([cut])])
@@ -407,34 +336,6 @@ class Scheduler:
         self._history.add([cut])
         self._last_cut = cut.number
         self._late = [one for one in dict.fromkeys([*self._late, round_]) if one.is_running]
-        self.tables.note_recorded(cut.horizons)
         if self.tables.announce(before, cut) or round_.has_news:
             self.on_news()
             self._burst_ends = time.monotonic() + _BURST
-
-    def _release(self, is_worth_waiting: Callable[[Request], bool]) -> None:
-        requests, self._requests = self._requests, []
-        for request in requests:
-            if is_worth_waiting(request):
-                self._requests.append(request)
-            else:
-                request.done.set_result(None)
-
-    def _is_worth_waiting(self, request: Request) -> bool:
-        """Whether some of its tables are not ready for it, and may be soon."""
-        now, patience, tables = time.monotonic(), freshness.PATIENCE, self.tables
-        if now >= request.asked + 2 * patience:
-            return False
-        for table in tables.among(request.tables & (tables.due.keys() | self._left_out)):
-            if table.tried_at < request.asked or not (table.failure or table.polled):
-                if table.busy_since and now - table.busy_since < patience:
-                    return True
-                if table.failure and not table.busy_since and table.retry_at < now + patience / 2:
-                    return True
-        if self.freshness.is_recorded(request.tables, request.needed):
-            return False
-        failed = {table.name for table in tables.among(request.tables) if table.failure}
-        failed |= {ledger.name for ledger in self._ledgers if failed & ledger.sources}
-        recent = self.freshness.round_at(now - patience)
-        hopeful = [name for name in request.tables - failed if self.freshness.is_recorded([name], recent)]
-        return not self.freshness.is_recorded(hopeful, request.needed)

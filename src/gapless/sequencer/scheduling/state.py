@@ -1,12 +1,10 @@
 """What the scheduler knows of each table between rounds. Only its thread changes this; requests read it."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gapless.clock import SECOND
 from gapless.config.members import is_hidden
@@ -15,6 +13,7 @@ from gapless.sequencer import horizon, rescans, syncs
 from gapless.sequencer.passes import LongRescanError, Passed, Passes, StoppedError
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Due, Lane, Recent
+from gapless.sequencer.scheduling.pools import Attempt
 from gapless.site import Site
 from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
 from gapless.source.plan import MissingTableError
@@ -23,40 +22,10 @@ from gapless.store.model import Cut, State
 
 log = logging.getLogger("gapless")
 
-T = TypeVar("T")
-
 
 class Moment(NamedTuple):
     ticks: float = 0.0  # by the monotonic clock, to compare with when a request came
     time: int = 0  # by the store's clock, to tell a client
-
-
-class Attempt(Generic[T]):
-    """Work for another thread. Its `outcome` can be cancelled until it has begun."""
-
-    def __init__(self, lane: Lane, work: Callable[[threading.Event], T]) -> None:
-        self.lane = lane
-        self._work = work
-        self.stop = threading.Event()
-        self.outcome: Future[T] = Future()
-        self.began = self.ended = 0.0
-
-    @property
-    def took(self) -> float:
-        return self.ended - self.began
-
-    def run(self) -> None:
-        if not self.outcome.set_running_or_notify_cancel():
-            return
-        self.began = time.monotonic()
-        try:
-            result = self._work(self.stop)
-        except Exception as error:
-            self.ended = time.monotonic()
-            self.outcome.set_exception(error)
-        else:
-            self.ended = time.monotonic()
-            self.outcome.set_result(result)
 
 
 @dataclass
@@ -78,6 +47,15 @@ class Table:
     @property
     def polled(self) -> bool:
         return self.passes.spec_for(self.state).polled
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it holds what the source last showed, under the settings in force."""
+        return bool(self.state.layout and not self.failure and self.state.spec == self.passes.spec_for(self.state))
+
+    @property
+    def slowness(self) -> float:
+        return self.recent.took if self.recent.took >= decide.SLOW else 0
 
     def lags(self, now: int) -> bool:
         """Whether its horizon is not in the present second, and could be moved there."""
@@ -109,9 +87,11 @@ class Tables:
         """A member's request also names a ledger, which is none of these."""
         return (self.all[name] for name in names if name in self.all)
 
-    @property
-    def has_routine(self) -> bool:
-        return any(due.lane is Lane.ROUND and due.is_routine for due in self.due.values())
+    def routine_rescans(self) -> Iterator[tuple[Table, str]]:
+        """Those that are for a round to make, or to make a slice of."""
+        for name, due in self.due.items():
+            if due.lane is Lane.ROUND and due.reason and due.is_routine and name not in self.attempts:
+                yield self.all[name], due.reason
 
     def note_cuts_of_others(self, cuts: Iterable[Cut]) -> None:
         for cut in cuts:
@@ -119,14 +99,14 @@ class Tables:
             for table in self.among(cut.waiting):
                 table.recent = table.recent._replace(took=cut.waiting[table.name].took / SECOND)
 
-    def read_outdated(self, began: Moment) -> None:
+    def read_outdated(self) -> None:
         names, self.outdated = self.outdated, set()
         for table in self.among(sorted(names)):
             try:
                 state = self._site.state(table.name)
             except GaplessError as error:
                 self.outdated.add(table.name)
-                self.failed(table, error, began.ticks)
+                self.failed(table, error, time.monotonic())
                 continue
             if state != table.state:
                 self.has_changed = True
@@ -185,7 +165,9 @@ class Tables:
         if table.failure or (table.name in self.unreported and not table.recent.took):
             log.info("Table %r is up to date, with %d rows.", table.name, passed.state.rows)
         table.recent, table.failure = Recent(took=attempt.took), None
-        table.retry_at = attempt.ended + attempt.took if table.polled else 0.0  # or a slow view is read all the time
+        table.retry_at = (
+            attempt.began + 2 * attempt.took if table.polled else 0.0
+        )  # or a slow view is read all the time
         table.tried_at, table.busy_since, table.locked_since = attempt.began, None, None
         self._unannounced.add(table.name)
         self.unacknowledged.append((table, passed))
@@ -195,11 +177,17 @@ class Tables:
 
     def _did_not_pass(self, table: Table, attempt: Attempt[Passed], error: Exception) -> None:
         self.outdated.add(table.name)
-        in_round = attempt.lane is Lane.ROUND
+        now, in_round = time.monotonic(), attempt.lane is Lane.ROUND
         if isinstance(error, PassRunningError):
-            self._wait_for_other_worker(table, attempt.ended)
+            table.locked_since = table.locked_since or now
+            table.retry_at = now + min(0.25, (now - table.locked_since) / 4)
+            if table.state.fault or table.state.spec == table.passes.spec_for(table.state):
+                self.unreported.discard(table.name)
+            self._hand_over(table, None)
         elif in_round and isinstance(error, SnapshotOutdatedError):
-            self._try_next_round(table, attempt.ended)
+            table.busy_since = table.busy_since or now
+            if now - table.busy_since > 1:  # a pass alone tries for longer, and reports a fault
+                self._hand_over(table, Due(Lane.QUICK))
         elif in_round and isinstance(error, CaptureBrokenError):  # a repair may wait for locks
             self._hand_over(table, Due(Lane.QUICK))
         elif isinstance(error, LongRescanError):
@@ -208,19 +196,6 @@ class Tables:
             self._hand_over(table, Due(Lane.RESCANS))
         else:
             self.failed(table, error, attempt.began)
-            table.passes.note_fault(error)
-
-    def _try_next_round(self, table: Table, now: float) -> None:
-        table.busy_since = table.busy_since or now
-        if now - table.busy_since > 1:  # a pass alone tries for longer, and reports a fault
-            self._hand_over(table, Due(Lane.QUICK))
-
-    def _wait_for_other_worker(self, table: Table, now: float) -> None:
-        table.locked_since = table.locked_since or now
-        table.retry_at = now + min(0.25, (now - table.locked_since) / 4)
-        if table.state.fault or table.state.spec == table.passes.spec_for(table.state):
-            self.unreported.discard(table.name)
-        self._hand_over(table, None)
 
     def _hand_over(self, table: Table, due: Due | None) -> None:
         table.recent = table.recent._replace(handed_over=due)
@@ -237,17 +212,15 @@ class Tables:
         table.tried_at, table.busy_since = began, None
         self.unreported.discard(table.name)
         self._unplanned.add(table.name)
+        table.passes.note_fault(error)
         if table.failure != str(error):
             table.failure = str(error)
             log.warning("Table %r: %s", table.name, error, exc_info=None if isinstance(error, GaplessError) else error)
 
-    def note_recorded(self, names: Collection[str]) -> None:
-        """These tables are in a new cut."""
-        self.unreported = {name for name in self.unreported if name not in names}
-
     def announce(self, before: Cut, cut: Cut) -> bool:
         """Give sync times to what a cut shows, and the one before did not. Returns whether there was any."""
         store, has_news = self._site.store, False
+        self.unreported = {name for name in self.unreported if name not in cut.horizons}
         # A long poll on several tables may have slept through news, if no cut showed it when it was announced.
         is_different = cut is not before and (cut.is_late or before.is_late)
         heard_too_early = set(cut.horizons) if is_different else cut.horizons.keys() - before.horizons.keys()
@@ -262,12 +235,11 @@ class Tables:
             store.syncs.record(min(heard_too_early), [syncs.NEW_CUT])
         return has_news or bool(heard_too_early)
 
-    def acknowledge(self, began: Moment) -> None:
+    def acknowledge(self) -> None:
         """Let go of the queues that passes have read."""
         while self.unacknowledged:
             table, passed = self.unacknowledged.pop(0)
             try:
                 passed.acknowledge()
             except GaplessError as error:
-                self.failed(table, error, began.ticks)
-                table.passes.note_fault(error)
+                self.failed(table, error, time.monotonic())

@@ -1,0 +1,95 @@
+"""Requests that wait for their tables to be brought up to date."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence, Set
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from gapless.sequencer.memberships import Ledger
+from gapless.sequencer.scheduling import freshness
+from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
+from gapless.sequencer.scheduling.state import Table, Tables
+
+
+@dataclass
+class Request:
+    """A wish that these tables have every write committed so far. A member's names its ledger too."""
+
+    tables: frozenset[str]
+    advance: bool  # whether it also needs their horizons in the present second, for a checkpoint that is a time
+    rescan: bool = False
+    asked: float = field(default_factory=lambda: time.monotonic())
+    needed: int = NO_ROUND  # see `freshness`
+    done: Future[None] = field(default_factory=Future)
+
+
+class Requests:
+    def __init__(self, tables: Tables, ledgers: Sequence[Ledger], known: Freshness) -> None:
+        self._tables = tables
+        self._ledgers = ledgers
+        self._known = known
+        self.waiting: list[Request] = []
+
+    def urgency(self, name: str) -> float:
+        """Lowest for a table that some request needs alone, and infinite for one that none needs."""
+        return min((len(request.tables) for request in self.waiting if name in request.tables), default=math.inf)
+
+    def is_ready(self, table: Table) -> bool:
+        """Whether to try a table now. One that nobody waits for is tried less often."""
+        now, is_wanted = time.monotonic(), self.urgency(table.name) < math.inf
+        if table.failure:
+            return now >= table.retry_at and (is_wanted or now >= table.tried_at + 1)
+        return is_wanted or now >= table.retry_at
+
+    def ledgers_of(self, request: Request) -> list[Ledger]:
+        return [ledger for ledger in self._ledgers if ledger.name in request.tables]
+
+    def short_of_members(self, requests: Iterable[Request]) -> dict[str, int]:
+        """The tables that members ask for and cannot yet read as far as they need, each with the horizon to reach.
+
+        Only those are moved there: otherwise each change of membership would write to every table with that owner.
+        """
+        return {
+            table.name: ledger.state.changed
+            for request in requests
+            for ledger in self.ledgers_of(request)
+            for table in self._tables.among(ledger.served & request.tables)
+            if ledger.is_out_of_step(table.name, table.state)
+        }
+
+    def horizons_lag(self, request: Request, left_out: Set[str], now: int) -> bool:
+        """Whether a round could do more for it, though nothing was committed."""
+        if request.advance and any(table.lags(now) for table in self._tables.among(request.tables - left_out)):
+            return True
+        has_memberships = left_out.isdisjoint(ledger.name for ledger in self.ledgers_of(request))
+        return has_memberships and not self.short_of_members([request]).keys() <= left_out
+
+    def release(self, *, everyone: bool = False) -> None:
+        """Let each request go on, unless some of its tables may yet be ready for it."""
+        requests, self.waiting = self.waiting, []
+        for request in requests:
+            if not everyone and self._is_worth_waiting(request, time.monotonic(), freshness.PATIENCE):
+                self.waiting.append(request)
+            else:
+                request.done.set_result(None)
+
+    def _is_worth_waiting(self, request: Request, now: float, patience: float) -> bool:
+        if now >= request.asked + 2 * patience:
+            return False
+        troubled = list(self._tables.among(request.tables & self._tables.due.keys()))
+        for table in troubled:  # a pass alone, or another try after a failure, is about to end
+            has_had_its_turn = table.tried_at >= request.asked and (table.failure or table.polled)
+            if table.busy_since:
+                is_near = now - table.busy_since < patience
+            else:
+                is_near = bool(table.failure) and table.retry_at < now + patience / 2
+            if is_near and not has_had_its_turn:
+                return True
+        if self._known.is_recorded(request.tables, request.needed):
+            return False
+        failed = {table.name for table in troubled if table.failure}
+        failed |= {ledger.name for ledger in self._ledgers if failed & ledger.sources}
+        recent = self._known.round_at(now - patience)
+        hopeful = [name for name in request.tables - failed if self._known.is_recorded([name], recent)]
+        return not self._known.is_recorded(hopeful, request.needed)
