@@ -220,8 +220,6 @@ def restore_store(run, rng):
             shutil.rmtree("store")
             shutil.move("backup", "store")
             run.judge.store_was_restored()
-            while run.deployment.command("expire"):
-                kernel.pause(1)
 
 
 def set_clock(run, rng, seconds=None):

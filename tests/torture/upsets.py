@@ -228,7 +228,7 @@ def kill_the_mirror(run):
 
 
 def restore_the_store(run):
-    """As the operator must: with the servers stopped and the clock right, and then `gapless expire`."""
+    """With the servers stopped and the clock right. `gapless expire` then makes every client start again."""
     servers = run.servers
     _kill_in_a_pass(run, servers.sites)
     backup = servers.back_up_store()

@@ -123,10 +123,12 @@ class MergedRows:
 
 def seen_by_member(table: State, memberships: Memberships, ledger: State) -> State:
     """A member reads no further than the memberships are known: a later row may be from after it left."""
+    horizon = min(table.horizon, ledger.horizon)
+    downtime = table.downtime_around(horizon, horizon)  # a checkpoint from within one would be refused
     return replace(
         table,
         layout=table.layout if table.spec and table.spec.ledger else None,  # until then, it keeps no stays
-        horizon=min(table.horizon, ledger.horizon),
+        horizon=downtime.horizon if downtime else horizon,
         # Nothing says which rows it held in an owner that it left before there were stays, so it must start again.
         floor=max(table.floor, ledger.floor, memberships.last_left_before(table.stays_since)),
         born=max(table.born, ledger.born),

@@ -12,7 +12,7 @@ from functools import partial
 
 from gapless.config.members import followed
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-from gapless.sequencer import rescans
+from gapless.sequencer import rescans, restarts
 from gapless.sequencer.passes import Adopt, Passes
 from gapless.sequencer.scheduling.runner import Scheduler
 from gapless.site import Site
@@ -36,9 +36,16 @@ class Sequencer:
         adopt = Adopt.NEVER if not serving else Adopt.ALWAYS if self._decides else Adopt.IF_NEWER
         self.passes = {name: Passes(site, spec, poll, adopt) for name, (spec, poll) in followed(config).items()}
         self.scheduler = Scheduler(site, self.passes.values(), adopt=adopt is Adopt.ALWAYS)
+        if not serving:
+            self._note_start()
+
+    def _note_start(self) -> None:
+        ledgers = {members.ledger for members in self.site.config.members}
+        restarts.note_start(self.site.store, [*self.passes, *ledgers])
 
     def prepare(self) -> None:
         """Refuse a configuration that does not fit the source; then install or repair capture."""
+        self._note_start()
         states = {table: self.site.state(table) for table in self.passes}
         try:
             self.site.source.pulse()

@@ -11,7 +11,12 @@ def next_stamp(state: State, now: int) -> int:
         # The clock has jumped back. If the horizon waited for it, the watermark would stick and every run repeat.
         # So go on with the time that passes, a little slower, and let the clock catch up.
         return state.horizon + max(1, (now - state.clock) * 15 // 16)
-    return max(now, state.horizon + 1)
+    return past_downtime(state, max(now, state.horizon + 1))
+
+
+def past_downtime(state: State, stamp: int) -> int:
+    """A horizon must not come to stand within a downtime, or the checkpoints that it gave would be refused."""
+    return max(stamp, state.downtimes[-1].resumed) if state.downtimes else stamp
 
 
 def advance(state: State, horizon: int, now: int) -> State:
@@ -26,6 +31,11 @@ def idle(state: State, now: int, period: int) -> State:
     if jumped_back or stamp // period > state.horizon // period:
         return replace(advance(state, stamp, now), complete=now)
     return state
+
+
+def reach(state: State, stamp: int) -> State:
+    """With the horizon at a stamp or beyond it."""
+    return replace(state, horizon=past_downtime(state, stamp)) if state.horizon < stamp else state
 
 
 def forgettable(state: State, horizon: int) -> int:

@@ -209,13 +209,19 @@ class Ledger:
                 entries.update(list(_live_rows(view, batch, FOR_EVER)), owners)
         return entries.state
 
+    def _lost(self, table: str, read: _Mark) -> bool:
+        """Whether a hidden table lacks what was read of it, because it is from an older backup than the ledger."""
+        with self._store.read(table) as view:
+            return view.state.downtime_around(read.changed, read.changed) is not None
+
     def _changed_members(self, before: State, state: State) -> dict[bytes, _Who | None]:
         """By their ids in the ledger. None is for one that no membership table may have any more."""
         read = _decode_marks(before.bookmark) if before.bookmark and before.spec == self.spec else {}
         if read and before.bookmark == state.bookmark:
             return {}
         changed: dict[bytes, _Who | None] = {}
-        if not read or any(read[name].floor != mark.floor for name, mark in _decode_marks(state.bookmark).items()):
+        marks = _decode_marks(state.bookmark)
+        if not read or any(read[name].floor != marks[name].floor or self._lost(name, read[name]) for name in marks):
             with self._store.read(self.name) as view:
                 read, changed = {}, dict.fromkeys(view.owners_changed(0))
         for members in self._members:

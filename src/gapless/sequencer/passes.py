@@ -218,7 +218,7 @@ class Passes:
 
     def reach(self, known: State, stamp: int) -> State | None:
         """As `advance`, but up to a change of membership, so that a member's run can include that."""
-        return self._move_horizon(known, lambda state: replace(state, horizon=max(state.horizon, stamp)))
+        return self._move_horizon(known, lambda state: horizon.reach(state, stamp))
 
     def _move_horizon(self, known: State, move: Callable[[State], State]) -> State | None:
         with self._store.write(self.table, wait=0) as writer:

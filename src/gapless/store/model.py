@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gapless.clock import SECOND
 from gapless.config.model import DEFAULT_RETENTION
 from gapless.config.spec import Layout, Spec
 
@@ -31,6 +32,19 @@ class Lag(NamedTuple):
     joinings: int  # those that the ledger has stamped up to here have taken effect in the table
     leavings: int  # likewise
     horizon: int  # members read the table up to here
+
+
+class Downtime(NamedTuple):
+    """From where a table stood until a start of Gapless, this store issued nothing. See `sequencer.restarts`."""
+
+    horizon: int  # the table's last
+    last_sync: int  # the store's last sync time
+    ended: int
+
+    @property
+    def resumed(self) -> int:
+        """The next horizon. It is in a later second than the start, so that watermarks tell the two apart."""
+        return self.ended + SECOND
 
 
 class Unfinished(Struct):
@@ -74,6 +88,7 @@ class State(Struct, kw_only=True):
     floor: int = 0  # deletions stamped up to here may be forgotten
     born: int = 0  # the floor when the table was first read in
     expired: int = 0  # the floor that the last expiry set; 0 if there has been none
+    downtimes: list[Downtime] = []  # oldest first
     pruned: int = 0  # snapshots before here may lack versions
     gaps: list[Gap] = []  # and so may those within these
     swept: int = 0  # versions that were replaced up to here have been looked at for gaps
@@ -121,6 +136,10 @@ class State(Struct, kw_only=True):
     def is_whole_at(self, horizon: int) -> bool:
         """Whether every version that was current at a horizon is still there."""
         return horizon >= self.pruned and not any(gap.after < horizon < gap.before for gap in self.gaps)
+
+    def downtime_around(self, first: int, last: int) -> Downtime | None:
+        """The one that has all these stamps within it, so that none of them was ever the horizon."""
+        return next((down for down in self.downtimes if down.horizon < first and last < down.resumed), None)
 
     def may_overfill(self, limit: int) -> bool:
         """Whether a page of so many rows could be too large."""

@@ -16,8 +16,9 @@ from gapless.api.styles.cursors import BadSealError, ForeignSealError, Misdirect
 from gapless.api.styles.served import Served, as_of
 from gapless.clock import micros, parse_timestamp
 from gapless.config import PositionFeed
+from gapless.reading.checkpoints import can_follow, can_follow_time
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.model import Frame, Page, Place, Selection, State
+from gapless.store.model import Frame, Page, Place, Selection
 from gapless.store.row_keys import key_json
 
 DEFAULT_LIMIT = 20
@@ -49,22 +50,17 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
     else:
         rows_mark = deletions_mark = timestamp - 1
 
-    def honoured(state: State) -> bool:
-        if timestamp is None:
-            return state.floor <= deletions_mark <= state.horizon
-        # A time from before the table was first read in asks for all of it, and no deletion has been forgotten.
-        return state.floor <= max(deletions_mark, state.born)
-
     def read(rows: Rows) -> Answer:
-        served.layout(rows.state)
-        if not honoured(rows.state):
+        state = rows.state
+        served.layout(state)
+        if not (can_follow(state, deletions_mark) if timestamp is None else can_follow_time(state, timestamp)):
             raise window_expired(_RELOAD)
-        at, page, deleted = rows.state.horizon, Page(), []
-        if deletions_mark < rows.state.changed:
+        at, page, deleted = state.horizon, Page(), []
+        if deletions_mark < state.changed:
             deleted = rows.departed(Selection(), after=Place(deletions_mark), at=at, limit=MAX_DELETIONS + 1)
         if len(deleted) > MAX_DELETIONS:
             raise window_expired(_RELOAD)
-        if rows_mark < rows.state.changed or within:
+        if rows_mark < state.changed or within:
             place = Place(rows_mark, within)
             page = rows.by_stamp(Selection(), _frame(feed), after=place, at=at, limit=limit, tombstones=False)
         marks = page.last_stamp if page.more else at, at
@@ -89,7 +85,6 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
     grant = call.admit(served.name, "position")
     query = call.query(("cursor", "limit", *served.filters))
     limit, cursors = _limit(query, feed), call.service.cursors
-    # Each of the last two is left out if it is empty, so that the cursors of release 0.1 stay good.
     for_cursor = ["list", served.name, grant.identity, *filter(None, (served.conditions(query), feed.list_order))]
     began, after = None, b""
     if "cursor" in query:

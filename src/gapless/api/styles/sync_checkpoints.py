@@ -7,6 +7,7 @@ from gapless.api.request.call import Call
 from gapless.api.styles.cursors import BadSealError, Cursors
 from gapless.api.styles.sync_tables import Wanted
 from gapless.api.styles.table_changes import sync_text, sync_times
+from gapless.reading.checkpoints import can_follow
 
 
 def seal(cursors: Cursors, wanted: Wanted, stamp: int) -> str:
@@ -22,18 +23,20 @@ async def stamps_of(call: Call, tables: Sequence[Wanted], checkpoints: Sequence[
         elif ":" in checkpoint:  # a time, since no sealed token has a colon
             stamps.append(await _stamp_of_sync_time(call, wanted, checkpoint))
         else:
-            stamps.append(_open(call.service.cursors, wanted, checkpoint))
+            stamps.append(await _open(call, wanted, checkpoint))
     return stamps
 
 
-def _open(cursors: Cursors, wanted: Wanted, checkpoint: str) -> int:
+async def _open(call: Call, wanted: Wanted, checkpoint: str) -> int:
     purposes = [["sync", *wanted.identity]]
     if not wanted.filters:  # a filtered watermark copy has drifted
         name, caller = wanted.served.name, wanted.grant.identity
         purposes += [["checkpoint", name, caller, {}], ["handle", name, caller]]
     for purpose in purposes:
         with suppress(BadSealError):
-            marks, within = cursors.open(purpose, checkpoint)  # a position has two marks
+            marks, within = call.service.cursors.open(purpose, checkpoint)  # a position has two marks
+            if min(marks) < max(marks) and not can_follow(await call.state(wanted.served.name), max(marks)):
+                return 0
             return min(marks) - 1 if within else min(marks)  # and may be part way through a stamp
     return 0
 

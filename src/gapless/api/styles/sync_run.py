@@ -22,6 +22,7 @@ from gapless.api.request.sending import room_for_a_page
 from gapless.api.request.service import Service
 from gapless.api.styles.changes import Changes, read_changes
 from gapless.api.styles.sync_tables import Wanted
+from gapless.reading.checkpoints import can_follow, can_read_at
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import PAGE_BYTES, State
 
@@ -78,13 +79,13 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         if state.horizon < checkpoint or (instant.stale and checkpoint < state.changed):
             state = await call.state(name)  # the one in memory may be too old to tell
         _require_key(wanted, state)
-        if not state.floor <= checkpoint <= state.horizon:
+        if not can_follow(state, checkpoint):
             checkpoint = 0
         if (
             instant.stale
             and not wanted.served.spec.polled
             and checkpoint < at
-            and (at < state.floor or not state.is_whole_at(at))
+            and not (can_follow(state, at) and state.is_whole_at(at))
         ):
             at, reachable = state.horizon, False
         at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
@@ -175,7 +176,7 @@ def _fill_page(
         with service.store.read(wanted.served.name) as view:
             rows = rows_for(view, access)
             state = rows.state
-            if not state.expired <= span.at <= state.horizon or 0 < span.after < state.floor:
+            if not can_read_at(state, span.at) or (span.after and not can_follow(state, span.after)):
                 raise RunLostError
             torn |= not state.is_whole_at(span.at)
             # No page shows an owner that the caller has left. While a table is behind, there is no newer instant.

@@ -9,6 +9,7 @@ from gapless.access import permissions
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.clock import DAY, parse_timestamp, to_datetime
+from gapless.reading.checkpoints import last_sync_for
 from gapless.sequencer.syncs import audience, key_audience
 
 STANDARD_CATEGORIES = ("accounting", "contracts", "depreciation", "operations", "property", "stakeholder")
@@ -65,7 +66,8 @@ async def changes(call: Call) -> Response:
             if call.key == key:
                 break
         _check_category(call, category)
-        tables = config.tables
+        tables, states = config.tables, call.service.sequencer.known_states()
+        times |= {name: last_sync_for(states[name], times[name], since) for name in times.keys() & states.keys()}
         listed = [
             {
                 "table_name": name,

@@ -13,6 +13,7 @@ from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served
 from gapless.api.styles.table_changes import sync_text, sync_times
 from gapless.clock import micros
+from gapless.reading.checkpoints import can_read_at
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Frame, Place
 
@@ -73,7 +74,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         run = resumed or Run(state.horizon, 0, rows.count(selection), now, synced or state.renewed, members_known)
         # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
         aged = now - run.began > micros(service.config.snapshot_ttl) or not state.is_whole_at(run.at)
-        if has_left or not state.expired <= run.at <= state.horizon or (aged and rows.last_change() > run.at):
+        if has_left or not can_read_at(state, run.at) or (aged and rows.last_change() > run.at):
             raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
         found = rows.by_stamp(selection, Frame(), after=Place(run.after), at=run.at, limit=limit, tombstones=False)

@@ -15,6 +15,7 @@ from gapless.api.styles.cursors import BadSealError
 from gapless.api.styles.served import Served, as_of
 from gapless.api.styles.tombstones import changes_page
 from gapless.clock import LAST_SECOND, SECOND
+from gapless.reading.checkpoints import can_follow_watermark, is_issued
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Page, Place
 
@@ -72,16 +73,15 @@ async def _incremental(served: Served, call: Call, grant: Grant, query: Query, l
         try:
             (after, end), within = cursors.open(for_cursor, query["starting_after"])
         except BadSealError:
-            raise _unknown_cursor() from None
+            message = "This cursor was not issued for this query. Start the run again."
+            raise ApiError(404, "resource_missing", message, param="starting_after") from None
 
     def read(rows: Rows) -> Answer:
         state = rows.state
         selection = served.selection(state, query)
-        if (second and after < state.floor) or exact > state.horizon:
+        if not (can_follow_watermark(state, second, after) and is_issued(state, end or exact)):
             raise window_expired(_START_AGAIN)
         at = end or state.horizon
-        if at > state.horizon:
-            raise _unknown_cursor()
         page = Page()
         if after < state.changed or within:
             page = changes_page(served, rows, selection, Place(after, within), at, limit)
@@ -111,11 +111,6 @@ def _second(text: str) -> int:
         milliseconds = " This looks like milliseconds." if second and second < LAST_SECOND * 1000 else ""
         raise bad_parameter("updated_after", f"Must be Unix seconds, from 0 to {LAST_SECOND}.{milliseconds}")
     return second
-
-
-def _unknown_cursor() -> ApiError:
-    message = "This cursor was not issued for this query. Start the run again."
-    return ApiError(404, "resource_missing", message, param="starting_after")
 
 
 def _envelope(page: Page, paging: Mapping[str, object], headers: dict[str, str] | None = None) -> Response:

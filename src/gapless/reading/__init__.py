@@ -1,0 +1,1 @@
+"""What the styles share in reading a table."""

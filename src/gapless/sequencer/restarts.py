@@ -1,0 +1,54 @@
+"""What lets a restored store refuse the checkpoints that were issued after its backup was made.
+
+A store cannot tell a restore from a restart, and need not. Either way it issued nothing between its last horizon and
+its next start. So each start records that span, and the horizon jumps over it. After an ordinary restart no client has
+a checkpoint in there. After a restore, those who have one start again (see `reading.checkpoints`).
+"""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gapless.errors import GaplessError
+from gapless.sequencer import horizon
+from gapless.store.interface import PassRunningError, Store
+from gapless.store.model import Downtime, State
+
+log = logging.getLogger("gapless")
+
+# Every read decodes them, so their number is bounded. Past it the shortest go, which are the least likely restores.
+_NEWEST_KEPT, _LONGEST_KEPT = 16, 16
+_WAIT = 0.2  # seconds, for a table's lock
+
+
+def note_start(store: Store, tables: Iterable[str]) -> None:
+    """Call it before this process moves any horizon."""
+    try:
+        now = store.now()
+        last_sync = store.syncs.latest()
+        for table in tables:
+            with suppress(PassRunningError):  # another process is at work, and has recorded its own start
+                _note(store, table, last_sync, now)
+    except GaplessError as error:  # a store that is full must still be served
+        log.warning("This start could not be recorded. If the store was restored, run `gapless expire`. %s", error)
+
+
+def _note(store: Store, table: str, last_sync: int, now: int) -> None:
+    with store.read(table) as view:
+        if not view.state.spec:  # it has issued nothing, and its first read will put the floor above all there is
+            return
+    with store.write(table, _WAIT) as writer:
+        state = writer.state
+        state = replace(state, downtimes=_worth_keeping(state, Downtime(state.horizon, last_sync, now)))
+        if store.syncs.recorded(table) > state.horizon:  # its file is from an older backup than the catalog
+            state = horizon.expire(state, now)
+        writer.save(state)
+
+
+def _worth_keeping(state: State, newest: Downtime) -> list[Downtime]:
+    downtimes = [down for down in state.downtimes if down.resumed > state.floor and down.horizon < newest.horizon]
+    downtimes.append(newest)
+    longest = sorted(downtimes[:-_NEWEST_KEPT], key=lambda down: down.horizon - down.ended)[:_LONGEST_KEPT]
+    return sorted(longest) + downtimes[-_NEWEST_KEPT:]
