@@ -169,3 +169,27 @@ def test_the_date_of_a_later_page_is_not_when_another_owner_wrote(sqlite_api):
     api.read("/files", team(api, "blue"))
     for page in (api.get("/files", red, starting_after=0), api.get("/v1/me/files/items", red, cursor=cursor)):
         assert abs(parsedate_to_datetime(page.headers["Date"]).timestamp() - time.time()) < 60
+
+
+def test_the_scope_for_all_feeds_opens_a_table_with_no_owner_only_while_no_table_has_one(sqlite_api):
+    api = sqlite_api
+    drive(api)
+    anything, by_name = api.key(scopes=["*:read"]), api.key(scopes=["*:read"], tables=["audit"])
+
+    def listed(key):
+        return sorted(feed["name"] for feed in api.read("/_gapless/feeds", key)["tables"])
+
+    assert (listed(anything), listed(by_name)) == (["tags"], ["audit", "tags"])
+    assert [api.get("/audit", key).status_code for key in (anything, by_name)] == [403, 200]
+    assert api.serve("[tables.audit.watermark]").get("/audit", anything).status_code == 200
+
+
+def test_a_refusal_names_the_owners_column_only_in_the_log(sqlite_api, caplog):
+    api = sqlite_api
+    drive(api)
+    caplog.set_level("INFO", "gapless")
+    key = api.key(categories=["docs"], scopes=SCOPES)
+    for path in ("/v1/me/files/items", "/v1/me/files/changes", "/files", "/v1/docs/files"):
+        response = api.get(path, key)
+        assert response.status_code == 403 and "team" not in response.text
+    assert "The key has no team" in caplog.text

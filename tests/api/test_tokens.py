@@ -8,6 +8,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from gapless import ConfigError
 from gapless.api.auth import key_set
 from gapless.config import checks, read_config
 from support.site import eventually
@@ -178,7 +179,9 @@ def test_a_token_from_an_issuer_whose_clock_is_ahead_works_but_never_outlives_it
     ],
 )
 def test_a_key_set_that_travels_unencrypted_is_warned_of(tmp_path, url, warned):
-    (tmp_path / "gapless.toml").write_text(f'source = "app.db"\n[auth.jwt]\naudience = "a"\njwks_url = "{url}"')
+    (tmp_path / "gapless.toml").write_text(
+        f'source = "app.db"\n[auth.jwt]\naudience = "a"\nissuer = "b"\njwks_url = "{url}"'
+    )
     assert bool(list(checks.warnings(read_config(tmp_path / "gapless.toml")))) == warned
 
 
@@ -205,3 +208,61 @@ def test_a_claim_with_dots_in_its_name_wins_over_a_path(sqlite_api):
     assert ids(app={"uid": 7}) == [1, 3]
     assert ids(app={"uid": 7}, **{"app.uid": 8}) == [2]
     assert api.get("/mail", None, bearer(app="uid")).status_code == 403
+
+
+def test_a_key_set_needs_an_issuer(tmp_path):
+    (tmp_path / "gapless.toml").write_text(
+        'source = "a.db"\n[auth.jwt]\naudience = "a"\njwks_url = "https://a.example"'
+    )
+    with pytest.raises(ConfigError, match="Set it to the `iss`"):
+        read_config(tmp_path / "gapless.toml")
+
+
+def test_the_application_stands_in_for_a_missing_audience_and_the_log_says_why_a_token_was_refused(sqlite_api, caplog):
+    api = sqlite_api
+    post_office(api, f'secret = "{SECRET}"')
+    for claims in ({"aud": ["other", "mail"]}, {"aud": None, "client_id": "mail"}, {"aud": None, "azp": "mail"}):
+        assert api.get("/mail", None, bearer(**claims)).status_code == 200
+
+    caplog.set_level("INFO", "gapless")
+    for token, reason in [
+        (bearer(aud="other", azp="mail"), "is ['other'], and the audience"),
+        (bearer(aud=None, client_id="email"), "is ['email'], and the audience"),
+        (bearer(iss="two\nlines"), "Its iss is 'two"),
+        (bearer(exp=time.time() - 1), "expired"),
+        (bearer(sub=None), "missing the"),
+        (bearer(SECRET[::-1]), "not signed with the secret"),
+    ]:
+        response = api.get("/mail", None, token)
+        [line] = [line for line in caplog.messages if response.headers["X-Request-Id"] in line]
+        assert response.json()["error"]["message"] == "This token is invalid or has expired."
+        assert reason in line and "\n" not in line and token["Authorization"][-20:] not in line
+
+
+def test_the_last_keys_serve_for_a_while_when_the_key_server_is_down(sqlite_api, key_server, monkeypatch):
+    monkeypatch.setattr(key_set, "_KEPT_FOR", 0)
+    monkeypatch.setattr(key_set, "_PAUSE", 0)
+    api, signer = sqlite_api, ec.generate_private_key(ec.SECP256R1())
+    key_server.keys = {"known": signer}
+    post_office(api, f'jwks_url = "http://127.0.0.1:{key_server.server_port}/jwks.json"')
+
+    def status(kid):
+        return api.get("/mail", None, bearer(signer, "ES256", kid)).status_code
+
+    assert status("known") == 200
+    key_server.keys, key_server.requests = {}, 0
+    assert ([status("known") for _ in range(3)], key_server.requests) == ([200] * 3, 1)
+    assert status("unknown") == 503
+    monkeypatch.setattr(key_set, "_KEPT_IN_OUTAGE", 0)
+    assert status("known") == 503
+
+
+def test_a_token_reads_a_table_with_no_owner_only_if_that_is_shared(sqlite_api, caplog):
+    api = sqlite_api
+    api.source.execute("CREATE TABLE plans (id integer PRIMARY KEY)")
+    settings = f'[auth.jwt]\nsecret = "{SECRET}"\naudience = "mail"\nscopes = ["plans:read"]\n'
+    settings += "[tables.plans]\nwatermark = {}\n"
+    refusal = api.serve(settings).get("/plans", None, bearer())
+    assert refusal.status_code == 403 and "shared = true" in refusal.text and "tokens get 403" in caplog.text
+    assert api.http.post("/_gapless/sync", json={"tables": {"plans": {}}}, headers=bearer()).status_code == 403
+    assert api.serve(settings + "shared = true").get("/plans", None, bearer()).status_code == 200

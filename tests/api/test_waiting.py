@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gapless.api.request import long_poll
+from gapless.api.styles import shape
 from gapless.sequencer.open_runs import OpenRuns
 from support.site import eventually
+from support.sync_client import SyncClient
 
 SETTINGS = """
 [tables.tasks]
@@ -125,3 +127,20 @@ def test_a_few_changes_open_no_run_on_the_event_loop(sqlite_api, monkeypatch, li
     page = sqlite_api.read(path, key, **params, limit=limit)
     assert (len(page["data"]), page["has_more"]) == (limit, more)
     assert [name.startswith("gapless pages") for name in threads] == [True] * more
+
+
+def test_a_long_poll_of_sync_or_a_shape_that_times_out_is_not_counted(api, monkeypatch):
+    monkeypatch.setattr(shape, "LIVE_SECONDS", 0.5)
+    api.source.execute("CREATE TABLE birds (id integer PRIMARY KEY)")
+    key = api.serve("[tables.birds.watermark]").key(raw=True, rate_limit=5)
+    client = SyncClient(api, key, birds={})
+    client.sync()
+    first = api.get("/_gapless/shape", key, table="birds", offset="-1")
+    place = {name: first.headers[f"electric-{name}"] for name in ("offset", "handle")}
+
+    free = [client.post(wait=0.5), api.get("/_gapless/shape", key, table="birds", live="true", **place)]
+    counted = [client.post(wait=0.001)]
+    api.source.execute("INSERT INTO birds VALUES (1)")
+    counted.append(client.post(wait=30))
+
+    assert [response.headers["X-RateLimit-Remaining"] for response in free + counted] == ["3", "3", "2", "1"]

@@ -69,7 +69,7 @@ def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
     elif not (key.admin or readable_tables(key, config)):
         yield (
             f"Key {key.name!r} can read nothing. It needs a scope, category or table that the configuration has, "
-            "and for tables with an owner_column an owner."
+            "and for tables with an owner_column an owner. A table with none must be `shared`, or granted by its name."
         )
 
 

@@ -2,11 +2,13 @@
 
 from typing import Literal, get_args
 
+from msgspec.structs import replace
+
 from gapless.config import Config, Table
 from gapless.store.model import ApiKey
 
 Way = Literal["tables", "watermark", "position", "patch", "sync"]
-Denial = Literal["grant", "owner", "ambiguous"]
+Denial = Literal["grant", "unshared", "owner", "ambiguous"]
 
 READ_ALL = "*:read"  # the scope that reads every row feed
 
@@ -18,13 +20,35 @@ def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
     if key.raw:
         return None
     if not table.owner_name:
-        return "owner" if key.owners and not table.shared else None
+        return None if table.shared or _may_use_unshared(key, name, table) else "unshared"
     if not any(key.values_of(name) for name in (table.owner_name, *(one.member_name for one in table.members))):
         return "owner"
     # Nothing says whether its id=7 means user 7 or company 7, so it gets neither.
     if any(_granted(key, *lookalike, any_way) for lookalike in table.lookalikes.items() for any_way in get_args(Way)):
         return "ambiguous"
     return None
+
+
+def _may_use_unshared(key: ApiKey, name: str, table: Table) -> bool:
+    """A table with no owner may hold every customer's rows, so no caller must get it without someone meaning that."""
+    if key.owners or key.is_token:
+        return False
+    by_name = replace(key, scopes=[scope for scope in key.scopes if scope != READ_ALL])
+    return not table.others_have_owners or any(_granted(by_name, name, table, way) for way in get_args(Way))
+
+
+def explain(denied: Denial, key: ApiKey, table: Table) -> tuple[str, str | None]:
+    """A reason for the caller, and more for the log. The first names no owner, whose column may be hidden."""
+    if denied == "unshared":
+        remedy = "" if key.owners or key.is_token else ", or grant it to the key by its name"
+        return f"it is not shared. The operator can set shared = true{remedy}", None
+    if denied == "owner":
+        owners = dict.fromkeys([table.owner_name or "", *(one.member_name for one in table.members)])
+        return "its rows have owners, and the key has none of that kind", f"The key has no {' or '.join(owners)}"
+    if denied == "ambiguous":
+        reason = "its owner could mean two things. The operator must name each table's owner"
+        return reason, f"Another table's owner is called {table.owner_name} too"
+    return "it is not granted", None
 
 
 def may_read(key: ApiKey, name: str, table: Table) -> bool:

@@ -50,6 +50,14 @@ def warnings(config: Config) -> Iterator[str]:
             "The `jwks_url` in [auth.jwt] is not https://, so whoever can alter that traffic can make valid tokens. "
             "Use https://."
         )
+    scopes = config.auth.jwt.scopes if config.auth.jwt else []
+    for name, table in config.tables.items():
+        feeds = [feed for feed in (table.watermark, table.position) if feed]
+        if not (table.owner_name or table.shared) and any(f"{feed.name}:read" in scopes for feed in feeds):
+            yield (
+                f"The scopes in [auth.jwt] name table {name!r}, which has no owner, so tokens get 403 there. "
+                "Give it an owner_column or, if every user may read all its rows, set shared = true."
+            )
 
 
 def _is_loopback(host: str) -> bool:
@@ -159,6 +167,11 @@ def _check_jwt(jwt: Jwt) -> None:
         raise ConfigError("The `secret` in [auth.jwt] is short enough to guess.", hint="Use 32 bytes or more.")
     if jwt.jwks_url is not None and not _is_web_url(jwt.jwks_url):
         raise ConfigError("The `jwks_url` in [auth.jwt] is not an https:// URL.")
+    if jwt.jwks_url is not None and not jwt.issuer:  # a login service may sign for all its customers with one key
+        raise ConfigError(
+            "[auth.jwt] has a `jwks_url` and no `issuer`, so it would take the tokens of any issuer with those keys.",
+            hint='Set it to the `iss` of your tokens, as in issuer = "https://login.example.com/".',
+        )
     check_scopes(jwt.scopes)
 
 

@@ -51,6 +51,7 @@ def link_members(config: Config) -> None:
         names.add(members.name)
     for table in config.tables.values():
         table.members = [members for members in config.members if members.owner_name == table.owner_name]
+        table.others_have_owners = bool(owners)
 
 
 def _check(members: Members, owners: list[str]) -> None:

@@ -173,6 +173,11 @@ class Table(Struct, kw_only=True, dict=True):
         return []
 
     @cached_property
+    def others_have_owners(self) -> bool:
+        """Whether any table of the configuration has an owner. `read_config` fills it in."""
+        return False
+
+    @cached_property
     def lookalikes(self) -> dict[str, "Table"]:
         """Tables whose owner has the same name, but is another thing. `access.owners` finds them in the source."""
         return {}

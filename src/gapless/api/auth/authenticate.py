@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gapless.access import api_keys
 from gapless.api.auth.rates import RateCounter
 from gapless.api.request.batching import Batcher
-from gapless.api.request.errors import ApiError
+from gapless.api.request.errors import ApiError, unauthorized
 from gapless.api.request.service import Service
 from gapless.clock import SECOND
 from gapless.store.model import ApiKey, Usage
@@ -19,9 +19,14 @@ def credential(headers: Mapping[str, str]) -> str:
     return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
 
 
-def _unauthorized(message: str, status: int, detail: str) -> ApiError:
-    headers = {"WWW-Authenticate": "Bearer"}
-    return ApiError(401, "unauthorized", message, headers=headers, as_problem=(status, detail))
+def rate_headers(key: ApiKey, usage: Usage) -> dict[str, str]:
+    if key.rate_limit is None:
+        return {}
+    return {
+        "X-RateLimit-Limit": str(key.rate_limit),
+        "X-RateLimit-Remaining": str(max(0, key.rate_limit - usage.used)),
+        "X-RateLimit-Reset": str(-(-usage.resets // SECOND)),
+    }
 
 
 class Authenticator:
@@ -39,40 +44,36 @@ class Authenticator:
 
     async def identify(self, secret: str, *, cached: bool = True) -> ApiKey:
         if not secret:
-            raise _unauthorized("Send an API key, as X-API-Key or as a bearer token.", 401, "API key required")
+            raise unauthorized("Send an API key, as X-API-Key or as a bearer token.", 401, "API key required")
         if time.monotonic() > self._recent_until:
             self._recent, self._recent_until = {}, time.monotonic() + _TRUSTED_FOR
         recent = self._recent
         key = recent[secret] = (cached and recent.get(secret)) or await self._look_up(secret)
         if key.expires is not None and key.expires <= self._service.store.now():
-            raise _unauthorized("This API key has expired.", 401, "API key required")
+            raise unauthorized("This API key has expired.", 401, "API key required")
         if key.disabled:
-            raise _unauthorized("This API key is disabled.", 403, "API key is disabled")
+            raise unauthorized("This API key is disabled.", 403, "API key is disabled")
         return key
 
     async def _look_up(self, secret: str) -> ApiKey:
         if self._tokens and secret.count(".") == 2:
-            if key := await self._service.checking_token(self._tokens.verify, secret):
-                return key
-            raise _unauthorized("This token is invalid or has expired.", 401, "API key required")
+            return await self._service.checking_token(self._tokens.verify, secret)
         if key := await self._service.lookup(self._service.store.keys.find, api_keys.digest(secret)):
             return key
-        raise _unauthorized("This API key is not known.", 403, "Invalid API key")
+        raise unauthorized("This API key is not known.", 403, "Invalid API key")
 
-    async def count(self, key: ApiKey) -> dict[str, str]:
-        """Count a request, and return the rate headers."""
-        usage = await self._counts.join(key.id, None)
-        if key.rate_limit is None:
-            return {}
-        headers = {
-            "X-RateLimit-Limit": str(key.rate_limit),
-            "X-RateLimit-Remaining": str(max(0, key.rate_limit - usage.used)),
-            "X-RateLimit-Reset": str(-(-usage.resets // SECOND)),
-        }
-        if usage.used > key.rate_limit:
-            headers["Retry-After"] = str(max(1, -((usage.last_request - usage.resets) // SECOND)))
+    async def count(self, key: ApiKey) -> Usage:
+        """Count a request, and refuse it if that is one too many."""
+        usage: Usage = await self._counts.join(key.id, None)
+        if key.rate_limit is not None and usage.used > key.rate_limit:
+            seconds_left = max(1, -((usage.last_request - usage.resets) // SECOND))
+            headers = {**rate_headers(key, usage), "Retry-After": str(seconds_left)}
             raise ApiError(429, "rate_limited", f"Rate limit exceeded: {key.rate_limit} per 1 hour", headers=headers)
-        return headers
+        return usage
+
+    async def give_back(self, key: ApiKey, counted: Usage) -> Usage:
+        """Take a request off the count again, unless its hour is over."""
+        return await self._rates.count(key.id, -1) if self._service.store.now() < counted.resets else counted
 
     async def _count_together(self, subject: str, requests: list[None]) -> list[Usage]:
         used, *times = await self._rates.count(subject, len(requests))

@@ -10,6 +10,7 @@ import jwt
 
 from gapless.access.permissions import has_scope
 from gapless.api.auth.key_set import KeySet
+from gapless.api.request.errors import unauthorized
 from gapless.config import Jwt
 from gapless.store.model import ApiKey
 
@@ -17,7 +18,6 @@ Claims = dict[str, Any]
 
 _SHARED = ["HS256", "HS384", "HS512"]
 _PUBLIC = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
-_UNKNOWN_OWNER = ""  # names no column, so it opens nothing, and still keeps the token out of unshared tables
 _CLOCK_SKEW = 60  # seconds by which the issuer's clock may be ahead of ours
 
 
@@ -26,15 +26,14 @@ class Tokens:
         self._settings = settings
         self._key_set = KeySet(settings.jwks_url) if settings.jwks_url else None
 
-    def verify(self, token: str) -> ApiKey | None:
+    def verify(self, token: str) -> ApiKey:
         """May block on the key server."""
         try:
             claims = self._decode(token)
-            # The library's leeway is meant for nbf here, but it would also let a token outlive its exp.
-            if claims is None or int(claims["exp"]) <= time.time():
-                return None
-        except (jwt.PyJWTError, TypeError, ValueError, OverflowError, RecursionError):
-            return None
+            self._check(claims)
+        except (jwt.PyJWTError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            message = "This token is invalid or has expired."
+            raise unauthorized(message, 401, "API key required", reason=str(error)) from None
         owners = {
             owner: values
             for owner, name in self._settings.owners.items()
@@ -45,25 +44,33 @@ class Tokens:
             id=f"jwt:{subject}",
             name="a token",
             scopes=self._scopes(claims),
-            owners=owners or ({_UNKNOWN_OWNER: ""} if self._settings.owners else {}),
+            owners=owners,
             rate_limit=self._settings.rate_limit,
         )
 
-    def _decode(self, token: str) -> Claims | None:
+    def _decode(self, token: str) -> Claims:
         for key in self._possible_keys(token):
             try:
                 return jwt.decode(
                     token,
                     key,
                     algorithms=_PUBLIC if self._key_set else _SHARED,
-                    audience=self._settings.audience,
-                    issuer=self._settings.issuer,
                     leeway=_CLOCK_SKEW,
-                    options={"require": ["exp", "sub"], "verify_sub": False, "verify_iat": False},
+                    options={"require": ["exp", "sub"], "verify_sub": False, "verify_iat": False, "verify_aud": False},
                 )
             except (jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):  # another key, or kind of key
                 continue
-        return None
+        raise jwt.InvalidTokenError(f"It is not signed with {'a key from jwks_url' if self._key_set else 'the secret'}")
+
+    def _check(self, claims: Claims) -> None:
+        issuer, audience = self._settings.issuer, self._settings.audience
+        # The library's leeway is meant for nbf here, but it would also let a token outlive its exp.
+        if int(claims["exp"]) <= time.time():
+            raise jwt.InvalidTokenError("It has expired")
+        if issuer is not None and claims.get("iss") != issuer:
+            raise jwt.InvalidTokenError(f"Its iss is {claims.get('iss')!r}, and the issuer is {issuer!r}")
+        if audience not in (meant_for := _audiences(claims)):
+            raise jwt.InvalidTokenError(f"Its aud, client_id or azp is {meant_for!r}, and the audience is {audience!r}")
 
     def _possible_keys(self, token: str) -> Iterator[Any]:
         if not self._key_set:
@@ -85,6 +92,13 @@ class Tokens:
         claim = _claim(claims, self._settings.scope_claim)
         named = claim.split() if isinstance(claim, str) else claim if isinstance(claim, list) else []
         return [scope for scope in named if isinstance(scope, str) and has_scope(allowed, scope)]
+
+
+def _audiences(claims: Claims) -> list[Any]:
+    """Some logins leave `aud` out of a token, and name only the application that it was issued to."""
+    if (aud := claims.get("aud")) is not None:
+        return aud if isinstance(aud, list) else [aud]
+    return [claims[name] for name in ("client_id", "azp") if name in claims]
 
 
 def _owner_values(claim: Any) -> str | list[str] | None:

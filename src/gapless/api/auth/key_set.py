@@ -1,13 +1,20 @@
 """The signing keys at `jwks_url`."""
 
+import logging
+import math
 import threading
 import time
+from contextlib import suppress
 
 import jwt
 
 from gapless.errors import TryAgainError
 
+log = logging.getLogger("gapless")
+
 _KEPT_FOR = 300.0  # seconds
+_KEPT_IN_OUTAGE = 6 * 3600.0  # while they cannot be fetched
+_RETRY_IN_OUTAGE = 30.0  # so that few tokens wait for a key server that hangs
 _PAUSE = 1.0  # between fetches, so that neither bad tokens nor a failing key server cause one for each request
 
 
@@ -16,12 +23,19 @@ class KeySet:
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=5)
         self._fetching = threading.Lock()
         self._keys: list[jwt.PyJWK] = []
-        self._kept_until = self._paused_until = 0.0
+        self._got_at = self._tried_at = -math.inf
+        self._paused_until = 0.0
         self._failure: str | None = None
 
     def cached(self) -> list[jwt.PyJWK]:
-        """It waits for no fetch while the keys are recent."""
-        return self._keys if time.monotonic() < self._kept_until else self.fetched()
+        """It waits for no fetch while the keys are recent. While the key server is down, the last ones will do."""
+        now = time.monotonic()
+        if now > self._got_at + _KEPT_IN_OUTAGE:
+            return self.fetched()
+        if now > self._got_at + _KEPT_FOR and not (self._failure and now < self._tried_at + _RETRY_IN_OUTAGE):
+            with suppress(TryAgainError):
+                return self.fetched()
+        return self._keys
 
     def fetched(self) -> list[jwt.PyJWK]:
         with self._fetching:
@@ -33,10 +47,13 @@ class KeySet:
             return self._keys
 
     def _fetch(self) -> None:
+        self._tried_at = time.monotonic()
         try:
             # The library's get_signing_keys() would drop a key that has no kid.
             self._keys = [key for key in self._client.get_jwk_set().keys if key.public_key_use in ("sig", None)]
         except (jwt.PyJWTError, ValueError, OSError) as error:
+            if self._keys and not self._failure:
+                log.warning("Cannot get the signing keys from jwks_url: %s. The last ones serve for six hours.", error)
             self._failure = str(error) or type(error).__name__
         else:
-            self._failure, self._kept_until = None, time.monotonic() + _KEPT_FOR
+            self._failure, self._got_at = None, time.monotonic()

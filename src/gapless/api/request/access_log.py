@@ -24,7 +24,9 @@ class LogEntry:
     key: ApiKey | None = None
     checkpoint: Checkpoint | None = None
     long_poll: bool = False
+    idle: bool = False  # whether a sync or a shape had nothing to report
     refusal: str | None = None  # its code
+    reason: str | None = None  # for that
 
 
 class AccessLog:
@@ -57,6 +59,7 @@ class AccessLog:
             f"{seconds * 1000:.0f}ms",
         ]
         words.append(f"key={log_entry.key.name!r}" if log_entry.key else None)
+        words.append(f"reason={log_entry.reason[:400]!r}" if log_entry.reason else None)
         words.append(f"(after {self._left_out} refusals not logged)" if self._left_out else None)
         self._left_out = 0
         log.log(logging.WARNING if status >= 500 else logging.INFO, "%s", " ".join(filter(None, words)))

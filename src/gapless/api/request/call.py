@@ -59,13 +59,8 @@ class Call:
             raise ApiError(403, "insufficient_scope", f"This key lacks the scope {permissions.scope_for(table, way)}.")
         if denial:
             code = table.position.not_permitted_code if table.position and way == "position" else "not_permitted"
-            reason = "it is not granted" if denial == "grant" else "it is not shared with keys that have an owner"
-            if denial == "owner" and table.owner_name:
-                reason = f"its rows belong to a {table.owner_name}, and the key has none"
-                reason += "".join(sorted({f", nor a {one.member_name}" for one in table.members}))
-            if denial == "ambiguous":
-                reason = f"its {table.owner_name} could mean two things. The operator must name each table's owner"
-            raise ApiError(403, code, f"This key may not use table '{table.api_name}': {reason}.")
+            reason, more = permissions.explain(denial, self.key, table)
+            raise ApiError(403, code, f"This key may not use table '{table.api_name}': {reason}.", reason=more)
         self._admitted.append(name)
         return self.grant(name)
 

@@ -23,6 +23,7 @@ class ApiError(Exception):
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
         as_problem: tuple[int, str] | None = None,
+        reason: str | None = None,
     ) -> None:
         self.status = status
         self.code = code
@@ -30,10 +31,17 @@ class ApiError(Exception):
         self.param = param
         self.headers = {"Cache-Control": "no-store", **(headers or {})}
         self.as_problem = as_problem or (status, message)  # where the tables style differs
+        self.reason = reason  # for the log: what the operator needs, and the caller must not be told
 
 
 def bad_parameter(name: str, reason: str, code: str = "invalid_request") -> ApiError:
     return ApiError(400, code, f"{name}: {reason}", param=name, as_problem=(422, f"query -> {name}: {reason}"))
+
+
+def unauthorized(message: str, status: int, detail: str, reason: str | None = None) -> ApiError:
+    """`status` and `detail` are the tables style's."""
+    headers = {"WWW-Authenticate": "Bearer"}
+    return ApiError(401, "unauthorized", message, headers=headers, as_problem=(status, detail), reason=reason)
 
 
 def unavailable(message: str = "The service is unavailable at this time. Please retry.") -> ApiError:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gapless.api.auth.authenticate import Authenticator, credential
+from gapless.api.auth.authenticate import Authenticator, credential, rate_headers
 from gapless.api.request.access_log import AccessLog, LogEntry
 from gapless.api.request.call import Call
 from gapless.api.request.compression import compress
@@ -23,6 +23,7 @@ from gapless.errors import GaplessError
 log = logging.getLogger("gapless")
 
 MAX_URL = 16384
+_SHORTEST_FREE_WAIT = 0.5  # seconds. Without it, a client could ask in a tight loop and never be counted.
 
 
 def route_path(request: Request) -> str:
@@ -63,6 +64,7 @@ class Pipeline:
             refusal = error if isinstance(error, ApiError) else self._failure(error, request, request_id)
             response = route.wording(refusal, request.scope["path"], request_id)
             log_entry.refusal = refusal.code if refusal is error and path not in OPEN else None
+            log_entry.reason = refusal.reason
         self._access_log.end(log_entry, response.status_code)
         present = {name for name, _ in response.raw_headers}
         for name, value in headers.items():
@@ -84,7 +86,8 @@ class Pipeline:
             raise not_found()
 
         key = log_entry.key = await self._authenticator.identify(secret)
-        headers |= await self._authenticator.count(key)
+        usage = await self._authenticator.count(key)
+        headers |= rate_headers(key, usage)
         if route is UNKNOWN:
             raise not_found()
         _require(method, route.handlers)
@@ -93,6 +96,9 @@ class Pipeline:
             response = await route.handlers[method](call)
         finally:  # a 404 can come from a stale table too
             headers |= call.stale_headers()
+        # An app holds a long poll open for each of its shapes, all day. Those that bring nothing are free.
+        if log_entry.long_poll and log_entry.idle and time.monotonic() - log_entry.began >= _SHORTEST_FREE_WAIT:
+            headers |= rate_headers(key, await self._authenticator.give_back(key, usage))
         if isinstance(response, LargeResponse) and method != "PATCH" and not response.admit(key.id):
             message = "This key has several large answers that it has not finished reading."
             raise ApiError(429, "rate_limited", message, headers={"Retry-After": "2"})

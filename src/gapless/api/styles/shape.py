@@ -130,7 +130,8 @@ class _Shape:
             raise RunLostError
         page = await sync_run.first_page(self._call, [self._wanted], run, PAGE)
         response = await self._response(page, new_copy=not self._held)
-        return response, bool(page.changes or page.more) or response.status_code != 200
+        idle = self._call.log_entry.idle = not (page.changes or page.more) and response.status_code == 200
+        return response, not idle
 
     async def _response(self, page: RunPage, *, new_copy: bool) -> Response:
         service, served, [span] = self._call.service, self._wanted.served, page.run.spans

@@ -104,7 +104,8 @@ class _Sync:
             self._stale_at_first = page.run.stale
         # A table that falls behind holds the others back, so the client must get the chance to go on without it.
         news = page.changes or page.more or page.run.stale != self._stale_at_first
-        return self._response(page), bool(news or not all(span.held for span in page.run.spans))
+        call.log_entry.idle = not news and all(span.held for span in page.run.spans)
+        return self._response(page), not call.log_entry.idle
 
     async def later_page(self, cursor: str) -> Response:
         try:
