@@ -2,11 +2,12 @@
 
 from email.utils import formatdate
 
-from gapless.api.request.errors import unavailable
+from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.query import Query
 from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.config.spec import Layout, Spec, allows
+from gapless.reading.filters import objection
 from gapless.store.facets import wanted_facet
 from gapless.store.model import Selection, State
 
@@ -48,6 +49,8 @@ class Served:
                 column = layout.column(name)
                 if not column or name not in indexed.filters:
                     raise unavailable(f"The filter '{field}' is not ready yet. Please retry.")
+                if reason := objection(query[field], column):  # it would match no row, and look like an answer
+                    raise ApiError(400, "invalid_request", f"{field}: {reason}", param=field)
                 selection.equal[indexed.filters.index(name)] = wanted_facet(query[field], column.type)
         if self.spec.date_column and ("start_date" in query or "end_date" in query):
             if indexed.date_column != self.spec.date_column:

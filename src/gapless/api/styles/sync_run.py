@@ -81,6 +81,8 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         _require_key(wanted, state)
         if not can_follow(state, checkpoint):
             checkpoint = 0
+        if wanted.filters and not checkpoint:
+            wanted.selection(state)  # refuses a bad value, even if the table has nothing to read
         if (
             instant.stale
             and not wanted.served.spec.polled
