@@ -2,7 +2,10 @@
 
 import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 T = TypeVar("T")
 
@@ -13,19 +16,14 @@ class Cache(Generic[T]):
     """Each value has some number of items, and all together have at most `capacity`. Thread-safe."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
-        self._entries: dict[Hashable, tuple[T, int]] = {}  # the oldest first
+        self._entries = LRUCache[Hashable, tuple[T, int]](capacity, getsizeof=lambda entry: entry[1] + _OVERHEAD)
         self._guard = threading.Lock()
 
     def get(self, name: Hashable) -> T | None:
-        entry = self._entries.get(name)
+        with self._guard:
+            entry = self._entries.get(name)
         return entry[0] if entry else None
 
     def put(self, name: Hashable, value: T, items: int) -> None:
-        with self._guard:
-            if name in self._entries:
-                self._room += self._entries.pop(name)[1]
-            self._entries[name] = value, items + _OVERHEAD
-            self._room -= items + _OVERHEAD
-            while self._room < 0:
-                self._room += self._entries.pop(next(iter(self._entries)))[1]
+        with self._guard, suppress(ValueError):  # it is larger than the whole cache
+            self._entries[name] = value, items
