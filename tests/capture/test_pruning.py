@@ -86,9 +86,6 @@ def test_all_of_a_large_change_goes_once_it_is_replaced_although_an_older_run_is
 @only("sqlite")
 def test_a_run_is_open_for_the_ttl_from_its_first_page_however_old_its_horizon_is(birds):
     runs = OpenRuns(birds.sequencer.site.store, snapshot_ttl=100)
-    [unknown] = runs.periods()  # as after an upgrade, when runs may be open that nobody noted
-    assert unknown.first < birds.now() - 99 * SECOND and unknown.last <= birds.now()
-
     birds.jump(50)
     runs.note([7 * SECOND + 5])
     birds.jump(90)

@@ -15,7 +15,6 @@ from gapless.clock import SECOND, micros
 from gapless.store.interface import Store
 
 _KIND = "open runs"
-_SINCE = "since"  # the note that says since when runs have been noted
 _PATIENCE = 0.25  # seconds for which an answer waits for its note
 
 
@@ -47,14 +46,10 @@ class OpenRuns:
     def periods(self) -> list[Period]:
         """The horizons that runs may still read at. It also forgets the runs that are over."""
         notes, now = self._store.notes, self._store.now()
-        began = {name: int(time) for name, time in notes.get(_KIND).items()}
-        if (since := began.pop(_SINCE, None)) is None:
-            notes.swap(_KIND, _SINCE, None, b"%d" % (since := now))
+        began = {name: int(time) for name, time in notes.get(_KIND).items() if name.isdigit()}  # 0.2 left one other
         if over := {name for name, time in began.items() if abs(now - time) > self._ttl + SECOND}:
             notes.remove(_KIND, sorted(over))
-        periods = [Period(int(name) * SECOND, (int(name) + 1) * SECOND - 1) for name in began.keys() - over]
-        # Before that, as under release 0.1 or before the notes were lost, a run may have begun at any time.
-        return [*periods, Period(since - self._ttl, since)] if 0 <= now - since <= self._ttl else periods
+        return [Period(int(name) * SECOND, (int(name) + 1) * SECOND - 1) for name in began.keys() - over]
 
     def close(self) -> None:
         self._writing.shutdown(wait=False, cancel_futures=True)

@@ -28,7 +28,7 @@ class Run(NamedTuple):
     total: int
     began: int
     synced: int
-    members_known: int = 0  # a member's run shows the owners that it had then
+    members_known: int  # a member's run shows the owners that it had then
 
 
 def require_raw(call: Call) -> None:
@@ -54,7 +54,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
     if "cursor" in query:
         try:
             resumed = Run(*service.cursors.open(for_cursor, query["cursor"]).numbers)
-        except BadSealError:
+        except (BadSealError, TypeError):  # the latter if it has other contents than ours
             raise ApiError(400, "invalid_request", "Invalid cursor for this table and query.") from None
     else:
         await call.freshen([served.name])
