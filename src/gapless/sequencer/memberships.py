@@ -170,6 +170,8 @@ class Ledger:
 
     def _covers(self, ledger: State, sighting: Sighting) -> bool:
         """Whether members can already read all that the round shows."""
+        if ledger.horizon < horizon.past_downtime(ledger, 0):  # or a table that reached a joining would jump beyond it
+            return False
         watched = [
             (name, table) for name, table in sighting.shown.items() if name in self.served and not _is_polled(table)
         ]
@@ -333,7 +335,7 @@ class _Entries:
 
 def next_stamp(ledger: State) -> int:
     """The least that a round can reserve for this ledger."""
-    return ledger.horizon + 1
+    return horizon.past_downtime(ledger, ledger.horizon + 1)
 
 
 def _is_polled(table: State) -> bool:
