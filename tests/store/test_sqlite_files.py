@@ -96,3 +96,19 @@ def test_pass_cannot_commit_to_a_file_that_was_replaced_under_it(store, location
         fill(opened(location), [version(3)])
 
     assert stored(store) == [3]
+
+
+def test_the_files_are_private_in_a_folder_that_is_not(location, opened):
+    Path(location).mkdir(0o755)
+    store = opened(location)
+    announced(store, rows=1)
+    store.cuts.after(0)
+
+    def modes():
+        return {path.stat().st_mode & 0o777 for path in Path(location).iterdir()}
+
+    assert modes() == {0o600}
+    for path in Path(location).iterdir():  # as an earlier release, or a copy from a backup, leaves them
+        path.chmod(0o644)
+    opened(location)
+    assert modes() == {0o600}

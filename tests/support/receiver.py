@@ -22,7 +22,9 @@ class Received(NamedTuple):
 
 
 class Receiver:
-    """`answers` maps a path to a status, to "hang", or to bytes that it sends for ever. Other paths get 204."""
+    """`answers` maps a path to a status, to a status and its Retry-After, to "hang",
+    or to bytes that it sends for ever. Other paths get 204.
+    """
 
     def __init__(self, tls=None):
         self.answers, self.received = {}, []
@@ -69,6 +71,8 @@ class Receiver:
                 await reader.read()
             elif isinstance(answer, int):
                 writer.write(b"HTTP/1.1 %d X\r\nLocation: /moved\r\nContent-Length: 0\r\n\r\n" % answer)
+            elif isinstance(answer, tuple):
+                writer.write("HTTP/1.1 {} X\r\nRetry-After: {}\r\nContent-Length: 0\r\n\r\n".format(*answer).encode())
             while isinstance(answer, bytes):
                 writer.write(answer)
                 await writer.drain()

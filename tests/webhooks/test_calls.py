@@ -3,23 +3,40 @@
 import datetime
 import socket
 import ssl
+import time
 from contextlib import closing
+from email.utils import formatdate
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gapless.store.model import Webhook
+from gapless.clock import SECOND
 from gapless.webhooks import courier
 from support.ports import free_port
 from support.receiver import Receiver
 
 
-def call(url, *, allow_private=True):
-    """Why it failed, or None."""
+def send(url, *, allow_private=True):
     with closing(courier.Courier(allow_private=allow_private)) as made:
-        return made.send(Webhook(url, "whsec_c2VjcmV0", 0), "msg_1", b"{}").result(20)
+        return made.send(url, ["whsec_c2VjcmV0"], "msg_1", b"{}").result(20)
+
+
+def call(url, **options):
+    """Why it failed, or None."""
+    failure = send(url, **options)
+    return failure and failure.reason
+
+
+def test_retry_after_is_seconds_or_a_date_and_at_most_a_day(receiver):
+    def seconds(header):
+        receiver.answers["/hook"] = 503, header
+        return send(f"{receiver.url}/hook").retry_after / SECOND
+
+    assert 60 < seconds(formatdate(time.time() + 120, usegmt=True)) <= 120
+    headers = ["90", "9" * 400, "soon", "-5", "²", formatdate(0, usegmt=True)]
+    assert [seconds(header) for header in headers] == [90, 86400, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

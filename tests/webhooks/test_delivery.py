@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
-from standardwebhooks import Webhook
+from standardwebhooks import Webhook, WebhookVerificationError
 
 import gapless
 from gapless.access.keys import KeyManager
@@ -247,3 +247,48 @@ def test_a_call_names_a_table_as_sync_does_where_two_share_a_name(api, receiver)
     body = {"tables": {name: {} for name in receiver.calls("/operator")[0].tables}}
     page = api.http.post("/_gapless/sync", json=body, headers={"X-API-Key": api.raw}).json()
     assert page["changes"] == {"bills": {"rows": [{"id": 1, "org": 7}], "deleted": []}}
+
+
+@on_sqlite
+def test_a_410_ends_the_calls_and_retry_after_delays_them(api, receiver):
+    for name in ("gone", "busy", "fine"):
+        subscribe(api, receiver, name, 7)
+    receiver.answers |= {"/gone": 410, "/busy": (429, 600)}
+    bill(api, 1, 7)
+
+    def noted():
+        states = {key.name: key.webhook.state for key in collect(api.sequencer.site).keys if key.webhook}
+        assert states == {"gone": "paused", "busy": "failing", "fine": "ok"}
+
+    def calls_after(seconds, id_):
+        api.travel(seconds=seconds)
+        for n in (id_, id_ + 1):  # the second call to "fine" shows that the others have had their turn
+            count = len(receiver.calls("/fine"))
+            bill(api, n, 7)
+            receiver.wait_for("/fine", count + 1)
+        return len(receiver.calls("/gone")), len(receiver.calls("/busy"))
+
+    eventually(noted)
+    receiver.answers.clear()
+    assert calls_after(400, 2) == (1, 1)
+    api.travel(seconds=201)
+    receiver.wait_for("/busy", 2)
+    assert calls_after(7200, 4)[0] == 1
+    assert api.keys.resume_webhooks("gone", "fine") == 1
+    receiver.wait_for("/gone", 2)
+
+
+@on_sqlite
+def test_both_secrets_sign_for_a_day_after_a_new_one_is_made(api, receiver):
+    _, old = subscribe(api, receiver, "acme", 7)
+    new = api.keys.set_webhook("acme", f"{receiver.url}/acme")
+    bill(api, 1, 7)
+    [during] = receiver.wait_for("/acme")
+    api.travel(days=1, seconds=60)
+    bill(api, 2, 7)
+    after = receiver.wait_for("/acme", 2)[1]
+
+    for secret, call in ((old, during), (new, during), (new, after)):
+        assert Webhook(secret).verify(call.body, call.headers)["type"] == "tables.changed"
+    with pytest.raises(WebhookVerificationError):
+        Webhook(old).verify(after.body, after.headers)

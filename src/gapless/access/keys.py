@@ -12,19 +12,23 @@ from getpass import getuser
 from itertools import islice
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
 from gapless.access import api_keys, key_settings
 from gapless.access.api_keys import KeyState, KeyType, NoSuchKeyError, key_state, key_type
 from gapless.access.key_settings import BadSettingError, Owners, owner_pairs
-from gapless.clock import to_datetime
+from gapless.clock import DAY, to_datetime
 from gapless.config import Config, read_config
 from gapless.config.model import DEFAULT_RATE_LIMIT
 from gapless.store import open_store
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey, Webhook
+from gapless.store.webhooks import pause_webhook
 
 log = logging.getLogger("gapless")
 
 _BATCH = 1000  # keys that a list reads at a time
+_BOTH_SECRETS_SIGN_FOR = DAY
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class KeyManager:
         return secret
 
     def set_webhook(self, name: str, url: str | None) -> str | None:
-        """Return a new signing secret. None as the URL removes the webhook."""
+        """Return a new signing secret. The last one signs too, for a day. None as the URL removes the webhook."""
         from gapless.access.addresses import checked_url  # it imports the HTTP library
 
         with self._opened() as store:
@@ -139,10 +143,23 @@ class KeyManager:
             if url is not None:
                 host = checked_url(url, allow_private=self._config.webhooks.allow_private).host
                 webhook = Webhook(url, f"whsec_{b64encode(secrets.token_bytes(32)).decode()}", store.syncs.latest())
+                if key.webhook:
+                    until = store.now() + _BOTH_SECRETS_SIGN_FOR
+                    webhook = replace(webhook, former_secret=key.webhook.secret, former_until=until)
                 change = f"given a webhook at {host!r}"  # the rest of the URL may hold a secret
             api_keys.update(store, self._config, key, webhook=webhook)
             self._log(key, change)
         return webhook.secret if webhook else None
+
+    def resume_webhooks(self, *names: str) -> int:
+        """Call the paused webhooks of these keys again, or of all keys. Returns how many there were."""
+        with self._opened() as store:
+            keys = [self._find(store, name) for name in names] or store.keys.with_webhooks()
+            paused = [key for key in keys if key_type(key) in self._types and key.webhook and key.webhook.paused]
+            for key in paused:
+                pause_webhook(store.keys, key, None)
+                self._log(key, "given its webhook back")
+        return len(paused)
 
     def _find(self, store: Store, name: str) -> ApiKey:
         if not isinstance(name, str):

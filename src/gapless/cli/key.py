@@ -158,6 +158,15 @@ def webhook(name: str, url: str | None, remove: bool, config: Path) -> None:
             print(secret)
 
 
+@group.command(epilog="Example: gapless key resume-webhooks acme")
+@click.argument("names", metavar="[NAME]...", nargs=-1, help="The keys. With none, all keys.")
+@config_option
+def resume_webhooks(names: tuple[str, ...], config: Path) -> None:
+    """Call webhooks again that were paused, by a 410 or because the store was copied."""
+    with _keys(config) as keys:
+        print(f"Webhooks resumed: {keys.resume_webhooks(*names)}")
+
+
 @group.command(epilog="Example: gapless key disable acme")
 @_name_argument
 @config_option

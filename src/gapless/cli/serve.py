@@ -24,7 +24,7 @@ _tables_argument = click.argument(
 @click.option(
     "--take-over",
     is_flag=True,
-    help="Take the source's queue from another store, and make this configuration the one in force.",
+    help="Take the source from another store, accept a copied store, and put this configuration in force.",
 )
 @click.option("--no-install", is_flag=True, help="Never run DDL on the source. `gapless install` does that instead.")
 @config_option
@@ -72,7 +72,7 @@ def rescan(tables: Sequence[str], config: Path) -> None:
 @_tables_argument
 @config_option
 def expire(tables: Sequence[str], config: Path) -> None:
-    """Expire every checkpoint, so that clients start again. Needed after restoring the store from a backup."""
+    """Expire every checkpoint, so that clients start again."""
     from gapless.config import read_config
     from gapless.sequencer import COMMAND_WAIT, Sequencer
     from gapless.site import Site

@@ -45,6 +45,7 @@ class Sequencer:
 
     def prepare(self) -> None:
         """Refuse a configuration that does not fit the source; then install or repair capture."""
+        restarts.settle(self.site.store, take_over=self._take_over)
         self._note_start()
         states = {table: self.site.state(table) for table in self.passes}
         try:

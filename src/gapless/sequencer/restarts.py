@@ -1,4 +1,4 @@
-"""What lets a restored store refuse the checkpoints that were issued after its backup was made.
+"""What a start does about a store that may have come from a backup, here or in another database.
 
 A store cannot tell a restore from a restart, and need not. Either way it issued nothing between its last horizon and
 its next start. So each start records that span, and the horizon jumps over it. After an ordinary restart no client has
@@ -11,16 +11,32 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gapless.errors import GaplessError
+from gapless.errors import ConfigError, GaplessError
 from gapless.sequencer import horizon
 from gapless.store.interface import PassRunningError, Store
 from gapless.store.model import Downtime, State
+from gapless.store.webhooks import pause_webhook
 
 log = logging.getLogger("gapless")
 
 # Every read decodes them, so their number is bounded. Past it the shortest go, which are the least likely restores.
 _NEWEST_KEPT, _LONGEST_KEPT = 16, 16
 _WAIT = 0.2  # seconds, for a table's lock
+
+
+def settle(store: Store, *, take_over: bool) -> None:
+    """Refuse a copy of a store, such as staging gets with a dump, unless it is meant. It must call no customer."""
+    if store.is_copy():
+        if not take_over:
+            raise ConfigError(
+                "The store was copied here from another database, with its API keys and webhooks.",
+                hint="To serve it here, run `gapless serve --take-over` once, which pauses those webhooks. "
+                "To start with no keys, drop the schema gapless_store first.",
+            )
+        for key in store.keys.with_webhooks():
+            pause_webhook(store.keys, key, "The store was copied from another database.")
+    with suppress(GaplessError):  # it takes no writes at present, and the next start will do
+        store.settle()
 
 
 def note_start(store: Store, tables: Iterable[str]) -> None:
@@ -42,8 +58,8 @@ def _note(store: Store, table: str, last_sync: int, now: int) -> None:
     with store.write(table, _WAIT) as writer:
         state = writer.state
         state = replace(state, downtimes=_worth_keeping(state, Downtime(state.horizon, last_sync, now)))
-        if store.syncs.recorded(table) > state.horizon:  # its file is from an older backup than the catalog
-            state = horizon.expire(state, now)
+        if store.syncs.recorded(table) > max(state.changed, state.renewed):
+            state = horizon.expire(state, now)  # its file is from an older backup than the catalog
         writer.save(state)
 
 

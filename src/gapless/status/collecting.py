@@ -146,11 +146,11 @@ def _key(key: ApiKey, usage: Usage | None, checkpoints: list[CheckpointStatus], 
 def _webhook(webhook: Webhook, delivery: Delivery) -> WebhookStatus:
     return WebhookStatus(
         host=urlsplit(webhook.url).hostname or "",
-        state="failing" if delivery.failures else "ok" if delivery.succeeded else "untried",
+        state="paused" if webhook.paused else delivery.state,
         last_success=_moment(delivery.succeeded),
         failures=delivery.failures,
         failing_since=_moment(delivery.failing_since),
-        error=delivery.error,
+        error=webhook.paused or delivery.error,
     )
 
 
@@ -161,7 +161,12 @@ def _key_warnings(keys: list[KeyStatus], now: int) -> Iterator[str]:
             yield _about_expiry(key, running_out)
         if key.rate_limit is not None and key.rate_used > key.rate_limit:
             yield f"Key {key.name!r} is over its rate limit. `gapless key update --rate-limit` raises it."
-        if (webhook := key.webhook) and webhook.failing_since:
+        if (webhook := key.webhook) and webhook.state == "paused":
+            yield (
+                f"Key {key.name!r}: its webhook at {webhook.host} is paused. {webhook.error} "
+                "Run `gapless key resume-webhooks`, or remove it with `gapless key webhook --remove`."
+            )
+        elif webhook and webhook.failing_since:
             failing_for = span((to_datetime(now) - webhook.failing_since).total_seconds())
             yield (
                 f"Key {key.name!r}: its webhook at {webhook.host} has been failing for {failing_for}. {webhook.error} "

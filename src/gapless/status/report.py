@@ -40,7 +40,7 @@ class CheckpointStatus(Struct, kw_only=True):
 
 class WebhookStatus(Struct, kw_only=True):
     host: str  # the rest of its URL may hold a secret
-    state: Literal["ok", "untried", "failing"]
+    state: Literal["ok", "untried", "failing", "paused"]
     last_success: datetime | None
     failures: int  # in a row
     failing_since: datetime | None

@@ -259,6 +259,12 @@ class Store(Protocol):
         The lock blocks no reader and no other table. A writer that loses it cannot commit.
         """
 
+    def is_copy(self) -> bool:
+        """Whether it was copied here with its database, and has not settled since."""
+
+    def settle(self) -> None:
+        """Take the place where it is now for its own."""
+
     def check_writable(self) -> None:
         """Raise if no pass could commit, as on a full disk. A pass that fails so cannot even record its fault."""
 

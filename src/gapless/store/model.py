@@ -254,6 +254,13 @@ class Webhook(Struct, frozen=True):
     url: str
     secret: str  # it signs each call, so a hash of it would not do
     since: int  # the latest sync time when it was set
+    former_secret: str | None = None
+    former_until: int = 0
+    paused: str | None = None  # why it gets no calls
+
+    def secrets(self, now: int) -> list[str]:
+        """Those that sign a call."""
+        return [self.secret, self.former_secret] if self.former_secret and now < self.former_until else [self.secret]
 
 
 class ApiKey(Struct, kw_only=True):

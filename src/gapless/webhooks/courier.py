@@ -1,7 +1,7 @@
 """Signs a call and makes it.
 
-It speaks HTTP through h11 and not through a client library, for two reasons. It must connect to the very address that
-it has checked. And it must stop reading at a fixed size, or a receiver that never stops would take the server's time.
+It speaks HTTP through h11 and not through httpx2, because it must stop reading at a fixed size. httpx2 reads interim
+answers for as long as they come, so one receiver that never stops would take a whole core.
 """
 
 import asyncio
@@ -10,23 +10,34 @@ import os
 import socket
 import ssl
 import threading
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 
 import h11
 import httpx2
 import standardwebhooks
 
 from gapless.access.addresses import checked_url, is_public, literal_addresses
+from gapless.clock import micros
 from gapless.errors import ConfigError
-from gapless.store.model import Webhook
 
 log = logging.getLogger("gapless")
 
-TIMEOUT = 10.0  # seconds for a whole call
+TIMEOUT = 15.0  # seconds for a whole call
 _CONNECT_TIMEOUT = 3.0  # for each address of a name but its last
 _LARGEST_HEAD = 2**15
+_LONGEST_RETRY_AFTER = 86400  # seconds
+
+
+class Failure(NamedTuple):
+    reason: str  # for the operator
+    is_gone: bool = False  # the receiver wants no more calls
+    retry_after: int = 0  # the microseconds that it asks us to wait
 
 
 class _FailedError(Exception):
@@ -44,9 +55,9 @@ class Courier:
         self._closed = asyncio.Event()
         threading.Thread(target=self._run, name="gapless webhook calls", daemon=True).start()
 
-    def send(self, webhook: Webhook, message_id: str, body: bytes) -> Future[str | None]:
-        """The result is why the call failed, or None."""
-        return asyncio.run_coroutine_threadsafe(self._call(webhook, message_id, body), self._loop)
+    def send(self, url: str, secrets: Sequence[str], message_id: str, body: bytes) -> Future[Failure | None]:
+        """The call has a signature for each secret."""
+        return asyncio.run_coroutine_threadsafe(self._call(url, _signed(secrets, message_id, body), body), self._loop)
 
     def close(self) -> None:
         """Ends the calls that are under way."""
@@ -56,31 +67,31 @@ class Courier:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closed.wait())
 
-    async def _call(self, webhook: Webhook, message_id: str, body: bytes) -> str | None:
+    async def _call(self, address: str, headers: dict[str, str], body: bytes) -> Failure | None:
         try:
-            url = checked_url(webhook.url, allow_private=self._allow_private)  # the setting may have changed
+            url = checked_url(address, allow_private=self._allow_private)  # the setting may have changed
             async with asyncio.timeout(TIMEOUT):
                 reader, writer = await self._connect(url)
                 try:
-                    status = await _exchange(reader, writer, url, _signed(webhook, message_id, body), body)
+                    answer = await _exchange(reader, writer, url, headers, body)
                 finally:
                     writer.transport.abort()
         except TimeoutError:
-            return f"It gave no answer in {TIMEOUT:.0f} seconds."
+            return Failure(f"It gave no answer in {TIMEOUT:.0f} seconds.")
         except ssl.SSLError as error:
-            return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}."
+            return Failure(f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}.")
         except OSError as error:
-            return f"The connection failed: {os.strerror(error.errno) if error.errno else type(error).__name__}."
+            return Failure(
+                f"The connection failed: {os.strerror(error.errno) if error.errno else type(error).__name__}."
+            )
         except h11.ProtocolError:
-            return "Its answer is not HTTP."
+            return Failure("Its answer is not HTTP.")
         except (_FailedError, ConfigError) as error:
-            return str(error)
+            return Failure(str(error))
         except Exception:  # whatever one receiver causes must not stop the calls to the others
             log.exception("A call to a webhook failed unexpectedly.")
-            return "The call could not be made. The server's log says why."
-        if 300 <= status < 400:
-            return f"It answered {status}, and redirects are not followed."
-        return None if 200 <= status < 300 else f"It answered {status}."
+            return Failure("The call could not be made. The server's log says why.")
+        return _failure(answer)
 
     async def _connect(self, url: httpx2.URL) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         host, secure = url.raw_host.decode(), url.scheme == "https"
@@ -118,19 +129,41 @@ class Courier:
         lookup.set_result(addresses)
 
 
-def _signed(webhook: Webhook, message_id: str, body: bytes) -> dict[str, str]:
+def _signed(secrets: Sequence[str], message_id: str, body: bytes) -> dict[str, str]:
     now = datetime.now(UTC)
+    signatures = [standardwebhooks.Webhook(secret).sign(message_id, now, body.decode()) for secret in secrets]
     return {
         "webhook-id": message_id,
         "webhook-timestamp": str(int(now.timestamp())),
-        "webhook-signature": standardwebhooks.Webhook(webhook.secret).sign(message_id, now, body.decode()),
+        "webhook-signature": " ".join(signatures),
     }
+
+
+def _failure(answer: h11.Response) -> Failure | None:
+    status = answer.status_code
+    if 200 <= status < 300:
+        return None
+    if 300 <= status < 400:
+        return Failure(f"It answered {status}, and redirects are not followed.")
+    if status == 410:
+        return Failure("It answered 410, which asks for no more calls.", is_gone=True)
+    asked = dict(answer.headers).get(b"retry-after", b"").decode("latin-1")
+    return Failure(f"It answered {status}.", retry_after=micros(min(_seconds(asked), _LONGEST_RETRY_AFTER)))
+
+
+def _seconds(retry_after: str) -> float:
+    """The header has a number of seconds, or a date."""
+    with suppress(ValueError, OverflowError):
+        if retry_after.isdigit():
+            return int(retry_after)
+        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0
 
 
 async def _exchange(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, url: httpx2.URL, headers: dict[str, str], body: bytes
-) -> int:
-    """Send the request, and return the status of its answer. The answer's body is not read."""
+) -> h11.Response:
+    """Send the request, and return the head of its answer. The body is not read."""
     headers = {
         "Host": url.netloc.decode(),
         "User-Agent": "gapless",
@@ -151,4 +184,4 @@ async def _exchange(
             http.receive_data(data)
         elif not isinstance(event, h11.InformationalResponse):
             raise _FailedError("Its answer is not HTTP.")
-    return event.status_code
+    return event

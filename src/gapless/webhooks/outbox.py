@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -22,11 +23,16 @@ class Delivery(Struct, omit_defaults=True):
     failures: int = 0  # in a row
     failing_since: int = 0
     error: str | None = None
+    retry_after: int = 0  # the pause that the last failure asked for
+
+    @property
+    def state(self) -> Literal["ok", "untried", "failing"]:
+        return "failing" if self.failures else "ok" if self.succeeded else "untried"
 
     @property
     def pause(self) -> int:
         """Before the next call. It is a second after a success, and doubles with each failure."""
-        return min(SECOND << min(self.failures, 20), HOUR)
+        return max(min(SECOND << min(self.failures, 20), HOUR), self.retry_after)
 
     def is_due(self, now: int) -> bool:
         return bool(self.waiting) and abs(now - self.tried) >= self.pause  # the clock may have been set back
@@ -41,11 +47,12 @@ class Delivery(Struct, omit_defaults=True):
     def succeed(self, covered: int, now: int) -> None:
         self.clear(covered)
         self.tried = self.succeeded = now
-        self.failures, self.failing_since, self.error = 0, 0, None
+        self.failures, self.failing_since, self.error, self.retry_after = 0, 0, None, 0
 
-    def fail(self, error: str, now: int) -> None:
+    def fail(self, error: str, now: int, retry_after: int = 0) -> None:
         self.tried, self.failing_since, self.error = now, self.failing_since or now, error
         self.failures += 1
+        self.retry_after = retry_after
 
 
 def fingerprint(webhook: Webhook) -> str:

@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -17,9 +17,13 @@ from gapless.config import Config
 from gapless.errors import GaplessError
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
+from gapless.store.webhooks import pause_webhook
 from gapless.webhooks.lease import Lease
 from gapless.webhooks.news import News
 from gapless.webhooks.outbox import Outbox, fingerprint
+
+if TYPE_CHECKING:
+    from gapless.webhooks.courier import Failure
 
 log = logging.getLogger("gapless")
 
@@ -57,8 +61,9 @@ class Sender:
         self._end_turn()
 
     def _step(self) -> None:
-        if not self._turn and self._store.keys.with_webhooks(limit=1) and self._lease.take():
-            self._turn = _Turn(self._store, self._config)
+        store = self._store
+        if not self._turn and store.keys.with_webhooks(limit=1) and not store.is_copy() and self._lease.take():
+            self._turn = _Turn(store, self._config)
         if self._turn and not (self._lease.renew() and self._turn.step()):
             self._end_turn()
 
@@ -81,10 +86,14 @@ def _most_calls() -> int:
     return sys.maxsize
 
 
+def _may_call(key: ApiKey, now: int) -> bool:
+    return key_state(key, now) == "active" and not (key.webhook and key.webhook.paused)
+
+
 class _Call(NamedTuple):
     key: ApiKey
     covers: int  # the changes that were heard of up to this time
-    error: Future[str | None]
+    failure: "Future[Failure | None]"
 
 
 class _Turn:
@@ -116,6 +125,8 @@ class _Turn:
 
     def _read_keys(self) -> None:
         keys = self._store.keys.with_webhooks()
+        if self._store.is_copy():  # a dump has been restored under a running server
+            keys = []
         self._keys, self._keys_read = {key.id: key for key in keys}, time.monotonic()
         self._outbox.keep_only(self._keys)
         if keys != self._news.keys:
@@ -135,27 +146,31 @@ class _Turn:
 
     def finish_calls(self) -> None:
         for key_id, call in [*self._calls.items()]:
-            if call.error.done():
+            if call.failure.done():
                 del self._calls[key_id]
                 if (key := self._keys.get(key_id)) and key.webhook == call.key.webhook:
                     self._note_outcome(call)
         self._outbox.save()
 
     def _note_outcome(self, call: _Call) -> None:
-        delivery, error = self._outbox.edit(call.key), call.error.result()
-        if error and not delivery.failures:
-            log.warning("The webhook of key %r is failing. %s It will be tried again.", call.key.name, error)
-        elif delivery.failures and not error:
-            log.info("The webhook of key %r works again.", call.key.name)
-        if error:
-            delivery.fail(error, self._store.now())
-        else:
+        key, delivery, failure = call.key, self._outbox.edit(call.key), call.failure.result()
+        if not failure:
+            if delivery.failures:
+                log.info("The webhook of key %r works again.", key.name)
             delivery.succeed(call.covers, self._store.now())
+        elif failure.is_gone:
+            log.warning("The webhook of key %r is paused. %s", key.name, failure.reason)
+            pause_webhook(self._store.keys, key, failure.reason)
+            self._read_keys()
+        else:
+            if not delivery.failures:
+                log.warning("The webhook of key %r is failing. %s It will be tried again.", key.name, failure.reason)
+            delivery.fail(failure.reason, self._store.now(), failure.retry_after)
 
     def _start_calls(self) -> None:
         now = self._store.now()
         idle = (self._keys[key_id] for key_id in self._outbox.waiting() if key_id not in self._calls)
-        due = [key for key in idle if self._outbox.get(key).is_due(now) and key_state(key, now) == "active"]
+        due = [key for key in idle if self._outbox.get(key).is_due(now) and _may_call(key, now)]
         # Receivers that work go first, and among them those that have waited longest.
         due.sort(key=lambda key: (self._outbox.get(key).failures > 0, self._outbox.get(key).tried))
         most = _most_calls()
@@ -180,4 +195,5 @@ class _Turn:
         }
         # A retry has the same id only if nothing has been added, since receivers drop the ids that they have seen.
         message_id = f"msg_{fingerprint(key.webhook)}{covers:x}"
-        self._calls[key.id] = _Call(key, covers, self.courier.send(key.webhook, message_id, msgspec.json.encode(body)))
+        url, secrets = key.webhook.url, key.webhook.secrets(self._store.now())
+        self._calls[key.id] = _Call(key, covers, self.courier.send(url, secrets, message_id, msgspec.json.encode(body)))

@@ -108,7 +108,7 @@ class SqliteSnapshot:
 
 
 class SqliteTableSnapshot:
-    ahead = 0  # we leave nothing in the source, so a restored store takes `gapless expire`
+    ahead = 0  # we leave nothing in the source that could show a restored store
 
     def __init__(self, db: apsw.Connection, known: _Known, fingerprint: str, bookmark: str) -> None:
         plan, self._definitions, self._fillings = known

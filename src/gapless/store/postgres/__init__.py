@@ -10,6 +10,7 @@ from gapless.clock import Clock
 from gapless.db.shares import UNCAPPED, Shares
 from gapless.store.postgres.cuts import PostgresCuts
 from gapless.store.postgres.database import ConnectionPool, Database
+from gapless.store.postgres.home import PostgresHome
 from gapless.store.postgres.locks import PassLocks
 from gapless.store.postgres.metadata import PostgresKeys, PostgresNotes, PostgresSyncs
 from gapless.store.postgres.ranges import PLAIN_PLANS
@@ -48,6 +49,7 @@ class PostgresStore:
         self.syncs = PostgresSyncs(self._catalog, self._clock)
         self.cuts = PostgresCuts(self._catalog, self._locks)
         self.notes = PostgresNotes(self._catalog)
+        self._home = PostgresHome(self._catalog, self.notes)
 
     def now(self) -> int:
         return self._clock()
@@ -63,6 +65,12 @@ class PostgresStore:
         with self._locks.hold(table, wait, then=[FIND_TABLE, LINEAGE]) as (transaction, (found, [(lineage,)])):
             yield (writer := PostgresWriter(transaction, table, found, lineage))
         self._vacuum.note(writer.dead_chunks)
+
+    def is_copy(self) -> bool:
+        return self._home.is_copy()
+
+    def settle(self) -> None:
+        self._home.settle()
 
     def check_writable(self) -> None:
         self._catalog.check_writable()

@@ -20,6 +20,10 @@ DURABLE = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_set
 NOT_DURABLE = "SET LOCAL synchronous_commit = off"
 _CHECK = f"SELECT id, format, pg_is_in_recovery(), {NOW} FROM gapless_store.store"
 _OLDEST_SERVER = 14
+_PUBLICATIONS = """
+    SELECT pubname FROM pg_publication WHERE puballtables
+    UNION SELECT pubname FROM pg_publication_tables WHERE schemaname = 'gapless_store'
+"""
 
 
 def _read_only() -> TryAgainError:
@@ -53,6 +57,12 @@ def _refuse_unfit(db: Connection) -> None:
             "The store's database has standard_conforming_strings off.",
             hint="Turn it on for Gapless: ALTER ROLE … SET standard_conforming_strings = on.",
         )
+    if found := db.execute(_PUBLICATIONS).fetchone():
+        raise ConfigError(
+            f"The publication {found[0]!r} covers the store's tables, so its subscribers would be sent the API keys "
+            "and every row, or fail for lack of those tables.",
+            hint="Give `store` a database of its own, or make the publication list the application's tables.",
+        )
 
 
 class Database:
@@ -62,8 +72,8 @@ class Database:
         self.url = url
         db = connect(url)
         try:
-            _refuse_unfit(db)
             with _translating(db):
+                _refuse_unfit(db)
                 migrate(db)
                 [(id_, secret, now)] = db.execute(f"SELECT id, secret, {NOW} FROM gapless_store.store")
         finally:

@@ -15,7 +15,7 @@ from gapless.db.sqlite import translate
 from gapless.errors import GaplessError
 from gapless.store.sqlite.cuts import SqliteCuts
 from gapless.store.sqlite.disposable import DisposableFile
-from gapless.store.sqlite.files import StoreFile
+from gapless.store.sqlite.files import StoreFile, make_private
 from gapless.store.sqlite.metadata import SqliteKeys, SqliteNotes, SqliteSyncs
 from gapless.store.sqlite.table_files import TableFiles
 from gapless.store.sqlite.view import SqliteView
@@ -32,6 +32,9 @@ class SqliteStore:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise translate(error, f"the store's folder {folder}") from error
+        for kind in ("catalog", "counts", "cuts", "table-*"):  # a copy from a backup has any mode
+            for path in folder.glob(f"{kind}.db*"):
+                make_private(path)
         self._folder = folder
         self._clock = clock or system_clock
         self._catalog = StoreFile(folder / "catalog.db", "catalog")
@@ -62,6 +65,13 @@ class SqliteStore:
 
     def write(self, table: str, wait: float) -> AbstractContextManager[SqliteWriter]:
         return self._tables.write(table, wait)
+
+    def is_copy(self) -> bool:
+        """No dump of a database carries this store, and nothing tells a folder that was copied from one that moved."""
+        return False
+
+    def settle(self) -> None:
+        pass
 
     def check_writable(self) -> None:
         # Only a write tells: a quota, or a disk that was remounted read-only, leaves the free space as it was.

@@ -29,6 +29,7 @@ class StoreFile(File):
         db = connect(path, create=self._create, wait=WAIT)
         try:
             with _closed_on_error(db):
+                make_private(path)  # before anything is written. SQLite gives its log the same mode.
                 _use_wal(db)
                 db.pragma("synchronous", "FULL" if self._durable else "NORMAL")
                 db.pragma("cache_size", -SMALL_CACHE)
@@ -59,6 +60,12 @@ class StoreFile(File):
             db.pragma("cache_size", -SMALL_CACHE)
             migrate(db, self._kind)
         return db
+
+
+def make_private(path: Path) -> None:
+    """The store has every published row, and secrets. Its folder may be one that anyone can read."""
+    with suppress(OSError):  # it has gone, is another user's, or is on a disk that has no modes
+        path.chmod(0o600)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from gapless.store.sqlite.files import (
     SMALL_CACHE,
     StoreFile,
     checked_format,
+    make_private,
     migrate,
     waiting,
 )
@@ -152,6 +153,7 @@ class TableFiles:
                 return False
             try:
                 with draft.open("wb") as out:
+                    make_private(draft)
                     out.write(image[:18] + b"\2\2" + image[20:])  # these two bytes of the header mean WAL mode
                     out.flush()
                     os.fsync(out.fileno())

@@ -1,7 +1,7 @@
 
 const TONES = {
   ok: "good", active: "good",
-  pending: "warn", expiring: "warn", failing: "warn",
+  pending: "warn", expiring: "warn", failing: "warn", paused: "warn",
   stalled: "bad", fault: "bad",
 };
 
