@@ -128,6 +128,20 @@ def test_a_join_that_leads_to_one_of_two_rows_with_a_key_publishes_neither(sourc
 
 
 @only("sqlite")
+def test_a_key_or_an_owner_too_long_for_a_postgres_store_is_left_out(source, rig, make_database):
+    rig.site.store = make_database("postgres").url
+    source.execute("CREATE TABLE birds (id text PRIMARY KEY, zoo text)")
+    rig.follow(OWNED)
+    source.execute(f"INSERT INTO birds VALUES ('{'k' * 2200}', 'a'), ('b', '{'o' * 600}'), ('c', 'c')")
+
+    assert ids(rig.sync().put) == ["c"]
+    assert listed(rig) == [('"b"', [b"o" * 512]), ('"' + "k" * 199, [b"a"])]
+
+    source.execute("DELETE FROM birds WHERE zoo = 'a'", "UPDATE birds SET zoo = 'b' WHERE id = 'b'")
+    assert (ids(rig.sync().put), listed(rig)) == (["b"], [])
+
+
+@only("sqlite")
 @pytest.mark.parametrize("settings", [FIELD, HIDING])
 def test_rows_that_replace_evicts_are_found_beside_one_that_was_never_published(source, rig, settings):
     make_birds(source)

@@ -63,6 +63,14 @@ class Diff:
                     problem = f"has more than {MAX_CHILDREN:,} children in {field!r}"
                     hint = "Serve them as a table of their own, and take the field out."
                     self.refuse(key, owner, RowError(self._table, problem, hint))
+        for part, longest in self._writer.longest.items():
+            values = keys if part == "key" else owners
+            if max(map(len, filter(None, values)), default=0) > longest:
+                for key, owner, value in zip(keys, owners, values, strict=True):
+                    if value and len(value) > longest:
+                        problem = f"has {len(value):,} bytes in its {part}, and this store takes up to {longest:,}"
+                        hint = f"Shorten it, choose other {part} columns, or use the SQLite store."
+                        self.refuse(key, owner, RowError(self._table, problem, hint))
         return distinct & self._bad_rows.refused
 
     def _refuse_key(self, key: bytes, owner: bytes | None) -> None:

@@ -17,9 +17,9 @@ from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
 from gapless.status.lag import Lags
 from gapless.status.loads import add_loads, overdue_loads, refused_loads
-from gapless.status.report import CheckpointStatus, KeyStatus, Report, Rescan, TableStatus, WebhookStatus
+from gapless.status.report import BadRowStatus, CheckpointStatus, KeyStatus, Report, Rescan, TableStatus, WebhookStatus
 from gapless.status.terminal import span
-from gapless.store.model import ApiKey, State, Usage, Webhook
+from gapless.store.model import ApiKey, BadRow, State, Usage, Webhook
 from gapless.webhooks.outbox import Delivery, Outbox
 
 STALLED_AFTER = 300  # seconds. A running server records a round at least every minute.
@@ -78,6 +78,7 @@ def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
         state="ok",
         rows=state.rows,
         changes=state.changes,
+        bad_rows=list(map(_bad_row, state.bad_rows)),
         last_change=_moment(state.changed),
         last_pass=_moment(max(state.clock, last_round.time if last_round else 0)),
         last_rescan=Rescan(to_datetime(state.rescanned), state.rescan_reason) if state.rescanned else None,
@@ -117,6 +118,18 @@ def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float
             f"It is due for a pass, and none has ended for {span(overdue)}. "
             "Start `gapless serve`; if that is running, look in its log."
         )
+    elif state.bad_rows:
+        table.state, table.fault = "fault", _about_bad_rows(state.bad_rows)
+
+
+def _about_bad_rows(rows: list[BadRow]) -> str:
+    others = f" {len(rows) - 1} more cannot be published, which `gapless status --json` names." if rows[1:] else ""
+    return f"{rows[0].problem}{others} Meanwhile, answers are stale for those who may see such a row."
+
+
+def _bad_row(row: BadRow) -> BadRowStatus:
+    owners = [owner.decode(errors="replace") for owner in row.owners]
+    return BadRowStatus(row.key, owners, to_datetime(row.since), row.problem)
 
 
 def _outage(source: Source) -> str | None:

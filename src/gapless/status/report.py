@@ -13,6 +13,13 @@ class Rescan(Struct):
     reason: str | None  # None if release 0.1 made it
 
 
+class BadRowStatus(Struct):
+    key: str | None  # as JSON, cut to 200 characters; None if it is null
+    owners: list[str]  # whose answers are stale
+    since: datetime
+    problem: str  # with the remedy
+
+
 class TableStatus(Struct, kw_only=True):
     name: str
     state: Literal["ok", "pending", "stalled", "fault"]
@@ -25,6 +32,7 @@ class TableStatus(Struct, kw_only=True):
     backlog: int | None = None  # None for a polled table, and for one that cannot be read
     private_columns: list[str] = []  # that came after its columns were fixed
     fault: str | None = None  # with the remedy
+    bad_rows: list[BadRowStatus] = []  # that cannot be published. The others are.
     last_load: datetime | None = None  # of files, by `gapless load`
     last_refusal: datetime | None = None
     refusal: str | None = None  # where and why, with no cell of the file

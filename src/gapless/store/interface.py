@@ -59,6 +59,7 @@ class Writer(Protocol):
     state: State
     # Changes when the engine may have lost commits, as in a failover. The next pass then expires all checkpoints.
     lineage: str
+    longest: Mapping[str, int]  # the bytes that a version's "key" and "owner" may have, where there is a limit
 
     @property
     def stays(self) -> StaysWriter: ...

@@ -46,7 +46,7 @@ async def feeds(tables: list[Served], call: Call) -> Response:
                     "name": served.listed_name,
                     "table_name": served.name,
                     "ready": layout is not None,
-                    "stale_since": stale_text(since) if (since := call.stale.get(served.name)) else None,
+                    "stale_since": stale_text(since) if (since := call.stale_since(served.name)) else None,
                     "owner": call.grant(served.name).label,
                     "key": [column.field for column in layout.key] if layout else [],
                     "columns": [{"name": c.field, "type": c.type} for c in layout.columns] if layout else [],

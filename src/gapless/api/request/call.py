@@ -68,6 +68,7 @@ class Call:
         return self.caller.grant(name)
 
     async def access(self, name: str) -> Access:
+        await self.caller.note_bad_rows([name])
         return await self.caller.access(name)
 
     async def state(self, name: str) -> State:
@@ -85,6 +86,7 @@ class Call:
             self._needed = await service.freshen([*tables, *hidden], advance=advance, rescan=rescan)
             self.caller.note_freshened(hidden, self._needed)
             self._note_stale(tables)
+            await self.caller.note_bad_rows(tables)
             if not hidden:
                 return
             short = await self.caller.short_of_memberships(tables)
@@ -125,8 +127,13 @@ class Call:
     def stale_headers(self) -> dict[str, str]:
         if self._needed is None and not self.stale:  # a later page, which waits for no pass
             self._note_stale(self._admitted)
-        since = min(filter(None, [*self.stale.values(), *self.caller.behind.values()]), default=None)
+        times = [*self.stale.values(), *self.caller.bad_since.values(), *self.caller.behind.values()]
+        since = min(filter(None, times), default=None)
         return {STALE_HEADER: stale_text(since)} if since else {}
+
+    def stale_since(self, table: str) -> int:
+        """How far a table is complete for this caller. It is 0 if the table is fresh, or has never been."""
+        return min(filter(None, [self.stale.get(table), self.caller.bad_since.get(table)]), default=0)
 
     async def answer(
         self,

@@ -1,6 +1,7 @@
 """Whose rows the caller of one request sees, and for a member, how fresh that knowledge is."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from gapless.access.grants import Access, Grant, TooManyOwnersError, grant_of
 from gapless.access.merged_rows import seen_by_member
@@ -9,7 +10,7 @@ from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.service import Service
 from gapless.clock import SECOND, micros
 from gapless.sequencer.scheduling.freshness import Instant
-from gapless.store.model import ApiKey, State
+from gapless.store.model import OWNER_BYTES, ApiKey, State
 
 _LONGEST_UNRECORDED = 60 * SECOND  # for which members are served by the memberships last known
 
@@ -24,6 +25,7 @@ class Caller:
         self._accesses: dict[str, Access] = {}  # by ledger, as read since the memberships were last freshened
         self._needed: dict[str, int] = {}  # for each ledger, what `Service.freshen` last gave
         self.behind: dict[str, int] = {}  # the ledgers that were last found stale, and how far each is complete
+        self.bad_since: dict[str, int] = {}  # the tables in which it may see a row that cannot be published
 
     def grant(self, table: str) -> Grant:
         if table not in self._grants:
@@ -81,6 +83,21 @@ class Caller:
             alike = [table for table in tables if self.grant(table).follows == hidden]
             stale |= self._service.freshness.stale(alike, needed, beside=hidden)
         return stale
+
+    async def note_bad_rows(self, tables: Sequence[str]) -> None:
+        """Call it before reading. A row that cannot be published makes a table stale only for those who may see it."""
+        known = self._service.sequencer.scheduler.tables.all
+        for table in tables:
+            self.bad_since.pop(table, None)
+            if not (rows := known[table].state.bad_rows):
+                continue
+            if self.grant(table).identity is not None:
+                owners = set[bytes]()
+                with suppress(ApiError):  # a read will be refused anyway, and for that reason alone
+                    owners = {owner[:OWNER_BYTES] for owner in (await self.access(table)).owners}
+                rows = [row for row in rows if not owners.isdisjoint(row.owners)]
+            if rows:
+                self.bad_since[table] = min(row.since for row in rows)
 
     async def short_of_memberships(self, tables: Sequence[str]) -> dict[str, int]:
         """The tables that do not show the caller's last joining or leaving yet, each with how far it is complete."""

@@ -97,33 +97,45 @@ class _Sync:
             self._admitted = call.key
         if self._held is None:
             self._held = await sync_checkpoints.stamps_of(call, self._tables, self._checkpoints)
+        await self._note_bad_rows()
         run = await sync_run.plan(call, self._tables, self._held)
         run.total = await sync_run.count_whole(call, self._tables, run)
         page = await sync_run.first_page(call, self._tables, run, self._size)
+        stale = self._stale(page)
         if self._stale_at_first is None:
-            self._stale_at_first = page.run.stale
+            self._stale_at_first = stale
         # A table that falls behind holds the others back, so the client must get the chance to go on without it.
-        news = page.changes or page.more or page.run.stale != self._stale_at_first
+        news = page.changes or page.more or stale != self._stale_at_first
         call.log_entry.idle = not news and all(span.held for span in page.run.spans)
-        return self._response(page), not call.log_entry.idle
+        return self._response(page, stale), not call.log_entry.idle
 
     async def later_page(self, cursor: str) -> Response:
+        await self._note_bad_rows()
         try:
             run = sync_run.decode_run(self._cursors.open(self._for_cursor(), cursor).rest)
-            return self._response(await sync_run.next_page(self._call, self._tables, run, self._size))
+            page = await sync_run.next_page(self._call, self._tables, run, self._size)
         except (BadSealError, RunLostError):
             message = "This cursor cannot go on, or was not issued for this body. Start the run again."
             raise ApiError(404, "resource_missing", message, param="cursor") from None
+        return self._response(page, self._stale(page))
+
+    async def _note_bad_rows(self) -> None:
+        await self._call.caller.note_bad_rows([wanted.served.name for wanted in self._tables])
+
+    def _stale(self, page: RunPage) -> list[str]:
+        """The tables that hold the run's instant back, and those in which the caller lacks a row of that instant."""
+        bad = self._call.caller.bad_since
+        return sorted({*page.run.stale, *(wanted.name for wanted in self._tables if wanted.served.name in bad)})
 
     def _for_cursor(self) -> object:
         return ["sync run", [wanted.identity for wanted in self._tables], self._checkpoints]
 
-    def _response(self, page: RunPage) -> Response:
+    def _response(self, page: RunPage, stale: list[str]) -> Response:
         run = page.run
         rest = {
             "reset": [wanted.name for wanted, span in zip(self._tables, run.spans, strict=True) if not span.held],
             "total": run.total,
-            "stale": run.stale,
+            "stale": stale,
             "has_more": page.more,
             "next_cursor": self._cursors.seal(self._for_cursor(), rest=run.encode()) if page.more else None,
         }
