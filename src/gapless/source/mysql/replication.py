@@ -37,4 +37,6 @@ def _mysql_replicates(db: Connection, own_log: str) -> bool:
     with suppress(pymysql.Error):
         return any(channel[_SQL_RUNNING] == "Yes" for channel in db.query(f"SHOW {replica} STATUS"))
     waits = (f"{source}_POS_WAIT({literal(f'{log}.000001')}, 4, 0.001, '')" for log in (own_log, *_USUAL_LOGS))
-    return db.query(f"SELECT COALESCE({', '.join(waits)})") != [(None,)]
+    with suppress(pymysql.Error):  # a hosted service may not offer it
+        return db.query(f"SELECT COALESCE({', '.join(waits)})") != [(None,)]
+    return False
