@@ -1,4 +1,4 @@
-"""What outlasts a snapshot. It only saves work: losing any of it changes no answer."""
+"""What outlasts a snapshot. Losing any of it changes no answer."""
 
 import time
 from contextlib import suppress
