@@ -99,8 +99,9 @@ def write_behind_the_triggers(app):
         found = app.source.query("SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY name")
         off, on = [f"DROP TRIGGER {name}" for name, _ in found], [sql for _, sql in found]
     elif app.engine == "mysql":
-        names = sorted(name for name, *_ in app.source.query("SHOW TRIGGERS"))
-        off = [f"LOCK TABLES {' WRITE, '.join((*TABLES, 'splits', 'shares'))} WRITE"]
+        tables = (*TABLES, "splits", "shares")
+        names = sorted(name for name, _, table, *_ in app.source.query("SHOW TRIGGERS") if table in tables)
+        off = [f"LOCK TABLES {' WRITE, '.join(tables)} WRITE"]
         off += [f"DROP TRIGGER {name}" for name in names]
         on = [*(app.source.query(f"SHOW CREATE TRIGGER {name}")[0][2] for name in names), "UNLOCK TABLES"]
     else:
