@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import closing
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -30,7 +31,7 @@ def for_customers(config: Config, scopes: Sequence[str], categories: Sequence[st
         raise ConfigError(mistake)
 
     tables = [Served(config, name) for name in config.tables]
-    granted = [served for served in tables if _ways_of_any_owner(key, served)]
+    granted = [served for served in tables if _is_granted(key, served)]
     key = replace(key, owners={served.table.owner_name: "" for served in granted if served.table.owner_name})
     offered = []
     with closing(open_source(config.source)) as source:
@@ -42,6 +43,6 @@ def for_customers(config: Config, scopes: Sequence[str], categories: Sequence[st
     return document(config, key, offered)
 
 
-def _ways_of_any_owner(key: ApiKey, served: Served) -> list[permissions.Way]:
-    owner = served.table.owner_name
-    return ways_for(replace(key, owners={owner: ""} if owner else {}), served)
+def _is_granted(key: ApiKey, served: Served) -> bool:
+    """Whatever its owners."""
+    return any(permissions.denial(key, served.name, served.table, way) != "grant" for way in get_args(permissions.Way))
