@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from gapless.mirroring.results import TableCheck, TableResult
 
-_dest_argument = click.argument("dest", type=FILE_OR_URL, help="A SQLite file, a .duckdb file or a postgresql:// URL.")
+_DEST = "A SQLite file, a .duckdb file or a postgresql:// URL."
 _tenant_option = click.option("--tenant", metavar="NAME", help="Whose rows these are, in tables that many keys share.")
 _together_option = click.option(
     "--together/--no-together",
@@ -38,8 +38,8 @@ _COLUMN_NOTES = {
 
 
 @click.command(epilog="Example: GAPLESS_API_KEY=gl_… gapless mirror https://api.example.com copy.db")
-@click.argument("url", help="A Gapless server's root URL, or the URL for --style.")
-@_dest_argument
+@click.argument("url", help="A Gapless server's root URL, the URL for --style, or a .toml file that describes an API.")
+@click.argument("dest", type=FILE_OR_URL, required=False, help=f"{_DEST} Only --probe does without it.")
 @click.option(
     "--style",
     metavar="STYLE",
@@ -64,10 +64,13 @@ _COLUMN_NOTES = {
 @click.option(
     "--synced-at", is_flag=True, help="From now on, give each row the time of its last change, in _synced_at."
 )
+@click.option(
+    "--probe", is_flag=True, help="Copy nothing. Try a description's filters, paging and count on the server."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON.")
 def mirror(
     url: str,
-    dest: str,
+    dest: str | None,
     style: str | None,
     tables: Sequence[str],
     pk: tuple[str, ...],
@@ -80,24 +83,34 @@ def mirror(
     tenant: str | None,
     history: bool,
     synced_at: bool,
+    probe: bool,
     as_json: bool,
 ) -> None:
     """Bring a copy of a server's tables up to date.
 
     The secret comes from GAPLESS_API_KEY. --table, --pk and --filter can be repeated.
     """
+    from gapless.mirroring.feeds.described import resolve
     from gapless.mirroring.job import Job
-    from gapless.mirroring.offers import Recipe
+    from gapless.mirroring.offers import OWN_FEEDS, Recipe
     from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
 
+    if probe:
+        _probe(url, tables, as_json)
+        return
+    if dest is None:
+        raise click.UsageError("Missing argument 'DEST'.")
+    url, feeds, headers = resolve(url, style=style)
     replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
-    recipe = Recipe(url, style, pk, list_url, _parse_filters(filters))
+    recipe = Recipe(url, OWN_FEEDS if feeds else style, pk, list_url, _parse_filters(filters))
     with (
         _Bar() as bar,
         Job(
             url,
             dest,
+            feeds=feeds,
+            headers=headers,
             patient=follow,
             together=together,
             replacing=replacing,
@@ -132,8 +145,8 @@ def mirror(
 
 
 @click.command(epilog="Example: GAPLESS_API_KEY=gl_… gapless verify https://api.example.com copy.db --repair")
-@click.argument("url", help="The URL that was given to `gapless mirror`.")
-@_dest_argument
+@click.argument("url", help="The URL or the description that was given to `gapless mirror`.")
+@click.argument("dest", type=FILE_OR_URL, help=_DEST)
 @click.option("--repair", is_flag=True, help="Put right whatever differs.")
 @_together_option
 @_tenant_option
@@ -142,16 +155,26 @@ def verify(url: str, dest: str, repair: bool, together: bool | None, tenant: str
 
     Catches up first, then prints the keys that still differ, and exits with 1 if any are left.
     """
+    from gapless.mirroring.feeds.described import resolve
     from gapless.mirroring.job import Job
     from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
     from gapless.mirroring.verifying import verify_tables
 
+    url, feeds, headers = resolve(url)
     checks = []
     with (
         _Bar() as bar,
         Job(
-            url, dest, tenant=tenant, create=False, together=together, replacing=Replacing.NEVER, progress=bar.show
+            url,
+            dest,
+            feeds=feeds,
+            headers=headers,
+            tenant=tenant,
+            create=False,
+            together=together,
+            replacing=Replacing.NEVER,
+            progress=bar.show,
         ) as job,
     ):
         for check in verify_tables(job, url, repair=repair):
@@ -161,6 +184,21 @@ def verify(url: str, dest: str, repair: bool, together: bool | None, tenant: str
     raise_failures(checks)
     if any(check.status == "differs" for check in checks):
         say("Run again with --repair to put the copy right.")
+        sys.exit(1)
+
+
+def _probe(description: str, tables: Sequence[str], as_json: bool) -> None:
+    from gapless.mirroring.feeds.described import is_description
+    from gapless.mirroring.feeds.described.probe import probe
+    from gapless.mirroring.feeds.described.reading import read_description
+
+    if not is_description(description):
+        raise ConfigError("--probe tries a description.", hint="Give its .toml file in place of the URL.")
+    has_fault = False
+    for table, finding in probe(read_description(description), tables):
+        print(json.dumps({"table": table, **finding._asdict()}) if as_json else printable(f"{table}: {finding}"))
+        has_fault |= finding.is_fault
+    if has_fault:
         sys.exit(1)
 
 

@@ -1,6 +1,5 @@
 """The settings. `read_config` fills in every default that depends on another setting."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Literal
@@ -8,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from gapless.errors import ConfigError, nearest
+from gapless.settings import Duration as Duration
 
 DEFAULT_RATE_LIMIT, MAX_RATE_LIMIT = 2500, 10**15 - 1  # requests an hour
 
@@ -15,20 +15,6 @@ ColumnType = Literal[
     "integer", "float", "decimal", "boolean", "text", "bytes", "date", "time", "timestamp", "timestamptz", "json", "any"
 ]
 _Text = Annotated[str, Meta(min_length=1)]
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-class Duration(float):
-    """Seconds, written like 90s, 5m, 1h or 45d."""
-
-    @classmethod
-    def parse(cls, text: object) -> "Duration":
-        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", text.lower()) if isinstance(text, str) else None
-        if not match or not 0 < (seconds := float(match[1]) * _UNITS[match[2]]) <= 36500 * 86400:
-            raise ValueError(f'{text!r} is not a duration like "90s", "5m", "1h" or "45d", of up to 100 years')
-        return cls(seconds)
-
 
 DEFAULT_RETENTION = Duration.parse("45d")
 

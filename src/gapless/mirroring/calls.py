@@ -6,6 +6,7 @@ from typing import Literal
 
 from gapless.errors import ConfigError
 from gapless.mirroring.feeds import Feed
+from gapless.mirroring.feeds.described import resolve
 from gapless.mirroring.job import Job
 from gapless.mirroring.offers import OWN_FEEDS, Recipe
 from gapless.mirroring.replacing import Replacing
@@ -14,7 +15,7 @@ from gapless.mirroring.verifying import verify_tables
 
 
 def mirror(
-    url: str,
+    url: str | os.PathLike[str],
     dest: str | os.PathLike[str],
     *,
     api_key: str | None = None,
@@ -35,13 +36,15 @@ def mirror(
     """Bring the copy in `dest` up to date: a SQLite file, a `.duckdb` file or a `postgresql://` URL.
 
     The arguments are those of `gapless mirror`. `api_key` defaults to GAPLESS_API_KEY in the environment.
-    `feeds` says how to read each table of any other API, and then `api_key` has no default.
+    For any other API, `url` is the path of a description, or `feeds` says how to read each table. Then `api_key` has
+    no default.
 
     Every table is tried. If any failed or is stale, this then raises a GaplessError that names them, which is a
     TryAgainError if the same call may succeed later.
     """
     conditions = sorted((field, _as_text(value)) for field, value in (filters or {}).items())
     _check_feeds(feeds, style)
+    url, feeds, headers = resolve(url, feeds, headers, style)
     recipe = Recipe(url, OWN_FEEDS if feeds else style, _as_tuple(pk), list_url, tuple(conditions))
     replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
     with Job(
@@ -63,7 +66,7 @@ def mirror(
 
 
 def verify(
-    url: str,
+    url: str | os.PathLike[str],
     dest: str | os.PathLike[str],
     *,
     api_key: str | None = None,
@@ -78,6 +81,7 @@ def verify(
     Differences are a result, not an error. With `repair` they are also put right. Failures raise as in `mirror`.
     """
     _check_feeds(feeds, None)
+    url, feeds, headers = resolve(url, feeds, headers)
     with Job(
         url,
         dest,

@@ -115,6 +115,10 @@ class Http:
         """Keep this text out of error messages, should the server repeat it."""
         self._hidden = self._hidden | {secret}
 
+    def shown(self, url: httpx2.URL | str) -> str:
+        """For a message: without its query, or any secret in its path."""
+        return self._scrub(shown(url))
+
     def get(self, url: str, *, params: Params | None = None, headers: Mapping[str, str] | None = None) -> Response:
         return self.request("GET", url, params=params, headers=headers)
 
@@ -193,7 +197,7 @@ class Http:
         except _Transient as fault:
             later = f"in {math.ceil(fault.retry_after)} seconds" if fault.retry_after else "later"
             raise TryAgainError(
-                f"{shown(self._resolved(request))} {fault.reason}.", hint=f"Try again {later}."
+                f"{self.shown(self._resolved(request))} {fault.reason}.", hint=f"Try again {later}."
             ) from None
         return response
 
@@ -223,7 +227,7 @@ class Http:
             reason = self._scrub(str(error) or type(error).__name__).rstrip(".")
             if "CERTIFICATE_VERIFY_FAILED" in reason:
                 hint = "Name a private authority's certificate in SSL_CERT_FILE."
-                raise GaplessError(f"{shown(url)} cannot be trusted: {reason}.", hint) from None
+                raise GaplessError(f"{self.shown(url)} cannot be trusted: {reason}.", hint) from None
             raise _Transient(f"gave no complete answer: {reason}") from None
         except httpx2.InvalidURL:
             raise GaplessError(f"{shown(self._home)} gave a path or cursor that makes no valid URL.") from None
@@ -255,7 +259,7 @@ class Http:
         for _ in range(_MAX_REDIRECTS):
             if (url.scheme, url.host, url.port) != (self._home.scheme, self._home.host, self._home.port):
                 raise GaplessError(
-                    f"{self._scrub(shown(url))} is not on {shown(self._home.join('/'))}, so it was not sent the key.",
+                    f"{self.shown(url)} is not on {shown(self._home.join('/'))}, so it was not sent the key.",
                     hint="If you trust that address, give it as the URL.",
                 )
             with self._http.stream(method, url, headers=headers, content=content, timeout=silence) as response:
@@ -267,11 +271,11 @@ class Http:
                     chunks.append(chunk)
                     size += len(chunk)
                     if size > MAX_RESPONSE_BYTES:
-                        raise GaplessError(f"{shown(url)} sent more than {MAX_RESPONSE_BYTES >> 20} MiB at once.")
+                        raise GaplessError(f"{self.shown(url)} sent more than {MAX_RESPONSE_BYTES >> 20} MiB at once.")
                     if time.monotonic() > deadline:
                         raise _Transient(f"took more than {RESPONSE_SECONDS:.0f} seconds over one answer")
                 return response, b"".join(chunks)
-        raise GaplessError(f"{shown(url)} redirects without end.")
+        raise GaplessError(f"{self.shown(url)} redirects without end.")
 
     def _note_headers(self, headers: httpx2.Headers) -> None:
         with suppress(KeyError, ValueError):
@@ -293,7 +297,7 @@ class Http:
             raise _Transient(said, min(seconds, 86400) if seconds > 0 else None)
         key = "the secret in the headers" if self._headers and not self._secret else "the API key in GAPLESS_API_KEY"
         hints = {401: f"Check {key}.", 403: f"Check {key}, and what it may read.", 404: "Check the URL."}
-        return Refusal(f"{self._scrub(shown(answer.url))} {said}.", hints.get(status), status, text, request.params)
+        return Refusal(f"{self.shown(answer.url)} {said}.", hints.get(status), status, text, request.params)
 
     def _seconds_until(self, retry_after: str) -> float:
         """The header holds a date or a number of seconds, which some servers give with a fraction."""

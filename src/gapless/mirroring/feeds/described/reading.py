@@ -1,0 +1,75 @@
+"""From a description's file to its feeds."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import inspect
+
+from gapless import settings
+from gapless.errors import ConfigError
+from gapless.mirroring.feeds.described.endpoint import Endpoint
+from gapless.mirroring.feeds.described.feed import DescribedFeed
+from gapless.mirroring.feeds.described.model import Description, Table, check_table
+from gapless.mirroring.feeds.described.oauth import AccessTokens
+from gapless.mirroring.feeds.described.variables import Variables
+from gapless.mirroring.http import parse_url
+
+# To change one of these changes no row, and so calls for no whole read.
+_HARMLESS = ("expired_when", "restart_when", "total", "identity", "reread")
+
+
+@dataclass(frozen=True)
+class Described:
+    url: str
+    headers: Mapping[str, str]
+    feeds: Mapping[str, DescribedFeed]
+
+
+def read_description(path: str | os.PathLike[str]) -> Described:
+    file = Path(path)
+    try:
+        written = settings.read_toml(file)
+    except FileNotFoundError:
+        raise ConfigError(f"There is no description at {str(file)!r}.", hint="Check its path.") from None
+    settings.refuse_unknown(written, inspect.type_info(Description))
+    variables = Variables()
+    document = {
+        name: settings.expand(value) if name == "url" else variables.expand(value) for name, value in written.items()
+    }
+    if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
+        for name, table in tables.items():
+            check_table(name, settings.convert(table, Table, f"[tables.{name}]"))
+    description: Description = settings.convert(document, Description, str(file))
+    _check_url("url", description.url)
+    if "?" in description.url:
+        raise ConfigError("`url` has a query, which would not be sent.", hint="Move it to each table's `get`.")
+    tokens = None
+    if description.oauth:
+        _check_url("token_url", description.oauth.token_url)
+        tokens = AccessTokens(description.oauth, file.absolute().parent, variables)
+    feeds = {
+        name: DescribedFeed(Endpoint(table, variables, tokens), _digest(written["tables"][name], table))
+        for name, table in description.tables.items()
+    }
+    return Described(description.url, description.headers, feeds)
+
+
+def _check_url(setting: str, url: str) -> None:
+    try:
+        parse_url(url)
+    except ConfigError:
+        hint = "Write it as https://HOST/PATH. A user name or password belongs in `headers`."
+        raise ConfigError(f"`{setting}` is not a plain URL.", hint) from None
+
+
+def _digest(written: dict[str, Any], table: Table) -> str:
+    """What decides the table's rows. A variable in the path chooses them, and any other is taken for a secret."""
+    deciding = {name: value for name, value in written.items() if name not in _HARMLESS}
+    text = msgspec.json.encode([deciding, urlsplit(table.url).path], order="sorted")
+    return hashlib.sha256(text).hexdigest()[:16]

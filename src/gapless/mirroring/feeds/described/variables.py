@@ -1,0 +1,45 @@
+"""The values that a description takes from the environment, which are kept out of errors and checkpoints."""
+
+import re
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote_plus
+
+from gapless import settings
+from gapless.mirroring.http import Http
+
+_VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)[^}]*\}")
+_QUERY_VALUE = re.compile(r"(?<==)[^&#]+")
+
+
+class Variables:
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+
+    def expand(self, value: Any, setting: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: self.expand(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.expand(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        self._values |= {found[1]: settings.expand(found[0]) for found in _VARIABLE.finditer(value)}
+        if setting in ("get", "post") and "?" in value:
+            path, _, query = value.partition("?")
+            return f"{settings.expand(path)}?{self.unmasked(query)}"
+        return settings.expand(value)
+
+    def hide_from(self, http: Http) -> None:
+        for value in self._values.values():
+            for spelling in (value, quote(value, safe=""), quote_plus(value)):
+                http.hide(spelling)
+
+    def masked(self, url: str) -> str:
+        """A link that is fit to store, though the server may have repeated a secret in its query."""
+        names = {value: f"${{{name}}}" for name, value in self._values.items()}
+        return _QUERY_VALUE.sub(lambda found: names.get(unquote_plus(found[0]), found[0]), url)
+
+    def unmasked(self, url: str) -> str:
+        """Only the description's own variables are filled in, whatever a server writes in a link."""
+        return _VARIABLE.sub(
+            lambda found: quote(self._values[found[1]], safe="") if found[1] in self._values else found[0], url
+        )

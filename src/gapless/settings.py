@@ -1,0 +1,113 @@
+"""Reading a TOML file of settings into a model, with errors that name the setting."""
+
+import os
+import re
+import tomllib
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from gapless.errors import ConfigError, nearest
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Duration(float):
+    """Seconds, written like 90s, 5m, 1h or 45d."""
+
+    @classmethod
+    def parse(cls, text: object) -> "Duration":
+        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", text.lower()) if isinstance(text, str) else None
+        if not match or not 0 < (seconds := float(match[1]) * _UNITS[match[2]]) <= 36500 * 86400:
+            raise ValueError(f'{text!r} is not a duration like "90s", "5m", "1h" or "45d", of up to 100 years')
+        return cls(seconds)
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    """A missing file is left to the caller, who knows how to get one."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except FileNotFoundError:
+        raise
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text.", hint="Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"Cannot read {file}: {error}.", hint=_look_alike(text, error)) from None
+    except (OSError, RecursionError) as error:
+        raise ConfigError(f"Cannot read {file}: {error}.") from None
+
+
+def _look_alike(text: str, error: tomllib.TOMLDecodeError) -> str | None:
+    """Text that was copied from a page or a word processor has spaces, quotes and dashes that only look like TOML's."""
+    lines = text.rstrip("\n").split("\n")
+    place = re.search(r"at line ([0-9]+), column ([0-9]+)", str(error))
+    number, column = (min(int(place[1]), len(lines)), int(place[2])) if place else (len(lines), 1)
+    line = lines[number - 1]
+    for character in line[column - 1 : column] + line:  # first the one that the parser stopped at
+        if not (" " <= character <= "~" or character == "\t" or character.isalnum()):
+            name = unicodedata.name(character, "control").lower()
+            return f"Line {number} has the character U+{ord(character):04X} ({name}). Remove it, or type a plain one."
+    return None
+
+
+def expand(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: expand(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [expand(item) for item in value]
+    return re.sub(r"\$\$\{|\$\{(\w+)\}", _from_environment, value) if isinstance(value, str) else value
+
+
+def _from_environment(match: re.Match[str]) -> str:
+    if match[1] is None:  # $${ stands for ${ itself
+        return "${"
+    if match[1] not in os.environ:
+        raise ConfigError(f"The configuration uses {match[0]}, which is not set.", hint=f"Export {match[1]}.")
+    return os.environ[match[1]]
+
+
+def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = ()) -> None:
+    if isinstance(shape, inspect.ListType) and isinstance(shape.item_type, inspect.StructType):
+        if isinstance(value, dict):
+            raise ConfigError(f"There may be several [{section[-1]}].", hint=f"Head each one [[{section[-1]}]].")
+        for item in value if isinstance(value, list) else ():
+            refuse_unknown(item, shape.item_type, (*section[:-1], f"[{section[-1]}]"))
+    if not isinstance(value, dict):
+        return
+    if isinstance(shape, inspect.UnionType):
+        for option in shape.types:
+            refuse_unknown(value, option, section)
+    elif isinstance(shape, inspect.DictType):
+        for name, item in value.items():
+            refuse_unknown(item, shape.value_type, (*section, name))
+    elif isinstance(shape, inspect.StructType):
+        known = {setting.encode_name: setting.type for setting in shape.fields}
+        for name, item in value.items():
+            if name not in known:
+                where = f" in [{'.'.join(section)}]" if section else ""
+                hint = nearest(name, known)
+                if section[:-1] == ("tables",) and "columns" in known and isinstance(item, dict):
+                    hint += f' A table in another schema is written [tables."{section[-1]}.{name}"].'
+                raise ConfigError(f"Unknown setting {name!r}{where}.", hint=hint)
+            if isinstance(item, str) and (words := _words_of(known[name])) and item not in words:
+                hint = nearest(item, words) + (f' Or write a list, like ["{item}"].' if name == "columns" else "")
+                raise ConfigError(f"Unknown {name} {item!r} in [{'.'.join(section)}].", hint)
+            refuse_unknown(item, known[name], (*section, name))
+
+
+def _words_of(shape: inspect.Type) -> list[str]:
+    """Those that a setting takes, if it takes no other text."""
+    options = shape.types if isinstance(shape, inspect.UnionType) else [shape]
+    return [str(word) for option in options if isinstance(option, inspect.LiteralType) for word in option.values]
+
+
+def convert(value: Any, model: Any, where: str) -> Any:
+    try:
+        return msgspec.convert(value, model, dec_hook=lambda _, text: Duration.parse(text))
+    except msgspec.ValidationError as error:
+        reason = str(error).replace("`$.", "`").replace("Object missing required field", "it needs the setting")
+        raise ConfigError(f"Bad setting in {where}: {reason}.") from None
