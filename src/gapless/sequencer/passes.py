@@ -93,9 +93,9 @@ class Passes:
     def spec_for(self, state: State) -> Spec:
         """The settings for the next pass."""
         if state.spec is None:
-            return self.spec
+            return state.fitted(self.spec)
         superseded = self._adopt is Adopt.IF_NEWER and state.spec != self.spec and self.spec.digest in state.retired
-        return state.spec if superseded or self._adopt is Adopt.NEVER else self.spec
+        return state.spec if superseded or self._adopt is Adopt.NEVER else state.fitted(self.spec)
 
     def note_in_force(self, state: State) -> None:
         """Once our settings have been in force, another server's may supersede them."""

@@ -102,7 +102,7 @@ class Publisher:
         now = self._now()
         end = max(diff.last_stamp, horizon.next_stamp(state, now), state.stays_since)
         return replace(
-            horizon.advance(replace(state, spec=spec), end, now),
+            horizon.advance(replace(state, spec=spec.after(spec, snapshot.layout)), end, now),
             layout=snapshot.layout,
             retired=sorted({*state.retired, before.digest} - {spec.digest}) if before != spec else state.retired,
             packed=state.packed if state.layout else end,
