@@ -13,6 +13,7 @@ joinings that its snapshot is not older than take effect there, and so do all le
 in the member's entry.
 """
 
+from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -22,13 +23,14 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gapless.config import Config
+from gapless.config.members import OWNER_FIELD
 from gapless.config.model import Members
 from gapless.config.spec import Spec
 from gapless.sequencer import horizon
 from gapless.sequencer.row_json import split_fields, value_or_null
 from gapless.sequencer.syncs import announce
 from gapless.store.interface import Store, View, Writer
-from gapless.store.ledger import Delay, Entry, Span, decode_entry, entry_key, member_id
+from gapless.store.ledger import Delay, Entry, Span, decode_entry, entry_key, member_id, owner_text
 from gapless.store.model import Lag, Selection, State
 from gapless.store.owners import FOR_EVER, StampRange
 
@@ -242,7 +244,7 @@ class Ledger:
                 if not (view.state.is_whole_at(at) and view.state.expired <= at <= view.state.horizon):
                     raise _PrunedError
                 for row in _live_rows(view, list(ids), at):
-                    if (owner := _text(split_fields(row.body)[members.owner_column])) is not None:
+                    if (owner := _owner_in(row.body, members.owner_column)) is not None:
                         owners[ids[row.owner]].add(owner)
         return owners
 
@@ -349,9 +351,12 @@ def _live_rows(view: View, owners: Sequence[bytes], at: int) -> Iterator[_Row]:
             yield _Row(stamp, owner or b"", body)
 
 
-def _text(rendered: Raw) -> str | None:
-    """An owner as the source would give it as text. A membership of null is one of nothing."""
-    value = value_or_null(rendered)
+def _owner_in(body: bytes, column: str) -> str | None:
+    """As the ledger writes it. A membership of null is one of nothing."""
+    fields = split_fields(body)
+    if (encoded := value_or_null(fields.get(OWNER_FIELD))) is not None:
+        return owner_text(b64decode(encoded))
+    value = value_or_null(fields[column])
     if isinstance(value, Raw):
         return bytes(value).decode()
     return str(value) if type(value) in (str, int) else None
