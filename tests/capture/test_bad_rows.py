@@ -174,3 +174,12 @@ def test_one_stops_a_table_with_no_key(source, rig):
 
     with pytest.raises(GaplessError, match="A row of table 'birds' cannot be read: integer overflow"):
         rig.follow('[tables.birds]\nfields.size = { sql = "abs(grams)" }')
+
+
+def test_its_last_good_version_loses_a_column_that_is_hidden_meanwhile(source, rig):
+    make_birds(source)
+    rig.follow(FIELD)
+    source.execute(f"UPDATE birds SET grams = {LEAST} WHERE id = 2")
+    rig.sync()
+    rig.start(FIELD + '\nhidden = ["grams"]').sequencer.passes["birds"].run(wait=30)
+    assert len(rig.rows()) == 5 and "grams" not in str(rig.history())

@@ -159,10 +159,14 @@ class Diff:
 
     def rewrite_earlier(self, *, live_too: bool) -> Iterator[None]:
         """Bring the versions from before this pass in line with new columns or filters. Yields after each batch."""
+        unrendered = self._bad_rows.refused  # their live versions are still in the old form
+        live_too = live_too or bool(unrendered)
         for stamps in self._batches(self._writer.stamps if live_too else self._writer.past_stamps, 0, self._first - 1):
             versions = self._writer.fetch(stamps)
             bodies = [
-                self._bodies.carry_over(v.body, deleted=v.deleted) if v.deleted or v.outdated else v.body
+                self._bodies.carry_over(v.body, deleted=v.deleted)
+                if v.deleted or v.outdated or v.key in unrendered
+                else v.body
                 for v in versions
             ]
             new_facets = self._bodies.stored_facets(bodies, (version.deleted for version in versions))
