@@ -19,6 +19,7 @@ from gapless.mirroring.results import Difference
 from gapless.mirroring.staging import GONE, LIVE, Stage
 
 NO_CHANGES = Changes(0, 0, 0)
+_WORTH_ANALYZING = 1000  # rows
 
 
 class _Rows(NamedTuple):
@@ -49,8 +50,19 @@ def apply(copy: Copy, stage: Stage, shape: Shape, changelog: Changelog, now: str
             _shape_history(copy, history, shape, now)
             if merge and copy.held_history.columns:
                 _add_history(copy, history, merge, shape, now, whole=whole)
+        if copy.extras.outlasts_a_read and (copy.extras != copy.held_extras or sum(changes) > _WORTH_ANALYZING):
+            _analyze(copy)
     stage.drop()
     return changes
+
+
+def _analyze(copy: Copy) -> None:
+    """The next run picks its rows by tenant, and by which states still stand."""
+    tenant = [TENANT] if copy.extras.tenants else []
+    if tenant:
+        copy.destination.analyze(copy.name, tenant)
+    if copy.extras.history:
+        copy.destination.analyze(copy.extras.history, [*tenant, VALID_TO])
 
 
 def _reshape(copy: Copy, shape: Shape, changelog: Changelog | None = None) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from gapless.mirroring.offers import Offer
 from gapless.mirroring.values import NULL, PLAIN, fit
 
 _ENCODER = Encoder(decimal_format="number")
+_EXACT = Decoder(float_hook=Decimal)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def _merged(rows: list[dict[str, Raw]], key: tuple[str, ...]) -> list[dict[str, 
     """One partial row for each key, with the last value of each field."""
     by_key: dict[tuple[bytes, ...], dict[str, Raw]] = {}
     for row in rows:
-        by_key.setdefault(tuple(encode(decode(row.get(field, NULL))) for field in key), {}).update(row)
+        by_key.setdefault(tuple(_as_json([_EXACT.decode(row.get(field, NULL))]) for field in key), {}).update(row)
     return list(by_key.values())
 
 

@@ -92,6 +92,7 @@ class Stage:
         if not shape.key:
             return
         self.destination.index_stage(self.name, shape.key_columns)
+        self.destination.analyze(self.name, [*shape.key_columns, *_OWN_COLUMNS])
         has_repeats = self.state.steps > 1 and self._has(f"GROUP BY {names(shape.key_columns)} HAVING count(*) > 1")
         self._complete(shape, earlier, has_repeats=has_repeats)
         if has_repeats:
@@ -105,6 +106,7 @@ class Stage:
         """Give each row of a settled stage the same value, which is SQL."""
         definition = self.destination.definition(column)
         self.destination.query(f"ALTER TABLE {self.name} ADD COLUMN {definition} DEFAULT {value}")
+        self.destination.analyze(self.name, [column])
 
     def _has(self, clauses: str) -> bool:
         return bool(self.destination.query(f"SELECT 1 FROM {self.name} {clauses} LIMIT 1"))
@@ -157,7 +159,10 @@ class PartialStage(Stage):
         if earlier and gives:
             values = (f"{name} = CASE WHEN {given} THEN s.{name} ELSE e.{name} END" for name, given in gives.items())
             self.destination.change(f"{update} {', '.join(values)} FROM {earlier} AS e WHERE {_same_key(shape)}")
-        for name, given in gives.items() if has_repeats else ():
+        if not has_repeats:
+            return
+        self.destination.replace_index(f"{self.name}_repeats", self.name, shape.key_columns)  # GIVEN misleads planners
+        for name, given in gives.items():
             if self._has(f"WHERE NOT {given}"):
                 age = f"row_number() OVER (PARTITION BY {key} ORDER BY {STEP} DESC)"
                 givers = f"SELECT {key}, {name}, {age} AS _gapless_age FROM {self.name} WHERE {given}"

@@ -135,7 +135,10 @@ class Destination(ABC):
         return [f"PRIMARY KEY ({names(shape.key_columns)})"] if shape.key else []
 
     def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:  # noqa: B027
-        """Prepare the stage for joins on the key."""
+        """Prepare the stage for joins on the key, if the engine cannot join without an index."""
+
+    def analyze(self, table: str, columns: Sequence[CopyColumn]) -> None:  # noqa: B027
+        """Tell the planner about new rows. One that expects a single row where there are many takes quadratic time."""
 
     def replace_index(self, index: str, table: str, columns: Sequence[CopyColumn]) -> None:
         self.query(f"DROP INDEX IF EXISTS {index}")

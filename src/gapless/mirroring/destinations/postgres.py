@@ -140,8 +140,9 @@ class Postgres(Destination):
     def compared_as(self, column: CopyColumn) -> str:
         return "::text" if column.kind in ("decimal", "any", "json") else ""  # 1.0 equals 1.00, but is not the same
 
-    def index_stage(self, stage: str, key: Sequence[CopyColumn]) -> None:
-        self.query(f"ANALYZE {stage} ({names(key)})")  # autovacuum never sees a temporary or uncommitted table
+    def analyze(self, table: str, columns: Sequence[CopyColumn]) -> None:
+        # Autovacuum comes too late for the next run, and never sees a temporary or uncommitted table.
+        self.query(f"ANALYZE (SKIP_LOCKED) {quote(table)} ({names(columns)})")
 
     def replace_key(self, table: str, shape: Shape) -> None:
         keys = self.query(
