@@ -109,6 +109,12 @@ def release(require, tmp_path_factory):
     return require(release_command(tmp_path_factory.mktemp("release")), "0.1.0 is not in this copy's git history")
 
 
+@pytest.fixture(scope="session")
+def second_release(require, tmp_path_factory):
+    command = release_command(tmp_path_factory.mktemp("release"), "0.2.0")
+    return require(command, "0.2.0 is not in this copy's git history")
+
+
 @pytest.fixture
 def pair(cluster):
     """A primary and a standby of the test's own, which it may stop. (`cluster` skips it if need be.)"""

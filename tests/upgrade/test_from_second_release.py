@@ -7,7 +7,6 @@ import pytest
 from standardwebhooks import Webhook
 
 from support.receiver import Receiver
-from support.release import release_command
 from support.site import GAPLESS, Site
 from support.sync_client import SyncClient
 
@@ -29,12 +28,6 @@ watermark = {}
 position = {}
 """
 GRANTS = "--owner", "person=5", "--scope", "tasks:read", "--category", "work"
-
-
-@pytest.fixture(scope="session")
-def second_release(require, tmp_path_factory):
-    command = release_command(tmp_path_factory.mktemp("release"), "0.2.0")
-    return require(command, "0.2.0 is not in this copy's git history")
 
 
 @pytest.fixture
