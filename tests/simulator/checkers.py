@@ -32,8 +32,7 @@ class Window(NamedTuple):
     mixed: bool  # whether it may join rows and memberships of different states
     stale: bool
     sent: float  # monotonic
-    wall: float  # when it was sent, by the wall clock
-    complete: float  # the time by the wall clock up to which it has every write
+    complete_at: float  # the same, and up to then it has every write
 
     def __str__(self):
         return f"{'stale ' * self.stale}states {self.earliest} to {self.latest}"
@@ -93,7 +92,7 @@ class Judge:
             earliest = min(earliest, history.state_by_the_clock(answer.stale_since))
             complete = min(complete, answer.stale_since)
         mixed = is_member and (stale or lag > 0)
-        return Window(earliest, answer.latest, mixed, stale, answer.sent, answer.wall, complete)
+        return Window(earliest, answer.latest, mixed, stale, answer.sent, answer.sent - (answer.wall - complete))
 
     def _shows(self, client, copy, state, window):
         """Whether a client's tables are those of one state."""
@@ -107,6 +106,8 @@ class Judge:
                 return False
             owners = {row.owner for row in held}
             missing = {row.owner for row in true if row.id not in rows}
+            if window.mixed:
+                missing = {owner for owner in missing if not self._has_left(client, [owner], window)}
             if (
                 owners & missing
                 or not all(history.had_access(reader, owner, first, last) for owner in owners)
@@ -225,7 +226,7 @@ class Judge:
         )
 
     def _may_expire(self, client, tables, since):
-        issued = since.sent - (since.wall - since.complete)
+        issued = since.complete_at
         is_old = self._run.clock_moved(issued - _ROUNDING) >= min(self._world.retention[table] for table in tables)
         return is_old or bool(self._troubles.since(issued, Kind.EXPIRY, tables=tables))
 
@@ -289,12 +290,19 @@ class Judge:
         self._require("G7", "own_count", total == len(rows), lambda: f"{client} got {total} for {len(rows)} rows")
 
     def own_change_time(self, client, table, since, window):
-        """G7. A table's sync time moves for the reader's own rows and memberships, or for an expiry."""
-        first, last = since.earliest, window.latest
+        """G7. A table's sync time moves for the reader's own rows and memberships, or for an expiry.
+
+        A change of membership moves it again as it takes effect in a table that was behind.
+        """
+        history, then = self._history, since.complete_at
+        behind = self._troubles.since(then - self.recovery(), Kind.SLOW, Kind.BROKEN)
+        polls = sum(map(self._poll_lag, self._world.polls))
+        first = history.state_at(min([then, *(trouble.began for trouble in behind)]) - polls)
+        spans = (span for team in TEAMS for span in history.access(client.reader, team))
         holds = (
             self._has_changed(client, table, None, since, window)
-            or any(span.has_an_end_in(first, last) for t in TEAMS for span in self._history.access(client.reader, t))
-            or self._was_troubled(self._history.times[first], [table], Kind.EXPIRY)
+            or any(span.has_an_end_in(first, window.latest) for span in spans)
+            or self._was_troubled(then, [table], Kind.EXPIRY)
         )
         self._require("G7", "own_change_time", holds, lambda: f"{client} heard of no change of its own since {since}")
 

@@ -4,9 +4,22 @@ import subprocess
 import sys
 from pathlib import Path
 
-GUARANTEES = [f"G{n}" for n in range(1, 11)]
-# What a table that has fallen behind is known to break.
-KNOWN = "G1,G2,G3,G7,G10"
+import pytest
+
+FAULTS = {
+    "miss_deletions": "G1",
+    "notice_commits_late": "G2",
+    "read_each_table_at_its_own_instant": "G3",
+    "take_every_write_for_a_change": "G4",
+    "never_repair_triggers": "G5",
+    "write_to_the_source": "G6",
+    "mix_up_two_owners": "G7",
+    "commit_when_killed": "G8",
+    "erase_nothing": "G9",
+    "never_prune": "G10",
+}
+# The upsets that bring a fault to light, where it takes one. Other seeds would only cost time.
+UPSETS = {"G5": "lose_trigger", "G8": "crash", "G9": "erase", "G10": "overload"}
 
 
 def simulate(*arguments):
@@ -15,10 +28,23 @@ def simulate(*arguments):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
-def test_fixed_seeds_keep_every_guarantee():
-    run = simulate("--seed", 1, "--seeds", 10, "--ignore", KNOWN)
+@pytest.mark.parametrize("first", [1, 11])
+def test_fixed_seeds_keep_every_guarantee(first):
+    run = simulate("--seed", first, "--seeds", 10)
     assert run.returncode == 0, run.stdout
     assert "10 seeds" in run.stdout
+
+
+@pytest.mark.parametrize(("fault", "guarantee"), FAULTS.items())
+def test_a_deliberate_fault_is_caught(fault, guarantee):
+    """By that guarantee's own checkers. G8 has none: it says that the others hold through a crash."""
+    others = [] if guarantee == "G8" else [other for other in FAULTS.values() if other != guarantee]
+    options = ("--fault", fault, "--ignore", ",".join(others), "--upsets", UPSETS.get(guarantee, ""))
+    run = simulate("--seed", 1, "--seeds", 100, "--processes", 1, *options)  # it ends at the first catch
+
+    assert run.returncode == 1
+    assert re.search(r"^Seed \d+ fails\. G\d+ ", run.stdout, re.MULTILINE), run.stdout
+    assert re.search(rf"make simulate SEED=\d+ SEEDS=1 .*--fault {fault}", run.stdout)
 
 
 def test_a_seed_gives_the_same_run_alone_and_among_others():
@@ -26,6 +52,6 @@ def test_a_seed_gives_the_same_run_alone_and_among_others():
         journal = simulate("--journal", "--keep-going", *arguments).stdout
         return dict(re.findall(r"^Seed (\d+) has the digest (\w+)", journal, re.MULTILINE))
 
-    together, later = digests("--seed", 1, "--seeds", 5), digests("--seed", 3, "--seeds", 3, "--processes", 1)
-    assert len(set(together.values())) == 5
-    assert later == {seed: together[seed] for seed in "345"}
+    together, later = digests("--seed", 1, "--seeds", 4), digests("--seed", 3, "--seeds", 2, "--processes", 1)
+    assert len(set(together.values())) == 4
+    assert later == {seed: together[seed] for seed in "34"}

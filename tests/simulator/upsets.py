@@ -13,7 +13,8 @@ from simulator.world import DAY, MEMBERSHIPS, TEAMS
 
 
 def _some_table(run, rng):
-    return rng.choice([*run.world.tables, "tasks", run.world.plain[0], MEMBERSHIPS])
+    """Half of a run's upsets hit the same one, since faults hide where two meet."""
+    return rng.choice([run.rng("unlucky"), rng]).choice([*run.world.tables, "tasks", run.world.plain[0], MEMBERSHIPS])
 
 
 @contextmanager
@@ -68,7 +69,8 @@ def failing_steps(run, rng):
             raise error(f"The simulator failed a step: {step.method}.")
 
     run.note(f"{chance:.0%} of the steps in the {side} fail, for {table or 'all tables'}")
-    with run.troubles.during(Kind.BROKEN, table and [table]), _at_each_step(hook):
+    is_for_all = not table or (side, table) == ("store", MEMBERSHIPS)  # each pass looks up how far those are recorded
+    with run.troubles.during(Kind.BROKEN, None if is_for_all else [table]), _at_each_step(hook):
         kernel.pause(rng.uniform(0.1, 6))
     run.note(f"the {side} works again")
 
@@ -163,13 +165,11 @@ def column_goes_missing(run, rng):
 
 
 def lose_trigger(run, rng):
+    table = _some_table(run, rng)
     with run.migrating:
-        triggers = run.application.db.execute("SELECT name, tbl_name FROM sqlite_schema WHERE type = 'trigger'")
-        if found := sorted(triggers):
-            name, table = rng.choice(found)
-            # A trigger on one of Gapless's own tables may be any table's.
-            tables = _readers_of(table) if table in run.world.columns() else [*run.world.tables, MEMBERSHIPS]
-            _migrate(run, tables, f'DROP TRIGGER IF EXISTS "{name}"')
+        query = "SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ?"
+        if names := sorted(name for (name,) in run.application.db.execute(query, (table,))):
+            _migrate(run, _readers_of(table), f'DROP TRIGGER IF EXISTS "{rng.choice(names)}"')
 
 
 def rebuild_table(run, rng):
@@ -214,6 +214,7 @@ def restore_store(run, rng):
             return
         with _stopped(run, rng):
             shutil.copytree("store", "backup")
+            kernel.pause(2)  # a bare watermark from the backup's own second would pass for the backup's
         kernel.pause(rng.uniform(1, 8))
         with run.troubles.during(Kind.EXPIRY), _stopped(run, rng):
             run.note("the store is restored")
