@@ -226,7 +226,7 @@ def test_slow_views_hold_up_neither_a_write_nor_the_rescan_of_a_large_table(shop
     shop.source.execute("UPDATE naps SET seconds = 0", f"SELECT pg_cancel_backend(pid) {sleepers}")
 
 
-def serve_with_slow_tables(shop, names):
+def serve_with_slow_tables(shop, names, top=""):
     """A pass takes as many `seconds` as the one row of its table says."""
     shop.source.execute(
         "CREATE FUNCTION nap(seconds float) RETURNS boolean IMMUTABLE LANGUAGE plpgsql"
@@ -234,7 +234,7 @@ def serve_with_slow_tables(shop, names):
         *(f"CREATE TABLE {name} AS SELECT 1 AS id, 0::float AS seconds, 0 AS writes" for name in names),
     )
     settings = '[tables.{0}]\npk = ["id"]\ndeleted_when = "nap(seconds)"\n[tables.{0}.watermark]\n'
-    shop.serve(SHOP + "".join(map(settings.format, names)))
+    shop.serve(top + SHOP + "".join(map(settings.format, names)))
 
 
 @on_postgres
@@ -287,6 +287,51 @@ def test_workers_share_their_passes_over_a_slow_table_and_the_others_go_on_meanw
             eventually(went_on_without_it)
         finally:
             done.set()
+
+
+@contextmanager
+def writing_all_the_time(shop, statement):
+    def write():
+        with closing(shop.source.connect()) as db:
+            while not done.wait(0.01):
+                db.execute(statement)
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(write)
+        try:
+            yield
+        finally:
+            done.set()
+
+
+@on_postgres
+def test_a_slow_table_gets_new_instants_with_the_fewest_connections(shop, impatient):
+    def has_moved_on():
+        horizons = shop.sequencer.scheduler.freshness.instant(["heavy", "orders"], None).horizons
+        assert horizons["heavy"] > first
+
+    serve_with_slow_tables(shop, ["heavy"], top="max_connections = 9\n")
+    assert shop.sequencer.site.shares.passes == 2
+    first = shop.sequencer.site.state("heavy").horizon
+    with writing_all_the_time(shop, "UPDATE heavy SET seconds = 0.6, writes = writes + 1"):
+        eventually(has_moved_on)
+
+
+@on_postgres
+def test_a_table_whose_every_pass_is_slow_gets_its_daily_rescan(shop):
+    def has_changed():
+        assert shop.sequencer.site.state("heavy").changes > 3
+
+    def is_rescanned():
+        assert shop.sequencer.site.state("heavy").rescan_reason == rescans.DAILY
+
+    serve_with_slow_tables(shop, ["heavy"])
+    with writing_all_the_time(shop, "UPDATE heavy SET seconds = 0.15, writes = writes + 1"):
+        shop.sequencer.scheduler.listen(1)
+        eventually(has_changed)
+        shop.travel(days=1, seconds=1)
+        eventually(is_rescanned)
 
 
 @pytest.mark.parametrize("api", ["sqlite"], indirect=True)

@@ -105,7 +105,7 @@ class Access(NamedTuple):
             return self
         lag = self.ledger.lags.get(table)
         ledger = replace(self.ledger, horizon=lag.horizon) if lag else self.ledger
-        return Access(self.grant, self.memberships.in_table(table, lag), ledger)
+        return Access(self.grant, self.memberships.in_table(table, lag, ledger.opened.get(table, 0)), ledger)
 
     def complete_until(self, horizon: int) -> int | None:
         """See `Memberships.complete_until`."""

@@ -11,6 +11,7 @@ from gapless.store.model import Lag
 from gapless.store.owners import FOR_EVER
 
 ALWAYS = Span(joined=0)  # for an owner that the key itself names
+_FEW_OWNERS = 16  # whose spans are cheaper to work out again than to remember for each table
 
 
 class Event(NamedTuple):
@@ -34,7 +35,8 @@ class Memberships:
         self._delays: defaultdict[str, dict[tuple[int, bool], Delay]] = defaultdict(dict)
         for delay in delays:
             self._delays[delay.table][delay.stamp, delay.joining] = delay
-        self._in_tables: dict[str, tuple[Lag | None, Memberships]] = {}
+        self._in_tables: dict[str, tuple[Lag | None, int, Memberships]] = {}
+        self._earliest = min((s.joined for spans in self.spans.values() for s in spans if s.joined), default=FOR_EVER)
         # The owners that the caller has now, each with the stamp at which it joined.
         self.present = {owner: spans[-1].joined for owner, spans in self.spans.items() if spans[-1].is_open}
         self.first_joined = min(self.present.values(), default=0)
@@ -46,23 +48,25 @@ class Memberships:
         self.last_left = max((event.stamp for event in leaves), default=0)
         self._ended = sorted((s.until, s.left) for spans in self.spans.values() for s in spans if not s.is_open)
 
-    def in_table(self, table: str, lag: Lag | None) -> "Memberships":
+    def in_table(self, table: str, lag: Lag | None, opened: int) -> "Memberships":
         """As they have taken effect in one table. See `sequencer.memberships`."""
         if lag and self.changed <= min(lag.joinings, lag.leavings):
             lag = None
-        if not (lag or table in self._delays):
+        if not (lag or table in self._delays or self._earliest < opened):
             return self
         known = self._in_tables.get(table)
-        if not known or known[0] != lag:
-            known = self._in_tables[table] = lag, self._delayed(self._delays.get(table, {}), lag)
-        return known[1]
+        if not known or known[:2] != (lag, opened):
+            known = lag, opened, self._delayed(self._delays.get(table, {}), lag, opened)
+            if len(self.spans) > _FEW_OWNERS:
+                self._in_tables[table] = known
+        return known[2]
 
-    def _delayed(self, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None) -> "Memberships":
+    def _delayed(self, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None, opened: int) -> "Memberships":
         spans: defaultdict[bytes, list[Span]] = defaultdict(list)
         times: dict[int, int] = {}
         for owner, its_spans in self.spans.items():
             for span in its_spans:
-                delayed = _delayed(span, delays, lag)
+                delayed = _delayed(span, delays, lag, opened)
                 if delayed.joined >= delayed.left and not span.is_open:
                     continue  # it ended before it took effect
                 if delayed.joined < FOR_EVER:
@@ -119,11 +123,13 @@ def gathered(
     )
 
 
-def _delayed(span: Span, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None) -> Span:
+def _delayed(span: Span, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None, opened: int) -> Span:
     if joining := delays.get((span.joined, True)):
         span = span._replace(joined=joining.at)
     elif lag and span.joined > lag.joinings:
         span = span._replace(joined=FOR_EVER)
+    elif 0 < span.joined < opened:
+        span = span._replace(joined=opened)
     if leaving := delays.get((span.left, False)):
         return span._replace(until=leaving.until, left=leaving.at)
     if lag and span.left > lag.leavings and not span.is_open:  # its rows are withheld now, and its deletions come later

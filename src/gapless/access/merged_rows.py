@@ -31,9 +31,10 @@ class MergedRows:
         self.members_known = ledger.horizon if ledger else 0
         self.newest_shown = 0
 
-    def pin(self, members_known: int) -> None:
+    def pin(self, members_known: int) -> int:
         self._memberships = members.fixed(tuple(self._memberships.owners_at(members_known)))
         self.state = self._view.state
+        return len(self._memberships.present)
 
     def left_after(self, stamp: int) -> bool:
         return self._memberships.last_left > stamp

@@ -23,8 +23,8 @@ class Rows(Protocol):
     members_known: int  # the stamp up to which its memberships are known; 0 if it has none to know
     newest_shown: int  # among what `count`, `find` and the lists have given, since those do not stop at the horizon
 
-    def pin(self, members_known: int) -> None:
-        """Read on as if the caller had always had the owners that it had then, and no others."""
+    def pin(self, members_known: int) -> int:
+        """Read on as if the caller had only ever had the owners that it has had since then. Returns their number."""
 
     def left_after(self, stamp: int) -> bool:
         """Whether the caller has left an owner since. No read shows that owner's rows, whatever its `at`."""
@@ -69,8 +69,9 @@ class OwnerRows:
         self.state = view.state
         self.owner = owner
 
-    def pin(self, members_known: int) -> None:
+    def pin(self, members_known: int) -> int:
         """Its owner never changes."""
+        return 1
 
     def left_after(self, stamp: int) -> bool:
         return False

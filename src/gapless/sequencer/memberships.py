@@ -10,7 +10,7 @@ and as after a leaving, since nobody knows which came first, and the member was 
 Any other table *lags*: it is late, at fault or polled. Members go on reading it as it was. Once a pass over it has
 ended, and the memberships have been read no earlier than its rows, members may read up to the end of that pass. The
 joinings that its snapshot is not older than take effect there, and so do all leavings so far. Each such *delay* is kept
-in the member's entry.
+in the member's entry. But the first time concerns every member, so then the ledger only notes when the table *opened*.
 """
 
 from base64 import b64decode
@@ -186,9 +186,13 @@ class Ledger:
 
     def _write_entries(self, writer: Writer, before: State, state: State, sighting: Sighting) -> State:
         catching_up = {}  # the tables in which something may take effect later than it was recorded
+        opening = {}
         for name, lag in state.lags.items():
             old, new = self._lag(before, name, sighting), lag or Lag(state.horizon, state.horizon, state.horizon)
             if old != new and (lag or old != Lag(before.horizon, before.horizon, before.horizon)):
+                if old.joinings <= before.born + 1 < new.joinings:  # that was the ledger's first horizon
+                    opening[name] = new.horizon
+                    old = old._replace(joinings=new.joinings, leavings=min(new.leavings, new.horizon))
                 catching_up[name] = old, new
         changed = self._changed_members(before, state)
         members = dict.fromkeys(changed)
@@ -205,7 +209,9 @@ class Ledger:
         floor = min(
             [*(table.floor for table in tables), *(lag.leavings for lag in lags if lag.leavings < before.changed)]
         )
-        entries = _Entries(writer, before, state, floor, catching_up)
+        entries = _Entries(writer, before, replace(state, opened=state.opened | opening), floor, catching_up)
+        if opening and before.changed:
+            entries.tell_everyone()
         everyone = list(members)
         for batch in (everyone[start : start + _BATCH] for start in range(0, len(everyone), _BATCH)):
             owners = self._owners_of({member: changed[member] for member in batch if member in changed}, sighting)
@@ -288,6 +294,9 @@ class _Entries:
                 written[key] = shorter
         if written:
             self._write(written, [stored[key][0] for key in written if key in stored], gained)
+
+    def tell_everyone(self) -> None:
+        self.state = replace(self.state, changed=self._news, renewed=self._news)
 
     def _joined(self, entry: Entry) -> Entry:
         stamp = self.state.horizon

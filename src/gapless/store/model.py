@@ -106,6 +106,7 @@ class State(Struct, kw_only=True):
     sweep: Sweep | None = None  # the rescan that is under way, a slice in each pass
     members_known: int = 0  # its ledger's horizon before its last pass alone took its snapshot
     lags: dict[str, Lag | None] = {}  # a ledger's tables. None is for one that has followed it to its horizon.
+    opened: dict[str, int] = {}  # for some of those, the stamp before which no joining took effect there
 
     rows: int = 0
     changes: int = 0  # how many have been published in all

@@ -6,7 +6,6 @@ from starlette.responses import Response
 
 from gapless.access.rows import Rows
 from gapless.api.request.call import Call
-from gapless.api.request.caller import memberships_unknown
 from gapless.api.request.errors import ApiError, encode, page_response
 from gapless.api.request.reading import read_rows
 from gapless.api.styles.cursors import BadSealError
@@ -29,6 +28,7 @@ class Run(NamedTuple):
     began: int
     synced: int
     members_known: int  # a member's run shows the owners that it had then
+    owners: int = 0  # how many those are. It cannot go on once it has fewer.
 
 
 def require_raw(call: Call) -> None:
@@ -65,16 +65,14 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         if not rows.state.layout:
             raise ApiError(400, "unavailable", f"Table '{served.table.api_name}' is not ready: it has not synced.")
         members_known = resumed.members_known if resumed else rows.members_known
-        has_left = rows.left_after(members_known)
-        if has_left and not resumed:  # the leaving is part of a great many changes that are still being recorded
-            raise memberships_unknown()
-        rows.pin(members_known)
+        owners = rows.pin(members_known)
         state, now = rows.state, service.store.now()
         selection = served.selection(state, query)
-        run = resumed or Run(state.horizon, 0, rows.count(selection), now, synced or state.renewed, members_known)
+        shown = synced or state.renewed
+        run = resumed or Run(state.horizon, 0, rows.count(selection), now, shown, members_known, owners)
         # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
         aged = now - run.began > micros(service.config.snapshot_ttl) or not state.is_whole_at(run.at)
-        if has_left or not can_read_at(state, run.at) or (aged and rows.last_change() > run.at):
+        if owners < run.owners or not can_read_at(state, run.at) or (aged and rows.last_change() > run.at):
             raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
         found = rows.by_stamp(selection, Frame(), after=Place(run.after), at=run.at, limit=limit, tombstones=False)

@@ -123,8 +123,7 @@ class Freshness:
         times = [_last_read_whole(self._tables.all[name].state) for name in polled.intersection(trouble)]
         if not (self.is_recorded(names, needed) and polled.issuperset(trouble)):
             watched = set(names) - polled
-            cut = self._history.newest_with(watched)
-            if cut:
+            if cut := self._history.newest_with(watched):
                 times.append(max(cut.time, self._true_until.get(cut.round, 0)))
             else:
                 times.append(min((_last_read_whole(table.state) for table in self._tables.among(watched)), default=0))
@@ -133,12 +132,9 @@ class Freshness:
     def _in_trouble(self, names: Collection[str]) -> list[str]:
         """Those whose last pass failed, or whose poll is overdue."""
         now, polled = self._site.store.now(), self._tables.polled
-        return [
-            table.name
-            for table in self._tables.among(names)
-            if table.failure
-            or (table.name in polled and now > table.state.rescanned + micros((table.passes.poll or 0) + PATIENCE))
-        ]
+        polls = self._tables.among(polled.intersection(names))
+        overdue = {one.name for one in polls if now > one.state.rescanned + micros((one.passes.poll or 0) + PATIENCE)}
+        return [table.name for table in self._tables.among(names) if table.failure or table.name in overdue]
 
     def holding_back(self, names: Collection[str], needed: int | None, beside: Collection[str] = ()) -> list[str]:
         """If these tables are not fresh together, those that are to blame."""

@@ -24,16 +24,14 @@ class Attempt(Generic[T]):
         self._work = work
         self.stop = threading.Event()
         self.outcome: Future[T] = Future()
-        self.began = self.took = 0.0
+        self.began = self.took = 0.0  # it took that long to succeed
 
     def run(self) -> None:
         if self.outcome.set_running_or_notify_cancel():
             self.began = time.monotonic()
             try:
-                try:
-                    result = self._work(self.stop)
-                finally:
-                    self.took = time.monotonic() - self.began
+                result = self._work(self.stop)
+                self.took = time.monotonic() - self.began
                 self.outcome.set_result(result)
             except Exception as error:
                 self.outcome.set_exception(error)
@@ -43,15 +41,13 @@ class Pools:
     def __init__(self, most_passes: int) -> None:
         """`most_passes` is how many there are connections for. One of those is always left to the quick rounds."""
         self.most_late = min(_MOST_LATE, (most_passes - 1) // 2)  # rounds at once that go on in the background
-        spare = most_passes - 1 - self.most_late
+        spare, wanted = most_passes - 1 - self.most_late, sum(_MOST_ALONE.values())
         # Beside the late rounds: a quick one, its ledger, and a pass that has been told to stop.
         self._sizes = {Lane.ROUND: self.most_late + 3}
         if spare < len(_MOST_ALONE):  # the lanes must share
             self._sizes[Lane.RESCANS] = spare
         else:
-            self._sizes |= {
-                lane: max(1, most * spare // sum(_MOST_ALONE.values())) for lane, most in _MOST_ALONE.items()
-            }
+            self._sizes |= {lane: max(1, most * spare // wanted) for lane, most in _MOST_ALONE.items()}
         self._queues = {lane: SimpleQueue[Callable[[], None] | None]() for lane in self._sizes}
         self._threads = {lane: list[threading.Thread]() for lane in self._sizes}
         self._idle = {lane: threading.Semaphore(0) for lane in self._sizes}

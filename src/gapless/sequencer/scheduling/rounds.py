@@ -71,15 +71,16 @@ class Round:
     def has_outcomes(self) -> bool:
         return not self.attempts or any(attempt.outcome.done() for attempt in self.attempts.values())
 
-    def run(self, routine: Mapping[str, str], upkeep: Collection[str], *, may_be_late: bool) -> None:
+    def run(self, routine: Mapping[str, str], upkeep: Collection[str], may_be_late: Callable[[], bool]) -> None:
         """Do the quick part. It makes the `routine` rescans too, and moves the horizons of the tables in `upkeep`."""
         tables, requests, ledgers = self._tables, self._shop.requests, self._shop.ledgers
         if tables.watched:
-            quick = self._start_passes(routine, may_be_late)
+            quick = self._start_passes(routine, may_be_late())
             wait([attempt.outcome for attempt in quick[-1:]], decide.QUICK)
-        for attempt in () if may_be_late else self.attempts.values():  # the one that is running starts again alone
-            attempt.stop.set()
-            attempt.outcome.cancel()
+        if not may_be_late():  # the pass that is running starts again alone
+            for attempt in self.attempts.values():
+                attempt.stop.set()
+                attempt.outcome.cancel()
         self._collect_passes()
 
         advance = {*upkeep, *(name for request in requests.waiting if request.advance for name in request.tables)}
@@ -119,11 +120,14 @@ class Round:
         """The tables that are not up to date, which it leaves out of the cut. Each has its reason for a rescan."""
         tables = self._tables
         work: dict[str, str | None] = dict.fromkeys(snapshot.with_work(list(tables.watched.values())))
-        work |= {name: due.reason for name, due in tables.due.items() if not due.is_routine or tables.all[name].failure}
+        for name, due in tables.due.items():
+            # A table that is always late would never be chosen for a routine rescan, so its passes take that along.
+            is_late = name in work and due.lane is Lane.ROUND and tables.all[name].slowness
+            if is_late or not due.is_routine or tables.all[name].failure:
+                work[name] = due.reason
         for name in work:
             self._horizons.pop(name, None)
-        alone = {name for name, due in tables.due.items() if due.lane is not Lane.ROUND and not due.is_routine}
-        return {name: reason for name, reason in work.items() if name in tables.watched and name not in alone}
+        return {name: work[name] for name in (work.keys() & tables.watched) - tables.awaiting_pass_alone()}
 
     def _is_free(self, table: Table) -> bool:
         """A pass that is still waiting for its turn, in a late round or a pool, gives way to this one."""
@@ -154,7 +158,9 @@ class Round:
                 self._horizons.pop(table.name, None)
 
     def _note_ended(self, name: str, attempt: Attempt[Any]) -> None:
-        self._waits[name] = Wait(self.number, micros(attempt.took)) if self._is_late else None
+        # A ledger hears of every late table. If it waited for that reason, so would the members of quick tables.
+        was_late = self._is_late and (name in self._tables.all or attempt.took >= decide.QUICK)
+        self._waits[name] = Wait(self.number, micros(attempt.took)) if was_late else None
         self.since = self._shop.site.store.now()
 
     def _move_horizon(self, table: Table, move: Callable[[State], State | None]) -> None:
@@ -196,13 +202,12 @@ class Round:
 
     def _tell(self, ledger: Ledger) -> None:
         shown = {name: self._states[name] for name in ledger.tables if name in self._horizons or name in self._polled}
-        must_wait = not self._is_late and decide.must_wait(ledger.name, self._last, self._began.time)
-        if must_wait or not shown.keys() >= ledger.sources:
+        if not shown.keys() >= ledger.sources:
             return
         sighting = Sighting(self._began.time, self._stamp, self._known.get(ledger.name), shown, self._before)
         if recorded := ledger.recorded_already(sighting):
             self._note_recorded(ledger, recorded)
-        else:
+        elif self._is_late or not decide.must_wait(ledger.name, self._last, self._began.time):
             self.attempts[ledger.name] = attempt = Attempt(Lane.ROUND, lambda _: ledger.record(sighting))
             self._shop.pools.submit(Lane.ROUND, attempt.run)
             wait([attempt.outcome], decide.QUICK)
@@ -224,8 +229,8 @@ class Round:
         else:
             left_out = sorted(tables.due.keys() - self._horizons.keys() - tables.polled)
             cut.rescans = {name: reason for name in left_out if (reason := tables.due[name].reason)}
-            waits |= dict.fromkeys(self.attempts, Wait(self.number, 0))
-            waits |= {table.name: Wait(self.number, micros(table.recent.took)) for table in tables.among(self.attempts)}
+            took = {table.name: micros(table.recent.took) for table in tables.among(self.attempts)}
+            waits |= {name: Wait(self.number, took.get(name, 0)) for name in self.attempts}
         for name, attempt in self.attempts.items():
             if not self._is_late or name not in tables.all:
                 attempt.outcome.add_done_callback(lambda _: self._shop.wake())

@@ -119,19 +119,16 @@ class Scheduler:
                 self._changed.notify()
 
     def _stands_for(self, look: _Look, request: Request) -> bool:
-        site, names, now = self._site, request.tables, self._site.store.now()
+        store, names, now = self._site.store, request.tables, self._site.store.now()
         if look.second != now // SECOND or any(name in self.tables.due for name in names):
             return False
-        if not self.freshness.is_recorded(names, look.round) or self._requests.horizons_lag(
-            request, self._left_out, now
-        ):
+        is_recorded = self.freshness.is_recorded(names, look.round)
+        if not is_recorded or self._requests.horizons_lag(request, self._left_out, now):
             return False
         try:
-            if not (self.tables.polled >= names or (site.source.local and look.pulse == self._pulse())):
+            if self._reads_our_states(request) and not (store.local and look.last_sync == store.syncs.latest()):
                 return False
-            return not self._reads_our_states(request) or (
-                site.store.local and look.last_sync == site.store.syncs.latest()
-            )
+            return self.tables.polled >= names or (self._site.source.local and look.pulse == self._pulse())
         except GaplessError:
             return False
 
@@ -195,10 +192,8 @@ class Scheduler:
 
         pulse, upkeep = self._pulse(), self._upkeep.due(began.ticks) if is_new_second else []
         # A late round must be heard from every second, or other workers would stop waiting for it.
-        if not before or before.pulse != pulse or upkeep or (is_new_second and self._late) or self._has_work(began):
-            number = self._run_round(began, upkeep)
-        else:
-            number = before.round
+        is_quiet = before and before.pulse == pulse and not upkeep and not (is_new_second and self._late)
+        number = before.round if before and is_quiet and not self._has_work(began) else self._run_round(began, upkeep)
         self.freshness.note_look(began, number)
         self._look = _Look(pulse, began.time // SECOND, self._last_sync, number)
         self.is_starting = bool(tables.unreported)
@@ -248,6 +243,8 @@ class Scheduler:
 
     def _start_passes_alone(self, began: Moment, *, everything: bool = False) -> None:
         self.tables.plan(began.time, everything=everything)
+        if self._late and not self._shop.pools.most_late:  # it has borrowed their connection
+            return
         for name, due in self.tables.due.items():
             table = self.tables.all[name]
             if due.lane is not Lane.ROUND and name not in self.tables.attempts and self._requests.is_ready(table):
@@ -276,9 +273,9 @@ class Scheduler:
             return True
         if any(requests.horizons_lag(request, left_out, began.time) for request in requests.waiting):
             return True
-        alone = {name for name, due in tables.due.items() if due.lane is not Lane.ROUND and not due.is_routine}
+        behind = left_out | {name for name, due in tables.due.items() if not due.is_routine}
         blocked = {ledger.name for ledger in self._ledgers if not left_out.isdisjoint(ledger.sources)}
-        for name in (left_out | {name for name, due in tables.due.items() if not due.is_routine}) - alone - blocked:
+        for name in behind - blocked - tables.awaiting_pass_alone():
             attempt, table = tables.attempts.get(name), tables.all.get(name)
             is_free = not (attempt and attempt.outcome.running()) and (not table or requests.is_ready(table))
             if is_free and (requests.urgency(name) < math.inf or began.ticks >= self._last_round + _REJOIN):
@@ -293,8 +290,8 @@ class Scheduler:
             self._start_passes_alone(began)
             before, routine = self._history.last, self._routine_rescan(began.ticks)
             round_ = Round(self._shop, began, before)
-            round_.run(routine, upkeep, may_be_late=len(self._late) < self._shop.pools.most_late)
-            self._start_passes_alone(began)
+            round_.run(routine, upkeep, self._may_be_late)
+            tables.plan(began.time)
             cut = self._record(writer, round_)
         if routine:  # it gets half of the time at most
             self._routine_at = 2 * time.monotonic() - began.ticks
@@ -303,7 +300,13 @@ class Scheduler:
             table.busy_since = None
         self._left_out, self._last_round, tables.has_changed = left_out, began.ticks, False
         self._announce(round_, before, cut)
+        self._start_passes_alone(began)
         return cut.round
+
+    def _may_be_late(self) -> bool:
+        """With no connection set aside for late rounds, one may use that of the passes alone while it is free."""
+        is_free = all(one.lane is Lane.ROUND or one.outcome.done() for one in self.tables.attempts.values())
+        return len(self._late) < (self._shop.pools.most_late or int(is_free))
 
     @contextmanager
     def _lock_rounds(self) -> Iterator[CutWriter]:

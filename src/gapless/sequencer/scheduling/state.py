@@ -93,6 +93,10 @@ class Tables:
             if due.lane is Lane.ROUND and due.reason and due.is_routine and name not in self.attempts:
                 yield self.all[name], due.reason
 
+    def awaiting_pass_alone(self) -> set[str]:
+        """No round can bring these up to date."""
+        return {name for name, due in self.due.items() if due.lane is not Lane.ROUND and not due.is_routine}
+
     def note_cuts_of_others(self, cuts: Iterable[Cut]) -> None:
         for cut in cuts:
             self.outdated.update(name for name, at in cut.horizons.items() if at > self.horizons.get(name, 0))
@@ -165,9 +169,7 @@ class Tables:
         if table.failure or (table.name in self.unreported and not table.recent.took):
             log.info("Table %r is up to date, with %d rows.", table.name, passed.state.rows)
         table.recent, table.failure = Recent(took=attempt.took), None
-        table.retry_at = (
-            attempt.began + 2 * attempt.took if table.polled else 0.0
-        )  # or a slow view is read all the time
+        table.retry_at = attempt.began + 2 * attempt.took if table.polled else 0  # or a slow view is read without end
         table.tried_at, table.busy_since, table.locked_since = attempt.began, None, None
         self._unannounced.add(table.name)
         self.unacknowledged.append((table, passed))
