@@ -30,9 +30,26 @@ from bench.sections import (
     scale,
     size,
     triggers,
+    vendors,
 )
 
-USUAL = feed, mirror, polls, load, triggers, capture, release, behind, breadth, size, fields, members, mysql, scale
+USUAL = (
+    feed,
+    mirror,
+    vendors,
+    polls,
+    load,
+    triggers,
+    capture,
+    release,
+    behind,
+    breadth,
+    size,
+    fields,
+    members,
+    mysql,
+    scale,
+)
 SECTIONS = {module.__name__.rpartition(".")[2]: module for module in (*USUAL, huge)}
 
 

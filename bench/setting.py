@@ -28,8 +28,9 @@ def describe(lab):
             version = re.search(r"Ver ([\d.]+)", command(program, "--version").output)
             engines.append(f"{name} {version[1]}")
     peers = _versions(TOOLS / "peers", "datasette", "dlt", "sqlite-utils", "requests")
-    for record in TOOLS.glob("couchdb/conda-meta/couchdb-*.json"):
-        peers.append(f"CouchDB {json.loads(record.read_text())['version']}")
+    for name in ("CouchDB", "Gitea"):
+        for record in TOOLS.parent.glob(f".venv-vendors/*/conda-meta/{name.lower()}-*.json"):
+            peers.append(f"{name} {json.loads(record.read_text())['version']}")
     return {
         "Date": date.today().isoformat(),
         "Rows": f"{lab.rows:,} flights",

@@ -7,7 +7,7 @@ The modules, in the order that a run visits them:
     copies         each table as the destination holds it
     transfer       one commit of a group of tables; `resuming` lets a first copy go on after a kill
     running        the one loop over a feed's pages
-    feeds/         what a feed is, and ours: sync and the three styles. They ask through `http`.
+    feeds/         what a feed is, and ours: sync, the three styles and `described/` ones. They ask through `http`.
     held           what a feed may ask of the copy
     incoming       a table's rows on their way in: `decoding` makes a `grid` of typed `columns`, by way of `values`
     staging        where those rows wait for the commit

@@ -2,7 +2,8 @@
 
     reading     the file, by way of `model` and `variables`, becomes one `feed` for each table
     feed        decides between a whole read and going on from the `checkpoint`, then runs one of:
-    by_token    a server that gives tokens, or a list that is read whole each time
+    whole       a list that is read whole each time
+    by_token    a server that gives tokens
     by_time     a list by time of change: `windows` reads it without skipping, and `counting` finds its deletions
     listing     turns pages
     endpoint    makes each request, with `oauth`

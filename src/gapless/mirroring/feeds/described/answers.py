@@ -20,18 +20,13 @@ _ENTRIES = Decoder(list[dict[str, Raw]] | None)
 class Answer:
     def __init__(self, response: Response, table: Table, shown: str) -> None:
         self.response, self._table, self._shown = response, table, shown
-
-    @cached_property
-    def _raw(self) -> Raw:
-        if self.response.status_code < 300:
-            return self.response.json(Raw)  # type: ignore[no-any-return]
-        with suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(self.response.error_text, type=Raw)
-        return Raw(b"null")
-
-    @cached_property
-    def _body(self) -> Any:
-        return opened(self._raw)
+        self._raw = Raw(b"null")
+        if response.status_code < 300:
+            self._raw = response.json(Raw)
+        else:  # a test may look into a refusal
+            with suppress(msgspec.DecodeError, RecursionError):
+                self._raw = msgspec.json.decode(response.error_text, type=Raw)
+        self._body = opened(self._raw)
 
     def find(self, place: str) -> Raw | None:
         if not place.startswith("header:"):
@@ -138,11 +133,11 @@ class Answer:
         table = self._table
         if table.more:
             return self._flag("more", table.more)
-        if table.done:  # which a server may leave out until it is true
-            return (bool(self.entries) and self.optional("done", table.done) is None) or not self._flag(
-                "done", table.done
-            )
-        return None
+        if table.done is None:
+            return None
+        if self.entries and self.optional("done", table.done) is None:  # a server may leave it out until it is true
+            return True
+        return not self._flag("done", table.done)
 
     def _flag(self, setting: str, place: str) -> bool:
         value = opened(self.require(setting, place))

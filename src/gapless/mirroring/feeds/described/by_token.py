@@ -1,4 +1,4 @@
-"""A feed that goes on from the server's token. With no token, every run is a whole read."""
+"""A feed that goes on from the server's token."""
 
 from collections.abc import Iterator
 
@@ -30,12 +30,11 @@ def step_with_token(endpoint: Endpoint, answer: Answer) -> Step | None:
     return endpoint.follow(answer, "token.from", opened(answer.token))
 
 
-def read_by_token(listing: Listing, start: Checkpoint, *, is_whole: bool) -> Iterator[Page]:
-    table = listing.table
+def read_by_token(listing: Listing, token: Token, start: Checkpoint, *, is_whole: bool) -> Iterator[Page]:
     # A server that may ask for a restart promises nothing of its tokens but the last.
-    keeps_progress = table.token is not None and not table.restart_when
+    keeps_progress = not listing.table.restart_when
     received, promised = 0, None
-    for answer, following, is_token in _answers(listing, start.step or first_step(table.token)):
+    for answer, following, is_token in _answers(listing, token, start.step or first_step(token)):
         *earlier, page = listing.endpoint.entries.pages(answer)
         is_last = is_token and not answer.has_more
         received += len(answer.entries)
@@ -52,18 +51,18 @@ def read_by_token(listing: Listing, start: Checkpoint, *, is_whole: bool) -> Ite
         yield from (*earlier, page)
 
 
-def _answers(listing: Listing, step: Step) -> Iterator[tuple[Answer, Step | None, bool]]:
+def _answers(listing: Listing, token: Token, step: Step) -> Iterator[tuple[Answer, Step | None, bool]]:
     """Each answer, the request to go on with, and whether that has a new token and is not just the next page."""
-    token, rounds = listing.table.token, Rounds()
+    rounds = Rounds()
     first: Answer | None = None
     while True:
         newest, has_place = None, False
         for answer, next_page in listing.walk(step, first):
             newest = step_with_token(listing.endpoint, answer) or newest
-            has_place = has_place or (token is not None and answer.find(token.place) is not None)
+            has_place = has_place or answer.find(token.place) is not None
             if next_page:
                 yield answer, next_page, False
-        if token and not has_place:
+        if not has_place:
             raise answer.lacks("token.from", token.place)
         if not answer.has_more:
             yield answer, newest, True  # an empty token keeps the old one

@@ -1,6 +1,7 @@
 """Asking for one table: the request, the login, and the tests on each answer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -14,6 +15,7 @@ from gapless.mirroring.feeds.described.oauth import AccessTokens
 from gapless.mirroring.feeds.described.places import Test, opened
 from gapless.mirroring.feeds.described.variables import Variables
 from gapless.mirroring.http import Http, Request, Response
+from gapless.mirroring.responses import BrokenJSON
 
 
 class Step(Struct, frozen=True):
@@ -72,7 +74,10 @@ class Endpoint:
         if response.status_code == 401 and self._tokens:
             self._tokens.sign_in(http, anew=True)
             response = http.send(request)
-        return Answer(response, self.table, http.shown(response.url))
+        try:
+            return Answer(response, self.table, http.shown(response.url))
+        except BrokenJSON:  # a request that names its reply's type is tried again until that comes
+            return Answer(http.send(replace(request, reply=Raw)), self.table, http.shown(response.url))
 
     def _tested(self, answer: Answer) -> Answer:
         status = answer.response.status_code

@@ -15,6 +15,7 @@ from gapless.mirroring.feeds.described.endpoint import Endpoint
 from gapless.mirroring.feeds.described.listing import Listing
 from gapless.mirroring.feeds.described.model import listed
 from gapless.mirroring.feeds.described.places import value_of
+from gapless.mirroring.feeds.described.whole import read_whole
 from gapless.mirroring.held import Held
 from gapless.mirroring.http import Http
 
@@ -26,7 +27,7 @@ class DescribedFeed(Feed):
         table = endpoint.table
         super().__init__(lambda http, checkpoint: (), table.key, partial=table.partial)
         self.endpoint, self._digest = endpoint, digest
-        self.ends_exact = table.since is None
+        self.ends_exact = table.token is not None
         self._reread = table.reread or (_REREAD_WITH_SINCE if table.since else None)
 
     def pages(self, http: Http, tables: Mapping[str, Held]) -> Iterator[Mapping[str, Page]]:
@@ -36,8 +37,10 @@ class DescribedFeed(Feed):
         listing = Listing(self.endpoint, http, knows_rows=start.knows_rows)
         if since := self.endpoint.table.since:
             pages = TimeRun(listing, since, held, start).pages()
+        elif token := self.endpoint.table.token:
+            pages = read_by_token(listing, token, start, is_whole=held.checkpoint is None)
         else:
-            pages = read_by_token(listing, start, is_whole=held.checkpoint is None)
+            pages = read_whole(listing)
         return ({name: page} for page in pages)
 
     def identity(self, http: Http) -> str | None:

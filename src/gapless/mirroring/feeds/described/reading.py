@@ -21,7 +21,7 @@ from gapless.mirroring.feeds.described.variables import Variables
 from gapless.mirroring.http import parse_url
 
 # To change one of these changes no row, and so calls for no whole read.
-_HARMLESS = ("expired_when", "restart_when", "total", "identity", "reread")
+_HARMLESS = ("expired_when", "restart_when", "identity", "reread")
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Variables:
         self._values |= {found[1]: settings.expand(found[0]) for found in _VARIABLE.finditer(value)}
         if setting in ("get", "post") and "?" in value:
             path, _, query = value.partition("?")
-            return f"{settings.expand(path)}?{self.unmasked(query)}"
+            return settings.expand(f"{path}?{self.unmasked(query)}")  # whose values are then encoded for a query
         return settings.expand(value)
 
     def hide_from(self, http: Http) -> None:

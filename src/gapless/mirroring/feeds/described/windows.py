@@ -8,6 +8,7 @@ A row is skipped when one before it leaves the list between two pages. There are
 - A second look finds the same rows on the same pages.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -95,21 +96,22 @@ class Window:
         stride = 1 if self._listing.table.pages.number else size
         last = self._last_page(first, stride) if first.total is None else (first.total - 1) // size
         received = 0
-        for answer in self.backwards(max(last, 0) * stride, stride):
+        for answer in self.backwards(max(last, 0) * stride, stride, first.total):
             received += len(answer.entries)
             yield answer
-        if received < (answer.total or 0):
+        if self.is_complete and received < (answer.total or 0):
             raise ended_short(answer, received, answer.total or 0)
 
-    def backwards(self, skipped: int, stride: int) -> Iterator[Answer]:
-        later = None
+    def backwards(self, skipped: int, stride: int, total: int | None = None) -> Iterator[Answer]:
+        later, has_grown = None, False
         for position in range(skipped, -1, -stride):
             answer = self._ask(position)
             if later:
                 self._refuse_repeat(later, position + stride, answer)
-            later, self.unread = answer, (position - stride, stride)
+            has_grown |= (answer.total or 0) > (total if total is not None else math.inf)  # by a late commit
+            later, total, self.unread = answer, answer.total, (position - stride, stride)
             yield answer
-        self.is_complete = True
+        self.is_complete = not has_grown
 
     def _last_page(self, first: Answer, stride: int) -> int:
         """Found by doubling, then halving. It may be too high by the time that it is used, but never too low."""
@@ -133,12 +135,13 @@ class Window:
             pages.append(self._digest(answer))
             yield answer
         pages.pop()  # no row is skipped on account of one on the last page
-        lost_none = self._high is not None and first.total is not None and first.total == answer.total
+        promised = min(first.total or 0, answer.total or 0)
+        lost_none = self._high is not None and first.total == answer.total == received
         if pages and not lost_none:
             again = (self._digest(answer) for answer, _ in self._listing.walk(step))
             if not all(digest == next(again, None) for digest in pages):
                 return
-        if received < (promised := min(first.total or 0, answer.total or 0)):
+        if received < promised:
             raise ended_short(answer, received, promised)
         self.is_complete = True
 
