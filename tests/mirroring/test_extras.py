@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec import Raw
 
 import gapless
 from gapless import ConfigError, Feed, GaplessError, Page, TryAgainError
@@ -105,7 +106,7 @@ def test_a_tenants_first_copy_goes_on_though_another_ran_meanwhile(vendor, copy,
 @pytest.mark.parametrize(
     ("old", "new"),
     [(1.5, exactly("12345678901234567890.5")), (1.5, "x"), ('a"b', [1]), (True, 3), (exactly("1e-30"), {}), (7, "x")],
-    ids=str,
+    ids=lambda value: bytes(value).decode() if isinstance(value, Raw) else str(value),
 )
 def test_a_change_of_type_loses_no_value_of_another_tenant_or_of_the_past(vendor, other, copy, sync, old, new):
     def values(table):
