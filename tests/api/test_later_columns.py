@@ -1,5 +1,6 @@
 import pytest
 
+from gapless.checking import check
 from gapless.status.collecting import collect
 from support.site import eventually
 
@@ -103,3 +104,23 @@ def test_later_columns_are_published_if_no_customer_reads_the_table_or_that_is_a
     shop(sqlite_api, settings)
     sqlite_api.source.execute(ADD_TOKEN)
     assert "token" in columns(sqlite_api, sqlite_api.key(raw=True))
+
+
+@pytest.mark.parametrize("poll", ["", 'poll = "1s"\n'])
+def test_no_style_and_no_answer_to_a_patch_has_a_later_column(api, poll):
+    feeds = 'category = "shop"\nposition = {}\nwatermark = { writable = ["note"] }'
+    shop(api, OWNED.replace("watermark = {}", poll + feeds))
+    key = api.key(owners={"org": "7"}, scopes=["orders:read", "orders:write"], categories=["shop"])
+    api.source.execute(ADD_TOKEN)
+
+    answers = [
+        api.http.patch("/orders/1", headers={"X-API-Key": key}, json={"note": "patched"}),
+        api.http.post("/_gapless/sync", headers={"X-API-Key": key}, json={"tables": {"orders": {}}}),
+        api.get("/_gapless/shape", key, table="orders", offset=-1),
+        api.get("/v1/me/orders/items", key),
+        api.get("/v1/shop/orders", key),
+    ]
+    for answer in answers:
+        assert "patched" in answer.text and "token" not in f"{answer.headers} {answer.text}"
+    found = check(api.config, api.sequencer.site.source)
+    assert found.misfits == found.warnings == []

@@ -47,6 +47,7 @@ def published(api, *flags):
 
 def test_the_published_description_is_the_one_that_a_customer_gets(api):
     key = acme(api)
+    api.source.execute("ALTER TABLE bills ADD COLUMN later integer")
     served, done = api.get("/openapi.json", key).json(), published(api)
 
     assert json.loads(done.stdout) == served

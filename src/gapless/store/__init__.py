@@ -18,3 +18,12 @@ def open_store(location: str, clock: Clock | None = None, shares: Shares = UNCAP
     from gapless.store.sqlite import SqliteStore
 
     return SqliteStore(Path(location), clock)
+
+
+def store_exists(location: str) -> bool:
+    """It creates nothing."""
+    if is_postgres(location):
+        with needs_extra("postgres", "A PostgreSQL store"):
+            from gapless.store.postgres.database import has_store
+        return has_store(location)
+    return Path(location, "catalog.db").exists()

@@ -1,4 +1,4 @@
-"""The description that `gapless openapi` prints. It needs the source's schema, and neither a store nor a server."""
+"""The description that `gapless openapi` prints. It needs the source's schema, and no server."""
 
 import logging
 from collections.abc import Sequence
@@ -14,8 +14,10 @@ from gapless.api.admin.openapi_schemas import Json
 from gapless.api.styles.served import Served
 from gapless.config import Config
 from gapless.config.checks import check_scopes
-from gapless.errors import ConfigError
+from gapless.config.spec import Spec
+from gapless.errors import ConfigError, GaplessError
 from gapless.source import open_source
+from gapless.store import open_store, store_exists
 from gapless.store.model import ApiKey
 
 log = logging.getLogger("gapless")
@@ -33,14 +35,28 @@ def for_customers(config: Config, scopes: Sequence[str], categories: Sequence[st
     tables = [Served(config, name) for name in config.tables]
     granted = [served for served in tables if _is_granted(key, served)]
     key = replace(key, owners={served.table.owner_name: "" for served in granted if served.table.owner_name})
-    offered = []
+    offered, fixed = [], _with_fixed_columns(config, [served.spec for served in granted if served.spec.fixes_columns])
     with closing(open_source(config.source)) as source:
         for served in granted:
             if ways := ways_for(key, served):
-                offered.append(Offer(served, ways, source.describe(served.spec)))
+                offered.append(Offer(served, ways, source.describe(fixed.get(served.name, served.spec))))
             else:
                 log.warning("Table %r is left out: it is not `shared` with keys that have an owner.", served.name)
     return document(config, key, offered)
+
+
+def _with_fixed_columns(config: Config, specs: Sequence[Spec]) -> dict[str, Spec]:
+    """Only the store knows which columns came later. With no store yet, a server would publish them all."""
+    fixed = {}
+    try:
+        if specs and store_exists(config.store):
+            with closing(open_store(config.store)) as store:
+                for spec in specs:
+                    with store.read(spec.table) as view:
+                        fixed[spec.table] = view.state.fitted(spec)
+    except GaplessError as error:
+        log.warning("%s Without the store, this may name columns that were added later, and are private.", error)
+    return fixed
 
 
 def _is_granted(key: ApiKey, served: Served) -> bool:

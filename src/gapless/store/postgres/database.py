@@ -1,7 +1,7 @@
 """How the store talks to its database: in few round trips, and only while that is still the store it opened."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -63,6 +63,11 @@ def _refuse_unfit(db: Connection) -> None:
             "and every row, or fail for lack of those tables.",
             hint="Give `store` a database of its own, or make the publication list the application's tables.",
         )
+
+
+def has_store(url: str) -> bool:
+    with closing(connect(url)) as db, _translating(db):
+        return bool(db.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'gapless_store'").fetchone())
 
 
 class Database:
