@@ -50,3 +50,12 @@ def test_every_style_refuses_it(sqlite_api, value, status):
         api.http.post("/_gapless/sync", json={"tables": {"t": {"filters": {"n": value}}}}, headers={"X-API-Key": key}),
     ]
     assert [response.status_code for response in responses] == [status] * 6
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "mariadb"])
+def test_a_boolean_that_is_stored_as_an_integer_is_found_by_any_that_it_holds(make_api, engine):
+    api = make_api(engine)
+    api.source.execute("CREATE TABLE t (id integer PRIMARY KEY, state boolean)", "INSERT INTO t VALUES (1, 1), (2, 2)")
+    key = api.serve('[tables.t]\nfilters = ["state"]\nwatermark = {}').key(raw=True)
+    assert [row["id"] for row in api.read("/t", key, state=2)["data"]] == [2]
+    assert api.get("/t", key, state="1,2").status_code == 400

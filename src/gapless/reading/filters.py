@@ -48,8 +48,10 @@ _FORMS: dict[ColumnType, tuple[Callable[[str], object], str]] = {
 }
 
 
-def objection(text: str, column: Column) -> str | None:
-    """What the value should have been, if no row can have it."""
+def objection(text: str, column: Column, *, booleans_are_integers: bool) -> str | None:
+    """What the value should have been, if no row can have it. In MySQL and SQLite, a boolean column may hold a 2."""
+    if booleans_are_integers and column.type == "boolean" and _is_integer(text):
+        return None
     prefix = column.spelling.prefix if column.spelling else ""
     fits, form = _FORMS.get(column.source_type, (None, "its value"))
     if text.startswith(prefix) and (not fits or fits(text.removeprefix(prefix))):

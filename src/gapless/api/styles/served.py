@@ -7,6 +7,7 @@ from gapless.api.request.query import Query
 from gapless.clock import SECOND
 from gapless.config import Config
 from gapless.config.spec import Layout, Spec, allows
+from gapless.db import is_postgres
 from gapless.reading.filters import objection
 from gapless.store.facets import wanted_facet
 from gapless.store.model import Selection, State
@@ -19,6 +20,7 @@ class Served:
         self.spec = Spec.of(config, name)
         self.listed_name = config.listed_name(name)
         self.filters = {self.table.field_of(column): column for column in self.table.filters}
+        self._booleans_are_integers = not is_postgres(config.source)
 
     def safe_layout(self, state: State) -> Layout | None:
         """None unless the rows are there, and were rendered under settings that show no more than ours would."""
@@ -49,7 +51,8 @@ class Served:
                 column = layout.column(name)
                 if not column or name not in indexed.filters:
                     raise unavailable(f"The filter '{field}' is not ready yet. Please retry.")
-                if reason := objection(query[field], column):  # it would match no row, and look like an answer
+                # Such a value would match no row, and that would look like an answer.
+                if reason := objection(query[field], column, booleans_are_integers=self._booleans_are_integers):
                     raise ApiError(400, "invalid_request", f"{field}: {reason}", param=field)
                 selection.equal[indexed.filters.index(name)] = wanted_facet(query[field], column.type)
         if self.spec.date_column and ("start_date" in query or "end_date" in query):
