@@ -41,11 +41,12 @@ def test_a_running_server_notices_and_takes_the_triggers_over(source, rig, lose,
     assert ids(rig.sync().deleted) == [1]
 
 
-def test_check_names_it_and_install_mends_it(source, site, rig, lose):
+def test_check_and_status_name_it_and_install_mends_it(source, site, rig, lose):
     lose("REVOKE ALL ON * FROM {}", "GRANT SELECT, INSERT ON * TO {}", f"GRANT TRIGGER ON {probe_of(source)} TO {{}}")
     site.configure("[tables.birds.watermark]")
 
     assert "Misfit: Writes fail" in site.run("check", code=1).stdout
+    assert "Writes fail" in site.run("status", code=1).stdout
     site.run("install")
     source.execute("DELETE FROM birds")
     assert ids(rig.start().sync().deleted) == [1]

@@ -122,6 +122,8 @@ class MySqlSource:
 
     def backlog(self, spec: Spec, bookmark: str) -> int:
         with self._connection() as db:
+            if not self._memory.recall(spec):  # a queue that no write can reach is empty too, so this raises then
+                Capture.of(db, spec).is_sound(db)
             queues = capture.queues_of(db, spec.table)
             return sum(db.query(f"SELECT COUNT(*) FROM {queue.entries_in(name)}")[0][0] for name in queues)
 
