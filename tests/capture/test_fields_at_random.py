@@ -11,6 +11,7 @@ import psycopg
 import pymysql
 import pytest
 
+from gapless.sequencer import linking
 from support.objects import Oracle, World
 
 SEEDS = range(int(os.environ.get("GAPLESS_TEST_SEEDS", "5")))
@@ -26,8 +27,24 @@ def attempt(db, statements):
             db.execute(statement)
 
 
+def drop_triggers(source, table):
+    if source.engine == "postgres":
+        source.execute(f"ALTER TABLE {table} DISABLE TRIGGER USER")
+        return
+    listing = {
+        "sqlite": "SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name",
+        "mysql": "SELECT trigger_name FROM information_schema.triggers"
+        " WHERE trigger_schema = DATABASE() AND event_object_table",
+    }
+    for (name,) in source.query(f"{listing[source.engine]} = '{table}'"):
+        source.execute(f"DROP TRIGGER {name}")
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_pass_sends_exactly_the_objects_that_changed_without_a_rescan(source, rig, seed):
+def test_a_pass_sends_exactly_the_objects_that_changed_without_a_rescan(source, rig, seed, monkeypatch):
+    if has_links := seed % 2 == 0:
+        monkeypatch.setattr(linking, "LEAST_ROWS", 0)
+        monkeypatch.setattr(linking, "LARGEST_SHARE", 1000)
     world = World(Random(seed), source.engine)
     source.execute(*world.schema())
     with closing(source.connect()) as db:
@@ -37,13 +54,15 @@ def test_a_pass_sends_exactly_the_objects_that_changed_without_a_rescan(source, 
         rig.start(world.settings).sync("t0")
         before = by_id(Oracle(world, db).objects())
 
-        for _ in range(30):
-            writes = [world.write() for _ in range(world.random.choice([1, 1, 2, 6]))]
+        for turn in range(30):
+            if is_unwatched := has_links and turn == 20:
+                drop_triggers(source, world.random.choice(["t1", "t2"]))
+            writes = [world.write() for _ in range(20 if is_unwatched else world.random.choice([1, 1, 2, 6]))]
             attempt(db, writes)
             changes, now = rig.sync("t0"), by_id(Oracle(world, db).objects())
 
             assert by_id(json.loads(b"[%s]" % rig.listing("t0"), parse_float=Decimal)) == now, writes
             assert by_id(changes.put) == {key: made for key, made in now.items() if made != before.get(key)}, writes
             assert by_id(changes.deleted) == {key: made for key, made in before.items() if key not in now}, writes
-            assert not changes.rescanned, writes
+            assert is_unwatched or not changes.rescanned, writes  # its triggers may have told of cascades to t0
             before = now

@@ -77,6 +77,9 @@ class BadRows:
         rows = [*self._unmet.values(), *self._staying.values()]
         return sorted(rows, key=lambda row: (row.since, row.key or ""))
 
+    def new(self) -> list[BadRow]:
+        return [row for digest, row in self._staying.items() if digest not in self._before]
+
     def unstored(self) -> int | None:
         """How many more live rows they are in the source than in the store, if that is known."""
         counts = [row.unstored for row in self.listed()]

@@ -49,7 +49,9 @@ def erase_history(writer: Writer, scope: Scope) -> int:
             writer.rewrite([(*version, *its) for version, its in zip(bare.items(), facets, strict=True)])
             cut_down += len(bare)
     if forgotten:  # no version was replaced later than the last change
-        writer.save(replace(state, pruned=max(state.pruned, state.changed)))
+        state = replace(state, pruned=max(state.pruned, state.changed))
+    writer.links.clear()  # the next pass makes them again, from what the source has then
+    writer.save(replace(state, linked=None))
     return cut_down + forgotten
 
 

@@ -75,7 +75,8 @@ class FirstRead:
         lock, began, skipped = self._lock, time.monotonic(), self._rows
         while self._has_more:
             seconds = max(SHORTEST_PART, (time.monotonic() - began) / 10)
-            state = self._publisher(lock.writer).add(self._part(time.monotonic() + seconds))
+            part = self._part(time.monotonic() + seconds)
+            state = self._publisher(lock.writer).add(part, has_ended=lambda: not (self._has_more or self._earlier))
             if self._earlier:  # its queue is still to be read
                 state = replace(state, bookmark=self._earlier.state.bookmark)
             if self._has_more:

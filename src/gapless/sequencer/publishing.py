@@ -1,7 +1,9 @@
 """The middle of a pass: reads a table in a snapshot of the source, and writes what differs to the store."""
 
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,12 +13,15 @@ from gapless.sequencer import horizon, rescans
 from gapless.sequencer.bad_rows import BadRows, refuse_too_many
 from gapless.sequencer.bodies import Bodies
 from gapless.sequencer.diff import Diff
+from gapless.sequencer.linking import Linker, LinksFailedError, can_tell
 from gapless.sequencer.reading import Reader
 from gapless.sequencer.scratch import Scratch
 from gapless.sequencer.sweeping import compare_slice, steps_within
 from gapless.source.interface import Batch, TableSnapshot
 from gapless.store.interface import Writer
-from gapless.store.model import State
+from gapless.store.model import State, Sweep
+
+log = logging.getLogger("gapless")
 
 _MANY_SPELLINGS = ("decimal", "float", "json", "any")  # types in which equal values can render differently
 
@@ -41,41 +46,51 @@ class Publisher:
 
     def publish(self, *, rescan: bool, slice_seconds: float | None = None) -> State:
         """Returns the state to save. A sweep that is under way moves on for `slice_seconds`, and a rescan ends it."""
-        left = None
+        return self._publish(self._read_all if rescan else partial(self._read_changes, slice_seconds=slice_seconds))
 
-        def read(reader: Reader, state: State) -> None:
-            nonlocal left
-            diff = reader.diff
-            with closing(self._snapshot):
-                if rescan:
-                    reader.all_rows()
-                else:
-                    reader.queued_rows()
-                    left = state.sweep
-                    if left and slice_seconds is not None:
-                        left = compare_slice(left, self._writer, reader, steps_within(slice_seconds, self._now))
-                    if not reader.keep_survivors(state.rows + diff.rows):
-                        return
-                    reader.bad_rows.drop_unmet()
-            if not rescan or diff.found < state.rows:
-                self._finish(diff.delete_all_unseen())
+    def _read_all(self, reader: Reader, linker: Linker, state: State, *, may_repeat: bool = False) -> State:
+        with closing(self._snapshot):
+            reader.all_rows(may_repeat=may_repeat)
+            linker.renew(reader.diff.found + reader.diff.rows)
+        if may_repeat or reader.diff.found < state.rows:
+            self._finish(reader.diff.delete_all_unseen())
+        return _with_sweep(state, None)
 
-        state = self._publish(read)
-        if state.sweep and not left:
-            state = replace(state, rescanned=state.sweep.began, rescan_reason=state.sweep.reason)
-        return replace(state, sweep=left)
+    def _read_changes(self, reader: Reader, linker: Linker, state: State, slice_seconds: float | None) -> State:
+        diff, sweep = reader.diff, state.sweep
+        with closing(self._snapshot):
+            try:
+                for queue in linker.queues():
+                    reader.queued_rows(queue)
+            except LinksFailedError:
+                return self._read_all(reader, linker, state, may_repeat=True)
+            if sweep and slice_seconds is not None:
+                queued = diff.changes
+                sweep = compare_slice(sweep, self._writer, reader, steps_within(slice_seconds, self._now))
+                if diff.changes > queued:  # capture has missed something, so the links may have too
+                    linker.linked = None
+            has_lost_rows = reader.keep_survivors(state.rows + diff.rows)
+            if not sweep and linker.is_due(state.rows + diff.rows):
+                linker.renew(state.rows + diff.rows)
+        if has_lost_rows:
+            reader.bad_rows.drop_unmet()
+            self._finish(diff.delete_all_unseen())
+        return _with_sweep(state, sweep)
 
-    def add(self, batches: Iterable[Batch]) -> State:
-        """Publish some of the snapshot's rows, and leave it open."""
+    def add(self, batches: Iterable[Batch], *, has_ended: Callable[[], bool]) -> State:
+        """Publish some of the snapshot's rows, and leave it open. `has_ended` then says whether they were the last."""
 
-        def read(reader: Reader, _: State) -> None:
+        def read(reader: Reader, linker: Linker, state: State) -> State:
             for batch in reader.unless_stopped(batches):
                 reader.diff.put(batch)
+            if has_ended():
+                linker.renew(state.rows + reader.diff.rows)
+            return state
 
         state = self._publish(read)
         return replace(state, packed=state.horizon, complete=0)  # whole batches are compressed as they are written
 
-    def _publish(self, read: Callable[[Reader, State], None]) -> State:
+    def _publish(self, read: Callable[[Reader, Linker, State], State]) -> State:
         spec, snapshot = self._spec, self._snapshot
         state = self._expire_if_needed()
         before = state.spec or spec
@@ -89,8 +104,11 @@ class Publisher:
         with closing(Scratch()) as scratch:
             bad_rows = BadRows(spec, snapshot.layout, state)
             diff = Diff(spec.table, self._writer, bodies, scratch, bad_rows, first_stamp)
-            read(Reader(snapshot, bodies, scratch, bad_rows, diff, self._check_stopped), state)
+            linker = Linker(state.linked, self._writer.links, snapshot, scratch, self._check_stopped)
+            state = read(Reader(snapshot, bodies, scratch, bad_rows, diff, self._check_stopped), linker, state)
             refuse_too_many(bad_rows.listed())
+            for row in bad_rows.new():
+                log.warning("%s", row.problem)
             if any(column.type in _MANY_SPELLINGS for column in snapshot.layout.key):
                 self._finish(diff.move_rows_past_deletions())
             new_facets = _indexed(before) != _indexed(spec)
@@ -114,6 +132,7 @@ class Publisher:
             widest=diff.widest,
             bad_rows=bad_rows.listed(),
             complete=self._writer.state.clock,  # a snapshot is never older than the last pass
+            linked=linker.linked,
             bookmark=snapshot.bookmark(end),
             lineage=self._writer.lineage,
         )
@@ -139,7 +158,7 @@ def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
     """
     if snapshot.layout != state.layout:
         return rescans.NEW_COLUMNS
-    if snapshot.whole:
+    if snapshot.whole and not can_tell(state.linked, snapshot.taps):
         return snapshot.whole
     if not state.sweep:
         return None
@@ -158,6 +177,12 @@ def starts_over(state: State, spec: Spec, layout: Layout) -> bool:
 def key_fields(layout: Layout) -> list[tuple[str, str]]:
     """With their types: a client may take 1 and "1" for one id, and lose the new row to the old one's tombstone."""
     return [(column.field, column.type) for column in layout.key]
+
+
+def _with_sweep(state: State, sweep: Sweep | None) -> State:
+    if state.sweep and not sweep:
+        state = replace(state, rescanned=state.sweep.began, rescan_reason=state.sweep.reason)
+    return replace(state, sweep=sweep)
 
 
 def _bare_after(state: State, spec: Spec) -> int | None:

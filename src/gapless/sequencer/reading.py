@@ -41,21 +41,22 @@ class Reader:
             self._check_stopped()
             yield batch
 
-    def all_rows(self) -> None:
+    def all_rows(self, *, may_repeat: bool = False) -> None:
+        """`may_repeat` says that some have been put already."""
         self.bad_rows.drop_unmet()
-        self._put(lambda snapshot: snapshot.all_rows())
+        self._put(self.snapshot, lambda one: (batch._replace(may_repeat=may_repeat) for batch in one.all_rows()))
 
-    def queued_rows(self) -> None:
-        self._put(lambda snapshot: snapshot.queued_rows())
+    def queued_rows(self, snapshot: TableSnapshot) -> None:
+        """From our snapshot, or from one that is narrowed to a part of its queue."""
+        self._put(snapshot, lambda one: one.queued_rows())
         # A source may leave keys out by counting the rows that it gave, and a bad row may have come twice.
-        snapshot = self.snapshot.bare() if self.bad_rows.refused else self.snapshot
-        for keys in self.unless_stopped(snapshot.queued_keys()):
+        for keys in self.unless_stopped((snapshot.bare() if self.bad_rows.refused else snapshot).queued_keys()):
             self.diff.delete_unseen(keys)
 
-    def _put(self, read: Callable[[TableSnapshot], Iterator[Batch]]) -> None:
+    def _put(self, snapshot: TableSnapshot, read: Callable[[TableSnapshot], Iterator[Batch]]) -> None:
         again: list[bytes] = []  # listed rows that a join has led to. It may have passed over another with their key.
         try:
-            for batch in self.unless_stopped(read(self.snapshot)):
+            for batch in self.unless_stopped(read(snapshot)):
                 if batch.may_repeat and self.bad_rows.has_unmet:
                     batch = self._without_listed(batch, again)
                 if batch.bodies:
@@ -66,7 +67,7 @@ class Reader:
             if not self.snapshot.layout.key:
                 raise
             try:
-                listed = map(self._keys_in, self.unless_stopped(read(self.snapshot.bare())))
+                listed = map(self._keys_in, self.unless_stopped(read(snapshot.bare())))
                 for keys in self._scratch.set_aside(listed):
                     self.look_up(keys)
             except OddKeyError:

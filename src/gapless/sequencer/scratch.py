@@ -9,6 +9,8 @@ import msgspec
 
 from gapless.db.sqlite import translating
 
+MODULUS = 2**62  # two numbers below it add up within 64 bits
+
 
 class Scratch:
     def __init__(self) -> None:
@@ -16,6 +18,9 @@ class Scratch:
         self._highest = 0  # of the stamps seen. A rescan mostly meets them in order, which spares it looking them up.
 
     def _run(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return [value for (value,) in self._rows(sql, rows)]
+
+    def _rows(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
         with translating("the temporary folder"):
             if not self._db:
                 self._db = apsw.Connection("")
@@ -23,9 +28,10 @@ class Scratch:
                 self._db.execute(
                     "BEGIN; CREATE TABLE seen (stamp INTEGER PRIMARY KEY);"
                     "CREATE TABLE contents (digest BLOB PRIMARY KEY, occurrences INTEGER) WITHOUT ROWID;"
+                    "CREATE TABLE sums (value BLOB PRIMARY KEY, sum INTEGER) WITHOUT ROWID;"
                     "CREATE TABLE lists (items BLOB)"
                 )
-            return [value for (value,) in self._db.executemany(sql, rows)]
+            return list(self._db.executemany(sql, rows))
 
     def _with_stamps(self, sql: str, stamps: list[int]) -> list[int]:
         return self._run(sql, [(msgspec.json.encode(stamps).decode(),)]) if stamps else []
@@ -59,6 +65,18 @@ class Scratch:
         numbers = [number for items in lists for number in self._run(insert, [(msgspec.msgpack.encode(items),)])]
         for number in numbers:
             yield msgspec.msgpack.decode(self._run("SELECT items FROM lists WHERE rowid = ?", [(number,)])[0])
+
+    def add_up(self, numbers: Iterable[tuple[bytes, int]]) -> None:
+        """Add each number to its value's sum, modulo MODULUS."""
+        self._run(f"INSERT INTO sums VALUES (?, ?) ON CONFLICT DO UPDATE SET sum = (sum + ?2) % {MODULUS}", [*numbers])
+
+    def take_sums(self, count: int) -> dict[bytes, int]:
+        """Removes the first few, and returns them."""
+        first = "SELECT value FROM sums ORDER BY value LIMIT ?"
+        return dict(self._rows(f"DELETE FROM sums WHERE value IN ({first}) RETURNING value, sum", [(count,)]))
+
+    def forget_sums(self) -> None:
+        self._run("DELETE FROM sums", [()])
 
     def close(self) -> None:
         if self._db:

@@ -99,10 +99,21 @@ class Batch(NamedTuple):
         return Batch([*compress(self.bodies, chosen)], [*compress(self.owners, chosen)], self.may_repeat)
 
 
+class Taps(NamedTuple):
+    """A table and those that its rows are joined to, by number. The table itself is 0."""
+
+    number: int = 1
+    shape: str = ""  # as long as this is the same, the same rows make the same objects
+    queued: Sequence[int] = ()  # those with entries in the queue
+    # If `TableSnapshot.whole` concerns only joined tables, which they are. The queue tells every other change.
+    unwatched: Sequence[int] | None = None
+
+
 class TableSnapshot(Protocol):
     """A table and its queue, at the instant of a `Snapshot`."""
 
     layout: Layout
+    taps: Taps
     queued: bool  # whether anything is in the queue
     ahead: int  # a horizon that the source has heard of and the store has not: it was restored. Else 0.
 
@@ -135,6 +146,15 @@ class TableSnapshot(Protocol):
 
     def live_keys(self, keys: list[bytes]) -> list[bytes]:
         """The keys of those same rows."""
+
+    def count(self, most: int) -> int:
+        """How many live rows there are. It stops counting at `most`."""
+
+    def joined_table(self, tap: int) -> "TableSnapshot":
+        """A joined table, as if it were served with the columns that are used. Its key is its joining column."""
+
+    def narrowed(self, tap: int, values: list[bytes] | None = None) -> "TableSnapshot":
+        """The same, with only one tap's entries. Keys of its `joined_table` may replace them. Raises OddKeyError."""
 
     def bare(self) -> "TableSnapshot":
         """The same, with only each row's key and owner, and no row counted as deleted. So no read raises RowError."""

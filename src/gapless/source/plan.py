@@ -7,12 +7,14 @@ through foreign keys in either direction. `planner` builds the tree. An engine a
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from gapless.config.spec import ColumnType, Layout, Spec
+import msgspec
+
+from gapless.config.spec import Column, ColumnType, Layout, Spec
 from gapless.db import quote
 from gapless.errors import GaplessError
 
@@ -184,6 +186,37 @@ class Plan:
         rows, key = f"{self.table.sql} AS t0", self.layout.key
         joined = rows + self.joined.removeprefix(self.live)
         return replace(self, layout=Layout(key, key), stored=rows, live=rows, joined=joined)
+
+    def of_tap(self, n: int, native_types: Mapping[str, Any]) -> "Plan":
+        """For a tap's own rows: the columns that are used, with the joining ones as the key."""
+        tap, types = self.taps[n], self.taps[n].relation.columns
+        columns = {name: Column(name, f"c{place}", types[name]) for place, name in enumerate(sorted(tap.used))}
+        values: dict[str, Value] = {
+            column.field: Scalar(f"t0.{quote(name)}", column.type, native_types.get(name))
+            for name, column in columns.items()
+        }
+        layout, rows = Layout([*columns.values()], [columns[name] for name in tap.columns]), f"{tap.relation.sql} AS t0"
+        spec = msgspec.structs.replace(self.spec, owner_path=[])
+        return Plan(spec, layout, [Tap(tap.relation, tap.columns)], values, rows, rows, rows, "NULL", None)
+
+    def shape(self, type_of: Callable[[Relation, str], tuple[object, object]]) -> str:
+        """A digest of all that turns rows into objects, but for the settings. It is empty if there is no use for it.
+
+        `type_of` gives a column's exact type, and then all of that which matters when its values stay the same.
+        """
+        if len(self.taps) == 1 or self.spec.polled or not self.layout.key:
+            return ""
+        parts = [
+            (
+                tap.relation.sql,
+                tap.relation.primary_key,
+                [(column, type_of(tap.relation, column)[0]) for column in tap.columns],
+                [(column, type_of(tap.relation, column)[1]) for column in sorted(tap.used)],
+                [[(j.on("a", "b"), j.relation.sql, j.to_children) for j in route] for route in tap.routes],
+            )
+            for tap in self.taps
+        ]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def changed(self, tap: int, entries: str) -> list[str]:
         """Conditions on t0, one for each query, that find the rows on which a tap's queued values may bear.

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from gapless.errors import TryAgainError
+from gapless.store.links import LinksWriter
 from gapless.store.model import ApiKey, Cut, Departure, Frame, NewVersion, Page, Selection, State, Tally, Usage, Version
 from gapless.store.owners import OwnersView, StaysWriter
 
@@ -63,6 +64,9 @@ class Writer(Protocol):
 
     @property
     def stays(self) -> StaysWriter: ...
+
+    @property
+    def links(self) -> LinksWriter: ...
 
     def current(self, keys: Sequence[bytes]) -> list[Version]:
         """The versions of these keys that are not replaced, for every owner."""
@@ -125,7 +129,7 @@ class Writer(Protocol):
         """
 
     def clear(self) -> None:
-        """Forget every version, tally and stay."""
+        """Forget every version, tally, stay and link."""
 
     def save(self, state: State) -> None: ...
 

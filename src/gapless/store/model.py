@@ -64,6 +64,14 @@ class Sweep(Struct):
     is_stuck: bool = False  # it met a key that the source cannot look up, so only a whole rescan can end it
 
 
+class Linked(Struct):
+    """Which of the tables that a table's rows are joined to have links: see `sequencer.linking`."""
+
+    shape: str  # of the joins
+    taps: list[int]
+    rows: int  # how many the table had when those were chosen
+
+
 class BadRow(Struct):
     """A row that cannot be published as it is: see `sequencer.bad_rows`."""
 
@@ -112,6 +120,7 @@ class State(Struct, kw_only=True):
     changes: int = 0  # how many have been published in all
     widest: int = 0  # bytes in the largest body so far
 
+    linked: Linked | None = None  # None if the links are still to be made
     bookmark: str = ""  # the source's own note of how far its queue has been read
     lineage: str = ""  # see Writer.lineage
     fault: str | None = None  # why the last pass failed, with the remedy

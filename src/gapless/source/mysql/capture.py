@@ -18,8 +18,8 @@ from gapless.source.mysql.definer import LOCKED_ACCOUNT, DefinerError
 from gapless.source.mysql.dialect import Dialect
 from gapless.source.mysql.planning import MySqlCatalog
 from gapless.source.mysql.progress import READER, RECEIPTS, SCHEMA
-from gapless.source.mysql.triggers import Trigger, probe, probe_name, triggers
-from gapless.source.plan import Plan, capture_name
+from gapless.source.mysql.triggers import Trigger, probe, probe_name, tables_for, triggers
+from gapless.source.plan import Plan, Tap, capture_name
 from gapless.source.planner import make_plan
 
 _OUR_NAME = re.compile(f"{OURS}([a-z0-9_]*_[0-9a-f]{{8}})_[0-9a-f]{{8}}(_[ab][iud])?")
@@ -57,14 +57,17 @@ class Capture:
     plan: Plan
     triggers: list[Trigger]
     tables: dict[str, MySqlRelation]  # all that have any of those triggers
+    feeding: list[set[str]]  # for each tap, those of them that queue its entries
 
     @classmethod
     def of(cls, db: Connection, spec: Spec) -> "Capture":
         source = MySqlCatalog(db, spec)
         plan = make_plan(spec, source)
-        wanted = triggers(plan, source.describe, Dialect.of(db))
+        dialect = Dialect.of(db)
+        wanted = triggers(plan, source.describe, dialect)
         tables = {trigger.table: table for trigger in wanted if (table := source.as_declared(trigger.table))}
-        return cls(plan, wanted, tables)
+        feeding = [tables_for(n, tap, source.describe, dialect) for n, tap in enumerate(plan.taps)]
+        return cls(plan, wanted, tables, feeding)
 
     @cached_property
     def queues(self) -> list[str]:
@@ -81,9 +84,15 @@ class Capture:
     @cached_property
     def fingerprint(self) -> str:
         """Stays the same for as long as the queues tell every change, but for a TRUNCATE."""
-        read = [native(tap.relation) for tap in self.plan.taps]
-        definitions = [(table.name, table.created, table.native, table.partitions) for table in read]
-        return hashlib.sha256(repr((definitions, sorted(self.found))).encode()).hexdigest()[:32]
+        return _fingerprint(self.plan.taps, self.found)
+
+    @cached_property
+    def tap_fingerprints(self) -> list[str]:
+        """The same for the entries of each tap."""
+        return [
+            _fingerprint([tap], [found for found in self.found if found.table in tables])
+            for tap, tables in zip(self.plan.taps, self.feeding, strict=True)
+        ]
 
     def is_sound(self, db: Connection) -> bool:
         """Raises DefinerError if its triggers make the application's writes fail."""
@@ -120,6 +129,12 @@ class Capture:
             return replace(table, triggers=[t for t in table.triggers if _belongs(t.name, self.plan.spec.table)])
 
         return all(name in described and own(described[name]) == own(table) for name, table in self.tables.items())
+
+
+def _fingerprint(taps: Sequence[Tap], found: list[FoundTrigger]) -> str:
+    read = [native(tap.relation) for tap in taps]
+    definitions = [(table.name, table.created, table.native, table.partitions) for table in read]
+    return hashlib.sha256(repr((definitions, sorted(found))).encode()).hexdigest()[:32]
 
 
 @cache

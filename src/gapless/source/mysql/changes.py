@@ -9,7 +9,6 @@ from gapless.source.mysql.exchanges import Alters
 from gapless.source.mysql.progress import Bookmark, Present
 from gapless.source.mysql.queue import Taken
 from gapless.source.mysql.witnesses import Part, Witnesses
-from gapless.source.plan import Plan
 
 
 class Changes(NamedTuple):
@@ -18,6 +17,7 @@ class Changes(NamedTuple):
     taken: Taken | None = None  # a polled table has no queues
     queued: bool = False
     ahead: int = 0
+    unwatched: list[int] | None = None  # see `Taps`
 
 
 def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Present, alters: Alters | None) -> Changes:
@@ -27,42 +27,62 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
     taken.read(db)
     for entries in taken.entries[1:]:
         entries.discard(b"[null]")  # it joins nothing
-    whole = before.mismatch(plan.spec.table, now)
-    if not whole and before.fingerprint != capture.fingerprint:
-        whole = "it was restored or altered, or its triggers were"
-    if not whole and alters and alters.may_have_exchanged(plan, since=before.alters):
-        whole = "a table was altered, which may have exchanged one of its partitions"
-    whole = whole or _why_not_by_key(plan, taken)
+    whole, unwatched = _what_was_missed(capture, before, now, taken, alters)
 
     witnesses, may_be_truncated = [], before.loads != now.loads
     for n, (tap, entries) in enumerate(zip(plan.taps, taken.entries, strict=True)):
         chosen = {}
         for part in Part.all_of(db, tap):
-            old = None if whole else before.witnesses[n][part.name]
+            old = None if {0, n} & unwatched else before.witnesses[n][part.name]
             if old and not may_be_truncated and _still_stand(old, entries):
                 chosen[part.name] = old
                 continue
             chosen[part.name] = new = part.choose(unique=n == 0)
             if old and may_be_truncated and not _account_for(part, old, new, entries):
-                whole = "it, or a table that it is read from, may have been truncated"
+                whole = whole or "it, or a table that it is read from, may have been truncated"
+                unwatched.add(n)
         witnesses.append(chosen)
 
     altered = alters.counted if alters else before.alters
     after = Bookmark(
-        capture.fingerprint, now.claim, 0, receipt, now.server, now.loads, witnesses, now.replicated, altered
+        capture.fingerprint,
+        now.claim,
+        0,
+        receipt,
+        now.server,
+        now.loads,
+        witnesses,
+        now.replicated,
+        altered,
+        capture.tap_fingerprints,
     )
     # A pass with nothing to publish still makes up for an acknowledgement that was lost.
-    queued = receipt != before.token or taken.count > 0 or any(taken.entries)
-    return Changes(after, whole, taken, queued, ahead=receipt if receipt > before.token else 0)
+    queued = receipt != before.token or taken.count > 0 or any(taken.entries) or bool(whole)
+    ahead = receipt if receipt > before.token else 0
+    return Changes(after, whole, taken, queued, ahead, sorted(unwatched) if whole and 0 not in unwatched else None)
 
 
-def _why_not_by_key(plan: Plan, taken: Taken) -> str | None:
+def _what_was_missed(
+    capture: Capture, before: Bookmark, now: Present, taken: Taken, alters: Alters | None
+) -> tuple[str | None, set[int]]:
+    """Why the queues may not tell every change, and for which taps. Tap 0 stands for them all."""
+    plan, whole, unwatched = capture.plan, None, set[int]()
+    if reason := before.mismatch(plan.spec.table, now):
+        return reason, {0}
+    if before.fingerprint != capture.fingerprint:
+        whole = "it was restored or altered, or its triggers were"
+        if len(before.taps) != len(plan.taps):
+            return whole, {0}
+        unwatched = {n for n, fingerprint in enumerate(capture.tap_fingerprints) if fingerprint != before.taps[n]}
+    if alters and alters.may_have_exchanged(plan, since=before.alters):
+        return whole or "a table was altered, which may have exchanged one of its partitions", {0}
     if taken.overflowed:
-        return "too many rows were written to look each one up"
-    by_tap = zip(plan.taps, taken.entries, strict=True)
-    if taken.has_whole_table or not all(queue.is_usable(tap, entry) for tap, entries in by_tap for entry in entries):
-        return "a write could not be queued by key"
-    return None
+        return whole or "too many rows were written to look each one up", {0}
+    for n, (tap, entries) in enumerate(zip(plan.taps, taken.entries, strict=True)):
+        if taken.has_whole_table or not all(queue.is_usable(tap, entry) for entry in entries):
+            whole = whole or "a write could not be queued by key"
+            unwatched.add(n)
+    return whole, unwatched
 
 
 def _still_stand(witnesses: Witnesses, queued: set[bytes]) -> bool:

@@ -34,6 +34,15 @@ def as_entry(plan: Plan, key: bytes) -> bytes:
     return entry
 
 
+def matching(plan: Plan, keys: list[bytes]) -> str:
+    """The condition under which t0 has one of these keys. It is much faster for plain integers, as most are."""
+    if [column.type for column in plan.layout.key] == ["integer"]:
+        numbers = msgspec.json.decode(b"[%s]" % b",".join(keys), type=list[dict[str, int]])
+        listed = ", ".join(str(number) for key in numbers for number in key.values())
+        return f"t0.{quote(plan.layout.key[0].name)} IN ({listed})"
+    return queue.matching(plan.taps[0], [as_entry(plan, key) for key in keys])
+
+
 def _may_have_twins(plan: Plan) -> bool:
     return any(native(plan.table).native[column].may_have_twins for column in plan.taps[0].columns)
 

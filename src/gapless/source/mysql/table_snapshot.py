@@ -1,6 +1,6 @@
 """One MySQL table and the entries in its queues, read inside a snapshot of the source."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from typing import NamedTuple, Self
@@ -14,11 +14,19 @@ from gapless.db.mysql import DENIED, TABLE_CHANGED, Connection, code, is_transie
 from gapless.db.mysql_rows import Row
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
-from gapless.source.interface import FAILING_SQL_HINT, SEVERAL_PARENTS_HINT, Batch, RowError, SnapshotOutdatedError
+from gapless.source.interface import (
+    FAILING_SQL_HINT,
+    SEVERAL_PARENTS_HINT,
+    Batch,
+    RowError,
+    SnapshotOutdatedError,
+    Taps,
+)
 from gapless.source.mysql import progress, queue, rendering
+from gapless.source.mysql.catalog import native
 from gapless.source.mysql.changes import Changes
-from gapless.source.mysql.keys import as_entry, following, index_order
-from gapless.source.plan import Plan
+from gapless.source.mysql.keys import as_entry, following, index_order, matching
+from gapless.source.plan import Plan, Relation
 from gapless.source.watchdog import GaveWayError, Watchdog
 
 ENTRIES_AT_ONCE = 500  # in one query. MariaDB turns a longer list into a join, which may scan the table.
@@ -36,7 +44,13 @@ class MySqlTableSnapshot:
         self._plan = plan
         self._changes = changes
         self._release = release
+        self._queued: dict[int, Collection[bytes]] = {
+            n: entries
+            for n, entries in enumerate(changes.taken.entries if changes.taken else ())
+            if entries and n not in (changes.unwatched or ())
+        }
         self.layout = plan.layout
+        self.taps = Taps(len(plan.taps), plan.shape(_type_of), [*self._queued], changes.unwatched)
         self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
 
     @property
@@ -57,8 +71,7 @@ class MySqlTableSnapshot:
 
     def _entries(self) -> Iterator[tuple[int, list[bytes]]]:
         """Each tap's number, with a few of its entries at a time."""
-        taken = self._changes.taken
-        for n, entries in enumerate(map(sorted, taken.entries if taken else ())):
+        for n, entries in zip(self._queued, map(sorted, self._queued.values()), strict=True):
             for start in range(0, len(entries), ENTRIES_AT_ONCE):
                 yield n, entries[start : start + ENTRIES_AT_ONCE]
 
@@ -102,18 +115,35 @@ class MySqlTableSnapshot:
         return [key for where in self._matching(keys) for key in self._keys(f"{self._plan.live} WHERE {where}")]
 
     def _matching(self, keys: list[bytes]) -> Iterator[str]:
-        entries = [as_entry(self._plan, key) for key in keys]
-        for start in range(0, len(entries), ENTRIES_AT_ONCE):
-            yield queue.matching(self._plan.taps[0], entries[start : start + ENTRIES_AT_ONCE])
+        return (matching(self._plan, keys[n : n + ENTRIES_AT_ONCE]) for n in range(0, len(keys), ENTRIES_AT_ONCE))
 
     def _keys(self, rows: str) -> list[bytes]:
         query = rendering.select(self._plan, self.layout.key, rows, with_owner=False)
         return [key for batch in self._read(query) for key in batch.bodies]
 
+    def count(self, most: int) -> int:
+        with reading(self._plan.spec.table):
+            [(rows,)] = self._session.db.query(
+                f"SELECT COUNT(*) FROM (SELECT 1 FROM {self._plan.live} LIMIT {most:d}) AS t"
+            )
+        return int(rows)
+
+    def joined_table(self, tap: int) -> Self:
+        plan = self._plan.of_tap(tap, native(self._plan.taps[tap].relation).native)
+        return self._with(plan, {0: self._queued.get(tap, ())})
+
+    def narrowed(self, tap: int, values: list[bytes] | None = None) -> Self:
+        if values is None:
+            return self._with(self._plan, {tap: self._queued[tap]})
+        plan = self.joined_table(tap)._plan
+        return self._with(self._plan, {tap: [as_entry(plan, value) for value in values]})
+
     def bare(self) -> Self:
+        return self._with(self._plan.bare(), self._queued)
+
+    def _with(self, plan: Plan, queued: dict[int, Collection[bytes]]) -> Self:
         other = copy(self)
-        other._plan = self._plan.bare()
-        other.layout = other._plan.layout
+        other._plan, other.layout, other._queued = plan, plan.layout, queued
         return other
 
     def close(self) -> None:
@@ -130,6 +160,13 @@ class MySqlTableSnapshot:
         deletions = self._changes.taken.deletions()
         with translating(), self._session.others.connection() as db:
             progress.acknowledge(db, self._plan.spec.table, replace(self._changes.bookmark, token=horizon), deletions)
+
+
+def _type_of(relation: Relation, column: str) -> tuple[str, object]:
+    """The width of a number or a text changes no value. The order of an enum's labels decides how it sorts."""
+    type_ = native(relation).native[column]
+    is_listed = type_.declared.startswith(("enum", "set"))
+    return type_.declared, type_.declared if is_listed else (type_.kind, type_.declared.partition(" ")[2])
 
 
 @contextmanager

@@ -54,10 +54,7 @@ class _Step(NamedTuple):
 def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None], dialect: Dialect) -> list[Trigger]:
     steps = defaultdict[tuple[str, str], list[str]](list)
     for n, tap in enumerate(plan.taps):
-        for table, event, statement in (
-            *_direct(n, tap),
-            *_cascading(n, tap, Ancestry(native(tap.relation), describe), dialect),
-        ):
+        for table, event, statement in _steps(n, tap, describe, dialect):
             steps[table, event].append(statement)
 
     made = []
@@ -74,6 +71,15 @@ def triggers(plan: Plan, describe: Callable[[str], MySqlRelation | None], dialec
     # One label for all, so that any change replaces them all, and none is left behind on a table that needs none.
     label = _label(sorted(made))
     return [trigger._replace(label=label) for trigger in made]
+
+
+def tables_for(n: int, tap: Tap, describe: Callable[[str], MySqlRelation | None], dialect: Dialect) -> set[str]:
+    """Those whose triggers queue a tap's entries."""
+    return {step.table for step in _steps(n, tap, describe, dialect)}
+
+
+def _steps(n: int, tap: Tap, describe: Callable[[str], MySqlRelation | None], dialect: Dialect) -> list[_Step]:
+    return [*_direct(n, tap), *_cascading(n, tap, Ancestry(native(tap.relation), describe), dialect)]
 
 
 def probe_name(table: str) -> str:

@@ -97,15 +97,15 @@ class Found(NamedTuple):
 
 def is_sound(db: Connection, plan: Plan) -> bool:
     """Whether the queue is there, and each tapped table has its triggers, enabled and up to date."""
-    for function in triggers.functions(plan):
-        wanted = function.triggers
-        [(watched,)] = db.execute(
-            _HAS_TRIGGER,
-            ([t.table for t in wanted], [t.name for t in wanted], [t.enabled for t in wanted], function.body),
-        )
-        if not watched:
-            return False
-    return Found.read(db).complete
+    return all(_is_in_place(db, function) for function in triggers.functions(plan)) and Found.read(db).complete
+
+
+def _is_in_place(db: Connection, function: triggers.Function) -> bool:
+    wanted = function.triggers
+    [(watched,)] = db.execute(
+        _HAS_TRIGGER, ([t.table for t in wanted], [t.name for t in wanted], [t.enabled for t in wanted], function.body)
+    )
+    return bool(watched)
 
 
 @contextmanager
@@ -168,8 +168,12 @@ def install(db: Connection, plan: Plan) -> None:
     table = plan.spec.table
     if not all(native(tap.relation).owned for tap in plan.taps):
         raise MayNotInstallError(table, "it does not own every table that needs them")
+    # What is sound stays, so that a parent's rebuild neither locks the served table nor costs it a rescan.
+    functions = triggers.functions(plan)
+    kept = [function.name for function in functions if _is_in_place(db, function)] if Found.read(db).complete else []
+    creating = [line for function in functions if function.name not in kept for line in triggers.creating(function)]
     try:
-        db.execute(";".join([SCHEMA, triggers.dropping(capture_name(table)), *_creating(plan)]))
+        db.execute(";".join([SCHEMA, triggers.dropping(capture_name(table), but=kept), *creating]))
     except psycopg.errors.InsufficientPrivilege as error:
         raise MayNotInstallError(table, str(error.diag.message_primary)) from None
 

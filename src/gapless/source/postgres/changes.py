@@ -1,6 +1,7 @@
 """Works out what may have changed in one table since its bookmark, from its fingerprint and the queue."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import psycopg
@@ -10,7 +11,7 @@ from gapless.db.postgres import Connection, constant
 from gapless.source.plan import Plan, Tap
 from gapless.source.postgres import queue
 from gapless.source.postgres.catalog import native
-from gapless.source.postgres.fingerprint import Families, fingerprint, members_of, oid_array
+from gapless.source.postgres.fingerprint import Families, fingerprint, members_of, oid_array, tap_fingerprint
 from gapless.source.postgres.queue import Bookmark, Claim, Moment
 
 
@@ -20,6 +21,7 @@ class Changes(NamedTuple):
     entries: dict[int, str]  # for each tap that has any, a subquery of its queued values
     queued: bool = False
     ahead: int = 0
+    unwatched: list[int] | None = None  # see `Taps`
 
 
 def roots(plan: Plan) -> tuple[int, ...]:
@@ -27,10 +29,11 @@ def roots(plan: Plan) -> tuple[int, ...]:
 
 
 def summary_query(plan: Plan, before: Bookmark, now: Moment) -> str:
-    """Its one row has the newest receipt, the taps that have new entries, and whether one of those is for all rows."""
+    """Its one row has the newest receipt, the taps that have new entries, and those with one for all their rows."""
     table = plan.spec.table
     return (
-        f"SELECT {queue.newest_receipt(constant(table))}, array_agg(DISTINCT tap), bool_or(keys IS NULL)"
+        f"SELECT {queue.newest_receipt(constant(table))}, array_agg(DISTINCT tap),"
+        " array_agg(DISTINCT tap) FILTER (WHERE keys IS NULL)"
         f" FROM {queue.entries_since(table, before.read_up_to(now))}"
     )
 
@@ -39,7 +42,7 @@ def find_changes(
     db: Connection, plan: Plan, before: Bookmark, now: Moment, found: Families, claim: Claim, summary: Sequence[Any]
 ) -> Changes:
     table, members, read_up_to = plan.spec.table, members_of(roots(plan), found), before.read_up_to(now)
-    receipt, taps, keyless_entry = summary
+    receipt, taps, keyless_taps = summary
     acknowledged = receipt == before.token
     after = Bookmark(
         fingerprint=fingerprint(table, members, claim.identity),
@@ -49,18 +52,28 @@ def find_changes(
         emptied=read_up_to if acknowledged or read_up_to == queue.START else before.emptied,
         roots=roots(plan),
         newest_partition=max((member.oid for member in members if member.is_partition), default=0),
+        taps=_tap_fingerprints(plan, found, claim) if len(plan.taps) > 1 else (),
     )
     added = {member.oid for member in members if member.is_partition and member.oid > before.newest_partition}
     older = [member for member in members if member.oid not in added or not member.is_partition]
     if reason := before.mismatch(now, receipt):
         return Changes(after, reason, {}, ahead=receipt if receipt > before.token else 0)
+    whole, unwatched = None, set(keyless_taps or ())
     if fingerprint(table, older, claim.identity) != before.fingerprint:
-        return Changes(after, "it was truncated, restored or altered, or its triggers were", {})
-    if keyless_entry:
-        return Changes(after, "a write was too large to queue by key, or had no key", {})
+        whole = "it was truncated, restored or altered, or its triggers were"
+        oids = {member.oid for member in older}
+        known = {root: [member for member in found[root] if member.oid in oids] for root in roots(plan)}
+        pairs = zip_longest(before.taps, _tap_fingerprints(plan, known, claim))
+        unwatched.update(n for n, (old, new) in enumerate(pairs) if old != new)
+    elif unwatched:
+        whole = "a write was too large to queue by key, or had no key"
+    if 0 in unwatched:
+        return Changes(after, whole, {})
 
     entries = {}
     for n, tap in enumerate(plan.taps):
+        if n in unwatched:
+            continue
         queries = [queue.values_since(table, read_up_to, n, tap)] if n in (taps or ()) else []
         if partitions := [m.oid for m in found[native(tap.relation).oid] if m.is_partition and m.oid in added]:
             if not (rows := _rows_of_partitions(db, plan, tap, partitions)):
@@ -69,7 +82,15 @@ def find_changes(
         if queries:
             entries[n] = f"(({') UNION ALL ('.join(queries)}))"
     # A pass with nothing to publish still makes up for an acknowledgement that was lost.
-    return Changes(after, None, entries, queued=bool(entries) or not acknowledged)
+    queued = bool(entries or whole) or not acknowledged
+    return Changes(after, whole, entries, queued, unwatched=sorted(unwatched) if whole else None)
+
+
+def _tap_fingerprints(plan: Plan, found: Families, claim: Claim) -> tuple[str, ...]:
+    return tuple(
+        tap_fingerprint(plan.spec.table, n, found[native(tap.relation).oid], claim.identity)
+        for n, tap in enumerate(plan.taps)
+    )
 
 
 def _rows_of_partitions(db: Connection, plan: Plan, tap: Tap, partitions: list[int]) -> str | None:

@@ -26,6 +26,7 @@ class Member(NamedTuple):
     oid: int
     is_partition: bool
     digest: str
+    own_digest: str  # without its foreign keys, which are made again whenever a parent is rebuilt
     triggers: list[str]  # ours, for whichever served table
 
 
@@ -48,6 +49,13 @@ def fingerprint(table: str, members: Iterable[Member], queue: str) -> str:
     ours = prefix(table)
     parts = [(m.oid, m.digest, [trigger for trigger in m.triggers if trigger.startswith(ours)]) for m in members]
     return hashlib.sha256(repr((parts, queue)).encode()).hexdigest()[:32]
+
+
+def tap_fingerprint(table: str, n: int, members: Iterable[Member], queue: str) -> str:
+    """The same for the entries of one tap."""
+    ours = f"{prefix(table)}{n}_"
+    parts = [(m.oid, m.own_digest, [trigger for trigger in m.triggers if trigger.startswith(ours)]) for m in members]
+    return hashlib.sha256(repr((parts, queue)).encode()).hexdigest()[:16]
 
 
 def members_of(roots: Iterable[int], found: Families) -> list[Member]:

@@ -5,6 +5,7 @@ from gapless.db.postgres import Connection, constant
 from gapless.source.interface import OddKeyError
 from gapless.source.plan import Plan
 from gapless.source.postgres.catalog import native
+from gapless.source.postgres.queue import as_column
 
 # The leading columns of each index that can give rows in their plain order.
 _INDEXES = """
@@ -32,7 +33,7 @@ def index_order(db: Connection, plan: Plan) -> list[str]:
     return next((columns for (columns,) in db.execute(_INDEXES, (table.oid, len(key))) if {*columns} == {*key}), [])
 
 
-def values(plan: Plan, keys: list[bytes], order: list[str]) -> str:
+def key_values(plan: Plan, keys: list[bytes], order: list[str]) -> str:
     """A subquery for the values that these key-only bodies stand for."""
     if not can_look_up(plan):
         raise OddKeyError(plan.spec.table)
@@ -41,7 +42,8 @@ def values(plan: Plan, keys: list[bytes], order: list[str]) -> str:
         text, type_ = quote(column.field), native(plan.table).native[column.name]
         if column.spelling:
             text = f"substr({text}, length({constant(column.spelling.prefix)}) + 1)"
-        typed[column.name] = f"decode({text}, 'base64')" if type_.base == "bytea" else f"{text}::{type_.declared}"
+        text = f"decode({text}, 'base64')" if type_.base == "bytea" else text
+        typed[column.name] = as_column(text, plan.taps[0], column.name)
     array = constant(f"[{b','.join(keys).decode()}]")
     fields = ", ".join(f"{quote(column.field)} text" for column in plan.layout.key)
     return f"(SELECT {', '.join(typed[name] for name in order)} FROM json_to_recordset({array}) AS given ({fields}))"
@@ -50,11 +52,11 @@ def values(plan: Plan, keys: list[bytes], order: list[str]) -> str:
 def matching(plan: Plan, keys: list[bytes]) -> str:
     """The condition under which t0 has one of these keys."""
     # With =, the key is tested before `deleted_when` is, which may fail on another row.
-    return f"({', '.join(plan.key)}) {'=' if len(keys) == 1 else 'IN'} {values(plan, keys, plan.taps[0].columns)}"
+    return f"({', '.join(plan.key)}) {'=' if len(keys) == 1 else 'IN'} {key_values(plan, keys, plan.taps[0].columns)}"
 
 
 def following(plan: Plan, order: list[str], last: str, count: int) -> str:
     """The end of a query on t0, for the rows that follow a key-only body, or else for the first."""
     columns = ", ".join(f"t0.{quote(name)}" for name in order)
-    after = f"({columns}) > {values(plan, [last.encode()], order)}" if last else "true"
+    after = f"({columns}) > {key_values(plan, [last.encode()], order)}" if last else "true"
     return f"WHERE {after} AND num_nulls({columns}) = 0 ORDER BY {columns} LIMIT {count:d}"

@@ -6,7 +6,18 @@ WITH RECURSIVE family (root, oid) AS (
     SELECT root, inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
 )
 SELECT root, c.oid, c.relispartition AND c.oid <> root,
-    encode(sha256(convert_to(concat_ws('|',
+    encode(sha256(convert_to(concat_ws('|', definition, ARRAY(
+        SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('p', 'f') AND conparentid = 0 ORDER BY oid
+    )), 'UTF8')), 'base64'),
+    encode(sha256(convert_to(concat_ws('|', definition, ARRAY(
+        SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'
+    )), 'UTF8')), 'base64'),
+    ARRAY(
+        SELECT concat_ws(':', tgname, t.oid, t.xmin, (SELECT xmin FROM pg_proc WHERE oid = tgfoid))
+        FROM pg_trigger AS t WHERE tgrelid = c.oid AND starts_with(tgname, 'gapless_') ORDER BY t.oid
+    )
+FROM family JOIN pg_class AS c USING (oid), LATERAL (
+    SELECT concat_ws('|',
         c.relnamespace::regnamespace, c.relname, c.relfilenode, c.relowner, c.relrowsecurity, c.relforcerowsecurity,
         CASE c.relpersistence WHEN 'u' THEN {server} END,  -- a crash empties an unlogged table
         ARRAY(SELECT xmin FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),  -- detached, even halfway
@@ -36,14 +47,6 @@ SELECT root, c.oid, c.relispartition AND c.oid <> root,
                 ) END
             )
             FROM pg_attribute AS own WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum
-        ),
-        ARRAY(
-            SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('p', 'f') AND conparentid = 0
-            ORDER BY oid
         )
-    ), 'UTF8')), 'base64'),
-    ARRAY(
-        SELECT concat_ws(':', tgname, t.oid, t.xmin, (SELECT xmin FROM pg_proc WHERE oid = tgfoid))
-        FROM pg_trigger AS t WHERE tgrelid = c.oid AND starts_with(tgname, 'gapless_') ORDER BY t.oid
-    )
-FROM family JOIN pg_class AS c USING (oid) ORDER BY root, c.oid
+    ) OFFSET 0
+) AS described (definition) ORDER BY root, c.oid

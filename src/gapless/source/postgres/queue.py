@@ -61,6 +61,7 @@ class Bookmark(msgspec.Struct, frozen=True):
     emptied: str = START  # and those that this saw had been deleted
     roots: tuple[int, ...] = ()  # the tapped tables
     newest_partition: int = 0
+    taps: tuple[str, ...] = ()  # a fingerprint for each, if there are several
 
     @classmethod
     def parse(cls, text: str) -> "Bookmark":
@@ -123,7 +124,7 @@ def values_since(table: str, snapshot: str, n: int, tap: Tap) -> str:
     """A query for the distinct values that tap `n` has queued, under their columns' names and types."""
     places = range(1, len(tap.columns) + 1)
     keys = ", ".join(f"k{place}" for place in places)
-    typed = ", ".join(f"{_as_column(f'k{place}', tap, c)} AS {quote(c)}" for place, c in enumerate(tap.columns, 1))
+    typed = ", ".join(f"{as_column(f'k{place}', tap, c)} AS {quote(c)}" for place, c in enumerate(tap.columns, 1))
     arrays = ", ".join(f"keys[{place}]::text[]" for place in places)
     given = f"{entries_since(table, snapshot)}, unnest({arrays}) AS given ({keys}) WHERE tap = {n} AND k1 IS NOT NULL"
     if has_plain_values(tap):  # in order, neighbouring rows are read together, both here and in the store
@@ -131,7 +132,7 @@ def values_since(table: str, snapshot: str, n: int, tap: Tap) -> str:
     return f"SELECT {typed} FROM (SELECT DISTINCT {keys} FROM {given}) AS queued"
 
 
-def _as_column(text: str, tap: Tap, column: str) -> str:
+def as_column(text: str, tap: Tap, column: str) -> str:
     """With its type and its collation. Under another, a row would be found once for each spelling that equals it."""
     type_ = native(tap.relation).native[column]
     if type_.base not in ("text", "varchar", "bpchar"):

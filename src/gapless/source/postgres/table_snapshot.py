@@ -14,11 +14,20 @@ from msgspec.structs import replace
 from gapless.db.pool import Pool
 from gapless.db.postgres import Connection, results, translate, translating
 from gapless.errors import GaplessError
-from gapless.source.interface import BATCH_BYTES, BATCH_ROWS, FAILING_SQL_HINT, SEVERAL_PARENTS_HINT, Batch, RowError
-from gapless.source.plan import Plan
+from gapless.source.interface import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    FAILING_SQL_HINT,
+    SEVERAL_PARENTS_HINT,
+    Batch,
+    RowError,
+    Taps,
+)
+from gapless.source.plan import Plan, Relation
 from gapless.source.postgres import queue, rendering
+from gapless.source.postgres.catalog import native
 from gapless.source.postgres.changes import Changes
-from gapless.source.postgres.keys import following, index_order, matching
+from gapless.source.postgres.keys import following, index_order, key_values, matching
 from gapless.source.watchdog import GaveWayError, Watchdog
 
 # Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
@@ -49,26 +58,31 @@ class PostgresTableSnapshot:
     def __init__(self, session: Session, plan: Plan, changes: Changes, release: ExitStack) -> None:
         self._session = session
         self._plan = plan
-        self._changes = changes
+        self._entries = changes.entries
         self._release = release
         self._watchdog: Watchdog | None = None
         self._cursors = count()
         self._found_by_key = 0  # how many rows the queued keys have led to
         self._bookmark = changes.bookmark
         self.layout = plan.layout
+        self.taps = Taps(len(plan.taps), plan.shape(_type_of), [*changes.entries], changes.unwatched)
         self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
+
+    def _watch(self) -> Watchdog:
+        if not self._watchdog:
+            self._watchdog = self._release.enter_context(closing(_cancel_when_waited_for(self._session)))
+        return self._watchdog
 
     @contextmanager
     def _giving_way(self) -> Iterator[None]:
         """Wrap each statement that may take long, or that comes after slow work in the store."""
-        if not self._watchdog:
-            self._watchdog = self._release.enter_context(closing(_cancel_when_waited_for(self._session)))
+        watchdog = self._watch()
         try:
-            if not self._watchdog.has_fired:
+            if not watchdog.has_fired:
                 yield
                 return
         except psycopg.Error as error:
-            if not self._watchdog.has_fired:
+            if not watchdog.has_fired:
                 raise read_error(error) from error
         raise GaveWayError(self._plan.spec.table)
 
@@ -118,7 +132,7 @@ class PostgresTableSnapshot:
         return self._read(self._rows(), first=settings, skip=skip)
 
     def queued_rows(self) -> Iterator[Batch]:
-        for n, entries in self._changes.entries.items():
+        for n, entries in self._entries.items():
             for condition in self._plan.changed(n, entries):
                 for batch in self._read(f"{self._rows()} WHERE {condition}"):
                     self._found_by_key += len(batch.bodies) if n == 0 else 0
@@ -126,7 +140,7 @@ class PostgresTableSnapshot:
 
     def queued_keys(self) -> Iterator[list[bytes]]:
         plan, queries = self._plan, []
-        for n, entries in self._changes.entries.items():
+        for n, entries in self._entries.items():
             if n == 0:
                 keys = self._unless_all_found(entries)
                 queries.append(rendering.select(plan, plan.layout.key, "NULL", f"{keys} AS t0"))
@@ -165,10 +179,30 @@ class PostgresTableSnapshot:
         query = f"{rendering.select(self._plan, self.layout.key, 'NULL', rows)} {rest}"
         return [key for batch in self._read(query) for key in batch.bodies]
 
+    def count(self, most: int) -> int:
+        with self._giving_way():
+            [(rows,)] = self._session.db.execute(
+                f"SELECT count(*) FROM (SELECT FROM {self._plan.live} LIMIT {most:d}) AS t"
+            )
+        return int(rows)
+
+    def joined_table(self, tap: int) -> Self:
+        plan = self._plan.of_tap(tap, native(self._plan.taps[tap].relation).native)
+        return self._with(plan, {0: self._entries[tap]} if tap in self._entries else {})
+
+    def narrowed(self, tap: int, values: list[bytes] | None = None) -> Self:
+        if values is None:
+            return self._with(self._plan, {tap: self._entries[tap]})
+        plan = self.joined_table(tap)._plan
+        return self._with(self._plan, {tap: key_values(plan, values, plan.taps[0].columns)})
+
     def bare(self) -> Self:
+        return self._with(self._plan.bare(), self._entries)
+
+    def _with(self, plan: Plan, entries: dict[int, str]) -> Self:
+        self._watch()  # so that they share it
         other = copy(self)
-        other._plan = self._plan.bare()
-        other.layout, other._found_by_key = other._plan.layout, 0
+        other._plan, other.layout, other._entries, other._found_by_key = plan, plan.layout, entries, 0
         return other
 
     def close(self) -> None:
@@ -190,6 +224,11 @@ class PostgresTableSnapshot:
                 with suppress(psycopg.Error):
                     db.execute("ROLLBACK")
                 raise
+
+
+def _type_of(relation: Relation, column: str) -> tuple[str, str]:
+    type_ = native(relation).native[column]
+    return type_.declared, {"int2": "int8", "int4": "int8", "varchar": "text"}.get(type_.name, type_.name)
 
 
 def _cancel_when_waited_for(session: Session) -> Watchdog:

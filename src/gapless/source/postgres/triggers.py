@@ -3,7 +3,7 @@
 TRUNCATE needs no trigger: it gives the table new storage, which changes its fingerprint.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gapless.db import quote
@@ -196,14 +196,15 @@ def creating(function: Function) -> list[str]:
     return statements
 
 
-def dropping(pattern: str) -> str:
+def dropping(pattern: str, *, but: Sequence[str] = ()) -> str:
     """A statement that removes what any version made under each matching `capture_name`, wherever its triggers are."""
+    others = "".join(f" AND proname <> {constant(function)}" for function in but)
     return block(f"""
 DECLARE
     ours oid;
 BEGIN
     FOR ours IN SELECT oid FROM pg_proc
-        WHERE pronamespace = 'gapless'::regnamespace AND proname ~ '^gapless_{pattern}_[0-9]+$'
+        WHERE pronamespace = 'gapless'::regnamespace AND proname ~ '^gapless_{pattern}_[0-9]+$'{others}
     LOOP
         EXECUTE 'DROP FUNCTION ' || ours::regprocedure || ' CASCADE';
     END LOOP;

@@ -92,7 +92,7 @@ class SqliteSource:
                 self._switch_to_wal(db)
                 with transaction(db, write=True):
                     if not _is_as_installed(db, plan := planning.plan(db, spec)):
-                        db.execute(";".join(capture.statements(db, plan)))
+                        capture.install(db, plan)
                     self._left_at = db.pragma("schema_version")
         self._installed.add(spec.table)
 

@@ -4,6 +4,7 @@ The queue is a ring that trims itself, so the server only reads. Each entry has 
 is no longer there with its tag, the ring has overflowed or the file was restored.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
@@ -99,6 +100,25 @@ def statements(db: apsw.Connection, plan: Plan) -> list[str]:
         *objects.values(),
         f"INSERT INTO {queue} (tag) VALUES (random())",  # so that there always is a last entry read
     ]
+
+
+def install(db: apsw.Connection, plan: Plan) -> None:
+    """Call it in a transaction. If only joined tables lack their triggers, the others and the queue's entries stay."""
+    queue, objects = queue_name(plan.spec.table), _objects(db, plan)
+    found = dict(db.execute("SELECT name, sql FROM sqlite_schema WHERE name GLOB ?", (f"{queue}*",)))
+    wrong = {name for name in found.keys() | objects.keys() if found.get(name) != objects.get(name)}
+    only_joined = wrong and all(re.match(f"{queue}_[1-9]", name) for name in wrong)
+    if not (only_joined and db.execute(f"SELECT 1 FROM {queue} LIMIT 1").get):
+        db.execute(";".join(statements(db, plan)))
+        return
+    for name in sorted(wrong):
+        db.execute(f"DROP TRIGGER IF EXISTS {quote(name)}; {objects.get(name, '')}")
+    # The ring must come last again. It goes only now, so that the new triggers have places that no old one had.
+    db.execute(
+        f"CREATE TEMP TABLE _gapless_entries AS SELECT * FROM {queue}; DROP TABLE {queue}; {objects[queue]};"
+        f"INSERT INTO {queue} SELECT * FROM temp._gapless_entries; DROP TABLE temp._gapless_entries"
+    )
+    db.execute(objects[f"{queue}_trim"])
 
 
 def uninstall(db: apsw.Connection, keep: Collection[str]) -> int:

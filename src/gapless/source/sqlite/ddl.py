@@ -25,6 +25,7 @@ class Definitions(NamedTuple):
 
     digest: str  # of their SQL, their places in sqlite_schema, and the columns in use
     ring_is_last: bool  # VACUUM, a restored dump and earlier releases put the triggers last
+    of_taps: list[str]  # a digest of each tap's table and triggers. There are none unless the ring is last.
 
     @classmethod
     def read(cls, db: apsw.Connection, plan: Plan) -> "Definitions":
@@ -35,8 +36,14 @@ class Definitions(NamedTuple):
             (f"{queue}*", *tables),
         ).fetchall()
         is_the_rings = [table == queue for _, table, _ in objects]
-        digest = hashlib.sha256(repr((objects, [tap.used for tap in plan.taps])).encode()).hexdigest()[:32]
-        return cls(digest, is_the_rings == sorted(is_the_rings))
+        ring_is_last, of_taps = is_the_rings == sorted(is_the_rings), []
+        for table, tap in zip(tables, plan.taps, strict=True) if ring_is_last else ():
+            of_taps.append(_digest([one for one in objects if one[1] == table], tap.used))
+        return cls(_digest(objects, [tap.used for tap in plan.taps]), ring_is_last, of_taps)
+
+
+def _digest(*described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
 class Filling:

@@ -20,7 +20,7 @@ from gapless.source.plan import Plan
 from gapless.source.sqlite import collations
 from gapless.source.sqlite.catalog import native
 
-_MOST_VALUES = 4000  # in one statement
+_MOST_VALUES = 30_000  # in one statement
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -65,6 +65,15 @@ def position_at(db: apsw.Connection, plan: Plan, order: list[str], position: str
 
 def matching(plan: Plan, keys: list[bytes]) -> Iterator[tuple[str, list[Any]]]:
     """Conditions on t0, each with its parameters, that between them find the rows with these keys."""
+    width = len(plan.key) or 1
+    at_once = max(1, _MOST_VALUES // (width * 3**width))  # a value stands for three at most
+    for start in range(0, len(keys), at_once):
+        values, parameters = key_values(plan, keys[start : start + at_once])
+        yield f"({', '.join(plan.key)}) IN (SELECT * FROM {values})", parameters
+
+
+def key_values(plan: Plan, keys: list[bytes]) -> tuple[str, list[Any]]:
+    """A subquery for the values that these key-only bodies may stand for, and its parameters."""
     columns, array = plan.layout.key, b"[%s]" % b",".join(keys)
     if not columns or "\ufffd".encode() in array:
         raise OddKeyError(plan.spec.table)
@@ -73,10 +82,8 @@ def matching(plan: Plan, keys: list[bytes]) -> Iterator[tuple[str, list[Any]]]:
         for key in msgspec.json.decode(array)
         for values in product(*(_meant_by(column, key[column.field]) for column in columns))
     ]
-    row, at_once = f"({', '.join('?' * len(columns))})", _MOST_VALUES // len(columns)
-    for start in range(0, len(meant), at_once):
-        part = meant[start : start + at_once]
-        yield f"({', '.join(plan.key)}) IN (SELECT * FROM (VALUES {', '.join([row] * len(part))}))", [*chain(*part)]
+    row = f"({', '.join('?' * len(columns))})"
+    return f"(VALUES {', '.join([row] * len(meant))})", [*chain(*meant)]
 
 
 def _meant_by(column: Column, published: Any) -> list[Any]:

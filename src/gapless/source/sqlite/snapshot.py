@@ -12,11 +12,12 @@ import msgspec
 
 from gapless.config.spec import Column, Spec
 from gapless.db.sqlite import File, is_lacking, transaction, translating
-from gapless.source.interface import FAILING_SQL_HINT, Batch, CaptureBrokenError, RowError, Watched
-from gapless.source.plan import Plan, Scalar, Value
+from gapless.source.interface import FAILING_SQL_HINT, Batch, CaptureBrokenError, RowError, Taps, Watched
+from gapless.source.plan import Plan, Relation, Scalar, Value
 from gapless.source.sqlite import capture, evictions, planning, rendering
+from gapless.source.sqlite.catalog import native
 from gapless.source.sqlite.ddl import Definitions, Filling
-from gapless.source.sqlite.keys import following, index_order, matching, position_at
+from gapless.source.sqlite.keys import following, index_order, key_values, matching, position_at
 
 
 class Bookmark(msgspec.Struct):
@@ -25,6 +26,7 @@ class Bookmark(msgspec.Struct):
     tag: int = 0
     definitions: str = ""  # with `filled`, tells whether a change of the schema concerns this table: see `ddl`
     filled: list[int] = []  # for each tap
+    taps: list[str] = []  # `Definitions.of_taps`
 
     @classmethod
     def parse(cls, text: str) -> "Bookmark":
@@ -37,6 +39,11 @@ class _Known(NamedTuple):
     plan: Plan
     definitions: Definitions
     fillings: list[Filling]
+
+
+class _Query(NamedTuple):
+    sql: str
+    parameters: Sequence[Any] = ()
 
 
 @dataclass
@@ -93,15 +100,15 @@ class SqliteSnapshot:
     def _learn(self, spec: Spec) -> _Known:
         plan = planning.plan(self._db, spec)
         if spec.polled:
-            return _Known(plan, Definitions("", ring_is_last=True), [])
+            return _Known(plan, Definitions("", ring_is_last=True, of_taps=[]), [])
         if not capture.is_sound(self._db, plan):
             raise CaptureBrokenError(spec.table)
         return _Known(plan, Definitions.read(self._db, plan), [Filling(self._db, tap) for tap in plan.taps])
 
     def _pays_for_others_ddl(self, known: _Known, before: Bookmark) -> bool:
         """Whether a rescan is due only because a VACUUM has moved the ring. New triggers cost the same, but once."""
-        same_but_moved = Definitions(before.definitions, ring_is_last=False)
-        return known.definitions == same_but_moved and before.fingerprint != self._fingerprint
+        is_same_but_moved = known.definitions.digest == before.definitions and not known.definitions.ring_is_last
+        return is_same_but_moved and before.fingerprint != self._fingerprint
 
     def close(self) -> None:
         self._release.close()
@@ -118,9 +125,10 @@ class SqliteTableSnapshot:
         self._queue = capture.queue_name(plan.spec.table)
         self.layout = plan.layout
         self._before = Bookmark.parse(bookmark)
-        self._now = Bookmark(fingerprint, definitions=self._definitions.digest)
+        self._now = Bookmark(fingerprint, definitions=self._definitions.digest, taps=self._definitions.of_taps)
         self._after_ddl = fingerprint != self._before.fingerprint
-        self._taps: list[int] = []  # those with new entries
+        self._queued: dict[int, _Query] = {}  # for each tap that has new entries, a subquery of their values
+        self.taps = Taps(len(plan.taps), plan.shape(_type_of))
         self.queued = False
         self.whole: str | None = "it has no queue"
         if not plan.spec.polled:
@@ -130,36 +138,44 @@ class SqliteTableSnapshot:
         db, queue, before = self._db, self._queue, self._before
         self._now.seq, self._now.tag = db.execute(f"SELECT seq, tag FROM {queue} ORDER BY seq DESC LIMIT 1").get
         self.queued = self._now.seq != before.seq or self._after_ddl  # so that the bookmark moves on
-        self._taps = [
-            n
-            for (n,) in db.execute(
-                f"SELECT DISTINCT tap FROM {queue} WHERE seq > ? AND tap >= 0 ORDER BY 1", (before.seq,)
-            )
-        ]
-        self.whole = self._why_whole()
-        if self.whole or before.definitions != self._now.definitions:
-            self._now.filled = [filling.measure(db) for filling in self._fillings]
-        else:
-            self._now.filled = before.filled.copy()
-            for n in self._taps:
-                self._now.filled[n] = self._fillings[n].after_writes(db, before.filled[n], self._entries(n))
+        written = f"SELECT DISTINCT tap FROM {queue} WHERE seq > ? AND tap BETWEEN 0 AND ? ORDER BY 1"
+        taps = [n for (n,) in db.execute(written, (before.seq, len(self._plan.taps) - 1))]
+        self.whole, unwatched = self._what_was_missed(taps)
+        self._now.filled = []
+        for n, filling in enumerate(self._fillings):
+            if {0, n} & unwatched or not before.definitions:  # release 0.2 did not measure
+                self._now.filled.append(filling.measure(db))
+            elif n in taps:
+                self._now.filled.append(filling.after_writes(db, before.filled[n], self._entries(n)))
+                self._queued[n] = _Query(self._entries(n))
+            else:
+                self._now.filled.append(before.filled[n])
+        only_joined = sorted(unwatched) if self.whole and 0 not in unwatched else None
+        self.taps = self.taps._replace(queued=[*self._queued], unwatched=only_joined)
 
-    def _why_whole(self) -> str | None:
-        db, queue, before = self._db, self._queue, self._before
-        if self._now.fingerprint.partition(":")[0] != before.fingerprint.partition(":")[0]:
-            return "the database's file was replaced"
-        if self._after_ddl and self._definitions != Definitions(before.definitions, ring_is_last=True):
-            return "it or its triggers may have been altered"
+    def _what_was_missed(self, written: list[int]) -> tuple[str | None, set[int]]:
+        """Why the queue may not tell every change, and for which taps. Tap 0 stands for them all."""
+        db, queue, before, now = self._db, self._queue, self._before, self._now
+        if now.fingerprint.partition(":")[0] != before.fingerprint.partition(":")[0]:
+            return "the database's file was replaced", {0}
+        whole, unwatched = None, set[int]()
+        if self._after_ddl and not (now.definitions == before.definitions and self._definitions.ring_is_last):
+            whole = "it or its triggers may have been altered"
+            if not now.taps or len(now.taps) != len(before.taps) or now.taps[0] != before.taps[0]:
+                return whole, {0}
+            unwatched = {n for n, digest in enumerate(now.taps) if digest != before.taps[n]}
         if db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag:
-            return "its queue overflowed, or the database was restored"
+            return whole or "its queue overflowed, or the database was restored", {0}
         null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
         keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
         if db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get:
-            return "a row with no key was written"
+            return whole or "a row with no key was written", {0}
         for n, filling in enumerate(self._fillings if self._after_ddl else []):
-            if filling.may_have_been_reset(db, before.filled[n], self._entries(n) if n in self._taps else None):
-                return "a column may have been dropped and added again"
-        return None
+            entries = self._entries(n) if n in written else None
+            if n not in unwatched and filling.may_have_been_reset(db, before.filled[n], entries):
+                whole = whole or "a column may have been dropped and added again"
+                unwatched.add(n)
+        return whole, unwatched
 
     def _entries(self, tap: int) -> str:
         """The old values of a tap's entries, and the new ones that differ. Not UNION, to which 1 and 1.0 are one."""
@@ -206,22 +222,22 @@ class SqliteTableSnapshot:
         return self._rows("", skip=skip)
 
     def queued_rows(self) -> Iterator[Batch]:
-        for tap in self._taps:
-            for condition in self._plan.changed(tap, self._entries(tap)):
-                for batch in self._rows(f"WHERE {condition}"):
+        for tap, (entries, parameters) in self._queued.items():
+            for condition in self._plan.changed(tap, entries):
+                for batch in self._rows(f"WHERE {condition}", parameters):
                     yield batch._replace(may_repeat=tap > 0)
 
     def queued_keys(self) -> Iterator[list[bytes]]:
         queued = {column.field: Scalar(f"k{n}", column.type) for n, column in enumerate(self.layout.key)}
-        for tap in self._taps:
+        for tap, (entries, parameters) in self._queued.items():
             if tap == 0:
-                yield from self._keys(queued, f"FROM {self._entries(0)}")
-            for condition in self._plan.hidden(tap, self._entries(tap)):
-                yield from self._keys(self._plan.values, f"FROM {self._plan.stored} WHERE {condition}")
+                yield from self._keys(queued, f"FROM {entries}", parameters)
+            for condition in self._plan.hidden(tap, entries):
+                yield from self._keys(self._plan.values, f"FROM {self._plan.stored} WHERE {condition}", parameters)
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
         with self._reading():
-            if 0 not in self._taps:
+            if 0 not in self._queued:
                 return None
             # After DDL, a unique index may have come and gone.
             if not (self._after_ddl or evictions.are_possible(self._db, self._plan, self._queue, self._before.seq)):
@@ -255,10 +271,24 @@ class SqliteTableSnapshot:
             found += chain(*self._keys(plan.values, f"FROM {plan.live} WHERE {condition}", parameters))
         return found
 
+    def count(self, most: int) -> int:
+        with self._reading():
+            return int(self._db.execute(f"SELECT count(*) FROM (SELECT 1 FROM {self._plan.live} LIMIT {most:d})").get)
+
+    def joined_table(self, tap: int) -> Self:
+        return self._with(self._plan.of_tap(tap, {}), {0: self._queued[tap]} if tap in self._queued else {})
+
+    def narrowed(self, tap: int, values: list[bytes] | None = None) -> Self:
+        if values is None:
+            return self._with(self._plan, {tap: self._queued[tap]})
+        return self._with(self._plan, {tap: _Query(*key_values(self._plan.of_tap(tap, {}), values))})
+
     def bare(self) -> Self:
+        return self._with(self._plan.bare(), self._queued)
+
+    def _with(self, plan: Plan, queued: dict[int, _Query]) -> Self:
         other = copy(self)
-        other._plan = self._plan.bare()
-        other.layout = other._plan.layout
+        other._plan, other.layout, other._queued = plan, plan.layout, queued
         return other
 
     def close(self) -> None:
@@ -269,3 +299,8 @@ class SqliteTableSnapshot:
 
     def acknowledge(self, horizon: int) -> None:
         """The ring trims itself."""
+
+
+def _type_of(relation: Relation, column: str) -> tuple[object, object]:
+    described = relation.columns[column], native(relation).comparisons[column]
+    return described, described

@@ -13,6 +13,7 @@ from gapless.store.chunks import LARGEST, SLOTS, Chunks
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
+from gapless.store.postgres.links import PostgresLinks
 from gapless.store.postgres.owners import PostgresStays, rank_index
 from gapless.store.postgres.ranges import array_text, facet_column
 from gapless.store.postgres.view import LIVE, SIZE, VERSION, decode_state
@@ -48,6 +49,7 @@ class PostgresWriter:
         self.lineage = lineage
         self.dead_chunks = 0  # how many it has left for VACUUM, in removing versions
         self.stays = PostgresStays(transaction, self._number)
+        self.links = PostgresLinks(transaction, self._number)
         self._chunk_table = PostgresChunkTable(transaction, self._number)
         self._chunks = Chunks(self._chunk_table)
 
@@ -228,6 +230,7 @@ class PostgresWriter:
         self._execute(f"DELETE FROM {self._versions}; DELETE FROM {self._owners}")
         self._chunk_table.clear()
         self.stays.clear()
+        self.links.clear()
 
     def save(self, state: State) -> None:
         self.state = state

@@ -11,6 +11,7 @@ from gapless.store.chunks import LARGEST, Chunks
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.ranks import rank_scopes
 from gapless.store.sqlite.chunks import SqliteChunkTable
+from gapless.store.sqlite.links import SqliteLinks
 from gapless.store.sqlite.owners import SqliteStays, rank_columns
 from gapless.store.sqlite.view import SIZE, VERSION, read_state
 
@@ -26,6 +27,7 @@ class SqliteWriter:
         self._db = db
         self.state = read_state(db)
         self.stays = SqliteStays(db)
+        self.links = SqliteLinks(db)
         self._chunks = Chunks(SqliteChunkTable(db))
 
     def current(self, keys: Sequence[bytes]) -> list[Version]:
@@ -173,6 +175,7 @@ class SqliteWriter:
     def clear(self) -> None:
         self._db.execute("DELETE FROM versions; DELETE FROM chunks; DELETE FROM owners")
         self.stays.clear()
+        self.links.clear()
 
     def save(self, state: State) -> None:
         self.state = state
