@@ -205,3 +205,17 @@ def test_files_of_different_ages_leave_no_membership_behind(sqlite_api, others):
     restart(api, WATCHED)
 
     assert [row["id"] for row in api.read("/mail", key)["data"]] == [10]
+
+
+def test_a_member_of_nothing_gets_a_good_checkpoint_after_the_ledger_is_lost(sqlite_api):
+    api = sqlite_api
+    key = post_office(api)
+    api.source.execute("DELETE FROM shares")
+    shows(api, key)
+    api.close()
+    for path in Path(api.config.store).glob("table-*members_of_box*"):
+        path.unlink()
+    restart(api, WATCHED)
+
+    checkpoint = sync(api, key, None).json()["checkpoints"]["mail"]
+    assert sync(api, key, checkpoint).json()["reset"] == []

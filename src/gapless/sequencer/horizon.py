@@ -19,6 +19,11 @@ def past_downtime(state: State, stamp: int) -> int:
     return max(stamp, state.downtimes[-1].resumed) if state.downtimes else stamp
 
 
+def resumed(state: State) -> int:
+    """The horizon or, if it has yet to jump over a downtime, where it will land. A ledger must cover that."""
+    return past_downtime(state, state.horizon)
+
+
 def advance(state: State, horizon: int, now: int) -> State:
     # The floor follows the horizon and not the deletions pruned, whose times belong to their owners.
     return replace(state, horizon=horizon, clock=now, floor=max(state.floor, forgettable(state, horizon)))

@@ -110,10 +110,15 @@ class Ledger:
                 owned[table.owner_name].append(name)
         return [cls(store, config.tables[names[0]].members, names, adopt=adopt) for names in owned.values()]
 
+    @property
+    def last_change(self) -> int:
+        """A member must read this far, to have every joining and leaving, and a checkpoint above the ledger's floor."""
+        return max(self.state.changed, self.state.renewed)
+
     def is_out_of_step(self, name: str, table: State) -> bool:
         """Whether a table is short of the last change of membership, or has a poll that members may not read yet."""
         is_unread = _is_polled(table) and table.horizon > self.state.horizon_in(name)
-        return bool(table.layout) and (table.horizon < self.state.changed or is_unread)
+        return bool(table.layout) and (table.horizon < self.last_change or is_unread)
 
     def recorded_already(self, sighting: Sighting) -> Recorded | None:
         """Without a look in the store, if a round has nothing to add."""
@@ -172,12 +177,10 @@ class Ledger:
 
     def _covers(self, ledger: State, sighting: Sighting) -> bool:
         """Whether members can already read all that the round shows."""
-        if ledger.horizon < horizon.past_downtime(ledger, 0):  # or a table that reached a joining would jump beyond it
-            return False
         watched = [
             (name, table) for name, table in sighting.shown.items() if name in self.served and not _is_polled(table)
         ]
-        return all(table.horizon <= ledger.horizon and not ledger.lags.get(name) for name, table in watched)
+        return all(horizon.resumed(table) <= ledger.horizon and not ledger.lags.get(name) for name, table in watched)
 
     def _lag(self, ledger: State, name: str, sighting: Sighting) -> Lag:
         """In a table that the ledger has not met yet, nothing has taken effect beyond that table's horizon."""
@@ -346,7 +349,7 @@ class _Entries:
 
 def next_stamp(ledger: State) -> int:
     """The least that a round can reserve for this ledger."""
-    return horizon.past_downtime(ledger, ledger.horizon + 1)
+    return ledger.horizon + 1
 
 
 def _is_polled(table: State) -> bool:

@@ -51,7 +51,7 @@ class Requests:
         Only those are moved there: otherwise each change of membership would write to every table with that owner.
         """
         return {
-            table.name: ledger.state.changed
+            table.name: ledger.last_change
             for request in requests
             for ledger in self.ledgers_of(request)
             for table in self._tables.among(ledger.served & request.tables)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gapless.clock import micros
 from gapless.errors import GaplessError
+from gapless.sequencer import horizon
 from gapless.sequencer.memberships import Ledger, Recorded, Sighting, next_stamp
 from gapless.sequencer.passes import Passed
 from gapless.sequencer.scheduling import decide
@@ -88,7 +89,7 @@ class Round:
             if table.lags(self._began.time):
                 self._move_horizon(table, partial(table.passes.advance, began=self._began.time))
         # The stamp for changes of membership: after what this round shows so far, and before what later ones will.
-        horizons = (table.state.horizon + 1 for table in tables.among(self._before))
+        horizons = (horizon.resumed(table.state) + 1 for table in tables.among(self._before))
         self._stamp = max([self._stamp + 1, *horizons, *(next_stamp(ledger.state) for ledger in ledgers)])
         self.go_on()
         for name, stamp in requests.short_of_members(requests.waiting).items():
