@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from gapless.checking import check
@@ -124,3 +126,13 @@ def test_no_style_and_no_answer_to_a_patch_has_a_later_column(api, poll):
         assert "patched" in answer.text and "token" not in f"{answer.headers} {answer.text}"
     found = check(api.config, api.sequencer.site.source)
     assert found.misfits == found.warnings == []
+
+
+def test_a_table_whose_file_in_the_store_is_lost_keeps_its_columns(sqlite_api):
+    api = sqlite_api
+    key = shop(api)
+    api.close()
+    api.source.execute(ADD_TOKEN)
+    for file in Path(api.config.store).glob("table-orders-*"):
+        file.unlink()
+    assert columns(api.serve(OWNED), key) == {"note", "margin"}

@@ -91,6 +91,7 @@ class State(Struct, kw_only=True):
     layout: Layout | None = None  # None until the table has been read in
     unfinished: Unfinished | None = None
     retired: list[str] = []  # digests of the specs that it had before
+    lost_columns: list[str] | None = None  # `Spec.known` as it was when the table's file in the store was lost
 
     horizon: int = 0  # every change is stamped up to here
     floor: int = 0  # deletions stamped up to here may be forgotten
@@ -137,6 +138,8 @@ class State(Struct, kw_only=True):
     def fitted(self, spec: Spec) -> Spec:
         """These settings, with the columns that the table is known to have had."""
         read = self.unfinished.state if self.unfinished else self
+        if spec.fixes_columns and not read.spec:
+            return replace(spec, known=self.lost_columns)
         return spec.after(read.spec, read.layout)
 
     def horizon_in(self, table: str) -> int:

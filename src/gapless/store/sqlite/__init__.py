@@ -39,11 +39,11 @@ class SqliteStore:
         self._clock = clock or system_clock
         self._catalog = StoreFile(folder / "catalog.db", "catalog")
         self._counts = DisposableFile(folder / "counts.db", "counts", self._catalog)
-        self._tables = TableFiles(folder, self._catalog, self._clock)
+        self.notes = SqliteNotes(self._counts)
+        self._tables = TableFiles(folder, self._catalog, self.notes, self._clock)
         self.keys = SqliteKeys(self._catalog, self._counts, self._clock)
         self.syncs = SqliteSyncs(self._catalog, self._clock)
         self.cuts = SqliteCuts(DisposableFile(folder / "cuts.db", "cuts", self._catalog))
-        self.notes = SqliteNotes(self._counts)
         self.id, self.secret = self._identity()
         with suppress(GaplessError), self._counts.connection():  # make it now, while the disk has room
             pass

@@ -6,17 +6,18 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 import apsw
+import msgspec
 
 from gapless.clock import Clock
 from gapless.db.sqlite import DamagedFileError, File, transaction, translate
-from gapless.errors import TryAgainError
-from gapless.store.interface import PassRunningError
+from gapless.errors import GaplessError, TryAgainError
+from gapless.store.interface import Notes, PassRunningError
 from gapless.store.model import State
 from gapless.store.sqlite.damage import check_length, is_damaged, remove, size_of
 from gapless.store.sqlite.files import (
@@ -40,14 +41,17 @@ log = logging.getLogger("gapless")
 MOST_IDLE = 64
 
 _LOST = "Its file in the store was damaged or missing. A running server reads it in again, and its clients start again."
+_COLUMNS = "columns"  # the kind of note
 
 _Opened = TypeVar("_Opened")
 
 
 class TableFiles:
-    def __init__(self, folder: Path, catalog: File, clock: Clock) -> None:
+    def __init__(self, folder: Path, catalog: File, notes: Notes, clock: Clock) -> None:
         self._folder = folder
         self._catalog = catalog
+        self._notes = notes
+        self._noted: dict[str, list[str]] = {}
         self._clock = clock
         self._files: dict[str, File] = {}
         self._idle: dict[File, int] = {}  # how many connections each open file has, the least recently used first
@@ -62,10 +66,24 @@ class TableFiles:
             self._replace_if_damaged(table)
         return self._transaction(table, _begin_read)
 
-    def write(self, table: str, wait: float) -> AbstractContextManager[SqliteWriter]:
+    @contextmanager
+    def write(self, table: str, wait: float) -> Iterator[SqliteWriter]:
         if not size_of(self._file(table).path):
             self._replace_if_damaged(table)
-        return self._transaction(table, partial(_begin_write, table=table, wait=wait))
+        with self._transaction(table, partial(_begin_write, table=table, wait=wait)) as writer:
+            yield writer
+        self._note_columns(table, writer.state)
+
+    def _note_columns(self, table: str, state: State) -> None:
+        """A table's fixed columns must outlive its file, or reading it in again would publish the later ones."""
+        if state.spec and state.spec.known is not None and state.spec.known != self._noted.get(table):
+            with suppress(GaplessError):  # the next write tries again
+                self._notes.put(_COLUMNS, {table: msgspec.json.encode(state.spec.known)})
+                self._noted[table] = state.spec.known
+
+    def _noted_columns(self, table: str) -> list[str] | None:
+        note = self._notes.get(_COLUMNS, [table]).get(table)
+        return msgspec.json.decode(note, type=list[str]) if note else None
 
     def scrub(self, table: str, wait: float) -> None:
         if (file := self._file(table)).inode():
@@ -138,7 +156,9 @@ class TableFiles:
         with closing(_empty_database()) as db:
             if horizon := self._last_change(table):
                 # With `born` set, reading it in again counts as an expiry, which refuses every earlier checkpoint.
-                SqliteWriter(db).save(State(born=1, horizon=horizon, clock=self._clock(), fault=_LOST))
+                columns = self._noted_columns(table)
+                state = State(born=1, horizon=horizon, clock=self._clock(), fault=_LOST, lost_columns=columns)
+                SqliteWriter(db).save(state)
             replaced = self._put_in_place(file, db.serialize("main"), instead_of=inode)
         if replaced and (inode or horizon):
             log.warning("Table %r: %s", table, _LOST)
