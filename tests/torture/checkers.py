@@ -32,7 +32,7 @@ class Moment(NamedTuple):
     forward: int
     expiries: int
     out_of_reach: bool = False
-    mixed: bool = False  # a member's stale answer, whose rows and memberships may be of different states
+    mixed: bool = False  # stale, for a member that has just joined or left: see the limits of G1
 
 
 def _difference(held, true):
@@ -58,14 +58,18 @@ class Judge:
         if not holds and guarantee in self._enforced:
             raise ViolationError(guarantee, complaint())
 
-    def moment(self, table, asked, *, said_stale, reader=EVERYONE):
-        """Of the answer, just received, to a request sent at `asked`. Only one that says so may be stale."""
+    def moment(self, table, asked, *, said_stale, reader=EVERYONE, last_fresh=0):
+        """Of the answer, just received, to a request sent at `asked`. Only one that says so may be stale.
+
+        `last_fresh` is the state in which that client was last up to date.
+        """
         if not said_stale:
             return self.now(asked)
         latest, out_of_reach = self.history.latest, table in self.out_of_reach
-        if reader == MEMBER:
+        if reader == MEMBER:  # who reads no further than its memberships are known, whatever the table's passes
             self.was_put_off()
-            return Moment(0, latest, 0, 0, 0, self.expiries, out_of_reach, mixed=True)
+            mixed = self.history.has_joined_or_left(after=last_fresh)
+            return Moment(0, latest, 0, 0, 0, self.expiries, out_of_reach, mixed=mixed)
         return self._last_pass[table]._replace(latest=latest, expiries=self.expiries, out_of_reach=out_of_reach)
 
     def now(self, asked):
@@ -109,6 +113,7 @@ class Judge:
         state = self._state_of(client, client.rows, moment)
         self._require("G1", state is not None, self._complaint(client, client.rows, moment, "has caught up wrongly"))
         self._fresh(client, client.rows, moment, state)
+        client.fresh = max(client.fresh, moment.earliest)
 
     def _fresh(self, client, rows, moment, state):
         """G2. And that state has every write committed before the request."""

@@ -28,6 +28,7 @@ class Client:
     def __init__(self, servers, judge, table, reader):
         self.servers, self.judge, self.table, self.reader = servers, judge, table, reader
         self.rows = {}
+        self.fresh = 0  # the last state in which it was known to hold the source's rows
 
     def __str__(self):
         return f"{type(self).__name__}({self.table}, {self.reader})"
@@ -42,7 +43,8 @@ class Client:
             self.judge.was_put_off()
             raise PutOffError
         self.judge.answered(self, response, *statuses)
-        return response, self.judge.moment(self.table, asked, said_stale=said_stale, reader=self.reader)
+        moment = self.judge.moment(self.table, asked, said_stale=said_stale, reader=self.reader, last_fresh=self.fresh)
+        return response, moment
 
 
 class Glance(Client):

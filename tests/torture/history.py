@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from itertools import product
 
 TABLES = ("accounts", "entries")
 EVERYONE = "raw"
@@ -56,7 +55,9 @@ class History:
     def record(self, db, tables=TABLES):
         state = dict(self._states[-1]) if self._states else {}
         splits = _splits(db)
-        self._record_companies(db)
+        were = self._companies[-1] if self._companies else set()
+        are = {company for _, company, _, revoked in db.execute(_SHARES).fetchall() if not revoked}
+        self._companies.append(are)
         for table in tables:
             cursor = db.execute(_QUERIES[table])
             columns = [column[0] for column in cursor.description]
@@ -74,18 +75,20 @@ class History:
                     self._note_change(table, id_, before.get(id_), now.get(id_))
                     state[table] = now
             state.setdefault(table, now)
+        self._note_memberships(state, joined=are - were, left=were - are)
         self._states.append(state)
 
-    def _record_companies(self, db):
-        before = self._companies[-1] if self._companies else set()
-        now = {company for _, company, _, revoked in db.execute(_SHARES).fetchall() if not revoked}
-        if now != before:
-            self._joined_or_left.append(len(self._states))
-        if before - now:
-            self._left.append(len(self._states))
-        for table, company in product(TABLES, now - before):  # a member may learn what came before it joined
-            self._shown[table, MEMBER] |= self._shown[table, company]
-        self._companies.append(now)
+    def _note_memberships(self, state, joined, left):
+        """Joining shows the member a company's rows as they are now. Leaving deletes each that it could have held."""
+        number = len(self._states)
+        self._joined_or_left += [number] * bool(joined or left)
+        self._left += [number] * bool(left)
+        for table, rows in state.items():
+            arriving = {id_: row for id_, (owner, row) in rows.items() if owner in joined}
+            self._shown[table, MEMBER] |= {*arriving, *map(lasting, arriving.values())}
+            going = {id_ for company in left for id_ in self._shown[table, company] if isinstance(id_, int)}
+            for id_ in (*arriving, *going, *[None] * bool(joined or left)):
+                self._changes[table, MEMBER, id_].append(number)
 
     def _readers(self, version):
         owner = version[0]
@@ -105,8 +108,10 @@ class History:
 
     def changed(self, table, reader, id_, after, upto):
         """Whether a row (or, for None, any row) changed for a reader between two states."""
-        joined_or_left = reader == MEMBER and _any_between(self._joined_or_left, after, upto)
-        return joined_or_left or _any_between(self._changes[table, reader, id_], after, upto)
+        return _any_between(self._changes[table, reader, id_], after, upto)
+
+    def has_joined_or_left(self, after):
+        return _any_between(self._joined_or_left, after, self.latest)
 
     def has_left(self, reader, after):
         return reader == MEMBER and _any_between(self._left, after, self.latest)

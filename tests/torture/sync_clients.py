@@ -13,7 +13,6 @@ class Sync:
         self.tables = {table: {} for table in TABLES}  # rows by id, as of the last run that ended
         self._checkpoints, self._cursor = {}, None
         self._since = None  # the first page of the last run that was fresh
-        self._may_be_mixed = False  # since a table came whole in a stale run, whose instant may have been pruned
 
     def __str__(self):
         return f"Sync({self.reader}, {self.filters or 'all'})"
@@ -34,7 +33,6 @@ class Sync:
         self._cursor = page["next_cursor"] if page["has_more"] else None
         if not page["has_more"]:
             self.tables, self._checkpoints = self._draft, page["checkpoints"]
-            self._may_be_mixed = bool(page["stale"] and (page["reset"] or self._may_be_mixed))
 
     def run_unjudged(self):
         """A whole run, for a thread that may be ahead of the history. Returns its first page, if it can be judged."""
@@ -46,7 +44,7 @@ class Sync:
             self._apply(response.raise_for_status().json())
             pages.append(response.json())
         is_stale_member = self.reader == MEMBER and any(page["stale"] for page in pages)
-        return None if is_stale_member or self._may_be_mixed else pages[0]
+        return None if is_stale_member else pages[0]
 
     def turn(self, limit):
         judge, asked = self.judge, time.monotonic()
@@ -70,9 +68,10 @@ class Sync:
         self._apply(page)
         if page["has_more"]:
             return False
-        if self.reader == MEMBER and (page["stale"] or not self._was_fresh):  # see `Moment.mixed`
+        if self.reader == MEMBER and page["stale"]:
             self._was_fresh = False
-        elif not self._may_be_mixed:
+        last_fresh = self._since.latest if self._since else 0
+        if self._was_fresh or self.reader != MEMBER or not judge.history.has_joined_or_left(after=last_fresh):
             judge.same_instant(self, self.tables, self._began.latest if self._was_fresh else 0)
         if self._was_fresh:
             self._since, self._passes_since = self._began, self._passes
