@@ -193,6 +193,11 @@ class Judge:
         """G3. All that a run brought, in all its tables, is of one state."""
         self._is_one_state("G3", "one_instant", client, copy, window)
 
+    def one_list(self, client, table, rows, window):
+        """G3, for a list. It drops an owner that a member leaves while it is being read."""
+        mixed = window.mixed or self._has_left(client, TEAMS, window)
+        self.one_instant(client, {table: rows}, window._replace(mixed=mixed))
+
     def needed_restart(self, client, began, checkpoints=()):
         """G3. A run is refused only for one of the limits, or because one of its checkpoints has expired."""
         holds = self.may_have_lost_its_instant(client, began) or any(

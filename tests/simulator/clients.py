@@ -83,7 +83,7 @@ class Glance(Client):
     def turn(self):
         if self.rng.random() < 0.5:
             answer, window = self.get(f"/{self.table}", [200], limit=100)
-            self.judge.one_instant(self, {self.table: self.received(answer, answer.body["data"])}, window)
+            self.judge.one_list(self, self.table, self.received(answer, answer.body["data"]), window)
         else:
             answer, window = self.get(f"/{self.table}/{(id_ := self.rng.randint(1, 6))}", [200, 404])
             rows = self.received(answer, [answer.body] if answer.status == 200 else [])
@@ -241,7 +241,7 @@ class Tables(Client):
         self._cursor = {"cursor": page["next_cursor"]} if page["next_cursor"] else None
         if self._cursor is None:
             self.rows = self._draft
-            self.judge.one_instant(self, {self.table: self.rows}, self._began)
+            self.judge.one_list(self, self.table, self.rows, self._began)
             self.judge.own_count(self, self._total, self.rows)
 
 
