@@ -1,6 +1,7 @@
 """A store that comes back from a backup refuses what was issued since, and a restart refuses nothing."""
 
 import shutil
+import subprocess
 from contextlib import closing
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -22,7 +23,7 @@ from support.post_office import (
     join,
     post_office,
 )
-from support.site import eventually
+from support.site import GAPLESS, eventually
 
 WATCHED = MEMBERS + MAIL
 POLLED = WATCHED.replace('owner_column = "box"', 'owner_column = "box"\npoll = "1s"')
@@ -219,3 +220,31 @@ def test_a_member_of_nothing_gets_a_good_checkpoint_after_the_ledger_is_lost(sql
 
     checkpoint = sync(api, key, None).json()["checkpoints"]["mail"]
     assert sync(api, key, checkpoint).json()["reset"] == []
+
+
+@pytest.mark.parametrize("command", ["load", "grant"])
+def test_a_command_before_the_first_start_hides_no_restore_from_the_tables_style(sqlite_api, command):
+    api, settings = sqlite_api, WATCHED + '[tables.rates]\ncategory = "money"\nshared = true\n'
+    api.travel(seconds=-30)
+    api.source.execute("CREATE TABLE rates (id integer PRIMARY KEY)")
+    post_office(api, settings)
+    key = api.key("acme", owners={"box": "1"}, **GRANTS)
+    backup = Backup(api)
+    api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
+    restart(api, settings)
+    shows(api, key, 10, 11)
+    (client := TablesFollower(api, key)).sync()
+
+    backup.restore()
+    api.source.execute("DELETE FROM mail WHERE id = 11")
+    api.travel(seconds=20)  # up to the system's clock, which commands go by
+    if command == "load":
+        (file := api.file.with_name("rates.csv")).write_text("id\n1\n")
+        subprocess.run([*GAPLESS, "load", file, "rates", "--config", api.file], check=True)
+    else:
+        api.update_key("acme", categories=["post", "money"])
+    restart(api, settings)
+    shows(api, key, 10)
+
+    client.sync()
+    assert list(client.rows) == [10]

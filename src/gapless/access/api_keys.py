@@ -11,6 +11,7 @@ from gapless.access.permissions import READ_ALL, Way, may_read, readable, scope_
 from gapless.config import Config
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest
+from gapless.sequencer.restarts import note_start
 from gapless.sequencer.syncs import key_audience
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
@@ -100,7 +101,10 @@ def update(store: Store, config: Config, key: ApiKey, **settings: Any) -> ApiKey
             raise NoSuchKeyError(key.name)
     # After the key: whoever sees the new time then also sees the grant.
     granted = set(readable(after, config, "tables")) - set(readable(before, config, "tables"))
-    for table in granted | (readable_tables(after, config) - readable_tables(before, config)):
+    granted |= readable_tables(after, config) - readable_tables(before, config)
+    if granted:
+        note_start(store, config.tables)
+    for table in granted:
         store.syncs.record(table, [key_audience(key.id)])
     return after
 

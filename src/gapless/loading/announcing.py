@@ -8,6 +8,7 @@ from gapless.config import Config
 from gapless.errors import GaplessError, TryAgainError
 from gapless.loading.parsing import DATE_FORMATS
 from gapless.loading.table_load import TableLoad
+from gapless.sequencer.restarts import note_start
 from gapless.site import Site
 from gapless.status import loads as notes
 from gapless.store.model import EVERYONE
@@ -25,6 +26,7 @@ def announce_success(config: Config, loads: Sequence[TableLoad]) -> None:
         return
     try:
         with closing(Site(config)) as site:
+            note_start(site.store, config.tables)
             notes.note_success(site.store, served)
             for each in loads:
                 try:

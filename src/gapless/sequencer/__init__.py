@@ -60,7 +60,6 @@ class Sequencer:
         watched = [table for table, spec in specs.items() if not spec.polled]
         if watched:
             persistently(lambda: self.site.source.claim(self.site.store.id, take_over=self._take_over))
-        # All before the first pass, since each change to a SQLite schema rescans every table.
         for table in watched:
             if table in sound:
                 with suppress(GaplessError):  # its passes try again, and report it

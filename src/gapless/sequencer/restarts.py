@@ -40,7 +40,7 @@ def settle(store: Store, *, take_over: bool) -> None:
 
 
 def note_start(store: Store, tables: Iterable[str]) -> None:
-    """Call it before this process moves any horizon."""
+    """Call it before this process moves any horizon, or gives a sync time."""
     try:
         now = store.now()
         last_sync = store.syncs.latest()
@@ -64,7 +64,9 @@ def _note(store: Store, table: str, last_sync: int, now: int) -> None:
 
 
 def _worth_keeping(state: State, newest: Downtime) -> list[Downtime]:
-    downtimes = [down for down in state.downtimes if down.resumed > state.floor and down.horizon < newest.horizon]
+    # The newest covers one from the same horizon, unless a command has given a sync time in between.
+    distinct = [down for down in state.downtimes if down.horizon < newest.horizon or down.last_sync < newest.last_sync]
+    downtimes = [down for down in distinct if down.resumed > state.floor]
     downtimes.append(newest)
     longest = sorted(downtimes[:-_NEWEST_KEPT], key=lambda down: down.horizon - down.ended)[:_LONGEST_KEPT]
     return sorted(longest) + downtimes[-_NEWEST_KEPT:]
