@@ -92,6 +92,10 @@ def erase_from(
             except GaplessError as error:  # the other tables are still erased
                 message = f"Table {name!r} may still hold the content. {error.message}"
                 failures.append(GaplessError(message, error.hint))
+            result.warnings += [
+                f"The store keeps the last good version of a row, which may hold the content. {row.problem}"
+                for row in site.state(name).bad_rows
+            ]
         if failures:
             raise GaplessError("\n".join(map(str, failures)), hint="Mend that, and erase again.")
         return result

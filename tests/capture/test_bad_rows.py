@@ -2,6 +2,7 @@
 
 import pytest
 
+import gapless
 from gapless.errors import GaplessError
 from gapless.sequencer import bad_rows
 from support.rig import ids, only
@@ -183,3 +184,13 @@ def test_its_last_good_version_loses_a_column_that_is_hidden_meanwhile(source, r
     rig.sync()
     rig.start(FIELD + '\nhidden = ["grams"]').sequencer.passes["birds"].run(wait=30)
     assert len(rig.rows()) == 5 and "grams" not in str(rig.history())
+
+
+@only("sqlite")
+def test_erasing_warns_that_its_last_good_version_stays(source, rig):
+    make_birds(source)
+    rig.follow(FIELD)
+    source.execute(f"UPDATE birds SET name = 'forgotten', grams = {LEAST} WHERE id = 2")
+
+    [warning] = gapless.erase("birds", config=rig.site.config).warnings
+    assert "last good version" in warning and "The row 2 of table 'birds'" in warning
