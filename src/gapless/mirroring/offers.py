@@ -133,7 +133,8 @@ def find_offers(http: Http, recipe: Recipe, tables: Sequence[str], feeds: Mappin
     if recipe.style == "tables":
         return _read_catalog(http, recipe)
     if recipe.style == OWN_FEEDS:
-        return [Offer(name, recipe, feed, (OWN_FEEDS, recipe.root), feed.key) for name, feed in feeds.items()]
+        origins = {name: (OWN_FEEDS, recipe.root, feed.digest) for name, feed in feeds.items()}
+        return [Offer(name, recipe, feed, origins[name], feed.key) for name, feed in feeds.items()]
     key = recipe.pk or ("id",)
     feed = Position(recipe.url, recipe.list_url, key) if recipe.list_url else Watermark(recipe.url, key)
     name = tables[0] if tables else parse_url(recipe.root).path.removesuffix("/changes").rpartition("/")[2]

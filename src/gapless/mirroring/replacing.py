@@ -59,6 +59,7 @@ def check_whole_read(copy: Copy, changes: Changes, replacing: Replacing) -> None
     # With no key, a row that changes is removed and added. That is no loss, unless the rows may be another owner's.
     lost = changes.removed if offer.key or copy.has_new_secret else changes.removed - changes.added
     all_are_strangers = offer.key and copy.has_new_secret and changes.added and lost == held
-    if (held > _FEW_ROWS and lost > held / 2) or all_are_strangers:
+    may_be_mistyped = offer.feed.digest and record.origin != offer.origin and lost == held  # a changed description
+    if (held > _FEW_ROWS and lost > held / 2) or all_are_strangers or may_be_mistyped:
         way_on = _WAY_ON if replacing is Replacing.GUARDED else "If that is right, drop the table and mirror it again."
         raise GaplessError(f"A read of all its rows would remove {lost:,} of the {held:,} in the copy.", way_on)

@@ -130,7 +130,7 @@ def exact_at(described):
     return text and datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp()
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(48), 216])
 def test_whatever_is_written_between_requests_one_quiet_run_makes_the_copy_exact(timed, described, seed):
     chance = random.Random(seed)
     server = timed(
@@ -186,6 +186,19 @@ def test_a_row_that_is_deleted_before_it_has_settled_goes_in_the_next_run(timed,
     server.put()
     described.mirror()
     del server.rows[4]
+
+    assert described.mirror() == (0, 0, 1)
+
+
+def test_a_time_may_be_nested_and_have_any_zone(vendor, described, copy):
+    described.copy = copy
+    server = TimedList(vendor)
+    server._written = lambda at: {"changed": f"{datetime.fromtimestamp(at + 7200, UTC):%Y-%m-%dT%H:%M:%S}.000+0200"}
+    described.write(server.settings.replace('"at"', '"at.changed"'))
+    for age in range(30):
+        server.put(ago=100 + age)
+    described.mirror()
+    del server.rows[7]
 
     assert described.mirror() == (0, 0, 1)
 

@@ -190,8 +190,8 @@ def test_another_identity_or_description_means_a_whole_read(described):
 
     assert described.mirror({"born": 2}, {"born": 2}, page(2, next="a")) == (0, 0, 1)
     described.write(settings.replace("changes", "changes?all=1"))
-    assert described.mirror({"born": 2}, {"born": 2}, page(2, 3, next="a")) == (1, 0, 0)
-    assert described.sent("at") == [None] * 3
+    assert described.mirror({"born": 2}, page(2, 3, next="a")) == (1, 0, 0)
+    assert described.sent("at") == [None, None]
 
 
 def test_a_link_to_another_origin_is_not_followed(described):
@@ -218,6 +218,21 @@ def test_secrets_in_a_query_or_a_body_reach_no_error_and_no_bookkeeping(describe
     monkeypatch.setenv("KEY", "a-new-one")
     described.mirror(page(delta="?at=2"))
     assert described.vendor.asked[0].params == {"at": "1", "key": "a-new-one", "other": "${HOME}"}
+
+
+def test_a_secret_that_is_written_out_is_kept_from_errors_too(described):
+    described.write('post = "all?api_key=hunter2"\njson = { auth.access_token = "swordfish" }')
+
+    assert "Bad … or …" in described.refusal(Answer({"message": "Bad hunter2 or swordfish"}, 400))
+
+
+def test_json_may_be_spread_over_lines(described):
+    described.write('get = "all"\nrows = "a.items"\nrow = "doc"\nignore = "user.seen"')
+    body = {"a": {"items": [{"doc": {"id": 1, "user": {"seen": 1, "name": "x"}}}]}}
+
+    described.mirror(Answer(f" \n{json.dumps(body, indent=2)}\n".encode()))
+
+    assert described.rows("id, user") == [(1, '{"name":"x"}')]
 
 
 GOOD = CHANGES + 'more = "more"\ndeleted = "removed"\npages = { param = "p", from = "links.page" }\ntotal = "count"\n'
@@ -266,6 +281,15 @@ def test_no_bad_answer_empties_a_table(described, answer):
     described.refusal(answer)
 
     assert described.rows() == [1, 2]
+
+
+def test_a_changed_description_that_finds_no_rows_empties_not_even_a_small_table(described):
+    described.write('get = "all?state=open"\nrows = "items"')
+    described.mirror(page(1, 2))
+    described.write('get = "all?state=opne"\nrows = "items"')
+
+    assert "would remove 2 of the 2" in described.refusal(page())
+    assert described.mirror(page(), replace=True) == (0, 0, 2)
 
 
 def test_an_answer_that_is_not_json_is_asked_for_again(described):

@@ -51,6 +51,7 @@ class Feed:
     protocol_fields: tuple[str, ...] = ()  # of a row, which are not its columns
     tombstone_field: str | None = None  # is true in a deleted row
     deletes_last = True  # a key that is in both lists of a page is gone
+    digest: str | None = None  # of the settings that choose its rows. Under another, no checkpoint is good.
     ends_exact = True  # a run has every change from before it began. If not, only a page's `exact_at` counts.
 
     def __init__(

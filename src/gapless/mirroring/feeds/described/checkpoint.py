@@ -6,8 +6,7 @@ from gapless.mirroring.feeds.described.endpoint import Step
 
 
 class Checkpoint(Struct, frozen=True, omit_defaults=True):
-    description: str  # a digest, as is the next
-    identity: str | None
+    identity: str | None  # a digest
     read_whole_at: float  # when the last whole read began, by our clock
     knows_rows: bool = False  # see Listing
 
@@ -15,4 +14,4 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True):
 
     mark: int | None = None  # with `since`: the copy has each row that was last changed before this second
     until_includes: bool | None = None  # whether the server lists a row whose time is just that of `until`
-    unread: tuple[int, int] | None = None  # in a bookmark: the next page before `mark`, and the way to the one after
+    unread: tuple[int, int] | None = None  # in a bookmark: the next page before `mark`, and the stride of pages

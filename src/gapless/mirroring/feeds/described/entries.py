@@ -32,6 +32,8 @@ def _first_byte(raw: Raw) -> bytes:
 class Entries:
     def __init__(self, table: Table) -> None:
         self._place, self._key = table.row, listed(table.key)
+        self._needed = [*self._key, *([table.since.field] if table.since else [])]  # as columns
+        self._needs_nested = any("." in name for name in self._needed)
         self._is_deleted, self._is_skipped = Test(table.deleted_when), Test(table.skip_when)
         self._ignored = patterns = listed(table.ignore)
         self._ignores_nested = any(mark in pattern for pattern in patterns for mark in ".*")
@@ -71,11 +73,13 @@ class Entries:
         raw = find(entry, self._place) if self._place else None
         row = None if raw is None else opened(raw)
         fields = {**entry, **row} if isinstance(row, dict) else entry
-        if name not in fields:
+        if (found := find(fields, name)) is None:
             if self._place and raw is None and not self._is_deleted.holds(entry):
                 raise self._lacks_row(entry)
-            raise GaplessError(f"A row has no field {name!r}, which `{setting}` names.", choices(name, fields))
-        return fields[name]
+            raise GaplessError(
+                f"A row has no field {name!r}, which `{setting}` names.", choices(name, dict(places_in(fields)))
+            )
+        return found
 
     def _key_for_page(self, entry: Fields) -> Any:
         parts = [self.field("key", name, entry) for name in self._key]
@@ -83,11 +87,11 @@ class Entries:
 
     def _row(self, entry: Fields) -> Any:
         row: Any = entry
-        if self._place:
-            if (row := find(entry, self._place)) is None or _first_byte(row) != b"{":
-                raise self._lacks_row(entry)
-            if self._ignored or not entry.keys().isdisjoint(self._key):
-                row = {name: entry[name] for name in self._key if name in entry} | opened(row)
+        if self._place and ((row := find(entry, self._place)) is None or _first_byte(row) != b"{"):
+            raise self._lacks_row(entry)
+        if self._needs_nested or (self._place and not entry.keys().isdisjoint(self._needed)):
+            lifted = {name: self.field("key", name, entry) for name in self._needed}
+            row = lifted | (opened(row) if self._place else row)
         return self._without_ignored(row, "", _DEEPEST_IGNORED) if self._ignored else row
 
     def _lacks_row(self, entry: Fields) -> GaplessError:
@@ -96,7 +100,7 @@ class Entries:
 
     def _without_ignored(self, value: Any, prefix: str, depth: int) -> Any:
         if isinstance(value, Raw):
-            if not (self._ignores_nested and depth and _first_byte(value) in (b"{", b"[")):
+            if (prefix and not self._ignores_nested) or not depth or _first_byte(value) not in (b"{", b"["):
                 return value
             value = opened(value)
         if isinstance(value, list):

@@ -26,7 +26,7 @@ class DescribedFeed(Feed):
     def __init__(self, endpoint: Endpoint, digest: str) -> None:
         table = endpoint.table
         super().__init__(lambda http, checkpoint: (), table.key, partial=table.partial)
-        self.endpoint, self._digest = endpoint, digest
+        self.endpoint, self.digest = endpoint, digest
         self.ends_exact = table.token is not None
         self._reread = table.reread or (_REREAD_WITH_SINCE if table.since else None)
 
@@ -53,13 +53,10 @@ class DescribedFeed(Feed):
 
     def _starting_point(self, held: Held, identity: str | None) -> Checkpoint:
         if held.checkpoint is None:
-            return Checkpoint(self._digest, identity, time.time())
-        try:
-            start = msgspec.convert(held.checkpoint, Checkpoint)
-        except msgspec.ValidationError:
-            raise Expired("The checkpoint is another feed's.") from None
-        if (start.description, start.identity) != (self._digest, identity):
-            raise Expired("The description or the server's `identity` has changed.")
+            return Checkpoint(identity, time.time())
+        start = msgspec.convert(held.checkpoint, Checkpoint)
+        if start.identity != identity:
+            raise Expired("The server's `identity` has changed.")
         if self._reread and not 0 <= time.time() - start.read_whole_at < self._reread:
             raise Expired("It is time to `reread`.")
         return start

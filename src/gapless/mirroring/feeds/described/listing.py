@@ -55,7 +55,7 @@ class Listing:
             yield answer, following
             last, answer = answer, self._checked(arriving(), is_first=False)
             if counter:
-                self.refuse_repeat(last, answer, step)
+                self.refuse_repeat(last, answer, step, following)
             step = following
 
     def next_page(self, step: Step, answer: Answer, received: int) -> Step | None:
@@ -86,11 +86,11 @@ class Listing:
             return None
         return step.plus(pages.param, raw) if pages.param else self.endpoint.follow(answer, "pages.from", cursor)
 
-    def refuse_repeat(self, one: Answer, other: Answer, step_of_one: Step) -> None:
-        """Two pages can be alike if the list moved by just a page between them, but then not a second time."""
+    def refuse_repeat(self, one: Answer, other: Answer, *steps: Step) -> None:
+        """Two pages can be alike if the list moved by just a page between them, but not again and again."""
         if not one.entries or (keys := self.keys(one)) != self.keys(other):
             return
-        if self.keys(self.endpoint.ask(self.http, step_of_one)) == keys:
+        if all(self.keys(self.endpoint.ask(self.http, step)) == keys for step in steps * 2):
             raise one.error(
                 f"is the same for two values of {self.table.pages.counter!r}", "Check that name in `pages`."
             )

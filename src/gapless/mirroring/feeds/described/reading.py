@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,9 @@ def read_description(path: str | os.PathLike[str]) -> Described:
     except FileNotFoundError:
         raise ConfigError(f"There is no description at {str(file)!r}.", hint="Check its path.") from None
     settings.refuse_unknown(written, inspect.type_info(Description))
-    variables = Variables()
-    document = {
-        name: settings.expand(value) if name == "url" else variables.expand(value) for name, value in written.items()
-    }
+    variables, for_oauth = Variables(), Variables()  # apart, so that no link from the API can ask for the latter
+    expanders: dict[str, Callable[[Any], Any]] = {"url": settings.expand, "oauth": for_oauth.expand}
+    document = {name: expanders.get(name, variables.expand)(value) for name, value in written.items()}
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
             check_table(name, settings.convert(table, Table, f"[tables.{name}]"))
@@ -52,7 +51,7 @@ def read_description(path: str | os.PathLike[str]) -> Described:
     tokens = None
     if description.oauth:
         _check_url("token_url", description.oauth.token_url)
-        tokens = AccessTokens(description.oauth, file.absolute().parent, variables)
+        tokens = AccessTokens(description.oauth, file.absolute().parent, for_oauth)
     feeds = {
         name: DescribedFeed(Endpoint(table, variables, tokens), _digest(written["tables"][name], table))
         for name, table in description.tables.items()

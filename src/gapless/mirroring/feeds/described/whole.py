@@ -21,10 +21,10 @@ def read_whole(listing: Listing) -> Iterator[Page]:
     for _ in range(_MOST_READS):
         pages, totals, received = list[int](), set[int](), 0
         for number, (answer, following) in enumerate(listing.walk(Step())):
-            pages.append(hash(tuple(listing.keys(answer))))
             totals |= {answer.total} if answer.total is not None else set()
             received += len(answer.entries)
             may_shift |= number == 0 and following is not None and _goes_by_position(listing, answer, following)
+            pages.append(hash(tuple(listing.keys(answer))) if may_shift else 0)
             if pages[number:] != before[number : number + 1]:
                 yield Page(total=answer.total)
                 yield from listing.endpoint.entries.pages(answer)

@@ -107,7 +107,7 @@ class Window:
         for position in range(skipped, -1, -stride):
             answer = self._ask(position)
             if later:
-                self._refuse_repeat(later, position + stride, answer)
+                self._refuse_repeat(later, answer, position + stride, position)
             has_grown |= (answer.total or 0) > (total if total is not None else math.inf)  # by a late commit
             later, total, self.unread = answer, answer.total, (position - stride, stride)
             yield answer
@@ -119,14 +119,15 @@ class Window:
         while empty is None or empty - full > 1:
             page = full * 2 + 1 if empty is None else (full + empty) // 2
             answer = self._ask(page * stride)
-            self._refuse_repeat(first, 0, answer)
+            self._refuse_repeat(first, answer, 0, page * stride)
             full, empty = (page, empty) if answer.entries else (full, page)
             if answer.entries and answer.has_more is False:
                 break
         return full
 
-    def _refuse_repeat(self, one: Answer, position: int, other: Answer) -> None:
-        self._listing.refuse_repeat(one, other, self._listing.at(self._timeline.step(self._low, self._high), position))
+    def _refuse_repeat(self, one: Answer, other: Answer, *positions: int) -> None:
+        step = self._timeline.step(self._low, self._high)
+        self._listing.refuse_repeat(one, other, *(self._listing.at(step, position) for position in positions))
 
     def _from_the_start(self, first: Answer) -> Iterator[Answer]:
         step, received, pages = self._timeline.step(self._low, self._high), 0, []
