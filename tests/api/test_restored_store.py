@@ -228,7 +228,7 @@ def test_a_command_before_the_first_start_hides_no_restore_from_the_tables_style
     api.travel(seconds=-30)
     api.source.execute("CREATE TABLE rates (id integer PRIMARY KEY)")
     post_office(api, settings)
-    key = api.key("acme", owners={"box": "1"}, **GRANTS)
+    key, _ = (api.key(name, owners={"box": "1"}, **GRANTS) for name in ("acme", "other"))
     backup = Backup(api)
     api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
     restart(api, settings)
@@ -242,7 +242,7 @@ def test_a_command_before_the_first_start_hides_no_restore_from_the_tables_style
         (file := api.file.with_name("rates.csv")).write_text("id\n1\n")
         subprocess.run([*GAPLESS, "load", file, "rates", "--config", api.file], check=True)
     else:
-        api.update_key("acme", categories=["post", "money"])
+        api.update_key("other", categories=["post", "money"])
     restart(api, settings)
     shows(api, key, 10)
 
