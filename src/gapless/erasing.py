@@ -17,8 +17,10 @@ from gapless.access.grants import spellings
 from gapless.config import Config, read_config
 from gapless.config.spec import Column, Layout
 from gapless.errors import ConfigError, GaplessError, nearest
-from gapless.sequencer import COMMAND_WAIT, Sequencer, erasure, rescans
-from gapless.sequencer.erasure import Scope
+from gapless.sequencer import COMMAND_WAIT, Sequencer
+from gapless.sequencer.maintenance import erasure
+from gapless.sequencer.maintenance.erasure import Scope
+from gapless.sequencer.passes import rescans
 from gapless.site import Site
 from gapless.source.interface import persistently
 from gapless.store.row_keys import decode_json, encode_part, key_parts, keys_meant

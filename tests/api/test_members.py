@@ -10,7 +10,7 @@ import pytest
 import gapless
 from gapless import ConfigError
 from gapless.access import grants
-from gapless.sequencer import memberships
+from gapless.sequencer import ledger_writer
 from gapless.status.collecting import collect
 from support.post_office import (
     ALL_STYLES,
@@ -390,7 +390,7 @@ def test_a_members_mirror_follows_its_joining_and_leaving(sqlite_api, tmp_path):
 def test_memberships_that_take_long_to_record_arrive_whole_and_hold_up_no_other_caller(api, impatient, monkeypatch):
     key = post_office(api)
     clients, owner = followers(api, key), api.key(owners={"box": "1"}, **GRANTS)
-    monkeypatch.setattr(memberships, "_BATCH", 1)
+    monkeypatch.setattr(ledger_writer, "_BATCH", 1)
     with api.sequencer.site.store.write(api.config.members[0].ledger, wait=30):  # as another worker would
         api.source.execute("BEGIN", join(2), leave(1), *(join(1, user=user) for user in range(10, 30)), "COMMIT")
         api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")

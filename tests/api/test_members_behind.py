@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from gapless.sequencer.passes import Passes
+from gapless.sequencer.passes.table import Passes
 from gapless.sequencer.scheduling import decide
 from gapless.store.ledger import entries_of, member_id
 from support.post_office import ALL_STYLES, MAIL, MEMBERS, join, leave, post_office

@@ -7,7 +7,7 @@ import secrets
 import apsw
 import pytest
 
-from gapless.sequencer import pruning, upkeep
+from gapless.sequencer.maintenance import cleaner, pruning
 from support.site import eventually
 
 SETTINGS = "[tables.notes.watermark]"
@@ -15,7 +15,7 @@ SETTINGS = "[tables.notes.watermark]"
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(upkeep, "_GRACE", 1.5)
+    monkeypatch.setattr(cleaner, "_GRACE", 1.5)
 
 
 def serve_notes(api, count, settings=SETTINGS):

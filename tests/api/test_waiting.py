@@ -6,7 +6,7 @@ import pytest
 
 from gapless.api.request import long_poll
 from gapless.api.styles import shape
-from gapless.sequencer.open_runs import OpenRuns
+from gapless.sequencer.maintenance.open_runs import OpenRuns
 from support.site import eventually
 from support.sync_client import SyncClient
 

@@ -4,7 +4,7 @@ import pytest
 
 import gapless
 from gapless.errors import GaplessError
-from gapless.sequencer import bad_rows
+from gapless.sequencer.passes import bad_rows
 from support.rig import ids, only
 from support.sweeps import sweep, unnoticed
 

@@ -11,7 +11,7 @@ import psycopg
 import pymysql
 import pytest
 
-from gapless.sequencer import linking
+from gapless.sequencer.passes import linking
 from support.objects import Oracle, World
 
 SEEDS = range(int(os.environ.get("GAPLESS_TEST_SEEDS", "5")))

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import gapless
-from gapless.sequencer import first_read
-from gapless.sequencer.passes import StoppedError, Turn
+from gapless.sequencer.passes import first_read
+from gapless.sequencer.passes.table import StoppedError, Turn
 from gapless.store.interface import PassRunningError
 from support.rig import only
 

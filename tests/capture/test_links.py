@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import gapless
-from gapless.sequencer import linking
+from gapless.sequencer.passes import linking
 from support.rig import ids, only
 from support.sweeps import sweep, unnoticed
 

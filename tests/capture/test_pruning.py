@@ -5,8 +5,8 @@ import random
 import pytest
 
 from gapless.clock import SECOND
-from gapless.sequencer import pruning
-from gapless.sequencer.open_runs import OpenRuns, Period
+from gapless.sequencer.maintenance import pruning
+from gapless.sequencer.maintenance.open_runs import OpenRuns, Period
 from gapless.store.chunks import SLOTS
 from support.rig import only
 from support.tidying import pack, prune

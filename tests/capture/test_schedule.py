@@ -6,8 +6,9 @@ from msgspec.structs import replace
 from gapless.clock import DAY, SECOND
 from gapless.config import read_config
 from gapless.config.spec import Column, Layout, Spec
-from gapless.sequencer import rescans, upkeep
-from gapless.sequencer.rescans import SMALL
+from gapless.sequencer.maintenance import cleaner
+from gapless.sequencer.passes import rescans
+from gapless.sequencer.passes.rescans import SMALL
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Due, Lane, Recent
 from gapless.store.model import Cut, LateRound, State, Wait
@@ -107,5 +108,5 @@ def test_a_pause_after_a_failure_grows_with_its_cost_up_to_a_limit():
 
 
 def test_many_tables_take_turns_at_upkeep_but_each_has_several_within_its_retention(specs):
-    periods = [upkeep.period(specs["birds"], 600, count) for count in (1, 250, 100_000)]
+    periods = [cleaner.period(specs["birds"], 600, count) for count in (1, 250, 100_000)]
     assert periods == [30, 250, 900]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gapless.sequencer import sweeping
+from gapless.sequencer.passes import sweeping
 from support.rig import ids, only
 from support.sweeps import REASON, begin, one_slice, sweep, unnoticed
 

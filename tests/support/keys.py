@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from gapless.config.spec import Spec
-from gapless.sequencer.bodies import Bodies
+from gapless.sequencer.passes.bodies import Bodies
 
 
 def walkable(rig, columns):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from gapless.sequencer.publishing import Publisher, rescan_needed
+from gapless.sequencer.passes.publishing import Publisher, rescan_needed
 from gapless.store.model import Sweep
 
 REASON = "a day had passed"

@@ -1,6 +1,6 @@
 """One batch of a table's upkeep, at a time of the test's choosing. Each returns whether there may be more."""
 
-from gapless.sequencer import packing, pruning
+from gapless.sequencer.maintenance import packing, pruning
 
 
 def prune(site, table, settled, needed=()):

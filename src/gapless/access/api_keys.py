@@ -12,7 +12,7 @@ from gapless.config import Config
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.restarts import note_start
-from gapless.sequencer.syncs import key_audience
+from gapless.sequencer.sync_times import key_audience
 from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gapless.access.cache import Cache
 from gapless.access.grants import Access, Grant
-from gapless.sequencer.syncs import audience, key_audience
+from gapless.sequencer.sync_times import audience, key_audience
 from gapless.store.interface import Syncs
 from gapless.store.model import EVERYONE, ApiKey
 

@@ -15,7 +15,7 @@ from gapless.access.members import Memberships
 from gapless.access.owners import MAX_OWNERS
 from gapless.config import Table
 from gapless.config.spec import Spec
-from gapless.sequencer.memberships import ledger_spec
+from gapless.sequencer.ledger_writer import ledger_spec
 from gapless.store.interface import Store
 from gapless.store.ledger import Entry, entries_of, member_id
 from gapless.store.model import ApiKey, State

@@ -49,7 +49,7 @@ class Memberships:
         self._ended = sorted((s.until, s.left) for spans in self.spans.values() for s in spans if not s.is_open)
 
     def in_table(self, table: str, lag: Lag | None, opened: int) -> "Memberships":
-        """As they have taken effect in one table. See `sequencer.memberships`."""
+        """As they have taken effect in one table. See `sequencer.ledger_writer`."""
         if lag and self.changed <= min(lag.joinings, lag.leavings):
             lag = None
         if not (lag or table in self._delays or self._earliest < opened):

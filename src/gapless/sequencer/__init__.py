@@ -12,8 +12,9 @@ from functools import partial
 
 from gapless.config.members import followed
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-from gapless.sequencer import rescans, restarts
-from gapless.sequencer.passes import Adopt, Passes
+from gapless.sequencer import restarts
+from gapless.sequencer.passes import rescans
+from gapless.sequencer.passes.table import Adopt, Passes
 from gapless.sequencer.scheduling.runner import Scheduler
 from gapless.site import Site
 from gapless.source.interface import persistently, require_writable

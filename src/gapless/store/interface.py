@@ -172,7 +172,7 @@ class Keys(Protocol):
 
 
 class Syncs(Protocol):
-    """When each table last changed for each audience (see `sequencer.syncs`).
+    """When each table last changed for each audience (see `sequencer.sync_times`).
 
     Times rise strictly over all tables, in the order in which they become visible.
     """

@@ -2,7 +2,7 @@
 
 It is a table of the store like any other. Its "owners" are the members, and it has one row for each member and owner,
 so a change of membership writes the same few bytes however many rows the owner has. Its stamps and those of the rows
-are on one scale: `sequencer.memberships` sees to that.
+are on one scale: `sequencer.ledger_writer` sees to that.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""What a store keeps of the tables that a table's rows are joined to: see `sequencer.linking`."""
+"""What a store keeps of the tables that a table's rows are joined to: see `sequencer.passes.linking`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol

@@ -27,7 +27,7 @@ class Gap(NamedTuple):
 
 
 class Lag(NamedTuple):
-    """How far a table has followed its ledger. See `sequencer.memberships`."""
+    """How far a table has followed its ledger. See `sequencer.ledger_writer`."""
 
     joinings: int  # those that the ledger has stamped up to here have taken effect in the table
     leavings: int  # likewise
@@ -55,7 +55,7 @@ class Unfinished(Struct):
 
 
 class Sweep(Struct):
-    """How far a routine rescan has come. It walks the store's keys and then the source's: see `sequencer.sweeping`."""
+    """How far a routine rescan has come. It walks the store's keys and then the source's: see `sequencer.passes.sweeping`."""
 
     reason: str
     began: int
@@ -65,7 +65,7 @@ class Sweep(Struct):
 
 
 class Linked(Struct):
-    """Which of the tables that a table's rows are joined to have links: see `sequencer.linking`."""
+    """Which of the tables that a table's rows are joined to have links: see `sequencer.passes.linking`."""
 
     shape: str  # of the joins
     taps: list[int]
@@ -73,7 +73,7 @@ class Linked(Struct):
 
 
 class BadRow(Struct):
-    """A row that cannot be published as it is: see `sequencer.bad_rows`."""
+    """A row that cannot be published as it is: see `sequencer.passes.bad_rows`."""
 
     digest: bytes  # of its key
     key: str | None  # the start of its JSON; None if it is null

@@ -17,11 +17,11 @@ THRESHOLDS = {
     "gapless.db.sqlite": {"_MOST_VALUES": 100},
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
     "gapless.mirroring.offers": {"_PAGE_ROWS": 16},
-    "gapless.sequencer.diff": {"_MOST_BYTES": 500},
-    "gapless.sequencer.memberships": {"_BATCH": 1},
-    "gapless.sequencer.packing": {"_FEWEST": 6, "_MOST": 20},
-    "gapless.sequencer.pruning": {"_MOST_ROWS": 20},
-    "gapless.sequencer.rescans": {"SMALL": 22},
+    "gapless.sequencer.passes.diff": {"_MOST_BYTES": 500},
+    "gapless.sequencer.ledger_writer": {"_BATCH": 1},
+    "gapless.sequencer.maintenance.packing": {"_FEWEST": 6, "_MOST": 20},
+    "gapless.sequencer.maintenance.pruning": {"_MOST_ROWS": 20},
+    "gapless.sequencer.passes.rescans": {"SMALL": 22},
     "gapless.source.interface": {"BATCH_BYTES": 1000, "BATCH_ROWS": 8},
     "gapless.source.mysql.queue": {"MOST_ENTRIES": 12, "_IDS_AT_ONCE": 5},
     "gapless.source.mysql.survey": {"_AT_ONCE": 2},
@@ -39,9 +39,9 @@ THRESHOLDS = {
 }
 # And each time after which it does. A pass here takes from a few milliseconds to a few dozen.
 THRESHOLDS |= {
-    "gapless.sequencer.first_read": {"SHORTEST_PART": 0},
+    "gapless.sequencer.passes.first_read": {"SHORTEST_PART": 0},
     "gapless.sequencer.scheduling.decide": {"QUICK": 0.03, "SLOW": 0.01},
-    "gapless.sequencer.upkeep": {"_GRACE": 2, "_BUSY": 2000},
+    "gapless.sequencer.maintenance.cleaner": {"_GRACE": 2, "_BUSY": 2000},
 }
 
 

@@ -10,7 +10,7 @@ from gapless.api.request import stop_signals
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
 from gapless.errors import GaplessError
-from gapless.sequencer.syncs import NEW_CUT
+from gapless.sequencer.sync_times import NEW_CUT
 
 MAX_WAITING_PER_KEY = 2000  # in one worker
 _MANY = 10_000  # news items past which it is cheaper to wake everyone

@@ -14,7 +14,7 @@ from gapless.api.request.errors import ApiError
 from gapless.api.request.sending import room_for_a_page
 from gapless.api.styles.cursors import Cursors
 from gapless.sequencer import Sequencer
-from gapless.sequencer.open_runs import OpenRuns
+from gapless.sequencer.maintenance.open_runs import OpenRuns
 from gapless.sequencer.scheduling import freshness
 from gapless.sequencer.scheduling.requests import Request
 from gapless.status.recorder import Recorder

@@ -10,7 +10,7 @@ from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.clock import DAY, parse_timestamp, to_datetime
 from gapless.reading.checkpoints import last_sync_for
-from gapless.sequencer.syncs import audience, key_audience
+from gapless.sequencer.sync_times import audience, key_audience
 
 STANDARD_CATEGORIES = ("accounting", "contracts", "depreciation", "operations", "property", "stakeholder")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gapless.clock import SECOND, micros
 from gapless.config.spec import Spec
-from gapless.sequencer import rescans
+from gapless.sequencer.passes import rescans
 from gapless.store.model import Cut, LateRound, State, Wait
 
 QUICK = 0.5  # seconds for which a round is waited for. What is left of it then goes on in the background.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from gapless.sequencer.memberships import Ledger
+from gapless.sequencer.ledger_writer import Ledger
 from gapless.sequencer.scheduling import freshness
 from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
 from gapless.sequencer.scheduling.state import Table, Tables

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from gapless.clock import micros
 from gapless.errors import GaplessError
 from gapless.sequencer import horizon
-from gapless.sequencer.memberships import Ledger, Recorded, Sighting, next_stamp
-from gapless.sequencer.passes import Passed
+from gapless.sequencer.ledger_writer import Ledger, Recorded, Sighting, next_stamp
+from gapless.sequencer.maintenance.cleaner import Cleaner
+from gapless.sequencer.passes.table import Passed
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Lane
 from gapless.sequencer.scheduling.pools import Attempt, Pools
 from gapless.sequencer.scheduling.requests import Requests
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
-from gapless.sequencer.upkeep import Upkeep
 from gapless.site import Site
 from gapless.source.interface import Snapshot
 from gapless.store.interface import PassRunningError
@@ -35,7 +35,7 @@ class Workshop(NamedTuple):
     tables: Tables
     ledgers: Sequence[Ledger]
     requests: Requests
-    upkeep: Upkeep
+    cleaner: Cleaner
     pools: Pools
     wake: Callable[[], None]  # the scheduler
 
@@ -56,7 +56,7 @@ class Round:
         self._horizons = dict(tables.horizons)  # of the tables and ledgers that show this instant so far
         self._waits: dict[str, Wait | None] = {}  # for its next cut to say
 
-        # For the ledgers: see `memberships`.
+        # For the ledgers: see `ledger_writer`.
         self._stamp = last.stamp
         self._before = {name: tables.all[name].state for ledger in shop.ledgers for name in ledger.tables}
         self._states = dict(self._before)
@@ -72,8 +72,8 @@ class Round:
     def has_outcomes(self) -> bool:
         return not self.attempts or any(attempt.outcome.done() for attempt in self.attempts.values())
 
-    def run(self, routine: Mapping[str, str], upkeep: Collection[str], may_be_late: Callable[[], bool]) -> None:
-        """Do the quick part. It makes the `routine` rescans too, and moves the horizons of the tables in `upkeep`."""
+    def run(self, routine: Mapping[str, str], to_clean: Collection[str], may_be_late: Callable[[], bool]) -> None:
+        """Do the quick part. It makes the `routine` rescans too, and moves the horizons of the tables in `to_clean`."""
         tables, requests, ledgers = self._tables, self._shop.requests, self._shop.ledgers
         if tables.watched:
             quick = self._start_passes(routine, may_be_late())
@@ -84,7 +84,7 @@ class Round:
                 attempt.outcome.cancel()
         self._collect_passes()
 
-        advance = {*upkeep, *(name for request in requests.waiting if request.advance for name in request.tables)}
+        advance = {*to_clean, *(name for request in requests.waiting if request.advance for name in request.tables)}
         for table in tables.among(sorted(advance)):
             if table.lags(self._began.time):
                 self._move_horizon(table, partial(table.passes.advance, began=self._began.time))
@@ -140,7 +140,7 @@ class Round:
     def _pass(
         self, table: Table, snapshot: Snapshot, known: State, reason: str | None, stop: threading.Event
     ) -> Passed:
-        turn = self._shop.upkeep.turn(stop)
+        turn = self._shop.cleaner.turn(stop)
         passed = table.passes.run_in_round(snapshot, known, self._began.time, self._last.stamp, reason, turn)
         # A late pass's queue may be long. Emptying that must not hold up the scheduler.
         return passed.acknowledged() if self._is_late else passed

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from gapless.clock import SECOND
 from gapless.errors import GaplessError
-from gapless.sequencer.memberships import Ledger
-from gapless.sequencer.passes import Passed, Passes
+from gapless.sequencer.ledger_writer import Ledger
+from gapless.sequencer.maintenance.cleaner import Cleaner
+from gapless.sequencer.passes.table import Passed, Passes
 from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.decide import Lane
 from gapless.sequencer.scheduling.freshness import CutHistory, Freshness
@@ -23,7 +24,6 @@ from gapless.sequencer.scheduling.pools import Attempt, Pools
 from gapless.sequencer.scheduling.requests import Request, Requests
 from gapless.sequencer.scheduling.rounds import Round, Workshop
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
-from gapless.sequencer.upkeep import Upkeep
 from gapless.site import Site
 from gapless.store.interface import CutWriter, RoundRunningError
 from gapless.store.model import Cut
@@ -60,10 +60,10 @@ class Scheduler:
         self.failure: str | None = None  # why the last step failed
         self.is_starting = True  # until a step has ended with every table in a cut or reported
         self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
-        self._upkeep = Upkeep(site, tables, self._history)
+        self._cleaner = Cleaner(site, tables, self._history)
         self._requests = Requests(tables, self._ledgers, self.freshness)
         pools = Pools(site.shares.passes)
-        self._shop = Workshop(site, tables, self._ledgers, self._requests, self._upkeep, pools, self.wake)
+        self._shop = Workshop(site, tables, self._ledgers, self._requests, self._cleaner, pools, self.wake)
         self._late: list[Round] = []
         self._look: _Look | None = None
         self._left_out = frozenset[str]()  # of our last round's first cut
@@ -165,7 +165,7 @@ class Scheduler:
 
     def _rest(self, spent: float) -> None:
         tables, is_awaited = self.tables, bool(self._requests.waiting)
-        has_more = self._upkeep.backlog or tables.unacknowledged or next(tables.routine_rescans(), None)
+        has_more = self._cleaner.backlog or tables.unacknowledged or next(tables.routine_rescans(), None)
         with self._changed:
             if self.failure:
                 tick = _BRIEF_FAILURE / 10 if is_awaited else _TICK
@@ -190,10 +190,10 @@ class Scheduler:
         tables.read_outdated()
         self._start_passes_alone(began, everything=is_new_second)
 
-        pulse, upkeep = self._pulse(), self._upkeep.due(began.ticks) if is_new_second else []
+        pulse, to_clean = self._pulse(), self._cleaner.due(began.ticks) if is_new_second else []
         # A late round must be heard from every second, or other workers would stop waiting for it.
-        is_quiet = before and before.pulse == pulse and not upkeep and not (is_new_second and self._late)
-        number = before.round if before and is_quiet and not self._has_work(began) else self._run_round(began, upkeep)
+        is_quiet = before and before.pulse == pulse and not to_clean and not (is_new_second and self._late)
+        number = before.round if before and is_quiet and not self._has_work(began) else self._run_round(began, to_clean)
         self.freshness.note_look(began, number)
         self._look = _Look(pulse, began.time // SECOND, self._last_sync, number)
         self.is_starting = bool(tables.unreported)
@@ -206,8 +206,8 @@ class Scheduler:
         self._requests.release()
         if not self.listeners:  # else it would slow their answers, and the next step comes soon
             tables.acknowledge()
-        if upkeep or self._upkeep.backlog:  # it gets as much time as the passes took, so that pruning keeps up
-            self._upkeep.take_turns(upkeep, seconds=max(0.02, time.monotonic() - began.ticks))
+        if to_clean or self._cleaner.backlog:  # it gets as much time as the passes took, so that pruning keeps up
+            self._cleaner.take_turns(to_clean, seconds=max(0.02, time.monotonic() - began.ticks))
 
     def _pulse(self) -> object:
         return self._site.source.pulse() if len(self.tables.polled) < len(self.tables.all) else None
@@ -256,7 +256,7 @@ class Scheduler:
                 self._shop.pools.submit(due.lane, attempt.run)
 
     def _pass_alone(self, table: Table, lane: Lane, stop: threading.Event) -> Passed:
-        turn, forced = self._upkeep.turn(stop), table.recent.forced
+        turn, forced = self._cleaner.turn(stop), table.recent.forced
         return Passed(table.passes.run(wait=_PASS_WAIT, forced=forced, quick=lane is Lane.QUICK, turn=turn))
 
     def _routine_rescan(self, now: float) -> dict[str, str]:
@@ -282,7 +282,7 @@ class Scheduler:
                 return True
         return False
 
-    def _run_round(self, began: Moment, upkeep: Collection[str]) -> int:
+    def _run_round(self, began: Moment, to_clean: Collection[str]) -> int:
         """Returns the number of the round whose cuts show this instant."""
         tables = self.tables
         with self._lock_rounds() as writer:
@@ -290,7 +290,7 @@ class Scheduler:
             self._start_passes_alone(began)
             before, routine = self._history.last, self._routine_rescan(began.ticks)
             round_ = Round(self._shop, began, before)
-            round_.run(routine, upkeep, self._may_be_late)
+            round_.run(routine, to_clean, self._may_be_late)
             tables.plan(began.time)
             cut = self._record(writer, round_)
         if routine:  # it gets half of the time at most

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from gapless.clock import SECOND
 from gapless.config.members import is_hidden
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-from gapless.sequencer import horizon, rescans, syncs
-from gapless.sequencer.passes import LongRescanError, Passed, Passes, StoppedError
+from gapless.sequencer import horizon, sync_times
+from gapless.sequencer.passes import rescans
+from gapless.sequencer.passes.table import LongRescanError, Passed, Passes, StoppedError
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Due, Lane, Recent
 from gapless.sequencer.scheduling.pools import Attempt
@@ -228,13 +229,13 @@ class Tables:
         heard_too_early = set(cut.horizons) if is_different else cut.horizons.keys() - before.horizons.keys()
         for name in sorted(self._unannounced):
             state = self.all[name].state
-            if syncs.announce(store, name, state):
+            if sync_times.announce(store, name, state):
                 has_news = True
             elif before.horizons.get(name, 0) < max(state.changed, state.renewed) <= cut.horizons.get(name, 0):
                 heard_too_early.add(name)
             self._unannounced.remove(name)
         if heard_too_early:
-            store.syncs.record(min(heard_too_early), [syncs.NEW_CUT])
+            store.syncs.record(min(heard_too_early), [sync_times.NEW_CUT])
         return has_news or bool(heard_too_early)
 
     def acknowledge(self) -> None:

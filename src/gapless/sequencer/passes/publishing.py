@@ -9,14 +9,15 @@ from msgspec.structs import replace
 
 from gapless.clock import Clock
 from gapless.config.spec import Layout, Spec
-from gapless.sequencer import horizon, rescans
-from gapless.sequencer.bad_rows import BadRows, refuse_too_many
-from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.diff import Diff
-from gapless.sequencer.linking import Linker, LinksFailedError, can_tell
-from gapless.sequencer.reading import Reader
-from gapless.sequencer.scratch import Scratch
-from gapless.sequencer.sweeping import compare_slice, steps_within
+from gapless.sequencer import horizon
+from gapless.sequencer.passes import rescans
+from gapless.sequencer.passes.bad_rows import BadRows, refuse_too_many
+from gapless.sequencer.passes.bodies import Bodies
+from gapless.sequencer.passes.diff import Diff
+from gapless.sequencer.passes.linking import Linker, LinksFailedError, can_tell
+from gapless.sequencer.passes.reading import Reader
+from gapless.sequencer.passes.scratch import Scratch
+from gapless.sequencer.passes.sweeping import compare_slice, steps_within
 from gapless.source.interface import Batch, TableSnapshot
 from gapless.store.interface import Writer
 from gapless.store.model import State, Sweep

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from gapless.sequencer.bad_rows import BadRows
-from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.diff import Diff
-from gapless.sequencer.scratch import Scratch
+from gapless.sequencer.passes.bad_rows import BadRows
+from gapless.sequencer.passes.bodies import Bodies
+from gapless.sequencer.passes.diff import Diff
+from gapless.sequencer.passes.scratch import Scratch
 from gapless.source.interface import Batch, OddKeyError, RowError, TableSnapshot
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gapless.sequencer.bodies import Bodies
+from gapless.sequencer.passes.bodies import Bodies
 from gapless.store.interface import View, Writer
 from gapless.store.model import State, Version
 

@@ -12,8 +12,8 @@ import hashlib
 from collections.abc import Callable, Iterator
 
 from gapless.config.spec import Spec
-from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.scratch import MODULUS, Scratch
+from gapless.sequencer.passes.bodies import Bodies
+from gapless.sequencer.passes.scratch import MODULUS, Scratch
 from gapless.source.interface import BATCH_ROWS, OddKeyError, RowError, TableSnapshot, Taps
 from gapless.store.links import LONGEST_VALUE, LinksWriter
 from gapless.store.model import Linked

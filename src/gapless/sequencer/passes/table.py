@@ -18,11 +18,12 @@ from msgspec.structs import replace
 from gapless.clock import SECOND
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError, TryAgainError
-from gapless.sequencer import horizon, rescans
-from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.first_read import FirstRead, TableLock
-from gapless.sequencer.publishing import Publisher, key_fields, rescan_needed, starts_over
-from gapless.sequencer.syncs import announce
+from gapless.sequencer import horizon
+from gapless.sequencer.passes import rescans
+from gapless.sequencer.passes.bodies import Bodies
+from gapless.sequencer.passes.first_read import FirstRead, TableLock
+from gapless.sequencer.passes.publishing import Publisher, key_fields, rescan_needed, starts_over
+from gapless.sequencer.sync_times import announce
 from gapless.site import Site
 from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutdatedError, TableSnapshot
 from gapless.source.plan import MissingTableError
@@ -259,7 +260,7 @@ class Passes:
             if turn.stop.is_set():
                 raise StoppedError
 
-        after = max(after, self._ledger_horizon(spec)) if spec.ledger else 0  # see `memberships`
+        after = max(after, self._ledger_horizon(spec)) if spec.ledger else 0  # see `ledger_writer`
         return Publisher(writer, spec, snapshot, self._store.now, check_stopped, after=after)
 
     def _ledger_horizon(self, spec: Spec) -> int:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from gapless.sequencer import horizon
-from gapless.sequencer.open_runs import Period
+from gapless.sequencer.maintenance.open_runs import Period
 from gapless.store.interface import Writer
 from gapless.store.model import Gap, State
 

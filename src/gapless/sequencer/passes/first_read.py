@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from gapless.clock import HOUR, micros
-from gapless.sequencer.publishing import Publisher
+from gapless.sequencer.passes.publishing import Publisher
 from gapless.source.interface import Batch, RowError, TableSnapshot
 from gapless.store.interface import PassRunningError, Store, Writer
 from gapless.store.model import State, Unfinished

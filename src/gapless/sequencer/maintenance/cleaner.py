@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError
-from gapless.sequencer.open_runs import OpenRuns, Period
-from gapless.sequencer.packing import needs_upgrade, pack
-from gapless.sequencer.passes import Turn
-from gapless.sequencer.pruning import batch_size, prune
+from gapless.sequencer.maintenance.open_runs import OpenRuns, Period
+from gapless.sequencer.maintenance.packing import needs_upgrade, pack
+from gapless.sequencer.maintenance.pruning import batch_size, prune
+from gapless.sequencer.passes.table import Turn
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.freshness import CutHistory
 from gapless.sequencer.scheduling.state import Table, Tables
@@ -63,7 +63,7 @@ def period(spec: Spec, snapshot_ttl: float, table_count: int) -> float:
     return max(1.0, min(seconds, spec.retention / 4)) if spec.retention else seconds
 
 
-class Upkeep:
+class Cleaner:
     def __init__(self, site: Site, tables: Tables, history: CutHistory) -> None:
         self._site = site
         self._tables = tables

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gapless.clock import Clock, micros
-from gapless.sequencer.reading import Reader
+from gapless.sequencer.passes.reading import Reader
 from gapless.source.interface import BATCH_ROWS, OddKeyError
 from gapless.store.interface import Writer
 from gapless.store.model import Sweep

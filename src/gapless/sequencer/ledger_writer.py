@@ -28,7 +28,7 @@ from gapless.config.model import Members
 from gapless.config.spec import Spec
 from gapless.sequencer import horizon
 from gapless.sequencer.row_json import split_fields, value_or_null
-from gapless.sequencer.syncs import announce
+from gapless.sequencer.sync_times import announce
 from gapless.store.interface import Store, View, Writer
 from gapless.store.ledger import Delay, Entry, Span, decode_entry, entry_key, member_id, owner_text
 from gapless.store.model import Lag, Selection, State

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from gapless.config.spec import MAX_CHILDREN, Column, Layout, Spec
-from gapless.sequencer.reshaping import Reshaping
+from gapless.sequencer.passes.reshaping import Reshaping
 from gapless.sequencer.row_json import UNDECODABLE, split_fields, split_items, value_or_null
 from gapless.store.facets import ANY_VALUE, date_facet, facet
 from gapless.store.ranks import rank

@@ -6,9 +6,9 @@ from itertools import count, repeat
 from typing import TypeVar
 
 from gapless.config.spec import MAX_CHILDREN
-from gapless.sequencer.bad_rows import BadRows
-from gapless.sequencer.bodies import Bodies
-from gapless.sequencer.scratch import Scratch
+from gapless.sequencer.passes.bad_rows import BadRows
+from gapless.sequencer.passes.bodies import Bodies
+from gapless.sequencer.passes.scratch import Scratch
 from gapless.source.interface import Batch, RowError
 from gapless.store.interface import Writer
 from gapless.store.model import NewVersion, Version
