@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 
 if TYPE_CHECKING:
-    from gapless.access.keys import KeyInfo, Keys
+    from gapless.access.keys.manager import KeyInfo, Keys
     from gapless.api.app import create_app
     from gapless.erasing import EraseResult, erase
     from gapless.loading import LoadResult, load, load_all
@@ -43,8 +43,8 @@ _HOMES = {
     "EraseResult": "gapless.erasing",
     "Expired": "gapless.mirroring",
     "Feed": "gapless.mirroring",
-    "Keys": "gapless.access.keys",
-    "KeyInfo": "gapless.access.keys",
+    "Keys": "gapless.access.keys.manager",
+    "KeyInfo": "gapless.access.keys.manager",
     "load": "gapless.loading",
     "load_all": "gapless.loading",
     "LoadResult": "gapless.loading",

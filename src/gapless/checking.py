@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gapless.access.grants import spellings
-from gapless.access.owners import find_lookalikes
+from gapless.access.rules.grants import spellings
+from gapless.access.rules.owners import find_lookalikes
 from gapless.config import Config
 from gapless.config.checks import warnings
 from gapless.config.members import followed, membership_spec

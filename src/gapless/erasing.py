@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from gapless.access.grants import spellings
+from gapless.access.rules.grants import spellings
 from gapless.config import Config, read_config
 from gapless.config.spec import Column, Layout
 from gapless.errors import ConfigError, GaplessError, nearest

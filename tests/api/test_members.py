@@ -9,7 +9,7 @@ import pytest
 
 import gapless
 from gapless import ConfigError
-from gapless.access import grants
+from gapless.access.rules import grants
 from gapless.sequencer import ledger_writer
 from gapless.status.collecting import collect
 from support.post_office import (

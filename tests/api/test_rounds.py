@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gapless.config import read_config
 from gapless.sequencer import Sequencer
-from gapless.sequencer.passes import rescans, table
+from gapless.sequencer.passes import rescans
 from gapless.sequencer.passes.table import Passes
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.freshness import CutHistory
@@ -386,7 +386,7 @@ def test_the_log_and_status_say_why_a_table_was_rescanned(shop, caplog):
 
 
 def test_a_routine_rescan_of_a_large_table_goes_in_slices_and_leaves_every_answer_fresh(shop, monkeypatch):
-    monkeypatch.setattr(table, "SLICE", 0)
+    monkeypatch.setattr("gapless.sequencer.passes.table.SLICE", 0)
     shop.source.execute(LARGE)
     eventually(lambda: _assert_rows(shop, "orders", rescans.SMALL + 2))
     shop.travel(days=1, seconds=1)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from gapless.access import api_keys
+from gapless.access.keys import api_keys
 from gapless.clock import HOUR, SECOND, system_clock
 from gapless.config import Config, Table
 from gapless.status import checkpoints, counters, history

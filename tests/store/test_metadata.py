@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from gapless.access import api_keys
+from gapless.access.keys import api_keys
 from gapless.clock import HOUR, SECOND, system_clock
 from gapless.config import read_config
 from gapless.store.model import ApiKey, Usage

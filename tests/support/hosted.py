@@ -13,7 +13,7 @@ import httpx2
 from granian.constants import Interfaces
 from granian.server.embed import Server
 
-from gapless.access import api_keys
+from gapless.access.keys import api_keys
 from gapless.api.app import Application
 from gapless.clock import DAY, SECOND, micros, system_clock, to_datetime
 from gapless.config import read_config

@@ -3,7 +3,7 @@
 import pytest
 
 from gapless import ConfigError
-from gapless.access.addresses import checked_url, is_public
+from gapless.access.keys.addresses import checked_url, is_public
 
 NOT_PUBLIC = """
     0.0.0.0 127.0.0.1 127.9.9.9 10.0.0.1 172.16.0.1 192.168.1.1 100.64.0.1 169.254.0.1 192.0.0.192 198.18.0.1

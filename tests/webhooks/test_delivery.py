@@ -8,7 +8,7 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 import gapless
-from gapless.access.keys import KeyManager
+from gapless.access.keys.manager import KeyManager
 from gapless.clock import HOUR, SECOND
 from gapless.status import terminal
 from gapless.status.collecting import collect

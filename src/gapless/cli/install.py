@@ -38,7 +38,7 @@ def check(config: Path) -> None:
 @config_option
 def install(sql: bool, role: str | None, current_user: bool, config: Path) -> None:
     """Install or repair capture, for a server that runs with --no-install or may not do so itself."""
-    from gapless.access.references import lookups
+    from gapless.access.rules.references import lookups
     from gapless.checking import followed_specs, writable_columns
     from gapless.config import read_config
     from gapless.db import is_mysql, is_postgres

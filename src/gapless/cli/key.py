@@ -11,7 +11,7 @@ from gapless.cli.common import config_option, print_table, say_what_is_logged
 from gapless.errors import ConfigError, nearest
 
 if TYPE_CHECKING:
-    from gapless.access.keys import KeyInfo, Keys
+    from gapless.access.keys.manager import KeyInfo, Keys
 
 _FLAGS = {"owners": "--owner", "scopes": "--scope", "categories": "--category", "tables": "--table"}
 _FLAGS |= {"expires": "--expires", "rate_limit": "--rate-limit", "grace": "--grace", "name": "NAME", "url": "URL"}
@@ -36,9 +36,9 @@ def _changeable_options(command: Callable[..., None]) -> Callable[..., None]:
 @contextmanager
 def _keys(config: Path) -> Iterator["Keys"]:
     """The keys, with their log lines and errors worded for a terminal."""
-    from gapless.access.api_keys import NoSuchKeyError
-    from gapless.access.key_settings import BadSettingError
-    from gapless.access.keys import Keys
+    from gapless.access.keys.api_keys import NoSuchKeyError
+    from gapless.access.keys.key_settings import BadSettingError
+    from gapless.access.keys.manager import Keys
 
     say_what_is_logged()
     keys = Keys(config)
@@ -72,7 +72,7 @@ def group() -> None:
 @config_option
 def create(name: str, type_: Any, owners: Sequence[str], config: Path, **options: Any) -> None:
     """Create a key, and print its secret. That is the only time it is shown."""
-    from gapless.access.key_settings import owners_from_pairs
+    from gapless.access.keys.key_settings import owners_from_pairs
 
     with _keys(config) as keys:
         print(keys.create(name, type=type_, owners=owners_from_pairs(owners), **_given(options)))
@@ -110,7 +110,7 @@ def list_(owners: Sequence[str], as_json: bool, config: Path) -> None:
 
     import msgspec
 
-    from gapless.access.key_settings import owners_from_pairs
+    from gapless.access.keys.key_settings import owners_from_pairs
 
     with _keys(config) as keys:
         found = keys.list(owners=owners_from_pairs(owners))
@@ -121,7 +121,7 @@ def list_(owners: Sequence[str], as_json: bool, config: Path) -> None:
 
 
 def _cells(key: "KeyInfo") -> tuple[str, ...]:
-    from gapless.access.key_settings import owner_pairs
+    from gapless.access.keys.key_settings import owner_pairs
 
     return (
         key.name,

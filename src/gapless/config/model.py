@@ -165,7 +165,7 @@ class Table(Struct, kw_only=True, dict=True):
 
     @cached_property
     def lookalikes(self) -> dict[str, "Table"]:
-        """Tables whose owner has the same name, but is another thing. `access.owners` finds them in the source."""
+        """Tables whose owner has the same name, but is another thing. `access.rules.owners` finds them."""
         return {}
 
     def field_of(self, column: str) -> str:

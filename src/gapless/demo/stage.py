@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gapless.access import api_keys
+from gapless.access.keys import api_keys
 from gapless.config import read_config
 from gapless.db.sqlite import translating
 from gapless.demo import score, shop

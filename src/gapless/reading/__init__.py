@@ -1,1 +1,1 @@
-"""What the styles share in reading a table: the checks of a checkpoint, and of a filter."""
+"""What the styles share in reading a table: pages for one owner or many, and the checks of checkpoints and filters."""

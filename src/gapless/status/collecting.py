@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import datetime
 from urllib.parse import urlsplit
 
-from gapless.access.api_keys import key_state
-from gapless.access.owners import find_lookalikes
+from gapless.access.keys.api_keys import key_state
+from gapless.access.rules.owners import find_lookalikes
 from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.members import followed
 from gapless.config.spec import Spec

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import msgspec
 from msgspec import Struct
 
-from gapless.access.api_keys import key_state
+from gapless.access.keys.api_keys import key_state
 from gapless.clock import HOUR, SECOND
 from gapless.config import Config
 from gapless.status.lag import Lags

@@ -11,11 +11,11 @@ from collections import defaultdict
 
 import msgspec
 
-from gapless.access import permissions
-from gapless.access.grants import AccessReader, Grant, TooManyOwnersError, grant_of
-from gapless.access.rows import rows_for
+from gapless.access.rules import permissions
+from gapless.access.rules.grants import AccessReader, Grant, TooManyOwnersError, grant_of
 from gapless.clock import SECOND, micros
 from gapless.config import Config
+from gapless.reading.rows import rows_for
 from gapless.status import checkpoints
 from gapless.status.checkpoints import Checkpoint
 from gapless.status.report import CheckpointStatus

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
-from gapless.access.key_settings import owner_pairs
+from gapless.access.keys.key_settings import owner_pairs
 from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus
 
 Row = TypeVar("Row")

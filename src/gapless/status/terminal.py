@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from gapless.access.key_settings import owner_pairs
+from gapless.access.keys.key_settings import owner_pairs
 from gapless.status.report import KeyStatus, Report, Rescan
 
 TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG", "LAST RESCAN")

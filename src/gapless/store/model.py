@@ -55,7 +55,7 @@ class Unfinished(Struct):
 
 
 class Sweep(Struct):
-    """How far a routine rescan has come. It walks the store's keys and then the source's: see `sequencer.passes.sweeping`."""
+    """How far a routine rescan has come. See `sequencer.passes.sweeping`."""
 
     reason: str
     began: int

@@ -1,6 +1,6 @@
 """What a store offers for callers who have several owners, or whose owners change.
 
-These are small reads of indexes. `access.merged_feed` puts pages together from them, in one way for every engine.
+These are small reads of indexes. `reading.merged_feed` puts pages together from them, in one way for every engine.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence

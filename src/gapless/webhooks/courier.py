@@ -22,7 +22,7 @@ import h11
 import httpx2
 import standardwebhooks
 
-from gapless.access.addresses import checked_url, is_public, literal_addresses
+from gapless.access.keys.addresses import checked_url, is_public, literal_addresses
 from gapless.clock import micros
 from gapless.errors import ConfigError
 

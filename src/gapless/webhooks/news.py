@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Set
 
-from gapless.access.audiences import Audience, audiences, ledger_audiences
-from gapless.access.grants import AccessReader, TooManyOwnersError, grant_of
-from gapless.access.permissions import may_read
+from gapless.access.rules.audiences import Audience, audiences, ledger_audiences
+from gapless.access.rules.grants import AccessReader, TooManyOwnersError, grant_of
+from gapless.access.rules.permissions import may_read
 from gapless.config import Config
 from gapless.config.members import is_hidden
 from gapless.store.interface import Store

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from gapless.access.api_keys import key_state
-from gapless.access.permissions import may_read, sync_name
+from gapless.access.keys.api_keys import key_state
+from gapless.access.rules.permissions import may_read, sync_name
 from gapless.clock import to_datetime
 from gapless.config import Config
 from gapless.errors import GaplessError

@@ -8,9 +8,9 @@ from importlib.machinery import PathFinder
 # Each size at which Gapless takes another path. The torture test's tables have a few dozen rows, its transactions a
 # few writes and its pages 2 to 100 rows, so with these both sides of each are reached.
 THRESHOLDS = {
-    "gapless.access.audiences": {"_FEW_OWNERS": 1},
-    "gapless.access.merged_rows": {"_SMALLEST_BATCH": 2, "_LARGEST_BATCH": 7},
-    "gapless.access.timeline": {"_FEW_OWNERS": 1},
+    "gapless.access.rules.audiences": {"_FEW_OWNERS": 1},
+    "gapless.reading.merged_rows": {"_SMALLEST_BATCH": 2, "_LARGEST_BATCH": 7},
+    "gapless.reading.timeline": {"_FEW_OWNERS": 1},
     "gapless.api.request.compression": {"_LARGE": 300, "_WORTH_A_THREAD": 1000},
     "gapless.api.request.long_poll": {"_MANY": 4},
     "gapless.api.request.sending": {"PIECE": 1000},

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from gapless.access import permissions
+from gapless.access.rules import permissions
 from gapless.api.request.call import Call, stale_text
 from gapless.api.request.errors import json_response, unavailable
 from gapless.api.request.service import Service

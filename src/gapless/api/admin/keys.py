@@ -10,9 +10,9 @@ from urllib.parse import unquote
 import msgspec
 from starlette.responses import Response
 
-from gapless.access.api_keys import NameTakenError, NoSuchKeyError
-from gapless.access.key_settings import BadSettingError, owners_from_pairs
-from gapless.access.keys import KeyManager
+from gapless.access.keys.api_keys import NameTakenError, NoSuchKeyError
+from gapless.access.keys.key_settings import BadSettingError, owners_from_pairs
+from gapless.access.keys.manager import KeyManager
 from gapless.api.request.body import read_body
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, json_response

@@ -7,7 +7,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from gapless.access import api_keys, permissions
+from gapless.access.keys import api_keys
+from gapless.access.rules import permissions
 from gapless.api.admin.discovery import Offer, ways_for
 from gapless.api.admin.openapi import document
 from gapless.api.admin.openapi_schemas import Json

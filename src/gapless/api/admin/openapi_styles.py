@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from gapless.access import permissions
+from gapless.access.rules import permissions
 from gapless.api.admin.discovery import Offer
 from gapless.api.admin.openapi_operations import BAD_BODY, BAD_PARAMETER, INVALID, Operation, described, path_parameter
 from gapless.api.admin.openapi_schemas import (

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from gapless.access import api_keys
+from gapless.access.keys import api_keys
 from gapless.api.auth.rates import RateCounter
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError, unauthorized

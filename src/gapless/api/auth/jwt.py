@@ -8,7 +8,7 @@ from typing import Any
 
 import jwt
 
-from gapless.access.permissions import has_scope
+from gapless.access.rules.permissions import has_scope
 from gapless.api.auth.key_set import KeySet
 from gapless.api.request.errors import unauthorized
 from gapless.config import Jwt

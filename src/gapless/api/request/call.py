@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gapless.access import permissions
-from gapless.access.audiences import all_audiences
-from gapless.access.grants import Access, Grant
+from gapless.access.rules import permissions
+from gapless.access.rules.audiences import all_audiences
+from gapless.access.rules.grants import Access, Grant
 from gapless.api.auth.authenticate import Authenticator
 from gapless.api.request.access_log import LogEntry
 from gapless.api.request.caller import Caller, as_seen

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from gapless.access.grants import Access, Grant, TooManyOwnersError, grant_of
-from gapless.access.merged_rows import seen_by_member
-from gapless.access.owners import MAX_OWNERS
+from gapless.access.rules.grants import Access, Grant, TooManyOwnersError, grant_of
+from gapless.access.rules.owners import MAX_OWNERS
 from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.service import Service
 from gapless.clock import SECOND, micros
+from gapless.reading.merged_rows import seen_by_member
 from gapless.sequencer.scheduling.freshness import Instant
 from gapless.store.model import OWNER_BYTES, ApiKey, State
 

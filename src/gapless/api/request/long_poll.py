@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from gapless.access.audiences import Audience
+from gapless.access.rules.audiences import Audience
 from gapless.api.request import stop_signals
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service

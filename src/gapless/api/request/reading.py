@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from gapless.access.grants import Access
-from gapless.access.rows import Rows, rows_for
+from gapless.access.rules.grants import Access
 from gapless.api.request.call import Call
 from gapless.api.request.caller import memberships_unknown
+from gapless.reading.rows import Rows, rows_for
 from gapless.store.interface import View
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from gapless.access.audiences import SyncTimes
-from gapless.access.grants import AccessReader
-from gapless.access.owners import find_lookalikes
+from gapless.access.rules.audiences import SyncTimes
+from gapless.access.rules.grants import AccessReader
+from gapless.access.rules.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
 from gapless.api.request.sending import room_for_a_page

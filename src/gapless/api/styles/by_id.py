@@ -10,9 +10,8 @@ import msgspec
 from msgspec import Raw
 from starlette.responses import Response
 
-from gapless.access import permissions
-from gapless.access.references import check_references
-from gapless.access.rows import Rows
+from gapless.access.rules import permissions
+from gapless.access.rules.references import check_references
 from gapless.api.request.call import Call
 from gapless.api.request.caller import memberships_unknown
 from gapless.api.request.errors import ApiError, encode, json_response
@@ -21,6 +20,7 @@ from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
 from gapless.config.spelling import to_source
+from gapless.reading.rows import Rows
 from gapless.sequencer.row_json import split_fields
 from gapless.source.interface import RejectedChangeError
 from gapless.store.model import Frame, State, Version

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gapless.access.rows import Rows
+from gapless.reading.rows import Rows
 from gapless.store.model import Frame, Place, Selection
 
 # How far the deletions, and the rows, have been read.

@@ -6,8 +6,7 @@ not, so in the middle of a walk the second is ahead. Both read current versions 
 
 from starlette.responses import Response
 
-from gapless.access.grants import Grant
-from gapless.access.rows import Rows
+from gapless.access.rules.grants import Grant
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response, unavailable, window_expired
 from gapless.api.request.query import Query, whole_number
@@ -17,6 +16,7 @@ from gapless.api.styles.served import Served, as_of
 from gapless.clock import micros, parse_timestamp
 from gapless.config import PositionFeed
 from gapless.reading.checkpoints import can_follow, can_follow_time
+from gapless.reading.rows import Rows
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Frame, Page, Place, Selection
 from gapless.store.row_keys import key_json

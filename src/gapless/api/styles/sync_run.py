@@ -13,8 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gapless.access.grants import Access
-from gapless.access.rows import Rows, rows_for
+from gapless.access.rules.grants import Access
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.reading import read_rows
@@ -23,6 +22,7 @@ from gapless.api.request.service import Service
 from gapless.api.styles.changes import Changes, read_changes
 from gapless.api.styles.sync_tables import Wanted
 from gapless.reading.checkpoints import can_follow, can_read_at
+from gapless.reading.rows import Rows, rows_for
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import PAGE_BYTES, State
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gapless.access import permissions
-from gapless.access.grants import Grant
+from gapless.access.rules import permissions
+from gapless.access.rules.grants import Grant
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError
 from gapless.api.request.query import Query

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from gapless.access import permissions
+from gapless.access.rules import permissions
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.clock import DAY, parse_timestamp, to_datetime

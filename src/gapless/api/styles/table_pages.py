@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from gapless.access.rows import Rows
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, encode, page_response
 from gapless.api.request.reading import read_rows
@@ -13,6 +12,7 @@ from gapless.api.styles.served import Served
 from gapless.api.styles.table_changes import sync_text, sync_times
 from gapless.clock import micros
 from gapless.reading.checkpoints import can_read_at
+from gapless.reading.rows import Rows
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Frame, Place
 

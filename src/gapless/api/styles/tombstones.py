@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gapless.access.rows import Rows
 from gapless.api.request.errors import unavailable
 from gapless.api.styles import by_id
 from gapless.api.styles.served import Served
+from gapless.reading.rows import Rows
 from gapless.sequencer.row_json import split_fields, split_items
 from gapless.store.model import Page, Place, Selection
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from gapless.access.grants import Grant
-from gapless.access.rows import Rows
+from gapless.access.rules.grants import Grant
 from gapless.api.request.call import Answer, Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response, window_expired
 from gapless.api.request.query import Query, whole_number
@@ -16,6 +15,7 @@ from gapless.api.styles.served import Served, as_of
 from gapless.api.styles.tombstones import changes_page
 from gapless.clock import LAST_SECOND, SECOND
 from gapless.reading.checkpoints import can_follow_watermark, is_issued
+from gapless.reading.rows import Rows
 from gapless.status.checkpoints import Checkpoint
 from gapless.store.model import Page, Place
 

@@ -1,1 +1,1 @@
-"""One pass over one table: `table.py` locks and opens it, `publishing.py` reads it, and `diff.py` writes what differs."""
+"""One pass over one table: `table.py` locks it, `publishing.py` reads it, and `diff.py` writes what differs."""

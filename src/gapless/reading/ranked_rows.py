@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from gapless.access.timeline import merged
+from gapless.reading.timeline import merged
 from gapless.store.interface import View
 from gapless.store.model import Selection, page_bytes
 from gapless.store.owners import FOR_EVER, Ranked, RankRange

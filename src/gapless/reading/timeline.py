@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from gapless.access.members import Event, Memberships
+from gapless.access.rules.memberships import Event, Memberships
 from gapless.store.ledger import Span
 from gapless.store.model import Place
 from gapless.store.owners import KeyRange, OwnersView, StampRange

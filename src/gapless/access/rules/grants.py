@@ -9,10 +9,9 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
-from gapless.access import members
-from gapless.access.cache import Cache
-from gapless.access.members import Memberships
-from gapless.access.owners import MAX_OWNERS
+from gapless.access.rules.cache import Cache
+from gapless.access.rules.memberships import Memberships, fixed, gathered
+from gapless.access.rules.owners import MAX_OWNERS
 from gapless.config import Table
 from gapless.config.spec import Spec
 from gapless.sequencer.ledger_writer import ledger_spec
@@ -127,11 +126,11 @@ class AccessReader:
         if grant.named > MAX_OWNERS:
             raise TooManyOwnersError
         if not grant.ledger:
-            return Access(grant, members.fixed(grant.owners) if grant.several else None)
+            return Access(grant, fixed(grant.owners) if grant.several else None)
         caller = grant.ledger.table, grant.identity
         with self._store.read(grant.ledger.table) as view:
             if view.state.spec != grant.ledger or not view.state.bookmark:  # it is not yet made from these settings
-                return Access(grant, members.fixed(grant.owners), State())
+                return Access(grant, fixed(grant.owners), State())
             tallies = view.owners.tallies(grant.members)
             if sum(tally.rows for tally in tallies.values()) > MAX_OWNERS:
                 raise TooManyOwnersError
@@ -139,6 +138,6 @@ class AccessReader:
             known, memberships = self._remembered.get(caller) or (None, None)
             if memberships is None or known != version:
                 entries = [entry for member in tallies for entry in entries_of(view, member)]
-                memberships = members.gathered(entries, _owners_in, grant.owners)
+                memberships = gathered(entries, _owners_in, grant.owners)
                 self._remembered.put(caller, (version, memberships), len(memberships.spans))
             return Access(grant, memberships, view.state)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from gapless.access.timeline import Stretch
+from gapless.reading.timeline import Stretch
 from gapless.store.framing import ending, endings_of
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, page_bytes

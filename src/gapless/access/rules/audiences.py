@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gapless.access.cache import Cache
-from gapless.access.grants import Access, Grant
+from gapless.access.rules.cache import Cache
+from gapless.access.rules.grants import Access, Grant
 from gapless.sequencer.sync_times import audience, key_audience
 from gapless.store.interface import Syncs
 from gapless.store.model import EVERYONE, ApiKey

@@ -1,4 +1,4 @@
-"""API keys as the store has them: making, finding and changing one. `keys` is the way in for users' values."""
+"""API keys as the store has them: making, finding and changing one. `manager` is the way in for users' values."""
 
 import hashlib
 import secrets
@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from gapless.access.permissions import READ_ALL, Way, may_read, readable, scope_for
+from gapless.access.rules.permissions import READ_ALL, Way, may_read, readable, scope_for
 from gapless.config import Config
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest

@@ -14,9 +14,9 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from gapless.access import api_keys, key_settings
-from gapless.access.api_keys import KeyState, KeyType, NoSuchKeyError, key_state, key_type
-from gapless.access.key_settings import BadSettingError, Owners, owner_pairs
+from gapless.access.keys import api_keys, key_settings
+from gapless.access.keys.api_keys import KeyState, KeyType, NoSuchKeyError, key_state, key_type
+from gapless.access.keys.key_settings import BadSettingError, Owners, owner_pairs
 from gapless.clock import DAY, to_datetime
 from gapless.config import Config, read_config
 from gapless.config.model import DEFAULT_RATE_LIMIT
@@ -136,7 +136,7 @@ class KeyManager:
 
     def set_webhook(self, name: str, url: str | None) -> str | None:
         """Return a new signing secret. The last one signs too, for a day. None as the URL removes the webhook."""
-        from gapless.access.addresses import checked_url  # it imports the HTTP library
+        from gapless.access.keys.addresses import checked_url  # it imports the HTTP library
 
         with self._opened() as store:
             key, webhook, change = self._find(store, name), None, "left with no webhook"

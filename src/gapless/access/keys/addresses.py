@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx2
 
-from gapless.access.key_settings import BadSettingError
+from gapless.access.keys.key_settings import BadSettingError
 
 MAX_URL = 2000
 

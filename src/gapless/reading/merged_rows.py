@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from gapless.access import members
-from gapless.access.members import Memberships
-from gapless.access.merged_feed import MergedFeed, key_only
-from gapless.access.ranked_rows import ranked_rows
-from gapless.access.timeline import Timeline
+from gapless.access.rules.memberships import Memberships, fixed
+from gapless.reading.merged_feed import MergedFeed, key_only
+from gapless.reading.ranked_rows import ranked_rows
+from gapless.reading.timeline import Timeline
 from gapless.store.framing import joined
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
@@ -32,7 +31,7 @@ class MergedRows:
         self.newest_shown = 0
 
     def pin(self, members_known: int) -> int:
-        self._memberships = members.fixed(tuple(self._memberships.owners_at(members_known)))
+        self._memberships = fixed(tuple(self._memberships.owners_at(members_known)))
         self.state = self._view.state
         return len(self._memberships.present)
 

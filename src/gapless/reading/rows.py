@@ -4,10 +4,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gapless.access import members
-from gapless.access.grants import Access
-from gapless.access.merged_rows import MergedRows, page_of
-from gapless.access.ranked_rows import ranked_rows
+from gapless.access.rules.grants import Access
+from gapless.access.rules.memberships import fixed
+from gapless.reading.merged_rows import MergedRows, page_of
+from gapless.reading.ranked_rows import ranked_rows
 from gapless.store.facets import ANY_VALUE
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
@@ -55,7 +55,7 @@ def rows_for(view: View, access: Access) -> Rows:
     spellings = access.grant.owners
     found = tuple(view.owners.tallies(spellings)) if len(spellings) > 1 else ()
     if len(found) > 1:  # the table has had one UUID in several spellings
-        return MergedRows(view, members.fixed(found))
+        return MergedRows(view, fixed(found))
     return OwnerRows(view, next(iter(found or spellings), None))
 
 

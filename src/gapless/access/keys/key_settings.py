@@ -7,7 +7,7 @@ from datetime import date, timedelta
 from typing import Any
 from uuid import UUID
 
-from gapless.access.owners import values as owner_values
+from gapless.access.rules.owners import values as owner_values
 from gapless.clock import DAY, micros, parse_timestamp
 from gapless.config import Config
 from gapless.config.checks import check_scopes

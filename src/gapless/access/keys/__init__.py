@@ -1,0 +1,1 @@
+"""API keys: their settings, their storage, and the ways to manage them."""

@@ -1,0 +1,1 @@
+"""The one decision of who may read what: permissions, owners and memberships."""
