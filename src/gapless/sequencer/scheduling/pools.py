@@ -24,7 +24,7 @@ class Attempt(Generic[T]):
         self._work = work
         self.stop = threading.Event()
         self.outcome: Future[T] = Future()
-        self.began = self.took = 0.0  # it took that long to succeed
+        self.began = self.took = 0.0
 
     def run(self) -> None:
         if self.outcome.set_running_or_notify_cancel():
@@ -34,6 +34,7 @@ class Attempt(Generic[T]):
                 self.took = time.monotonic() - self.began
                 self.outcome.set_result(result)
             except Exception as error:
+                self.took = time.monotonic() - self.began
                 self.outcome.set_exception(error)
 
 

@@ -199,7 +199,7 @@ class Round:
                         self._owed.add(ledger.name)
                 except Exception as error:
                     for source in self._tables.among(sorted(ledger.sources)):
-                        self._tables.failed(source, error, attempt.began)
+                        self._tables.failed(source, error, attempt.began, attempt.took)
 
     def _tell(self, ledger: Ledger) -> None:
         shown = {name: self._states[name] for name in ledger.tables if name in self._horizons or name in self._polled}

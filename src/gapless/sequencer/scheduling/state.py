@@ -198,20 +198,20 @@ class Tables:
         elif isinstance(error, StoppedError):
             self._hand_over(table, Due(Lane.RESCANS))
         else:
-            self.failed(table, error, attempt.began)
+            self.failed(table, error, attempt.began, attempt.took)
 
     def _hand_over(self, table: Table, due: Due | None) -> None:
         table.recent = table.recent._replace(handed_over=due)
         self._unplanned.add(table.name)
 
-    def failed(self, table: Table, error: Exception, began: float) -> None:
+    def failed(self, table: Table, error: Exception, began: float, took: float = 0.0) -> None:
         """Whatever went wrong, the table keeps its last state, and we try again."""
         now, transient = time.monotonic(), isinstance(error, TryAgainError)
         cheap = transient or isinstance(error, ConfigError | MissingTableError)
         # An entry in the queue may be what fails, and a rescan reads none.
         forced = table.recent.forced or (None if transient else rescans.AFTER_FAILURE)
-        table.recent = Recent(failed=True, forced=forced, took=now - began)
-        table.retry_at = now + decide.pause_after_failure(now - began, cheap=cheap)
+        table.recent = Recent(failed=True, forced=forced, took=took)
+        table.retry_at = now + decide.pause_after_failure(took, cheap=cheap)
         table.tried_at, table.busy_since = began, None
         self.unreported.discard(table.name)
         self._unplanned.add(table.name)
