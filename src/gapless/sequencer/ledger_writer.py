@@ -266,7 +266,8 @@ class _Entries:
     ) -> None:
         self._writer = writer
         self._until = before.horizon  # no later row was shown to a member who is leaving now
-        self._complete_until = before.clock
+        # Nothing says how old the memberships are that a ledger starts with. 0 would mean that nothing is stale.
+        self._complete_until = before.clock if before.bookmark else 1
         self._floor = floor
         self._catching_up = catching_up
         # A delay is news for the member too, and a table's horizon may be ahead of the ledger's.
