@@ -20,6 +20,10 @@ FAULTS = {
 }
 # The upsets that bring a fault to light, where it takes one. Other seeds would only cost time.
 UPSETS = {"G5": "lose_trigger", "G8": "crash", "G9": "erase", "G10": "overload"}
+FINDINGS = [
+    19,  # a pass that had failed at once, but was taken note of late, was paused as long as a slow one
+    1053,  # just after the first start, a member got no rows in an answer that claimed to have all earlier writes
+]
 
 
 def simulate(*arguments):
@@ -33,6 +37,12 @@ def test_fixed_seeds_keep_every_guarantee(first):
     run = simulate("--seed", first, "--seeds", 10)
     assert run.returncode == 0, run.stdout
     assert "10 seeds" in run.stdout
+
+
+@pytest.mark.parametrize("seed", FINDINGS)
+def test_a_seed_that_found_a_fault_passes(seed):
+    run = simulate("--seed", seed)
+    assert run.returncode == 0, run.stdout
 
 
 @pytest.mark.parametrize(("fault", "guarantee"), FAULTS.items())

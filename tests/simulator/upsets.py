@@ -156,20 +156,30 @@ def unrelated_migration(run, rng):
         kernel.pause(rng.uniform(0, 2))
 
 
-def column_goes_missing(run, rng):
-    table = _some_table(run, rng)
+def column_goes_missing(run, rng, table=None):
+    table = table or _some_table(run, rng)
     with run.migrating, run.troubles.during(Kind.BROKEN, _readers_of(table)):
         _migrate(run, (), f"ALTER TABLE {table} RENAME spare TO renamed")
         kernel.pause(rng.uniform(0.1, 8))
         _migrate(run, (), f"ALTER TABLE {table} RENAME renamed TO spare")
 
 
-def lose_trigger(run, rng):
-    table = _some_table(run, rng)
+def lose_trigger(run, rng, table=None):
+    table = table or _some_table(run, rng)
     with run.migrating:
         query = "SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ?"
         if names := sorted(name for (name,) in run.application.db.execute(query, (table,))):
             _migrate(run, _readers_of(table), f'DROP TRIGGER IF EXISTS "{rng.choice(names)}"')
+
+
+def break_a_slow_table(run, rng):
+    """It must heal though none of its passes is ever quick."""
+    table = _some_table(run, rng)
+    with _slow(run, rng, [table], 1.2):
+        rng.choice([column_goes_missing, lose_trigger])(run, rng, table)
+        for _ in range(11):
+            run.application.touch([table])
+            kernel.pause(2)
 
 
 def rebuild_table(run, rng):
@@ -286,6 +296,7 @@ UPSETS = {
     unrelated_migration: 1,
     column_goes_missing: 1.5,
     lose_trigger: 1.5,
+    break_a_slow_table: 0.5,
     rebuild_table: 1,
     empty_and_refill: 0.5,
     restore_source: 1,

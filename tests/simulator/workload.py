@@ -29,6 +29,7 @@ class Application:
             for name, columns in self._world.columns().items():
                 self.db.execute(f"CREATE TABLE {name} ({columns})")
             self.db.execute("CREATE INDEX by_project ON tasks (project_id); CREATE INDEX by_task ON labels (task_id)")
+        with self.transaction("fills them"):
             for table in self._world.tables:
                 for _ in range(_IDS.get(table, _OTHER_IDS)):
                     self.upsert(table)
