@@ -185,7 +185,8 @@ class Ledger:
     def _lag(self, ledger: State, name: str, sighting: Sighting) -> Lag:
         """In a table that the ledger has not met yet, nothing has taken effect beyond that table's horizon."""
         at = ledger.horizon if name in ledger.lags else min(ledger.horizon, sighting.before[name].horizon)
-        return ledger.lags.get(name) or Lag(at, at, at)
+        is_first = name not in ledger.lags and not ledger.changed  # the ledger has had no entry yet
+        return ledger.lags.get(name) or Lag(min(at, ledger.born) if is_first else at, at, at)
 
     def _write_entries(self, writer: Writer, before: State, state: State, sighting: Sighting) -> State:
         catching_up = {}  # the tables in which something may take effect later than it was recorded
@@ -193,7 +194,7 @@ class Ledger:
         for name, lag in state.lags.items():
             old, new = self._lag(before, name, sighting), lag or Lag(state.horizon, state.horizon, state.horizon)
             if old != new and (lag or old != Lag(before.horizon, before.horizon, before.horizon)):
-                if old.joinings <= before.born + 1 < new.joinings:  # that was the ledger's first horizon
+                if old.joinings <= before.born < new.joinings:  # no joining has ever taken effect there
                     opening[name] = new.horizon
                     old = old._replace(joinings=new.joinings, leavings=min(new.leavings, new.horizon))
                 catching_up[name] = old, new
