@@ -103,8 +103,9 @@ def test_a_round_never_goes_by_the_number_of_one_that_may_still_gain_tables():
 
 
 def test_a_pause_after_a_failure_grows_with_its_cost_up_to_a_limit():
-    assert [decide.pause_after_failure(spent, cheap=False) for spent in (0.5, 10, 3600)] == [2, 40, 300]
-    assert decide.pause_after_failure(3600, cheap=True) < 1
+    assert [decide.pause_after_failure(spent, 3600, cheap=False) for spent in (0.5, 10, 3600)] == [2, 40, 300]
+    assert decide.pause_after_failure(10, 0, cheap=False) == 10  # a first failure may well be the last
+    assert decide.pause_after_failure(3600, 3600, cheap=True) < 1
 
 
 def test_many_tables_take_turns_at_upkeep_but_each_has_several_within_its_retention(specs):

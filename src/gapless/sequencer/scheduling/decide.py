@@ -112,6 +112,6 @@ def says_the_same(cut: Cut, last: Cut) -> bool:
     return (cut.horizons, cut.rescans, cut.late, cut.waiting) == (last.horizons, last.rescans, last.late, last.waiting)
 
 
-def pause_after_failure(seconds_spent: float, *, cheap: bool) -> float:
-    """Requests do not wait out a long pause, so that is only for failures that may have cost a whole rescan."""
-    return min(4 * seconds_spent, 0.9 if cheap else 300)
+def pause_after_failure(seconds_spent: float, seconds_failing: float, *, cheap: bool) -> float:
+    """Requests do not wait out a long pause, so that is only for a lasting fault whose tries each cost a rescan."""
+    return min(seconds_spent + seconds_failing / 10, 4 * seconds_spent, 0.9 if cheap else 300)

@@ -39,6 +39,7 @@ class Table:
     locked_since: float | None = None  # since when each attempt has found it in another process's pass
     retry_at: float = 0.0
     failure: str | None = None
+    failing_since: float = 0.0
     tried_at: float = 0.0  # when the last pass that passed or failed began
 
     @property
@@ -206,12 +207,12 @@ class Tables:
 
     def failed(self, table: Table, error: Exception, began: float, took: float = 0.0) -> None:
         """Whatever went wrong, the table keeps its last state, and we try again."""
-        now, transient = time.monotonic(), isinstance(error, TryAgainError)
-        cheap = transient or isinstance(error, ConfigError | MissingTableError)
+        now, cheap = time.monotonic(), isinstance(error, TryAgainError | ConfigError | MissingTableError)
+        table.failing_since = table.failing_since if table.failure else now
         # An entry in the queue may be what fails, and a rescan reads none.
-        forced = table.recent.forced or (None if transient else rescans.AFTER_FAILURE)
+        forced = table.recent.forced or (None if cheap else rescans.AFTER_FAILURE)
         table.recent = Recent(failed=True, forced=forced, took=took)
-        table.retry_at = now + decide.pause_after_failure(took, cheap=cheap)
+        table.retry_at = now + decide.pause_after_failure(took, now - table.failing_since, cheap=cheap)
         table.tried_at, table.busy_since = began, None
         self.unreported.discard(table.name)
         self._unplanned.add(table.name)
