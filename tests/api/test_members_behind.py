@@ -198,3 +198,8 @@ def test_slow_tables_do_not_hold_up_a_members_quick_one(sqlite_api, impatient, m
             assert (len(answer.json()["data"]), answer.headers.get(STALE)) == (ping, None)
     finally:
         gates["slow"].set()
+
+
+def test_a_server_has_recorded_the_memberships_by_the_time_it_is_healthy(sqlite_api):
+    post_office(sqlite_api)
+    assert sqlite_api.sequencer.site.state(sqlite_api.config.members[0].ledger).changes == 2

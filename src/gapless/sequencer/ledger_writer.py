@@ -16,6 +16,7 @@ in the member's entry. But the first time concerns every member, so then the led
 from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -26,6 +27,7 @@ from gapless.config import Config
 from gapless.config.members import OWNER_FIELD
 from gapless.config.model import Members
 from gapless.config.spec import Spec
+from gapless.errors import GaplessError
 from gapless.sequencer import horizon
 from gapless.sequencer.row_json import split_fields, value_or_null
 from gapless.sequencer.sync_times import announce
@@ -115,6 +117,20 @@ class Ledger:
         """A member must read this far, to have every joining and leaving, and a checkpoint above the ledger's floor."""
         return max(self.state.changed, self.state.renewed)
 
+    def load(self) -> None:
+        """Read its state. A new one is begun at once, so that the first round can record the memberships."""
+        with self._store.read(self.name) as view:
+            self.state = view.state
+        if not self.state.spec:
+            with suppress(GaplessError), self._store.write(self.name, wait=0) as writer:  # else `record` begins it
+                if not writer.state.spec:
+                    writer.save(self._begun(writer.state))
+                self.state = writer.state
+
+    def _begun(self, state: State) -> State:
+        """For one that is new, or lost. No checkpoint from before can be honoured."""
+        return replace(horizon.expire(state, self._store.now()), spec=self.spec, fault=None)
+
     def is_out_of_step(self, name: str, table: State) -> bool:
         """Whether a table is short of the last change of membership, or has a poll that members may not read yet."""
         is_unread = _is_polled(table) and table.horizon > self.state.horizon_in(name)
@@ -133,8 +149,8 @@ class Ledger:
                     return Recorded(before, None)  # another server's settings are in force; this one refuses members
                 if before.spec:
                     state, known, _ = self._plan(before, sighting)
-                else:  # new, or lost: no checkpoint from before can be honoured. The next round stamps after this.
-                    state, known = replace(horizon.expire(before, self._store.now()), spec=self.spec, fault=None), None
+                else:  # the next round stamps after this
+                    state, known = self._begun(before), None
                 if known is not None and state != before:
                     state = self._write_entries(writer, before, state, sighting)
                 if state != before:

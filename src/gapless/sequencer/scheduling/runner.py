@@ -237,7 +237,7 @@ class Scheduler:
             news = store.syncs.tables_after(self._last_sync)
         for ledger in self._ledgers:
             if ledger.name in news:
-                ledger.state = self._site.state(ledger.name)
+                ledger.load()
         self._last_sync = max(news.values(), default=self._last_sync)
         self.tables.outdated.update(news)
 
