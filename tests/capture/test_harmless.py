@@ -39,8 +39,12 @@ def test_installing_gives_up_on_a_busy_table_and_succeeds_later(source, rig):
 
 @only("postgres")
 def test_a_rescan_gives_way_to_a_migration(source, rig, threads):
-    source.execute("CREATE TABLE birds AS SELECT 1 AS id, 60 AS pause")
-    rig.start("[tables.birds]\ndeleted_when = 'pg_sleep(pause) IS NULL'")
+    source.execute(
+        "CREATE TABLE birds AS SELECT 1 AS id, 60 AS pause",
+        "CREATE FUNCTION nap(seconds float) RETURNS boolean IMMUTABLE LANGUAGE plpgsql"
+        " AS 'BEGIN PERFORM pg_sleep(seconds); RETURN false; END'",
+    )
+    rig.start("[tables.birds]\ndeleted_when = 'nap(pause)'")
     rescan = threads.submit(rig.sync)
 
     def reading():

@@ -64,6 +64,9 @@ def rescan(tables: Sequence[str], config: Path) -> None:
                 say(f"Error: {name}: {error}")
             else:
                 print(printable(f"{name}: {rows:,} rows, {changes:,} changes"))
+                for row in sequencer.site.state(name).bad_rows:
+                    failures.append(GaplessError.exit_code)
+                    say(f"Error: {name}: {row.problem}")
     if failures:
         sys.exit(min(failures))
 
