@@ -48,6 +48,7 @@ def rescan(tables: Sequence[str], config: Path) -> None:
     from gapless.config import read_config
     from gapless.sequencer import Sequencer
     from gapless.site import Site
+    from gapless.status.collecting import about_bad_rows
 
     settings, failures = read_config(config), []
     names = settings.select(tables)
@@ -64,9 +65,9 @@ def rescan(tables: Sequence[str], config: Path) -> None:
                 say(f"Error: {name}: {error}")
             else:
                 print(printable(f"{name}: {rows:,} rows, {changes:,} changes"))
-                for row in sequencer.site.state(name).bad_rows:
+                if bad_rows := sequencer.site.state(name).bad_rows:
                     failures.append(GaplessError.exit_code)
-                    say(f"Error: {name}: {row.problem}")
+                    say(f"Error: {name}: {about_bad_rows(bad_rows)}")
     if failures:
         sys.exit(min(failures))
 

@@ -119,10 +119,10 @@ def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float
             "Start `gapless serve`; if that is running, look in its log."
         )
     elif state.bad_rows:
-        table.state, table.fault = "fault", _about_bad_rows(state.bad_rows)
+        table.state, table.fault = "fault", about_bad_rows(state.bad_rows)
 
 
-def _about_bad_rows(rows: list[BadRow]) -> str:
+def about_bad_rows(rows: list[BadRow]) -> str:
     others = f" {len(rows) - 1} more cannot be published, which `gapless status --json` names." if rows[1:] else ""
     return f"{rows[0].problem}{others} Meanwhile, answers are stale for those who may see such a row."
 
