@@ -97,6 +97,8 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         if not (instant.stale and (is_one_table or all(span.held for span in spans))):
             raise unavailable("These tables have no instant in common at present. Please retry, or ask for fewer.")
         spans = [TableSpan(span.held, span.held, span.held) if span.held else span for span in spans]
+        if oldest := min((span.held for span in spans if span.held), default=0):  # and is no more complete than that
+            call.stale = {name: min(since, oldest) for name, since in call.stale.items()}
     stale = set(instant.stale)
     return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
 
