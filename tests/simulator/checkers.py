@@ -94,6 +94,17 @@ class Judge:
         mixed = is_member and (stale or lag > 0)
         return Window(earliest, answer.latest, mixed, stale, answer.sent, answer.sent - (answer.wall - complete))
 
+    def stayed_at(self, client, table, answer):
+        """The window of a stale sync run that brought nothing. It may be dated by the end of its checkpoint's pass."""
+        window = self.window(client, table, answer)
+        began = answer.stale_since - self._work(0) - sum(map(self._poll_lag, self._world.polls)) - 1
+        return window._replace(earliest=min(window.earliest, self._history.state_by_the_clock(began)))
+
+    def one_table_window(self, client, answer):
+        """Unlike sync, the other styles may drop an owner that a member leaves during the request: a limit of G3."""
+        window = self.window(client, client.table, answer)
+        return window._replace(mixed=window.mixed or self._has_left(client, TEAMS, window))
+
     def _shows(self, client, copy, state, window):
         """Whether a client's tables are those of one state."""
         history, reader = self._history, client.reader
@@ -192,11 +203,6 @@ class Judge:
     def one_instant(self, client, copy, window):
         """G3. All that a run brought, in all its tables, is of one state."""
         self._is_one_state("G3", "one_instant", client, copy, window)
-
-    def one_list(self, client, table, rows, window):
-        """G3, for a list. It drops an owner that a member leaves while it is being read."""
-        mixed = window.mixed or self._has_left(client, TEAMS, window)
-        self.one_instant(client, {table: rows}, window._replace(mixed=mixed))
 
     def needed_restart(self, client, began, checkpoints=()):
         """G3. A run is refused only for one of the limits, or because one of its checkpoints has expired."""

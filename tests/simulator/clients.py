@@ -62,7 +62,7 @@ class Client:
 
     def get(self, path, statuses, **query):
         answer = self.ask(path, statuses, query)
-        return answer, self.judge.window(self, self.table, answer)
+        return answer, self.judge.one_table_window(self, answer)
 
     def wait(self):
         return {"wait": 1} if self.waits else {}
@@ -83,7 +83,7 @@ class Glance(Client):
     def turn(self):
         if self.rng.random() < 0.5:
             answer, window = self.get(f"/{self.table}", [200], limit=100)
-            self.judge.one_list(self, self.table, self.received(answer, answer.body["data"]), window)
+            self.judge.one_instant(self, {self.table: self.received(answer, answer.body["data"])}, window)
         else:
             answer, window = self.get(f"/{self.table}/{(id_ := self.rng.randint(1, 6))}", [200, 404])
             rows = self.received(answer, [answer.body] if answer.status == 200 else [])
@@ -215,7 +215,7 @@ class Tables(Client):
         since = self._newest or f"{datetime.fromtimestamp(kernel.wall - 30 * DAY, UTC):%FT%T}"
         query = {"since": f"{since}Z", **self.wait()}
         answer = self.ask("/v1/changes", [200, 304], query, about=[*self.run.world.tables], headers=self._etag)
-        window = self.judge.window(self, self.table, answer)
+        window = self.judge.one_table_window(self, answer)
         listed = {table["table_name"]: table["last_sync_at"] for table in answer.body or ()}
         if not self._newest or self.table in listed:
             self._cursor = {}
@@ -241,7 +241,7 @@ class Tables(Client):
         self._cursor = {"cursor": page["next_cursor"]} if page["next_cursor"] else None
         if self._cursor is None:
             self.rows = self._draft
-            self.judge.one_list(self, self.table, self.rows, self._began)
+            self.judge.one_instant(self, {self.table: self.rows}, self._began)
             self.judge.own_count(self, self._total, self.rows)
 
 

@@ -36,6 +36,8 @@ class Sync(Client):
             self._cursor = None
             return None
         page, windows = answer.body, {table: self.judge.window(self, table, answer) for table in named}
+        if answer.stale_since and not page["changes"]:
+            windows = {table: self.judge.stayed_at(self, table, answer) for table in named}
         if self._cursor and page["stale"]:  # it may have gone on to a newer instant, which is not fresh
             windows = {name: one._replace(stale=True, mixed=bool(self.reader.user)) for name, one in windows.items()}
         if not self._cursor:

@@ -23,6 +23,7 @@ UPSETS = {"G5": "lose_trigger", "G8": "crash", "G9": "erase", "G10": "overload"}
 FINDINGS = [
     19,  # a pass that had failed at once, but was taken note of late, was paused as long as a slow one
     1053,  # just after the first start, a member got no rows in an answer that claimed to have all earlier writes
+    2166,  # a sync run that stayed at its checkpoints was dated by later passes
 ]
 
 
