@@ -231,6 +231,7 @@ def restore_store(run, rng):
             shutil.rmtree("store")
             shutil.move("backup", "store")
             run.judge.store_was_restored()
+        kernel.pause(run.judge.recovery())  # the clock must stay right until the restore has been noticed
 
 
 def set_clock(run, rng, seconds=None):
