@@ -89,8 +89,10 @@ class Judge:
         lag = sum(map(self._poll_lag, self._needs(client, [table])))
         earliest, complete = history.state_at(answer.sent - lag), answer.wall - lag
         if stale := bool(answer.stale_since):
-            earliest = min(earliest, history.state_by_the_clock(answer.stale_since))
-            complete = min(complete, answer.stale_since)
+            earliest = min(earliest, history.state_by_the_clock(answer.stale_since - lag))
+            complete = min(complete, answer.stale_since - lag)
+            if complete == answer.wall - lag and earliest < answer.latest:  # the clock has been set back since
+                complete = answer.wall - (answer.sent - history.times[earliest])
         mixed = is_member and (stale or lag > 0)
         return Window(earliest, answer.latest, mixed, stale, answer.sent, answer.sent - (answer.wall - complete))
 
@@ -159,7 +161,7 @@ class Judge:
         self._require(guarantee, checker, state is not None, complaint("holds no state of the source"))
         if state is not None:
             self._require("G2", "fresh", state >= window.earliest, complaint(f"holds state {state}"))
-            self.moves_on(client, copy, state, window)
+            self.moves_on(client, state, window)
 
     def answered(self, client, answer, *statuses):
         self._require("G1", "answered", answer.status in statuses, lambda: f"{client} was told {answer.text}")
@@ -338,11 +340,11 @@ class Judge:
             is_back = any(one.last >= began and note in one.content for one in self._history.versions(table))
             self._require("G9", "stays_erased", is_back or answer.sent < ended, lambda: f"{client} got {row}")
 
-    def moves_on(self, client, tables, state, window):
+    def moves_on(self, client, state, window):
         """G10. What sound tables show is never older than about twice the time that their work takes."""
         if state == window.latest:
             return
-        needs = self._needs(client, tables)
+        needs = self._needs(client, client.tables)
         missed = self._history.times[state + 1]
         broken = self._troubles.since(missed - self.recovery(), Kind.BROKEN, tables=needs)
         age = window.sent - max([missed, *(trouble.ended + self.recovery() for trouble in broken)])
