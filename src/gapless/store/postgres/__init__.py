@@ -14,7 +14,7 @@ from gapless.store.postgres.home import PostgresHome
 from gapless.store.postgres.locks import PassLocks
 from gapless.store.postgres.metadata import PostgresKeys, PostgresNotes, PostgresSyncs
 from gapless.store.postgres.ranges import PLAIN_PLANS
-from gapless.store.postgres.vacuum import ChunkVacuum
+from gapless.store.postgres.vacuum import Vacuum
 from gapless.store.postgres.view import FIND_TABLE, PostgresView
 from gapless.store.postgres.writer import LINEAGE, PostgresWriter
 
@@ -44,7 +44,7 @@ class PostgresStore:
         self._catalog = ConnectionPool(database, size=shares.lookups)
         passes = ConnectionPool(database, size=shares.passes + 1)  # a round holds one more, for its lock
         self._locks = PassLocks(passes=passes, heartbeats=ConnectionPool(database, size=1))
-        self._vacuum = ChunkVacuum(passes)
+        self._vacuum = Vacuum(passes)
         self.keys = PostgresKeys(self._catalog, self._clock)
         self.syncs = PostgresSyncs(self._catalog, self._clock)
         self.cuts = PostgresCuts(self._catalog, self._locks)
@@ -64,7 +64,7 @@ class PostgresStore:
     def write(self, table: str, wait: float) -> Iterator[PostgresWriter]:
         with self._locks.hold(table, wait, then=[FIND_TABLE, LINEAGE]) as (transaction, (found, [(lineage,)])):
             yield (writer := PostgresWriter(transaction, table, found, lineage))
-        self._vacuum.note(writer.dead_chunks)
+        self._vacuum.note(writer.dead)
 
     def is_copy(self) -> bool:
         return self._home.is_copy()

@@ -16,6 +16,7 @@ from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.links import PostgresLinks
 from gapless.store.postgres.owners import PostgresStays, rank_index
 from gapless.store.postgres.ranges import array_text, facet_column
+from gapless.store.postgres.vacuum import CHUNKS
 from gapless.store.postgres.view import LIVE, SIZE, VERSION, decode_state
 from gapless.store.ranks import rank_scopes
 
@@ -47,7 +48,7 @@ class PostgresWriter:
         self._owners = f"gapless_store.owners_{self._number}"
         self.state = decode_state(state)
         self.lineage = lineage
-        self.dead_chunks = 0  # how many it has left for VACUUM, in removing versions
+        self.dead = {CHUNKS: 0, self._versions: 0}  # how many rows it has left for VACUUM, in removing versions
         self.stays = PostgresStays(transaction, self._number)
         self.links = PostgresLinks(transaction, self._number)
         self._chunk_table = PostgresChunkTable(transaction, self._number)
@@ -186,7 +187,8 @@ class PostgresWriter:
             f"DELETE FROM {self._versions} WHERE stamp = ANY ({stamps}) RETURNING replaced, place", *values
         )
         self._chunks.discard(place for _, place in gone)
-        self.dead_chunks += len({place // SLOTS for _, place in gone if place})
+        self.dead[self._versions] += len(gone)
+        self.dead[CHUNKS] += len({place // SLOTS for _, place in gone if place})
         return [replaced for replaced, _ in gone]
 
     def set_facets(self, count: int, ranked_filters: int | None = None) -> None:
