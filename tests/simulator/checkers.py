@@ -273,7 +273,18 @@ class Judge:
         history, first = self._history, version.first
         if lag := self._poll_lag(MEMBERSHIPS):
             first = history.state_at(history.times[first] - lag - MEMBERS_GRACE)
-        return history.had_access(reader, version.owner, first, version.last)
+        if history.had_access(reader, version.owner, first, version.last):
+            return True
+        # To leave and join again while the memberships are not being read is to have stayed.
+        spans = history.access(reader, version.owner)
+        left = max((span.last + 1 for span in spans if span.last < first), default=None)
+        back = min((span.first for span in spans if span.first > version.last), default=None)
+        if left is None or back is None:
+            return False
+        unread = self._troubles.since(
+            history.times[back] - self.recovery(), Kind.SLOW, Kind.BROKEN, tables=[MEMBERSHIPS]
+        )
+        return any(trouble.began <= history.times[left] for trouble in unread)
 
     def owners_apart(self, client, table, answer, rows=(), ids=()):
         """G7. Each id and content was the reader's to see at some time: not before it joined, nor after it left."""

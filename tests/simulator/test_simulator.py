@@ -24,6 +24,10 @@ FINDINGS = [
     19,  # a pass that had failed at once, but was taken note of late, was paused as long as a slow one
     1053,  # just after the first start, a member got no rows in an answer that claimed to have all earlier writes
     2166,  # a sync run that stayed at its checkpoints was dated by later passes
+    4192,  # a stale run went on after a leaving, and kept a row that its first page had counted on replacing
+    4241,  # a member read an older poll than its answer's date implied
+    4307,  # a late pass showed a leaving from after its snapshot, in an answer that was called one instant
+    4379,  # a joining that was found on a request's second try had no poll made for it
 ]
 
 

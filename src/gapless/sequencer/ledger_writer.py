@@ -184,7 +184,9 @@ class Ledger:
             lag = self._lag(before, name, sighting)
             if name in self.served and (table := sighting.shown.get(name)) and table.spec:
                 if table.spec.polled:
-                    next_lag = Lag(max(lag.joinings, table.members_known), state.horizon, table.horizon)
+                    next_lag = Lag(
+                        max(lag.joinings, table.members_known), state.horizon, table.horizon, table.rescanned
+                    )
                 else:
                     next_lag = Lag(known, state.horizon, max(known, table.horizon))
                 lag = next_lag if next_lag.horizon > lag.horizon else lag

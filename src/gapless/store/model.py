@@ -32,6 +32,7 @@ class Lag(NamedTuple):
     joinings: int  # those that the ledger has stamped up to here have taken effect in the table
     leavings: int  # likewise
     horizon: int  # members read the table up to here
+    polled: int = 0  # when the poll that shows there began, if it is polled
 
 
 class Downtime(NamedTuple):

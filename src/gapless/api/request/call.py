@@ -91,18 +91,18 @@ class Call:
                 return
             short = await self.caller.short_of_memberships(tables)
             hopeful = short.keys() - self.stale.keys()
-            if not (hopeful and tries_left and await self._may_catch_up(hopeful, is_first_try=tries_left == 2)):
+            if not (hopeful and tries_left):
                 self.stale |= {table: min(since, self.stale.get(table, since)) for table, since in short.items()}
                 return
+            await self._poll_for_joinings(hopeful)
 
-    async def _may_catch_up(self, tables: Collection[str], *, is_first_try: bool) -> bool:
-        """A joining takes effect in a polled table with its next poll, so this asks for that. Others need a round."""
+    async def _poll_for_joinings(self, tables: Collection[str]) -> None:
+        """A joining takes effect in a polled table with its next poll. All else needs only another round."""
         polled = self.service.sequencer.scheduler.tables.polled.intersection(tables)
         accesses = (await self.caller.accesses(sorted(polled))).items()
         awaited = [table for table, access in accesses if access.memberships and access.memberships.awaits_joining]
-        if awaited and is_first_try:
+        if awaited:
             await self.service.freshen(awaited, rescan=True)
-        return is_first_try or not awaited
 
     def _note_stale(self, tables: Sequence[str]) -> None:
         """Call it before reading: afterwards, a table may be fresher than what was read."""

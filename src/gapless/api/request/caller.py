@@ -55,7 +55,9 @@ class Caller:
             raise ApiError(403, "not_permitted", f"A caller may have up to {MAX_OWNERS:,} owners.") from None
         if not (access.ledger and access.ledger.spec):
             raise memberships_unknown()
-        self._accesses[grant.ledger.table] = access
+        self._accesses[ledger := grant.ledger.table] = access
+        if ledger in self.behind and (lag := access.ledger.lags.get(table)) and lag.polled:  # it reads no later poll
+            self.behind[ledger] = min(self.behind[ledger], lag.polled)
         return access.in_table(table)
 
     async def accesses(self, tables: Sequence[str]) -> dict[str, Access]:
@@ -106,6 +108,11 @@ class Caller:
         states = {table: as_seen(known[table].state, access) for table, access in accesses.items()}
         return _short(accesses, {table: state.horizon for table, state in states.items() if state.layout})
 
+    @property
+    def last_leaving(self) -> int:
+        """Its stamp, among the memberships that have been read for this request."""
+        return max((one.memberships.last_left for one in self._accesses.values() if one.memberships), default=0)
+
     async def view_of(self, instant: Instant, tables: Sequence[str]) -> Instant:
         """A member's part of an instant of these tables and its hidden ones."""
         self._accesses.clear()  # they must be no older than the instant
@@ -113,6 +120,12 @@ class Caller:
         states = {table: as_seen(instant.states[table], accesses[table]) for table in tables}
         horizons = instant.horizons and {table: min(instant.horizons[table], states[table].horizon) for table in tables}
         short = _short(accesses, horizons or {})
+        # A late pass ends after later leavings, so it shows those too. Then it is not the cut's instant either.
+        known = instant.cut.horizons if instant.cut else {}
+        for table in tables:
+            ledger = self.grant(table).ledger
+            if ledger and (at := known.get(ledger.table)) and (time := self._accesses[ledger.table].complete_until(at)):
+                short.setdefault(table, time)
         since = min(filter(None, [instant.stale_since, *short.values()]), default=None)
         return Instant(horizons, states, instant.stale or sorted(short), since)
 

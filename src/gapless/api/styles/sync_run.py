@@ -46,6 +46,7 @@ class Run(Struct, array_like=True):
     position: int = 0  # of the table to read next
     resume: bytes = b""  # within that table
     torn: bool = False  # whether some of the instant was pruned before it was read
+    last_leaving: int = 0  # a member's, when the run was planned
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -100,7 +101,8 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         if oldest := min((span.held for span in spans if span.held), default=0):  # and is no more complete than that
             call.stale = {name: min(since, oldest) for name, since in call.stale.items()}
     stale = set(instant.stale)
-    return Run(spans, [wanted.name for wanted in tables if wanted.served.name in stale] if stale else [])
+    names = [wanted.name for wanted in tables if wanted.served.name in stale] if stale else []
+    return Run(spans, names, last_leaving=call.caller.last_leaving)
 
 
 async def first_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
@@ -150,7 +152,7 @@ async def _catch_up(call: Call, tables: Sequence[Wanted], run: Run) -> Run:
     if [span.at for span in later.spans] == reached:
         raise unavailable("These tables have no newer instant yet. Please retry.")
     spans = [replace(new, held=old.held) for old, new in zip(run.spans, later.spans, strict=True)]
-    return Run(spans, later.stale, run.total)
+    return Run(spans, later.stale, run.total, last_leaving=later.last_leaving)
 
 
 async def _read(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
@@ -158,6 +160,8 @@ async def _read(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) 
     if not unread:
         return RunPage({}, replace(run, position=len(tables)), run.torn)
     due = {position: await call.access(tables[position].served.name) for position in unread}
+    if run.stale and call.caller.last_leaving > run.last_leaving:
+        raise RunLostError  # earlier pages counted on that owner's rows, and there is no newer instant to go on to
 
     def fill() -> RunPage:
         with room_for_a_page(size.bytes) as most_bytes:

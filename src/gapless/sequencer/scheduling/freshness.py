@@ -62,6 +62,7 @@ class Instant(NamedTuple):
     states: dict[str, State]  # each is at least as new as its table's horizon
     stale: list[str]  # the tables that are behind, and so hold the instant back
     stale_since: int | None  # if there are any, the time up to which the instant is complete
+    cut: Cut | None = None
 
 
 class _Look(NamedTuple):
@@ -167,7 +168,7 @@ class Freshness:
             if state.spec and state.spec.ledger in beside:  # a member reads on to that round's changes of membership
                 at = max(at, cut.horizons[state.spec.ledger])
             horizons[name] = min(at, state.horizon)
-        return Instant(horizons, states, stale, since or None)
+        return Instant(horizons, states, stale, since or None, cut)
 
 
 def _last_read_whole(state: State) -> int:
