@@ -408,3 +408,18 @@ def test_a_command_keeps_the_settings_that_the_server_runs_with(shop):
         assert command.rescan("orders") == (1, 0)
 
     assert shop.read("/orders/1", shop.raw)["note"] == "first"
+
+
+@pytest.mark.parametrize("api", ["sqlite"], indirect=True)
+def test_a_watermark_is_of_the_present_though_a_routine_rescan_is_late(shop, monkeypatch):
+    def run_slowly(*arguments):
+        time.sleep(0.2)
+        return run_in_round(*arguments)
+
+    run_in_round = Passes.run_in_round
+    monkeypatch.setattr(Passes, "run_in_round", run_slowly)
+    monkeypatch.setattr(decide, "QUICK", 0.01)
+    shop.travel(days=1, seconds=1)
+    asked = shop.now() // 10**6
+
+    assert shop.read("/orders", shop.raw, updated_after=0)["watermark"] >= asked

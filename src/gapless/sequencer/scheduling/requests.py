@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from gapless.sequencer.ledger_writer import Ledger
 from gapless.sequencer.scheduling import freshness
 from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
-from gapless.sequencer.scheduling.state import Table, Tables
+from gapless.sequencer.scheduling.state import Moment, Table, Tables
 
 
 @dataclass
@@ -65,16 +65,17 @@ class Requests:
         has_memberships = left_out.isdisjoint(ledger.name for ledger in self.ledgers_of(request))
         return has_memberships and not self.short_of_members([request]).keys() <= left_out
 
-    def release(self, *, everyone: bool = False) -> None:
-        """Let each request go on, unless some of its tables may yet be ready for it."""
+    def release(self, look: Moment | None) -> None:
+        """Let each request go on, unless some of its tables may yet be ready for it. With no `look`, let all go."""
         requests, self.waiting = self.waiting, []
         for request in requests:
-            if not everyone and self._is_worth_waiting(request, time.monotonic(), freshness.PATIENCE):
+            if look and self._is_worth_waiting(request, look.time):
                 self.waiting.append(request)
             else:
                 request.done.set_result(None)
 
-    def _is_worth_waiting(self, request: Request, now: float, patience: float) -> bool:
+    def _is_worth_waiting(self, request: Request, clock: int) -> bool:
+        now, patience = time.monotonic(), freshness.PATIENCE
         if now >= request.asked + 2 * patience:
             return False
         troubled = list(self._tables.among(request.tables & self._tables.due.keys()))
@@ -86,6 +87,9 @@ class Requests:
                 is_near = bool(table.failure) and table.retry_at < now + patience / 2
             if is_near and not has_had_its_turn:
                 return True
+            attempt = self._tables.attempts.get(table.name) if self._tables.due[table.name].is_routine else None
+            if request.advance and attempt and now - (attempt.began or request.asked) < patience and table.lags(clock):
+                return True  # a routine rescan has the lock that it takes to move the horizon
         if self._known.is_recorded(request.tables, request.needed):
             return False
         failed = {table.name for table in troubled if table.failure}

@@ -161,7 +161,7 @@ class Scheduler:
             self._failing_since = time.monotonic()
         self.failure, self._look = str(error), None
         if time.monotonic() - self._failing_since > _BRIEF_FAILURE:
-            self._requests.release(everyone=True)
+            self._requests.release(None)
 
     def _rest(self, spent: float) -> None:
         tables, is_awaited = self.tables, bool(self._requests.waiting)
@@ -203,7 +203,7 @@ class Scheduler:
 
         for request in self._requests.waiting:
             request.needed = min(request.needed, number)
-        self._requests.release()
+        self._requests.release(began)
         if not self.listeners:  # else it would slow their answers, and the next step comes soon
             tables.acknowledge()
         if to_clean or self._cleaner.backlog:  # it gets as much time as the passes took, so that pruning keeps up
