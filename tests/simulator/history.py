@@ -45,7 +45,7 @@ class History:
     def __init__(self, world):
         self._queries = {name: table.truth for name, table in world.tables.items()}
         self.times = []  # monotonic, of each state
-        self._walls = []  # the latest that the wall clock had shown at any commit up to each
+        self._walls = []  # the latest that the wall clock had shown by each commit
         self._rows = {name: [] for name in world.tables}  # in each state, the versions by id
         self._last_read = {}
         self._versions = {name: defaultdict(list) for name in world.tables}  # by id
@@ -58,7 +58,7 @@ class History:
 
     def record(self, db):
         self.times.append(kernel.now)
-        self._walls.append(max([kernel.wall, *self._walls[-1:]]))
+        self._walls.append(max(kernel.wall, kernel.latest_wall))
         for table, query in self._queries.items():
             states, read = self._rows[table], db.execute(query).fetchall()
             states.append(states[-1] if read == self._last_read.get(table) else self._next_state(table, read))

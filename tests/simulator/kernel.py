@@ -64,6 +64,7 @@ class Kernel:
     def reset(self):
         self.now = 1000.0  # monotonic
         self.clock_error = 0.0  # how far the wall clock has been set
+        self.latest_wall = 0.0  # that it had shown when it was last set
         self.shortest_timer = (
             0.0  # timers are coarse, as on a busy machine. That spares us most turns of a polling loop.
         )

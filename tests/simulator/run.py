@@ -57,6 +57,7 @@ class Run:
     def set_clock(self, seconds):
         self.note(f"the clock jumps by {seconds} s")
         self._jumps.append((kernel.now, seconds))
+        kernel.latest_wall = max(kernel.latest_wall, kernel.wall)
         kernel.clock_error += seconds
 
     @property
