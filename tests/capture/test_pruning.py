@@ -94,3 +94,13 @@ def test_a_run_is_open_for_the_ttl_from_its_first_page_however_old_its_horizon_i
 
     birds.jump(15)
     assert runs.periods() == []
+
+
+@only("sqlite")
+def test_a_run_stays_open_for_its_ttl_when_the_clock_is_set_back(birds):
+    runs = OpenRuns(birds.sequencer.site.store, snapshot_ttl=100)
+    runs.note([7 * SECOND])
+    runs._writing.shutdown()
+    for seconds, is_open in [(-3600, True), (90, True), (15, False)]:
+        birds.jump(seconds)
+        assert bool(runs.periods()) == is_open

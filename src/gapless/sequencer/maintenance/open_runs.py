@@ -47,7 +47,9 @@ class OpenRuns:
         """The horizons that runs may still read at. It also forgets the runs that are over."""
         notes, now = self._store.notes, self._store.now()
         began = {name: int(time) for name, time in notes.get(_KIND).items() if name.isdigit()}  # 0.2 left one other
-        if over := {name for name, time in began.items() if abs(now - time) > self._ttl + SECOND}:
+        if ahead := [name for name, time in began.items() if time > now + 2 * SECOND]:  # the clock has been set back
+            notes.put(_KIND, dict.fromkeys(ahead, b"%d" % now))
+        if over := {name for name, time in began.items() if now - time > self._ttl + SECOND}:
             notes.remove(_KIND, sorted(over))
         return [Period(int(name) * SECOND, (int(name) + 1) * SECOND - 1) for name in began.keys() - over]
 
