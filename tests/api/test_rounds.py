@@ -63,6 +63,15 @@ def fresh_ids(shop, table, after=0):
     return eventually(read)
 
 
+def slow_down(monkeypatch, owner, name, *, seconds):
+    def slowly(*arguments, **options):
+        time.sleep(seconds)
+        return method(*arguments, **options)
+
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, slowly)
+
+
 def rows_at(sequencer, table, horizon):
     with sequencer.site.store.read(table) as view:
         return view.by_stamp(Selection(), Frame(), after=0, at=horizon, limit=10**6, tombstones=False).count
@@ -87,12 +96,7 @@ def test_each_cut_shows_both_tables_at_one_commit_whichever_worker_made_it(shop)
 
 
 def test_a_server_is_healthy_only_once_it_has_recorded_the_tables_that_it_read_in(sqlite_api, monkeypatch):
-    def add_slowly(*arguments):
-        time.sleep(0.1)
-        return add(*arguments)
-
-    add = CutHistory.add
-    monkeypatch.setattr(CutHistory, "add", add_slowly)
+    slow_down(monkeypatch, CutHistory, "add", seconds=0.1)
     sqlite_api.source.execute("CREATE TABLE notes (id int PRIMARY KEY)")
 
     assert sqlite_api.serve("[tables.notes]").sequencer.scheduler.freshness.instant(["notes"], None).horizons
@@ -337,12 +341,7 @@ def test_a_table_whose_every_pass_is_slow_gets_its_daily_rescan(shop):
 
 @pytest.mark.parametrize("api", ["sqlite"], indirect=True)
 def test_missing_triggers_are_repaired_though_every_pass_outlasts_its_round(shop, monkeypatch, caplog):
-    def run_slowly(*arguments, **options):
-        time.sleep(0.3)
-        return run_in_round(*arguments, **options)
-
-    run_in_round = Passes.run_in_round
-    monkeypatch.setattr(Passes, "run_in_round", run_slowly)
+    slow_down(monkeypatch, Passes, "run_in_round", seconds=0.3)
     monkeypatch.setattr(decide, "QUICK", 0.05)
     triggers = shop.source.query("SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = 'lines'")
     drops = [f'DROP TRIGGER "{name}"' for (name,) in triggers]
@@ -412,12 +411,7 @@ def test_a_command_keeps_the_settings_that_the_server_runs_with(shop):
 
 @pytest.mark.parametrize("api", ["sqlite"], indirect=True)
 def test_a_watermark_is_of_the_present_though_a_routine_rescan_is_late(shop, monkeypatch):
-    def run_slowly(*arguments):
-        time.sleep(0.2)
-        return run_in_round(*arguments)
-
-    run_in_round = Passes.run_in_round
-    monkeypatch.setattr(Passes, "run_in_round", run_slowly)
+    slow_down(monkeypatch, Passes, "run_in_round", seconds=0.2)
     monkeypatch.setattr(decide, "QUICK", 0.01)
     shop.travel(days=1, seconds=1)
     asked = shop.now() // 10**6

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from support.site import GAPLESS, Site, eventually
+from support.upgrading import get, upgrade
 
 GRANTS = "--owner", "company_id=7", "--scope", "accounts:read", "--scope", "entries:read"
 
@@ -17,18 +18,6 @@ def change(site):
         "DELETE FROM accounts WHERE id = 40",
         "DELETE FROM entries WHERE id = 3",
     )
-
-
-def upgrade(site):
-    site.kill()
-    site.command = GAPLESS
-    site.start()
-
-
-def get(site, path, key, **params):
-    response = site.get(path, key, **params)
-    assert response.status_code == 200, response.text
-    return response.json()
 
 
 def accounts_since(site, key, last):

@@ -7,8 +7,9 @@ import pytest
 from standardwebhooks import Webhook
 
 from support.receiver import Receiver
-from support.site import GAPLESS, Site
+from support.site import Site
 from support.sync_client import SyncClient
+from support.upgrading import get, upgrade
 
 SETTINGS = """
 [webhooks]
@@ -54,20 +55,12 @@ def old_site(second_release, make_database, tmp_path):
 
 
 def upgrade_with_writes_in_the_queues(site):
-    site.kill()
-    site.source.execute(
+    upgrade(
+        site,
         "UPDATE seats SET team = 3 WHERE team = 2",
         "INSERT INTO notes VALUES (2, 10, 'new')",
         "DELETE FROM tasks WHERE id = 11",
     )
-    site.command = GAPLESS
-    site.start()
-
-
-def get(site, path, key, **params):
-    response = site.get(path, key, **params)
-    assert response.status_code == 200, response.text
-    return response.json()
 
 
 def ids(rows):
