@@ -11,7 +11,7 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 if TYPE_CHECKING:
     from gapless.access.keys.manager import KeyInfo, Keys
     from gapless.api.app import create_app
-    from gapless.erasing import EraseResult, erase
+    from gapless.commands.erase import EraseResult, erase
     from gapless.loading import LoadResult, load, load_all
     from gapless.mirroring import Expired, Feed, MirrorResult, Page, VerifyResult, mirror, verify
 
@@ -39,8 +39,8 @@ __all__ = [
 # Imported on first use, so that a mirror run from cron does not pay for the server's libraries.
 _HOMES = {
     "create_app": "gapless.api.app",
-    "erase": "gapless.erasing",
-    "EraseResult": "gapless.erasing",
+    "erase": "gapless.commands.erase",
+    "EraseResult": "gapless.commands.erase",
     "Expired": "gapless.mirroring",
     "Feed": "gapless.mirroring",
     "Keys": "gapless.access.keys.manager",

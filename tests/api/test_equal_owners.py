@@ -2,7 +2,7 @@
 
 import pytest
 
-from gapless.checking import check
+from gapless.commands.check import check
 from gapless.errors import ConfigError
 
 UUID = "6f1c2a3e-0b4d-4c5e-8f6a-7b8c9d0e1f2a"

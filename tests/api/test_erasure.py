@@ -7,7 +7,7 @@ import pytest
 import zstandard
 
 import gapless
-from gapless.erasing import erase_from
+from gapless.commands.erase import erase_from
 from support.post_office import EXACT_FEEDS, GRANTS, MAIL, MEMBERS, WatermarkFollower, post_office
 from support.site import kill
 from support.versions import chunk_texts, chunks

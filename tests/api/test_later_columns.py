@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from gapless.checking import check
+from gapless.commands.check import check
 from gapless.status.collecting import collect
 from support.site import eventually
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gapless.erasing import erase_from
+from gapless.commands.erase import erase_from
 
 SETTINGS = """
 [[members]]

@@ -17,8 +17,8 @@ from gapless.text import printable
 @config_option
 def erase(table: str | None, ids: Sequence[str], owners: Sequence[str], config: Path) -> None:
     """Remove from the store the content that the source no longer has. Clients still get each deletion."""
+    from gapless.commands.erase import erase_from
     from gapless.config import read_config
-    from gapless.erasing import erase_from
 
     if len(owners) > 1:
         raise ConfigError("--owner takes one owner.", hint="Run the command once for each.")

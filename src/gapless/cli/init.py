@@ -13,7 +13,7 @@ from gapless.cli.common import FILE_OR_URL, config_option, say
 @config_option
 def init(source: str, everything: bool, config: Path) -> None:
     """Write a configuration that serves the tables of a database. The database is only read."""
-    from gapless.init_config import write_config
+    from gapless.commands.init import write_config
 
     written = write_config(source, config, everything=everything)
     say(f"Wrote {config}, with {written.tables} table{'' if written.tables == 1 else 's'}.")

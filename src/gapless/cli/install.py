@@ -16,7 +16,7 @@ from gapless.text import printable
 @config_option
 def check(config: Path) -> None:
     """List all that does not fit the source's schema. It writes nothing, needs no store, and exits 1 on a misfit."""
-    from gapless import checking
+    from gapless.commands import check as checking
     from gapless.config import read_config
     from gapless.source import open_source
 
@@ -39,7 +39,7 @@ def check(config: Path) -> None:
 def install(sql: bool, role: str | None, current_user: bool, config: Path) -> None:
     """Install or repair capture, for a server that runs with --no-install or may not do so itself."""
     from gapless.access.rules.references import lookups
-    from gapless.checking import followed_specs, writable_columns
+    from gapless.commands.check import followed_specs, writable_columns
     from gapless.config import read_config
     from gapless.db import is_mysql, is_postgres
     from gapless.source import open_source

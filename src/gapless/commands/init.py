@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from gapless.commands.init_fields import Example, field_examples
+from gapless.commands.init_secrets import is_secret_table, secret_columns
 from gapless.db import is_mysql, is_server
 from gapless.errors import ConfigError
-from gapless.init_fields import Example, field_examples
-from gapless.init_secrets import is_secret_table, secret_columns
 from gapless.source import open_source
 from gapless.source.plan import Relation
 
