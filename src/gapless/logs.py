@@ -15,18 +15,23 @@ class OneLine(logging.Formatter):
         return printable(super().format(record))
 
 
-LOGGING: dict[str, Any] = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"line": {"()": OneLine, "fmt": "%(asctime)s %(levelname)s %(message)s", "datefmt": "%FT%TZ"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line", "level": "INFO"}},
-    "loggers": {
-        "gapless": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
-        "psycopg": {"handlers": ["stderr"], "level": "ERROR", "propagate": False},
-        "_granian": {"handlers": ["stderr"], "level": "ERROR", "propagate": False},
-    },
-}
+ACCESS = "gapless.access"  # At DEBUG, this logger gets a line for every request.
+
+
+def logging_settings(*, access_log: bool = False) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "disable_existing_loggers": False,
+        "formatters": {"line": {"()": OneLine, "fmt": "%(asctime)s %(levelname)s %(message)s", "datefmt": "%FT%TZ"}},
+        "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line", "level": "INFO"}},
+        "loggers": {
+            "gapless": {"handlers": ["stderr"], "level": "INFO", "propagate": False},
+            ACCESS: {"level": "DEBUG" if access_log else "INFO"},
+            "psycopg": {"handlers": ["stderr"], "level": "ERROR", "propagate": False},
+            "_granian": {"handlers": ["stderr"], "level": "ERROR", "propagate": False},
+        },
+    }
 
 
 def log_to_stderr() -> None:
-    logging.config.dictConfig(LOGGING)
+    logging.config.dictConfig(logging_settings())

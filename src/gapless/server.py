@@ -21,7 +21,7 @@ from granian.server.mp import MPServer
 from gapless.api.app import Application
 from gapless.config import Config
 from gapless.errors import ConfigError, GaplessError
-from gapless.logs import LOGGING
+from gapless.logs import logging_settings
 from gapless.sequencer import Sequencer
 from gapless.site import Site
 
@@ -39,7 +39,16 @@ class _Server(MPServer):
         super().signal_handler_interrupt(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool, install: bool = True) -> None:
+def serve(
+    config: Config,
+    host: str,
+    port: int,
+    workers: int,
+    *,
+    take_over: bool,
+    install: bool = True,
+    access_log: bool = False,
+) -> None:
     """Returns after SIGTERM or Ctrl-C."""
     address = _free_address(host, port)
     _allow_many_files()
@@ -65,7 +74,7 @@ def serve(config: Config, host: str, port: int, workers: int, *, take_over: bool
         respawn_failed_workers=True,
         workers_kill_timeout=_GRACE,
         log_level=LogLevels.error,
-        log_dictconfig=LOGGING,
+        log_dictconfig=logging_settings(access_log=access_log),
     )
     server.stopping = stopping
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,15 @@ from msgspec import inspect
 from gapless.errors import ConfigError, nearest
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+VARIABLE = re.compile(
+    r"""
+      \$\$\{                                                                 # stands for ${ itself
+    | \$\{ (?P<name>\w+) (?: :- (?P<default> (?: \$\{[^{}]*\} | [^{}] )* ) )? \}  # a default may hold variables
+    | \$\{ (?P<unknown>\w+[-:?])                                             # a shell's other forms
+    """,
+    re.VERBOSE,
+)
 
 
 class Duration(float):
@@ -54,20 +64,29 @@ def _look_alike(text: str, error: tomllib.TOMLDecodeError) -> str | None:
     return None
 
 
-def expand(value: Any) -> Any:
+def expand(value: Any, encode: Callable[[str], str] = str) -> Any:
+    """Fill in the variables in every text. `encode` is applied to their values."""
     if isinstance(value, dict):
-        return {key: expand(item) for key, item in value.items()}
+        return {key: expand(item, encode) for key, item in value.items()}
     if isinstance(value, list):
-        return [expand(item) for item in value]
-    return re.sub(r"\$\$\{|\$\{(\w+)\}", _from_environment, value) if isinstance(value, str) else value
+        return [expand(item, encode) for item in value]
+    return VARIABLE.sub(lambda found: _value_of(found, encode), value) if isinstance(value, str) else value
 
 
-def _from_environment(match: re.Match[str]) -> str:
-    if match[1] is None:  # $${ stands for ${ itself
+def _value_of(found: re.Match[str], encode: Callable[[str], str]) -> str:
+    name, default = found["name"], found["default"]
+    if found["unknown"]:
+        raise ConfigError(
+            f"The configuration has a variable that starts {found[0]}, and is of no known form.",
+            hint="Write ${NAME} or ${NAME:-default}. For the characters ${ themselves, write $${.",
+        )
+    if name is None:
         return "${"
-    if match[1] not in os.environ:
-        raise ConfigError(f"The configuration uses {match[0]}, which is not set.", hint=f"Export {match[1]}.")
-    return os.environ[match[1]]
+    if default is not None:  # as in a shell, it also stands in for an empty value
+        return encode(os.environ.get(name) or expand(default))
+    if name not in os.environ:
+        raise ConfigError(f"The configuration uses {found[0]}, which is not set.", hint=f"Export {name}.")
+    return encode(os.environ[name])
 
 
 def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = ()) -> None:
@@ -106,8 +125,12 @@ def _words_of(shape: inspect.Type) -> list[str]:
 
 
 def convert(value: Any, model: Any, where: str) -> Any:
+    """A variable gives only text, so a number or a boolean may be spelled as text."""
     try:
-        return msgspec.convert(value, model, dec_hook=lambda _, text: Duration.parse(text))
+        return msgspec.convert(value, model, strict=False, dec_hook=lambda _, text: Duration.parse(text))
     except msgspec.ValidationError as error:
         reason = str(error).replace("`$.", "`").replace("Object missing required field", "it needs the setting")
-        raise ConfigError(f"Bad setting in {where}: {reason}.") from None
+        hint = None
+        if wanted := re.match(r"Expected `(int|bool)\b.*got `str`", reason):
+            hint = "Write true or false." if wanted[1] == "bool" else "Write a whole number, in digits alone."
+        raise ConfigError(f"Bad setting in {where}: {reason}.", hint) from None

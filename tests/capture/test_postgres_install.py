@@ -149,6 +149,7 @@ def test_a_role_that_may_not_install_is_told_the_remedy_and_goes_on_after_it(sou
 
     source.execute("ALTER TABLE birds DISABLE TRIGGER USER; DELETE FROM birds")
     assert "triggers on 'birds' are missing or out of date" in site.run("check").stdout
+    assert "fits" not in site.run("check", "--strict", code=1).stdout
 
     def told():
         page()

@@ -23,8 +23,38 @@ def test_defaults_follow_the_api_name_and_paths_follow_the_file(read, tmp_path, 
 
 
 @pytest.mark.parametrize(
+    ("written", "title"),
+    [
+        ("${GIVEN:-other}", "a ${B}"),
+        ("${UNSET:-Shop: v1} ${EMPTY:-2}${UNSET:-}", "Shop: v1 2"),
+        ("${UNSET:-${EMPTY:-<}${GIVEN}>}", "<a ${B}>"),
+        ("$${GIVEN:-x} $5 ${", "${GIVEN:-x} $5 ${"),
+        ("${UNSET:-007}", "007"),
+    ],
+)
+def test_a_default_stands_in_for_a_variable_that_is_unset_or_empty(read, monkeypatch, written, title):
+    monkeypatch.setenv("GIVEN", "a ${B}")
+    monkeypatch.setenv("EMPTY", "")
+    assert read(f'[api]\ntitle = "{written}"').api.title == title
+
+
+def test_variables_give_numbers_booleans_and_the_file_itself(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "False")
+    read('max_connections = "${UNSET:-12}"\nwebhooks.allow_private = "${PRIVATE}"\ntables.a.shared = "${UNSET:-true}"')
+    monkeypatch.setenv("GAPLESS_CONFIG", str(tmp_path / "gapless.toml"))
+    config = read_config()
+    assert (config.max_connections, config.webhooks.allow_private, config.tables["a"].shared) == (12, False, True)
+
+
+@pytest.mark.parametrize(
     ("text", "said"),
     [
+        ('store = "${UNSET-hunter2}"', "${NAME:-default}"),
+        ('store = "${UNSET:-hunter2"', "${NAME:-default}"),
+        ('store = "' + "${A:-" * 50_000 + '"', "${NAME:-default}"),
+        ('max_connections = "${UNSET:-hunter2}"', "whole number"),
+        ('max_connections = "${UNSET:-0}"', ">= 1"),
+        ('[tables.a]\nshared = "${UNSET:-no}"', "true or false"),
         ('snapshot_tll = "1h"', "Did you mean 'snapshot_ttl'"),
         ("[tables.a.watermark]\nWritable = []", "Did you mean 'writable'"),
         ("[tables.billing.invoices]", '[tables."billing.invoices"]'),

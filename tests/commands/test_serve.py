@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gapless.cli.serve import serve
 from support.ports import free_port
 from support.site import eventually, kill
 
@@ -107,3 +108,13 @@ def test_a_closed_pipe_is_a_failure_and_not_a_verdict(sqlite_site):
     os.close(writer)
 
     assert "Error" not in command.communicate(timeout=30)[1] and command.returncode == 3
+
+
+def test_the_environment_gives_the_file_and_the_address_but_a_kubernetes_link_is_no_port(sqlite_site, monkeypatch):
+    site = one_table(sqlite_site)
+    site.env = {"GAPLESS_CONFIG": str(site.config.rename(site.folder / "other.toml")), "GAPLESS_HOST": "localhost"}
+    with socket.create_server(("127.0.0.1", site.port)):
+        site.env["GAPLESS_PORT"] = str(site.port)
+        assert f"Cannot listen on localhost:{site.port}" in site.run("serve", code=2).stderr
+    monkeypatch.setenv("GAPLESS_PORT", "tcp://10.0.0.1:80")
+    assert serve.make_context("serve", []).params["port"] == 8000

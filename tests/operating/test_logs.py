@@ -46,3 +46,21 @@ def test_flood_of_refusals_is_counted_instead_of_logged(site):
     left_out = sum(map(int, re.findall(r"after (\d+) refusals not logged", log)))
     assert left_out > 0
     assert log.count(" 401 ") + left_out == 201
+
+
+def test_the_access_log_has_every_request_with_its_sane_ids_and_no_secret(site):
+    key = site.configure("[tables.birds.position]").key("--scope", "birds:read", name="acme")
+    site.start("--access-log")
+    trace = f"00-{'ab' * 16}-{'cd' * 8}-01"
+
+    followed = site.get("/v1/me/birds/items", key, {"X-Request-Id": "Root=1-5f;a", "traceparent": f"{trace}-{key}"})
+    unfit = [site.get("/v1/catalog", key, {"X-Request-Id": given}) for given in ("a key='b'", "x" * 201, f"id-{key}")]
+    for _ in range(50):
+        site.get("/v1/catalog", None, api_key=key)
+
+    log, ours = site.log.read_text(), followed.json()["meta"]["request_id"]
+    assert followed.headers["X-Request-Id"] == "Root=1-5f;a" and ours.startswith("req_")
+    line = rf"{ours} \(Root=1-5f;a\) GET /v1/me/birds/items 200 \d+ms key='acme' traceparent={trace}\n"
+    assert re.search(line, log)
+    assert all(f"Z INFO {response.headers['X-Request-Id']} GET /v1/catalog 200" in log for response in unfit)
+    assert log.count(" 401 ") == 50 and key[3:] not in log

@@ -25,11 +25,12 @@ from gapless.site import Site
 
 log = logging.getLogger("gapless")
 
+_TRACING = ("X-Request-Id", "traceparent", "tracestate")
 _EXPOSED = ("ETag", "Retry-After", "X-Request-Id", "X-Snapshot-At", STALE_HEADER, "Date")
 _EXPOSED_RATE = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
 
 
-def create_app(config: str | os.PathLike[str] = "gapless.toml") -> "Application":
+def create_app(config: str | os.PathLike[str] | None = None) -> "Application":
     """The API that a configuration file describes, as an ASGI application to run or to mount under a prefix.
 
     A host passes no lifespan on to what it mounts, so enter it with `async with` in the host's own. Failing that, it
@@ -64,7 +65,7 @@ class Application:
                 self._respond,
                 allow_origins=config.cors_origins,
                 allow_methods=("GET", "HEAD", "PATCH", "POST"),
-                allow_headers=("Authorization", "X-API-Key", "If-None-Match"),
+                allow_headers=("Authorization", "X-API-Key", "If-None-Match", *_TRACING),
                 expose_headers=_EXPOSED + _EXPOSED_RATE + shape.HEADERS,
             )
 

@@ -13,7 +13,14 @@ PATH = click.Path(path_type=Path, readable=False)  # whoever opens it has the be
 FILE_OR_URL = click.Path(readable=False)  # checks nothing, but makes the shell complete file names
 
 config_option = click.option(
-    "--config", type=PATH, metavar="FILE", default="gapless.toml", show_default=True, help="The configuration file."
+    "--config",
+    type=PATH,
+    metavar="FILE",
+    default="gapless.toml",
+    show_default=True,
+    envvar="GAPLESS_CONFIG",
+    show_envvar=True,
+    help="The configuration file.",
 )
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,9 +18,28 @@ _tables_argument = click.argument(
 )
 
 
+class _FromEnvironment(click.Option):
+    """An option whose default is in GAPLESS_ and its name."""
+
+    def __init__(self, names: Sequence[str], **settings: Any) -> None:
+        super().__init__(names, envvar=f"GAPLESS_{names[0].removeprefix('--').upper()}", show_envvar=True, **settings)
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """Beside a service named gapless, Kubernetes sets GAPLESS_PORT to its URL. That is not meant for us."""
+        value = super().resolve_envvar_value(ctx)
+        return None if value and value.startswith("tcp://") else value
+
+
 @click.command(epilog="Example: gapless serve --host 0.0.0.0 --workers 4", context_settings={"show_default": True})
-@click.option("--host", metavar="H", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", metavar="P", type=click.IntRange(1, 65535), default=8000, help="The port to listen on.")
+@click.option("--host", cls=_FromEnvironment, metavar="H", default="127.0.0.1", help="The address to listen on.")
+@click.option(
+    "--port",
+    cls=_FromEnvironment,
+    metavar="P",
+    type=click.IntRange(1, 65535),
+    default=8000,
+    help="The port to listen on.",
+)
 @click.option("--workers", metavar="N", type=click.IntRange(1, 256), default=1, help="How many processes answer.")
 @click.option(
     "--take-over",
@@ -27,8 +47,11 @@ _tables_argument = click.argument(
     help="Take the source from another store, accept a copied store, and put this configuration in force.",
 )
 @click.option("--no-install", is_flag=True, help="Never run DDL on the source. `gapless install` does that instead.")
+@click.option("--access-log", is_flag=True, help="Log every request, and not only refusals and writes.")
 @config_option
-def serve(host: str, port: int, workers: int, take_over: bool, no_install: bool, config: Path) -> None:
+def serve(
+    host: str, port: int, workers: int, take_over: bool, no_install: bool, access_log: bool, config: Path
+) -> None:
     """Install or repair capture, then serve the API."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):  # a stop during start-up
@@ -37,7 +60,9 @@ def serve(host: str, port: int, workers: int, take_over: bool, no_install: bool,
         from gapless.logs import log_to_stderr
 
         log_to_stderr()
-        server.serve(read_config(config), host, port, workers, take_over=take_over, install=not no_install)
+        server.serve(
+            read_config(config), host, port, workers, take_over=take_over, install=not no_install, access_log=access_log
+        )
 
 
 @click.command(epilog="Example: gapless rescan orders")

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import product
-from pathlib import Path
 
 import msgspec
 
@@ -47,7 +46,7 @@ def erase(
     *,
     keys: Iterable[object] | None = None,
     owner: Mapping[str, object] | str | None = None,
-    config: str | os.PathLike[str] = "gapless.toml",
+    config: str | os.PathLike[str] | None = None,
 ) -> EraseResult:
     """Remove from the store the content that the source no longer has. Delete the rows there first.
 
@@ -56,7 +55,7 @@ def erase(
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable | None):
         raise ConfigError("keys must be a list of ids.", hint=f"For one, write keys=[{keys!r}].")
     ids = None if keys is None else [_id_text(key) for key in keys]
-    return erase_from(read_config(Path(config)), table, ids, owner, guest=True)
+    return erase_from(read_config(config), table, ids, owner, guest=True)
 
 
 def _id_text(key: object) -> str:

@@ -14,8 +14,8 @@ from gapless.errors import ConfigError
 from gapless.settings import convert, expand, read_toml, refuse_unknown
 
 
-def read_config(path: str | os.PathLike[str]) -> Config:
-    file = Path(path)
+def read_config(path: str | os.PathLike[str] | None = None) -> Config:
+    file = Path(path or os.environ.get("GAPLESS_CONFIG") or "gapless.toml")
     try:
         document = read_toml(file)
     except FileNotFoundError:

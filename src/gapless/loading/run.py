@@ -35,7 +35,7 @@ def load(
     file: _Path | Sequence[_Path] | None,
     table: str,
     *,
-    config: _Path = "gapless.toml",
+    config: _Path | None = None,
     pk: str | Sequence[str] = (),
     partition_by: str | Sequence[str] = (),
     allow_shrink: bool | None = None,
@@ -86,7 +86,7 @@ def load(
     return result
 
 
-def load_all(*, config: _Path = "gapless.toml", progress: bool = False, **flags: Any) -> list[LoadResult]:
+def load_all(*, config: _Path | None = None, progress: bool = False, **flags: Any) -> list[LoadResult]:
     """Load every table that has a `load.file`, in one transaction.
 
     It takes the keywords of `load`, which then hold for every table. If it raises a `GaplessError`, no table has
@@ -102,7 +102,7 @@ def load_all(*, config: _Path = "gapless.toml", progress: bool = False, **flags:
 
 @_in_a_child_if_open
 def _run(
-    config: _Path, patterns: Mapping[str, list[str] | None], flags: Mapping[str, Any], progress: bool
+    config: _Path | None, patterns: Mapping[str, list[str] | None], flags: Mapping[str, Any], progress: bool
 ) -> list[LoadResult]:
     Options.of(Load(), flags)  # a bad flag is no table's problem
     settings = read_config(config)

@@ -183,7 +183,7 @@ class Keys(KeyManager):
     Each call opens the store and closes it again, so one instance can be kept over threads and forks.
     """
 
-    def __init__(self, config: str | os.PathLike[str] = "gapless.toml") -> None:
+    def __init__(self, config: str | os.PathLike[str] | None = None) -> None:
         settings = read_config(config)
         super().__init__(settings, lambda: closing(open_store(settings.store)), _system_user())
 

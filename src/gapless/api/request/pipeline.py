@@ -54,14 +54,19 @@ class Pipeline:
         route, rest = self._routes.find(path)
         known = path.removesuffix(rest) if route is not UNKNOWN or path in OPEN else "unknown"
         log_entry = LogEntry(request_id, request.method, known, time.monotonic())
-        headers = {"X-Request-Id": request_id, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+        log_entry.note_ids(request.headers, credential(request.headers))
+        headers = {
+            "X-Request-Id": log_entry.their_id or request_id,
+            "X-Content-Type-Options": "nosniff",
+            "Cache-Control": "no-store",
+        }
         try:
             response = await self._handle(request, log_entry, path, route, rest, headers)
             await compress(response, request.headers.get("accept-encoding", ""), self.service)
         except ClientDisconnect:
             response = Response(status_code=499)
         except Exception as error:
-            refusal = error if isinstance(error, ApiError) else self._failure(error, request, request_id)
+            refusal = error if isinstance(error, ApiError) else self._failure(error, request, log_entry)
             response = route.wording(refusal, request.scope["path"], request_id)
             log_entry.refusal = refusal.code if refusal is error and path not in OPEN else None
             log_entry.reason = refusal.reason
@@ -104,12 +109,12 @@ class Pipeline:
             raise ApiError(429, "rate_limited", message, headers={"Retry-After": "2"})
         return response
 
-    def _failure(self, error: Exception, request: Request, request_id: str) -> ApiError:
+    def _failure(self, error: Exception, request: Request, log_entry: LogEntry) -> ApiError:
         """The cause goes to the log alone: a database's message can quote hidden columns."""
         expected = isinstance(error, GaplessError)
-        log.error("%s failed: %s", request_id, error, exc_info=not expected)
+        log.error("%s failed: %s", log_entry.ids, error, exc_info=not expected)
         if not expected:
-            return ApiError(500, "internal_error", f"Something went wrong. The log has it under {request_id}.")
+            return ApiError(500, "internal_error", f"Something went wrong. The log has it under {log_entry.id}.")
         if route_path(request) == "/v1/changes" and "category" in request.query_params:
             return category_unavailable()
         return unavailable()

@@ -37,10 +37,10 @@ def read_description(path: str | os.PathLike[str]) -> Described:
         written = settings.read_toml(file)
     except FileNotFoundError:
         raise ConfigError(f"There is no description at {str(file)!r}.", hint="Check its path.") from None
-    settings.refuse_unknown(written, inspect.type_info(Description))
     variables, for_oauth = Variables(), Variables()  # apart, so that no link from the API can ask for the latter
     expanders: dict[str, Callable[[Any], Any]] = {"url": settings.expand, "oauth": for_oauth.expand}
     document = {name: expanders.get(name, variables.expand)(value) for name, value in written.items()}
+    settings.refuse_unknown(document, inspect.type_info(Description))
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
             check_table(name, settings.convert(table, Table, f"[tables.{name}]"))

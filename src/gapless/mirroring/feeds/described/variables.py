@@ -7,7 +7,6 @@ from urllib.parse import parse_qsl, quote, quote_plus, unquote_plus
 from gapless import settings
 from gapless.mirroring.http import Http
 
-_VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)[^}]*\}")
 _SMALL_NUMBER = re.compile(r"[0-9]{0,9}")  # is no secret, and a token could equal it by chance
 _SECRET_NAME = re.compile(r"\w*(secret|token|key|password)", re.IGNORECASE)
 _QUERY_VALUE = re.compile(r"(?<==)[^&#]+")
@@ -25,19 +24,20 @@ class Variables:
             return [self.expand(item) for item in value]
         if not isinstance(value, str):
             return value
-        self._values |= {found[1]: settings.expand(found[0]) for found in _VARIABLE.finditer(value)}
+        used = [found for found in settings.VARIABLE.finditer(value) if found["name"]]
+        self._values |= {found["name"]: settings.expand(found[0]) for found in used}
         path, _, query = value.partition("?")
         is_request = setting in ("get", "post") and bool(query)
         for name, given in parse_qsl(query) if is_request else [(setting, value)]:  # a secret that is written out
             if _SECRET_NAME.fullmatch(name) and (is_request or in_body) and "${" not in given:
                 self._written.add(given)
         if is_request:
-            return settings.expand(f"{path}?{self.unmasked(query)}")  # whose values are then encoded for a query
+            return f"{settings.expand(path)}?{settings.expand(query, _for_a_query)}"
         return settings.expand(value)
 
     def hide_from(self, http: Http) -> None:
         for value in {*self._values.values(), *self._written}:
-            for spelling in (value, quote(value, safe=""), quote_plus(value)):
+            for spelling in (value, _for_a_query(value), quote_plus(value)):
                 http.hide(spelling)
 
     def masked(self, url: str) -> str:
@@ -48,6 +48,10 @@ class Variables:
 
     def unmasked(self, url: str) -> str:
         """Only the description's own variables are filled in, whatever a server writes in a link."""
-        return _VARIABLE.sub(
-            lambda found: quote(self._values[found[1]], safe="") if found[1] in self._values else found[0], url
+        return settings.VARIABLE.sub(
+            lambda found: _for_a_query(self._values[found["name"]]) if found["name"] in self._values else found[0], url
         )
+
+
+def _for_a_query(value: str) -> str:
+    return quote(value, safe="")
