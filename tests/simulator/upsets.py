@@ -151,7 +151,7 @@ def _readers_of(table):
 
 def unrelated_migration(run, rng):
     name = f"scratch{rng.getrandbits(32)}"
-    for script in (f"CREATE TABLE {name} (id)", f"DROP TABLE {name}"):
+    for script in (f"CREATE TABLE {name} (id)", f"DROP TABLE IF EXISTS {name}"):  # a restore may take it
         _migrate(run, (), script)
         kernel.pause(rng.uniform(0, 2))
 
