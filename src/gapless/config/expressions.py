@@ -38,6 +38,10 @@ class Token(NamedTuple):
     def is_symbol(self, symbol: str) -> bool:
         return self.kind == "symbol" and self.value == symbol
 
+    @property
+    def is_name(self) -> bool:
+        return self.kind in ("word", "quoted")
+
 
 _NOTHING = Token("symbol", "", 0, 0)
 
@@ -78,7 +82,7 @@ def columns_in(sql: str, table: str, columns: Collection[str]) -> list[str]:
     """The columns that an expression may read. One too many costs a little work; one too few would lose changes."""
     if reads_whole_row(sql, table, columns):
         return list(columns)
-    names = {token.value for token in tokens(sql) if token.kind in ("word", "quoted")}
+    names = {token.value for token in tokens(sql) if token.is_name}
     names |= {name.lower() for name in re.findall(r"\[([^\]]*)\]", sql)}  # SQLite's other way to quote
     return [column for column in columns if column.lower() in names]
 
@@ -100,6 +104,27 @@ def unqualified(sql: str, table: str) -> str:
         if name.kind != "text" and name.value == table.lower() and dot.is_symbol("."):
             sql = sql[: name.start] + " " + sql[dot.end :]
     return sql
+
+
+def dotted_names(sql: str) -> list[list[Token]]:
+    """Each run of two or more names with dots between them, unless it names a function, a type or a collation."""
+    found, runs, place = [_NOTHING, *tokens(sql), _NOTHING, _NOTHING], [], 1
+    while place < len(found) - 2:
+        before, run = found[place - 1], [found[place]]
+        while run[-1].is_name and found[place + 1].is_symbol(".") and found[place + 2].is_name:
+            place += 2
+            run.append(found[place])
+        place += 1
+        is_no_value = before.value in (".", "::", "as", "collate") and before.kind in ("symbol", "word")
+        if len(run) > 1 and not (is_no_value or found[place].is_symbol("(") or sql[run[0].start].isdigit()):
+            runs.append(run)
+    return runs
+
+
+def may_follow_paths(sql: str | None, table: str) -> bool:
+    """Whether it has a dotted name that is not just a column of its own table, as `orders.total` is."""
+    own = table.rpartition(".")[2].lower()
+    return any(run[-2].value != own or len(run) > 2 + ("." in table) for run in dotted_names(sql or ""))
 
 
 def objection(sql: str) -> str | None:

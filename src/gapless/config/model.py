@@ -126,6 +126,7 @@ class Members(Struct, kw_only=True):
 class Table(Struct, kw_only=True, dict=True):
     """One `[tables.NAME]` section. Every setting names columns as the source does."""
 
+    source_table: _Text = field(default="", name="from")  # the section's own name, unless it says
     category: str | None = None
     api_name: str = ""
     pk: Annotated[list[str], Meta(min_length=1)] | None = None
@@ -231,6 +232,10 @@ class Config(Struct, kw_only=True, dict=True):
     tables: dict[str, Table] = {}
     members: list[Members] = []
 
+    def __post_init__(self) -> None:
+        for name, table in self.tables.items():
+            table.source_table = table.source_table or name
+
     @cached_property
     def file(self) -> str:
         """Where it was read from, for messages. `read_config` fills it in."""
@@ -243,8 +248,13 @@ class Config(Struct, kw_only=True, dict=True):
                 raise ConfigError(f"The configuration has no table {name!r}.", hint=nearest(name, self.tables))
         return list(dict.fromkeys(names or self.tables))
 
+    def shapes_of(self, source_table: str) -> list[str]:
+        """The tables that may be served from this one. Only the source can tell whether `a.orders` is `orders`."""
+        bare = source_table.rpartition(".")[2].lower()
+        return [name for name, table in self.tables.items() if table.source_table.rpartition(".")[2].lower() == bare]
+
     def listed_name(self, name: str) -> str:
-        """What clients call a table. One that only raw routes serve goes by the source's name."""
+        """What clients call a table. One that only raw routes serve goes by its section's name."""
         table = self.tables[name]
         return table.api_name if table.category or table.watermark or table.position else name
 

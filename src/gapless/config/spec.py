@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
+from gapless.config.expressions import may_follow_paths
 from gapless.config.model import ColumnType as ColumnType
 from gapless.config.model import Config, Field
 
@@ -79,9 +80,19 @@ def may_join(config: Config, table: str, owner_column: str | None) -> bool:
     return any(f".{source.lower()}".endswith(ending) for source in config.references)
 
 
+def renamed(config: Config) -> dict[str, str]:
+    """The source's name for each table that is served under another."""
+    return {name: table.source_table for name, table in config.tables.items() if table.source_table != name}
+
+
 def declared_keys(config: Config) -> dict[str, str]:
-    """By table, a column that its `pk` says is unique."""
-    keys = {members.table: members.pk for members in config.members} | {n: t.pk for n, t in config.tables.items()}
+    """By source table, a column that its `pk` says is unique."""
+    keys = {members.table: members.pk for members in config.members}
+    for name, table in config.tables.items():
+        if name == table.source_table:
+            keys[name] = table.pk
+        elif not (table.deleted_when or table.deleted_with):  # issue 7 and pull request 7 may be rows of one table
+            keys[table.source_table] = keys.get(table.source_table) or table.pk
     return {name: pk[0] for name, pk in keys.items() if pk and len(set(pk)) == 1}
 
 
@@ -92,7 +103,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     """
 
     table: str
-    source_table: str = ""  # for a hidden table of memberships, whose own name the source does not know
+    source_table: str = ""  # if the source knows it by another name
     pk: list[str] | None = None
     columns: list[str] | None = None
     hidden: list[str] = []
@@ -103,7 +114,8 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     owner_path: list[str] = []  # foreign keys to follow, then the owner's column
     deleted_when: str | None = None
     deleted_with: str | None = None
-    # These four are about the tables that it may be joined to. Only the source knows which those are.
+    # These five are about the tables that it may be joined to. Only the source knows which those are.
+    source_tables: dict[str, str] = {}  # of those that have a `from`
     deletions: dict[str, Deletion] = {}
     owners: dict[str, Owner] = {}
     unique: dict[str, str] = {}
@@ -127,11 +139,13 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     def of(cls, config: Config, name: str) -> "Spec":
         table = config.tables[name]
         feed = table.watermark
-        joins = table.fields or table.deleted_with or may_join(config, name, table.owner_column)
+        joins = table.fields or table.deleted_with or may_join(config, table.source_table, table.owner_column)
+        joins = joins or may_follow_paths(table.deleted_when, table.source_table)
         default_retention = None if feed else 0.0
         named = set(chain(*table.must_publish.values(), table.prefixes, table.strings)) - table.fields.keys()
         return cls(
             table=name,
+            source_table=renamed(config).get(name, ""),
             pk=table.pk,
             columns=sorted(set(table.columns)) if isinstance(table.columns, list) else None,
             hidden=sorted(set(table.hidden)),
@@ -141,6 +155,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             owner_path=table.owner_column.split(".") if table.owner_column else [],
             deleted_when=table.deleted_when,
             deleted_with=table.deleted_with,
+            source_tables=renamed(config) if table.deleted_with or table.fields else {},
             deletions=Deletion.of_all(config) if table.deleted_with or table.fields else {},
             owners=Owner.of_all(config) if table.fields else {},
             unique=declared_keys(config) if joins else {},
@@ -167,9 +182,14 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
         return self.source_table or self.table
 
     @property
+    def is_memberships(self) -> bool:
+        """Whether it is the hidden table of a `[[members]]` section."""
+        return self.table.startswith("[[members]] ")
+
+    @property
     def has_joins(self) -> bool:
         """Whether its rows may be made from other tables too."""
-        return bool(self.fields or self.deleted_with or self.owner_path)
+        return bool(self.fields or self.deleted_with or self.owner_path or self.deleted_when)
 
     @property
     def ordered_by(self) -> str | None:

@@ -23,6 +23,8 @@ from gapless.loading.targets.database import Write
 from gapless.loading.targets.target import Shrinkage
 from gapless.loading.warnings import Warnings
 
+_OURS = ("_gapless", "gapless.")
+
 
 class RefusedError(GaplessError):
     """Several problems, one on each line."""
@@ -40,10 +42,11 @@ class TableLoad:
 
     def __init__(self, config: Config, name: str, patterns: list[str] | None, flags: Mapping[str, Any]) -> None:
         """With no `patterns`, the files are those of the table's settings."""
-        if not name.strip() or not name.isprintable() or name.lower().startswith(("_gapless", "gapless.")):
+        self.served = [name] if name in config.tables else []  # the configuration's names for this table
+        self._source_table = config.tables[name].source_table if self.served else name
+        if not name.strip() or not name.isprintable() or self._source_table.lower().startswith(_OURS):
             raise ConfigError(f"{name!r} cannot be the name of a loaded table.", hint="Choose another.")
         self.name = name
-        self.served = [name] if name in config.tables else []  # the configuration's names for this table
         self.problems: list[GaplessError] = []
         self.warnings = Warnings()
         self.columns: set[str] = set()  # the names that are known to be no cells
@@ -57,11 +60,12 @@ class TableLoad:
         """Read the files, and check all that can be checked without the table's rows."""
         with self._noting_problems():
             with database.attempt():
-                self.target = Target(database, self.name, number)
+                self.target = Target(database, self._source_table, number)
                 self.served += self._other_names(database)
             sections = [self._config.tables[name] for name in self.served]
             settings = next((section.load for section in sections if section.load), Load())
             self._options = Options.of(settings, self._flags)
+            self._refuse_part_for_whole()
             paths = self._paths(settings)
 
             known = [column.name for column in self.target.existing.columns] if self.target.existing else []
@@ -169,10 +173,21 @@ class TableLoad:
             error.__context__ = None  # or its frames would keep a file's cells in memory
 
     def _other_names(self, database: Database) -> list[str]:
-        """Such as `Orders` in SQLite, or `public.orders` in PostgreSQL."""
-        last_part = self.name.lower().rpartition(".")[2]
-        alike = [name for name in self._config.tables if name.lower().rpartition(".")[2] == last_part]
-        return [name for name in alike if name != self.name and database.sql_name(name) == self.target.sql]
+        """Those with a `from`, and such as `Orders` in SQLite, or `public.orders` in PostgreSQL."""
+        tables = self._config.tables
+        alike = [name for name in self._config.shapes_of(self._source_table) if name != self.name]
+        return [name for name in alike if database.sql_name(tables[name].source_table) == self.target.sql]
+
+    def _refuse_part_for_whole(self) -> None:
+        """A file of pull requests would remove the issues that share their table."""
+        if self.name == self._source_table or len(self.served) == 1 or self._options.partition_by:
+            return
+        table = self._config.tables[self.name]
+        if table.deleted_when or table.deleted_with:
+            raise ConfigError(
+                f"Table {self.name!r} serves only some rows of {self._source_table!r}, and a load replaces them all.",
+                hint=f"Load {self._source_table!r} by that name, or keep to some of its rows with --partition-by.",
+            )
 
     def _paths(self, settings: Load) -> list[Path]:
         patterns, folder = self._patterns, Path()

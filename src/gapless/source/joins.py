@@ -98,7 +98,7 @@ class Node:
             except BadSqlError as error:
                 raise MisfitError(
                     f"no trigger would tell when a row of {self.name!r} comes to meet {deleted_when!r}: {error}",
-                    f'Use only that table\'s own columns, or give {self._tree.spec.relation!r} a poll = "1m".',
+                    f'Use only that table\'s own columns, or give {self._tree.spec.table!r} a poll = "1m".',
                 ) from None
         return condition
 
@@ -236,7 +236,21 @@ class Tree:
                     yield name
 
     def setting(self, relation: Relation, by_table: Mapping[str, T]) -> T | None:
-        return next((by_table[name] for name in self.names_for(relation, by_table)), None)
+        """What the tables that are served from a relation say. If only some of them hide rows, those are obeyed.
+
+        If they hide different rows, nothing tells which is meant. But a table that is joined to itself means itself.
+        """
+        spec = self.spec
+        if spec.source_tables and relation.sql == self.root.relation.sql:
+            return by_table.get(spec.table)
+        shapes = [name for name in by_table if any(self.names_for(relation, [spec.source_tables.get(name, name)]))]
+        if other := next((name for name in shapes if by_table[name] != by_table[shapes[0]]), None):
+            raise MisfitError(
+                f"{relation.sql} is served as both {shapes[0]!r} and {other!r}, which show different rows",
+                "Say which rows are meant in a `deleted_when` of its own, which may follow foreign keys. "
+                "It takes the place of `deleted_with`, and in a field it goes with all_rows = true.",
+            )
+        return by_table[shapes[0]] if shapes else None
 
     def target_of(self, table: str, relation: Relation, column: str) -> tuple[str, Relation, str]:
         """The table that a foreign key leads to, by name and described, and the column there."""
@@ -270,7 +284,8 @@ class Tree:
         return name, parent, target
 
     def _is_unique(self, relation: Relation, column: str) -> bool:
-        if relation.primary_key == [column] or self.setting(relation, self.spec.unique) == column:
+        declared = [self.spec.unique[name] for name in self.names_for(relation, self.spec.unique)]
+        if relation.primary_key == [column] or column in declared:
             return True
         return self.catalog.indexed(relation).get(column, False)
 

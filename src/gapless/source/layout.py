@@ -20,7 +20,7 @@ def lay_out(
 
     A missing `hidden` column stops the table like any other: it may have been renamed, and must stay unpublished.
     """
-    if spec.source_table:  # a hidden table holds the owner's column, and whatever the key is
+    if spec.is_memberships:  # it holds the owner's column, and whatever the key is
         spec = replace(spec, table=spec.relation, columns=[*(spec.columns or ()), *(spec.pk or primary_key)])
     indexed = filter(None, (*spec.filters, spec.date_column, spec.ordered_by))
     named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)

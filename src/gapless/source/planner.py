@@ -27,7 +27,7 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
     with _blaming(spec, "deleted_with"):
         parent_lives = spec.deleted_with and visibility.parent_lives(root, spec.deleted_with)
 
-    if spec.source_table:
+    if spec.is_memberships:
         fields = _membership_fields(root, spec, catalog)
     else:
         fields = _Fields(spec.table, catalog, visibility).all(root, spec.fields)

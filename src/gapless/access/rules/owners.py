@@ -57,9 +57,9 @@ def _origins(tables: dict[str, Table], relation: Callable[[str], Relation | None
     """For each table whose owner is a primary key, the column in which those values are made."""
     origins, reachable = {}, True
     for name, table in tables.items():
-        origin = _guess(name, table)
+        origin = _guess(table)
         try:
-            origin = _origin(name, table, relation) if reachable else origin
+            origin = _origin(table, relation) if reachable else origin
         except GaplessError:  # each further attempt could take as long as a timeout
             reachable = False
         if origin:
@@ -67,19 +67,19 @@ def _origins(tables: dict[str, Table], relation: Callable[[str], Relation | None
     return origins
 
 
-def _guess(name: str, table: Table) -> _Column | None:
+def _guess(table: Table) -> _Column | None:
     """For a table that the source cannot describe yet. When in doubt, it keeps owners apart."""
     owner = table.owner_name or ""
-    return _Column(name, owner) if owner.lower() == "id" or table.pk == [owner] else None
+    return _Column(table.source_table, owner) if owner.lower() == "id" or table.pk == [owner] else None
 
 
-def _origin(name: str, table: Table, relation: Callable[[str], Relation | None]) -> _Column | None:
+def _origin(table: Table, relation: Callable[[str], Relation | None]) -> _Column | None:
     *steps, column = (table.owner_column or "").split(".")
-    found = relation(name)
+    found = relation(table.source_table)
     for step in steps:
         found = relation(found.references[step][0]) if found and step in found.references else None
     if not found:
-        return _guess(name, table)
+        return _guess(table)
     if [column] not in (found.primary_key, None if steps else table.pk):
         return None
     # A key that is also a foreign key holds its parent's values. Keys may refer to each other in a circle.

@@ -26,24 +26,23 @@ def check_references(
 
     `owner` is the changed row's. `owners_in` gives the caller's owners in another table.
     """
-    for column, value in changes.items():
-        lookup = None if value is None else _lookup(config, source, name, column)
-        if not lookup:
-            continue
+    given = {column: value for column, value in changes.items() if value is not None}
+    needed = [(column, lookup) for column in given for lookup in _lookups(config, source, name, column)]
+    for column, lookup in needed:
         allowed: Collection[bytes | None] = [owner]
         if lookup.owned_apart:
             allowed = owners_in(lookup.owned_apart)
         elif lookup.may_be_common:
             allowed = [owner, None]
-        found = source.owners(lookup.spec, [value])
+        found = source.owners(lookup.spec, [given[column]])
         if not found or any(whose not in allowed for whose in found):
             raise RejectedChangeError
 
 
 def lookups(config: Config, source: Source, writable: Mapping[str, Collection[str]]) -> list[Spec]:
     """What `check_references` may read, given each table's writable columns."""
-    found = (_lookup(config, source, name, column) for name, columns in writable.items() for column in columns)
-    return [lookup.spec for lookup in found if lookup]
+    found = (_lookups(config, source, name, column) for name, columns in writable.items() for column in columns)
+    return [lookup.spec for each in found for lookup in each]
 
 
 class _Lookup(NamedTuple):
@@ -54,24 +53,28 @@ class _Lookup(NamedTuple):
     may_be_common: bool = False  # a row with no owner may be one that all use, such as a built-in category
 
 
-def _lookup(config: Config, source: Source, name: str, column: str) -> _Lookup | None:
-    table, relation = config.tables[name], source.relation(name)
+def _lookups(config: Config, source: Source, name: str, column: str) -> list[_Lookup]:
+    """The parent must pass each. If it is served in several shapes, those with the row's own kind of owner decide."""
+    table = config.tables[name]
+    relation = source.relation(table.source_table)
     if not relation or not (reference := _reference(config, source, relation, column)):
-        return None
+        return []
     parent_name, target = reference
     parent = source.relation(parent_name)
     if not parent or not (key := [target] if target else parent.primary_key):
-        return None
-    spec = partial(Spec, table=parent_name, pk=key, columns=key, polled=True)
+        return []
+    spec = partial(Spec, table=f"{parent_name}, for {name}", source_table=parent_name, pk=key, columns=key, polled=True)
     spec = partial(spec, references=config.references, unique=declared_keys(config))
-    served_as = _served_as(config, source, parent_name, parent)
-    served = config.tables[served_as] if served_as else Table()
-    if served.owner_column:
-        same_kind = served.owner_name == table.owner_name and served_as not in table.lookalikes
-        return _Lookup(spec(owner_path=served.owner_column.split(".")), owned_apart="" if same_kind else served_as)
-    if not served.shared and (path := _evident_owner(table, parent)):
-        return _Lookup(spec(owner_path=path), may_be_common=True)
-    return None
+    shapes, owned = _shapes(config, source, parent_name, parent), []
+    for served_as, served in shapes.items():
+        if served.owner_column:
+            same_kind = served.owner_name == table.owner_name and served_as not in table.lookalikes
+            owned.append(_Lookup(spec(owner_path=served.owner_column.split(".")), "" if same_kind else served_as))
+    if owned:
+        return [lookup for lookup in owned if not lookup.owned_apart] or owned
+    if not any(served.shared for served in shapes.values()) and (path := _evident_owner(table, parent)):
+        return [_Lookup(spec(owner_path=path), may_be_common=True)]
+    return []
 
 
 def _reference(config: Config, source: Source, relation: Relation, column: str) -> tuple[str, str | None] | None:
@@ -84,16 +87,14 @@ def _reference(config: Config, source: Source, relation: Relation, column: str) 
     return relation.references.get(column)
 
 
-def _served_as(config: Config, source: Source, name: str, relation: Relation) -> str:
-    """The configuration's name for a table, which the catalog may spell with a schema or in another case."""
-
-    def bare(name: str) -> str:
-        return name.rpartition(".")[2].lower()
-
-    for served in config.tables:
-        if bare(served) == bare(name) and (found := source.relation(served)) and found.sql == relation.sql:
-            return served
-    return ""
+def _shapes(config: Config, source: Source, name: str, relation: Relation) -> dict[str, Table]:
+    """The tables that are served from one, which the catalog may spell with a schema or in another case."""
+    alike = {served: config.tables[served] for served in config.shapes_of(name)}
+    return {
+        served: table
+        for served, table in alike.items()
+        if (found := source.relation(table.source_table)) and found.sql == relation.sql
+    }
 
 
 def _evident_owner(table: Table, parent: Relation) -> list[str]:

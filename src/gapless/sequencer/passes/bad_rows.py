@@ -24,7 +24,7 @@ class BadRows:
     def __init__(self, spec: Spec, layout: Layout, state: State) -> None:
         self._table = spec.table
         self._has_key = bool(layout.key)  # or else a row could not be met again
-        self._is_memberships = bool(spec.source_table)  # where an old version would keep a leaver in
+        self._is_memberships = spec.is_memberships  # where an old version would keep a leaver in
         self._state = state
         self._before = {row.digest: row for row in state.bad_rows}
         self._unmet = dict(self._before)
