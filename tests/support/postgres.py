@@ -22,9 +22,12 @@ def find_tools():
 
 
 class Cluster:
-    """Its databases belong to `app`, a role with no special rights. `postgres` is the superuser."""
+    """Its databases belong to `app`, a role with no special rights. `postgres` is the superuser.
 
-    def __init__(self, *, fsync=False, standby_of=None):
+    If it is `logical`, then `app` may read its log.
+    """
+
+    def __init__(self, *, fsync=False, standby_of=None, logical=False):
         self.tools = find_tools()
         self.port = free_port()
         self.home = Path(tempfile.mkdtemp(prefix="gapless-pg-"))
@@ -40,10 +43,11 @@ class Cluster:
             settings.write(
                 f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
                 f"max_connections = 200\nfsync = {'on' if fsync else 'off'}\n"
+                f"wal_level = {'logical' if logical else 'replica'}\n"
             )
         self.start()
         if not standby_of:
-            self.admin("CREATE ROLE app LOGIN")
+            self.admin(f"CREATE ROLE app LOGIN {'REPLICATION' if logical else ''}")
 
     def run(self, tool, *args):
         subprocess.run([self.tools / tool, *args], user=self.user, cwd=self.home, check=True, stdout=subprocess.DEVNULL)

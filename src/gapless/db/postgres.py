@@ -50,10 +50,10 @@ NO_TIME_LIMITS = unhurried()
 IF_FROZEN = {"idle_in_transaction_session_timeout": "3s", "tcp_user_timeout": "3s"}
 
 
-def connect(url: str) -> Connection:
+def connect(url: str, **parameters: str) -> Connection:
     """An autocommit connection. Parameters are written $1, $2, so a % in a user's name needs no escaping."""
     try:
-        settings: dict[str, Any] = {**_DEFAULTS, **conninfo_to_dict(url), "client_encoding": "UTF8"}
+        settings: dict[str, Any] = {**_DEFAULTS, **conninfo_to_dict(url), **parameters, "client_encoding": "UTF8"}
     except psycopg.Error:  # its message may quote the password
         raise ConfigError(
             "The PostgreSQL URL is malformed.",
