@@ -9,7 +9,7 @@ import pytest
 
 import gapless
 from gapless import ConfigError
-from gapless.access.rules import grants
+from gapless.access.rules import chains, grants
 from gapless.sequencer import ledger_writer
 from gapless.status.collecting import collect
 from support.post_office import (
@@ -391,7 +391,7 @@ def test_memberships_that_take_long_to_record_arrive_whole_and_hold_up_no_other_
     key = post_office(api)
     clients, owner = followers(api, key), api.key(owners={"box": "1"}, **GRANTS)
     monkeypatch.setattr(ledger_writer, "_BATCH", 1)
-    with api.sequencer.site.store.write(api.config.members[0].ledger, wait=30):  # as another worker would
+    with api.sequencer.site.store.write(api.config.tables["mail"].ledger, wait=30):  # as another worker would
         api.source.execute("BEGIN", join(2), leave(1), *(join(1, user=user) for user in range(10, 30)), "COMMIT")
         api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
         eventually(lambda: _equal(STALE in api.get("/mail/11", owner).headers, False))
@@ -415,6 +415,7 @@ def test_memberships_that_were_recorded_under_other_settings_give_nobody_access(
 
 def test_a_member_of_too_many_owners_is_refused_until_it_has_fewer(sqlite_api, monkeypatch):
     monkeypatch.setattr(grants, "MAX_OWNERS", 2)
+    monkeypatch.setattr(chains, "MAX_OWNERS", 2)
     key = post_office(sqlite_api)
     sqlite_api.source.execute(join(2), join(3))
     refusal = sqlite_api.get("/mail", key)

@@ -134,8 +134,8 @@ def test_a_new_table_adds_nothing_to_the_ledger_for_each_member(sqlite_api, sett
     """Or the first start would cost the memberships times the tables."""
 
     def entries():
-        with api.sequencer.site.store.read(api.config.members[0].ledger) as ledger:
-            return list(entries_of(ledger, member_id("user_id", b"6")))
+        with api.sequencer.site.store.read(api.config.tables["pings"].ledger) as ledger:
+            return list(entries_of(ledger, [member_id("user_id", b"6")]))
 
     api = sqlite_api
     api.source.execute("CREATE TABLE pings (id integer PRIMARY KEY, box integer)")
@@ -160,7 +160,7 @@ def test_a_joining_waits_for_a_first_read_that_is_older(sqlite_api, monkeypatch)
             eventually(lambda: _assert_more_changes(api, ledger, recorded))
         return state
 
-    run, ledger = Passes.run, api.config.members[0].ledger
+    run, ledger = Passes.run, api.config.tables["pings"].ledger
     monkeypatch.setattr(Passes, "run", run_and_fall_behind)
     api.serve(MEMBERS + PINGS + WHOLE_TOMBSTONES)
     all_end_with([style(api, key) for style in ALL_STYLES], {10: "a", 20: "new", 22: "d"})
@@ -202,4 +202,4 @@ def test_slow_tables_do_not_hold_up_a_members_quick_one(sqlite_api, impatient, m
 
 def test_a_server_has_recorded_the_memberships_by_the_time_it_is_healthy(sqlite_api):
     post_office(sqlite_api)
-    assert sqlite_api.sequencer.site.state(sqlite_api.config.members[0].ledger).changes == 2
+    assert sqlite_api.sequencer.site.state(sqlite_api.config.tables["mail"].ledger).changes == 2

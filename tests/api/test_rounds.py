@@ -186,13 +186,13 @@ def test_an_instant_is_stale_if_its_tables_were_in_rounds_only_by_turns(shop):
 def test_a_member_is_behind_if_its_table_and_the_memberships_were_in_rounds_only_by_turns(sqlite_api):
     api = sqlite_api
     api.read("/mail", post_office(api))
-    [members] = api.config.tables["mail"].members
+    [members], ledger = api.config.tables["mail"].members, api.config.tables["mail"].ledger
     writes = "INSERT INTO mail (id, box) VALUES (11, 1)", join(3, user=6)
 
     with behind_by_turns(api, "mail", members.name, writes) as asked:
         site = api.sequencer.site
-        assert site.state(members.ledger).horizon < site.state("mail").changed  # so no member reads the new mail yet
-        assert list(api.sequencer.scheduler.freshness.stale(["mail"], asked, beside=[members.ledger])) == ["mail"]
+        assert site.state(ledger).horizon < site.state("mail").changed  # so no member reads the new mail yet
+        assert list(api.sequencer.scheduler.freshness.stale(["mail"], asked, beside=[ledger])) == ["mail"]
 
 
 @on_postgres

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 
 from gapless.access.rules.grants import spellings
 from gapless.access.rules.owners import find_lookalikes
@@ -41,16 +42,20 @@ def writable_columns(config: Config) -> dict[str, list[str]]:
 
 
 def _misspelled_owners(config: Config, source: Source) -> Iterator[str]:
-    for name, table in config.tables.items():
-        for members in table.members:
-            owner = source.misspelled_owner(Spec.of(config, name), membership_spec(config, members))
-            # A UUID is known in all its spellings.
-            if owner is not None and len(spellings(text := owner.decode(errors="replace"))) == 1:
-                yield (
-                    f"The [[members]] in table {members.table!r} have the owner {text!r}, which table {name!r} spells "
-                    "in another way. The database takes the two for equal, but its members would not get those rows. "
-                    "Spell them alike, or make both columns foreign keys to the owners' table, under [references]."
-                )
+    """Where memberships meet the rows of their owners, or the next link of a chain."""
+    holders = [(table.owner_name, name, Spec.of(config, name)) for name, table in config.tables.items()]
+    holders += [(one.member_name, one.table, membership_spec(config, one)) for one in config.members if one.inherit]
+    for members, (owner_name, name, spec) in product(config.members, holders):
+        if members.owner_name != owner_name:
+            continue
+        owner = source.misspelled_owner(spec, membership_spec(config, members))
+        # A UUID is known in all its spellings.
+        if owner is not None and len(spellings(text := owner.decode(errors="replace"))) == 1:
+            yield (
+                f"The [[members]] in table {members.table!r} have the owner {text!r}, which table {name!r} spells "
+                "in another way. The database takes the two for equal, but its members would not get those rows. "
+                "Spell them alike, or make both columns foreign keys to the owners' table, under [references]."
+            )
 
 
 def check(config: Config, source: Source) -> Findings:

@@ -205,7 +205,8 @@ def _refuse_published_owner(site: Site, name: str, owner: str) -> None:
 
 
 def _in_use(config: Config) -> set[str]:
-    return {*config.tables, *(name for members in config.members for name in (members.name, members.ledger))}
+    ledgers = (table.ledger for table in config.tables.values() if table.ledger)
+    return {*config.tables, *(members.name for members in config.members), *ledgers}
 
 
 def _abandoned(site: Site) -> list[str]:

@@ -100,6 +100,7 @@ class Members(Struct, kw_only=True):
     member_column: _Text
     owner: _Text | None = None
     member: _Text | None = None
+    inherit: bool = False  # whether those who belong to the member count too
     pk: Annotated[list[str], Meta(min_length=1)] | None = None
     deleted_when: str | None = None
     poll: Duration | None = None
@@ -116,11 +117,6 @@ class Members(Struct, kw_only=True):
     def name(self) -> str:
         """Of its hidden table, in the store, the log and `status`."""
         return f"[[members]] {self.table}({self.owner_column}, {self.member_column})"
-
-    @property
-    def ledger(self) -> str:
-        """The table of the store that records all the members of its owner."""
-        return f"[[members]] of {self.owner_name}"
 
 
 class Table(Struct, kw_only=True, dict=True):
@@ -156,8 +152,13 @@ class Table(Struct, kw_only=True, dict=True):
 
     @cached_property
     def members(self) -> list[Members]:
-        """Those of this table's owner. `read_config` fills them in."""
+        """Those of this table's owners, and all that they inherit from. `read_config` fills them in."""
         return []
+
+    @cached_property
+    def ledger(self) -> str:
+        """The table of the store that records its `members`, if it has any. `read_config` fills it in."""
+        return ""
 
     @cached_property
     def others_have_owners(self) -> bool:

@@ -171,7 +171,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed) and table.tombstones == "row",
             withholds=bool(feed) and table.tombstones is None,
-            ledger=table.members[0].ledger if table.members else "",
+            ledger=table.ledger,
             reserved=[*(["deleted", feed.changed_field] if feed else []), *(["object"] if table.position else [])],
             address=config.table_path(name) + (" shared" if table.shared else ""),
         )

@@ -41,7 +41,7 @@ class Sequencer:
             self._note_start()
 
     def _note_start(self) -> None:
-        ledgers = {members.ledger for members in self.site.config.members}
+        ledgers = {table.ledger for table in self.site.config.tables.values() if table.ledger}
         restarts.note_start(self.site.store, [*self.passes, *ledgers])
 
     def prepare(self) -> None:

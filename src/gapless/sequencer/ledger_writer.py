@@ -11,11 +11,14 @@ Any other table *lags*: it is late, at fault or polled. Members go on reading it
 ended, and the memberships have been read no earlier than its rows, members may read up to the end of that pass. The
 joinings that its snapshot is not older than take effect there, and so do all leavings so far. Each such *delay* is kept
 in the member's entry. But the first time concerns every member, so then the ledger only notes when the table *opened*.
+
+The links of a chain are recorded one by one, and `access.rules.chains` joins them. That is sound if they were read at
+one instant. A polled one was read earlier, and may have ended since, so a new link of its chain *awaits* its next poll.
 """
 
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -24,18 +27,17 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gapless.config import Config
-from gapless.config.members import OWNER_FIELD
-from gapless.config.model import Members
+from gapless.config.members import OWNER_FIELD, chained, usual_owner
+from gapless.config.model import Members, Table
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError
 from gapless.sequencer import horizon
-from gapless.sequencer.ledger_entries import Entries, live_rows
+from gapless.sequencer.ledger_entries import Entries, Links, Polls
 from gapless.sequencer.row_json import split_fields, value_or_null
 from gapless.sequencer.sync_times import announce
 from gapless.store.interface import Store, Writer
-from gapless.store.ledger import member_id, owner_text
+from gapless.store.ledger import live_rows, member_id, owner_text
 from gapless.store.model import Lag, State
-from gapless.store.owners import FOR_EVER
 
 _BATCH = 1000  # members
 
@@ -58,6 +60,7 @@ class Recorded(NamedTuple):
 
 class _Who(NamedTuple):
     name: str  # such as user_id
+    inherit: bool
     value: bytes
 
 
@@ -66,10 +69,7 @@ class _Mark(Struct, array_like=True):
 
     floor: int  # its last expiry. One that starts over does not say whose rows it has lost.
     changed: int
-
-    @classmethod
-    def of(cls, state: State) -> "_Mark":
-        return cls(max(state.born, state.expired), state.changed)
+    polled: int = 0  # when its last poll began, if links may await that
 
 
 _decode_marks = msgspec.json.Decoder(dict[str, _Mark]).decode
@@ -79,17 +79,23 @@ class _PrunedError(Exception):
     """A membership table no longer has its rows of the round's instant."""
 
 
-def ledger_spec(members: Sequence[Members]) -> Spec:
-    """What a ledger is made from. A server whose settings give another must not trust it."""
-    made_from = sorted(f"{one.name} as {one.member_name}" for one in members)
-    return Spec(table=members[0].ledger, columns=made_from)
+def ledger_spec(table: Table) -> Spec:
+    """What a table's ledger is made from. A server whose settings give another must not trust it."""
+
+    def described(one: Members) -> str:
+        owner = "" if one.owner_name == usual_owner(table.ledger) else f" of {one.owner_name}"
+        return f"{one.name} as {one.member_name}{owner}{', inherited' * one.inherit}"
+
+    return Spec(table=table.ledger, columns=sorted(map(described, table.members)))
 
 
 class Ledger:
     """The writer of one ledger."""
 
-    def __init__(self, store: Store, members: Sequence[Members], tables: Sequence[str], *, adopt: bool) -> None:
-        self.spec = ledger_spec(members)
+    def __init__(self, store: Store, tables: Mapping[str, Table], *, adopt: bool) -> None:
+        first = next(iter(tables.values()))  # all have the same members
+        members = first.members
+        self.spec = ledger_spec(first)
         self.name = self.spec.table
         self.sources = frozenset(one.name for one in members)  # the hidden tables that it is made from
         self.served = frozenset(tables)
@@ -97,15 +103,16 @@ class Ledger:
         self.state = State()  # as the scheduler last saw it
         self._store = store
         self._members = members
+        self._chained = chained(members)
         self._adopt = adopt
 
     @classmethod
     def all(cls, config: Config, store: Store, *, adopt: bool) -> "list[Ledger]":
-        owned: defaultdict[str | None, list[str]] = defaultdict(list)
+        served: defaultdict[str, dict[str, Table]] = defaultdict(dict)
         for name, table in config.tables.items():
-            if table.members:
-                owned[table.owner_name].append(name)
-        return [cls(store, config.tables[names[0]].members, names, adopt=adopt) for names in owned.values()]
+            if table.ledger:
+                served[table.ledger][name] = table
+        return [cls(store, tables, adopt=adopt) for tables in served.values()]
 
     @property
     def last_change(self) -> int:
@@ -159,7 +166,9 @@ class Ledger:
         """The ledger's next state, but for what its entries add to that."""
         state, known = before, sighting.known
         if known is None:
-            marks = msgspec.json.encode({one.name: _Mark.of(sighting.shown[one.name]) for one in self._members})
+            marks = msgspec.json.encode(
+                {one.name: self._mark(one.name, sighting.shown[one.name]) for one in self._members}
+            )
             if (before.spec, before.bookmark) == (self.spec, marks.decode()) and self._covers(before, sighting):
                 known = min(before.horizon, sighting.stamp)
             elif not before.spec or sighting.stamp < next_stamp(before):  # a later round has come first
@@ -168,8 +177,12 @@ class Ledger:
                 retired = sorted({*before.retired, before.spec.digest} - {self.spec.digest})
                 state = replace(before, spec=self.spec, retired=retired, bookmark=marks.decode())
                 state.horizon = known = sighting.stamp
-                polled = (table for name, table in sighting.shown.items() if name in self.sources and _is_polled(table))
-                state.clock = min([sighting.time, *(table.rescanned for table in polled)])  # it is complete up to then
+                state.inherited = sorted(
+                    {*before.inherited, *(one.member_name for one in self._members if one.inherit)}
+                )
+                state.clock = min(
+                    [sighting.time, *_last_polls(sighting, self.sources).values()]
+                )  # it is complete so far
         elif not (before.spec == self.spec and before.bookmark):  # it has been lost or replaced since
             return Recorded(before, None)
 
@@ -187,6 +200,10 @@ class Ledger:
                 lag = next_lag if next_lag.horizon > lag.horizon else lag
             lags[name] = None if lag == in_step else lag
         return Recorded(replace(state, lags=lags), known)
+
+    def _mark(self, name: str, table: State) -> _Mark:
+        polled = table.rescanned if _is_polled(table) and self._chained[name] else 0
+        return _Mark(max(table.born, table.expired), table.changed, polled)
 
     def _covers(self, ledger: State, sighting: Sighting) -> bool:
         """Whether members can already read all that the round shows."""
@@ -219,6 +236,10 @@ class Ledger:
             )
             with self._store.read(self.name) as view:
                 members |= dict.fromkeys(view.owners_changed(after) if after < before.changed else ())
+        if before.awaited_since and _polls_in(before) != _polls_in(state):
+            with self._store.read(self.name) as view:
+                members |= dict.fromkeys(view.owners_changed(before.awaited_since - 1))
+            state = replace(state, awaited_since=0)  # until an entry turns out to be waiting still
 
         # A leaving can be forgotten once it has taken effect in every table, and no checkpoint is older than that.
         lags = [self._lag(before, name, sighting) for name in self.served]
@@ -226,14 +247,15 @@ class Ledger:
         floor = min(
             [*(table.floor for table in tables), *(lag.leavings for lag in lags if lag.leavings < before.changed)]
         )
-        entries = Entries(writer, before, replace(state, opened=state.opened | opening), floor, catching_up)
+        polls = Polls(_last_polls(sighting, self.sources), self._store.now())
+        entries = Entries(writer, before, replace(state, opened=state.opened | opening), floor, catching_up, polls)
         if opening and before.changed:
             entries.tell_everyone()
         everyone = list(members)
         for batch in (everyone[start : start + _BATCH] for start in range(0, len(everyone), _BATCH)):
-            owners = self._owners_of({member: changed[member] for member in batch if member in changed}, sighting)
+            links = self._links_of({member: changed[member] for member in batch if member in changed}, sighting)
             with self._store.read(self.name) as view:
-                entries.update(list(live_rows(view, batch, FOR_EVER)), owners)
+                entries.update(list(live_rows(view, batch)), links)
         return entries.state
 
     def _lost(self, table: str, read: _Mark) -> bool:
@@ -254,22 +276,29 @@ class Ledger:
         for members in self._members:
             with self._store.read(members.name) as view:
                 for value in view.owners_changed(read[members.name].changed if read else 0):
-                    changed[member_id(members.member_name, value)] = _Who(members.member_name, value)
+                    who = _Who(members.member_name, members.inherit, value)
+                    changed[member_id(who.name, value, inherit=who.inherit)] = who
         return changed
 
-    def _owners_of(self, batch: Mapping[bytes, _Who | None], sighting: Sighting) -> dict[bytes, set[str]]:
+    def _links_of(self, batch: Mapping[bytes, _Who | None], sighting: Sighting) -> dict[bytes, Links]:
         """What the membership tables say at the round's instant. A member may have several rows for one owner."""
-        owners: dict[bytes, set[str]] = {member: set() for member in batch}
+        links: dict[bytes, Links] = {member: {} for member in batch}
+        began = _last_polls(sighting, self.sources)
         for members in self._members:
-            ids = {who.value: member for member, who in batch.items() if who and who.name == members.member_name}
+            kind = members.member_name, members.inherit
+            ids = {who.value: member for member, who in batch.items() if who and who[:2] == kind}
+            name = "" if members.owner_name == usual_owner(self.name) else members.owner_name
+            # Polls that began together read one snapshot.
+            polls = tuple(n for n in self._chained[members.name] if n in began and began[n] != began.get(members.name))
             at = sighting.shown[members.name].horizon
             with self._store.read(members.name) as view:
                 if not (view.state.is_whole_at(at) and view.state.expired <= at <= view.state.horizon):
                     raise _PrunedError
                 for row in live_rows(view, list(ids), at):
                     if (owner := _owner_in(row.body, members.owner_column)) is not None:
-                        owners[ids[row.owner]].add(owner)
-        return owners
+                        found = links[ids[row.owner]]
+                        found[name, owner] = min(found.get((name, owner), polls), polls)
+        return links
 
 
 def next_stamp(ledger: State) -> int:
@@ -279,6 +308,14 @@ def next_stamp(ledger: State) -> int:
 
 def _is_polled(table: State) -> bool:
     return bool(table.spec and table.spec.polled)
+
+
+def _last_polls(sighting: Sighting, sources: Iterable[str]) -> dict[str, int]:
+    return {name: sighting.shown[name].rescanned for name in sources if _is_polled(sighting.shown[name])}
+
+
+def _polls_in(ledger: State) -> dict[str, int]:
+    return {name: mark.polled for name, mark in _decode_marks(ledger.bookmark or "{}").items()}
 
 
 def _owner_in(body: bytes, column: str) -> str | None:

@@ -117,6 +117,8 @@ class State(Struct, kw_only=True):
     members_known: int = 0  # its ledger's horizon before its last pass alone took its snapshot
     lags: dict[str, Lag | None] = {}  # a ledger's tables. None is for one that has followed it to its horizon.
     opened: dict[str, int] = {}  # for some of those, the stamp before which no joining took effect there
+    inherited: list[str] = []  # the names of a ledger's members whose links are inherited, or once were
+    awaited_since: int = 0  # the stamp of its oldest link that awaits a poll; 0 if none does
 
     rows: int = 0
     changes: int = 0  # how many have been published in all

@@ -27,7 +27,7 @@ class News:
         of_ledgers = {(name, group) for name, group in changes if is_hidden(name)}
         heard = defaultdict(set)
         for table, settings in self._config.tables.items():
-            if not (table in changed or (settings.members and settings.members[0].ledger in changed)):
+            if not (table in changed or settings.ledger in changed):
                 continue
             a_key_joined_or_left = any(audience in self._listeners.get(table, ()) for audience in of_ledgers)
             if a_key_joined_or_left:
@@ -53,5 +53,5 @@ class News:
         grant = grant_of(key, self._config.tables[table])
         try:
             return audiences(key, table, self._accesses.read(grant))
-        except TooManyOwnersError:  # it can read nothing until it has left some
-            return ledger_audiences(grant)
+        except TooManyOwnersError as error:  # it can read nothing until it has left some
+            return ledger_audiences(grant, error.members)

@@ -30,7 +30,6 @@ THRESHOLDS = {
     "gapless.source.postgres.triggers": {"MOST_KEYS": 12},
     "gapless.source.sqlite.capture": {"RING": 64, "_TRIM_EVERY": 8, "_QUEUES_AT_ONCE": 1},
     "gapless.store.chunks": {"_FEWEST": 3, "_CHUNK_BYTES": 300, "_STEP": 5},
-    "gapless.store.ledger": {"_PAGE": 2},
     "gapless.store.model": {"PAGE_BYTES": 12_000},  # but a whole table must fit, for `Glance`
     "gapless.store.pages": {"_SHORTEST_RUN": 2},
     "gapless.store.postgres.ranges": {"_FEW": 10},

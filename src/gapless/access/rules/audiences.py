@@ -1,6 +1,6 @@
 """Which sync times a key hears of: for `last_sync_at`, long polls and webhooks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gapless.access.rules.cache import Cache
@@ -19,12 +19,12 @@ def audiences(key: ApiKey, table: str, access: Access) -> list[Audience]:
     """For a table that the key may read."""
     owners = [None] if access.grant.identity is None else access.owners
     groups = (EVERYONE, key_audience(key.id), *map(audience, owners))
-    return [*((table, group) for group in groups), *ledger_audiences(access.grant)]
+    return [*((table, group) for group in groups), *ledger_audiences(access.grant, access.members)]
 
 
-def ledger_audiences(grant: Grant) -> list[Audience]:
-    """Where a member hears of its own joining and leaving."""
-    return [(grant.ledger.table, group) for group in (EVERYONE, *map(audience, grant.members))] if grant.ledger else []
+def ledger_audiences(grant: Grant, members: Iterable[bytes]) -> list[Audience]:
+    """Where a member hears of a change to its own links, or to those that it inherits."""
+    return [(grant.ledger.table, group) for group in (EVERYONE, *map(audience, members))] if grant.ledger else []
 
 
 def all_audiences(key: ApiKey, accesses: Mapping[str, Access]) -> set[Audience]:
@@ -47,7 +47,7 @@ class SyncTimes:
 
     def of(self, key: ApiKey, accesses: Mapping[str, Access]) -> dict[str, int]:
         """For each of these tables that has a time, all from one snapshot."""
-        if any(len(access.owners) > _FEW_OWNERS for access in accesses.values()):
+        if any(len(access.owners) + len(access.members) > _FEW_OWNERS for access in accesses.values()):
             times = self._remembered(key, accesses)
         else:
             times = self._syncs.times(list(all_audiences(key, accesses)))

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
@@ -10,14 +10,15 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from gapless.access.rules.cache import Cache
-from gapless.access.rules.memberships import Memberships, fixed, gathered
+from gapless.access.rules.chains import Named, Reach, follow
+from gapless.access.rules.memberships import ALWAYS, Memberships, fixed, gathered
 from gapless.access.rules.owners import MAX_OWNERS
 from gapless.config import Table
 from gapless.config.spec import Spec
 from gapless.sequencer.ledger_writer import ledger_spec
-from gapless.store.interface import Store
-from gapless.store.ledger import Entry, entries_of, member_id
-from gapless.store.model import ApiKey, State
+from gapless.store.interface import Store, View
+from gapless.store.ledger import Awaited
+from gapless.store.model import ApiKey, State, Tally
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}", re.IGNORECASE)
 _LONGEST_LABEL = 200
@@ -32,7 +33,8 @@ class Grant(NamedTuple):
     owners: tuple[bytes, ...] = ()  # that the key names itself, in each of their spellings
     named: int = 0  # how many owners and members that is
     several: bool = False  # if not, `owners` are the spellings of one
-    members: tuple[bytes, ...] = ()  # whose memberships count, as the ledger calls them
+    members: tuple[Named, ...] = ()  # whose memberships count, in each of their spellings
+    owner_name: str = ""  # the table's. Owners of other names are only on the way.
     ledger: Spec | None = None
     follows: tuple[str, ...] = ()  # the ledger's name, and then the hidden tables that it is made from
     listed: bool = False  # whether a token lists its owners, so that its next one may list others
@@ -51,8 +53,9 @@ def grant_of(key: ApiKey, table: Table) -> Grant:
     if key.is_token and any(isinstance(key.owners.get(name), list) for name in (table.owner_name, *member_names)):
         grant = grant._replace(listed=True)
     if grant.members:
-        ledger = ledger_spec(table.members)
-        return grant._replace(ledger=ledger, follows=(ledger.table, *(one.name for one in table.members)))
+        ledger = ledger_spec(table)
+        follows = (ledger.table, *(one.name for one in table.members))
+        return grant._replace(ledger=ledger, follows=follows, owner_name=table.owner_name)
     return grant
 
 
@@ -64,9 +67,9 @@ def _named(own: tuple[str, ...], memberships: tuple[tuple[str, str], ...]) -> Gr
     digest = hashlib.sha256(ascii((sorted(own), sorted(memberships))).encode()).hexdigest()
     label = ",".join([*sorted(own), *(f"{name}={value}" for name, value in memberships)])
     label = label if len(label) <= _LONGEST_LABEL else f"{len(own) + len(memberships)} owners, {digest[:16]}"
-    ids = tuple(member_id(name, spelling) for name, value in memberships for spelling in spellings(value))
+    members = tuple((name, spelling) for name, value in memberships for spelling in spellings(value))
     identity = b"\xff" + digest.encode()  # no text starts with that byte
-    return Grant(identity, label, owners, len(own) + len(memberships), several=True, members=ids)
+    return Grant(identity, label, owners, len(own) + len(memberships), several=True, members=members)
 
 
 def spellings(value: str) -> list[bytes]:
@@ -78,16 +81,14 @@ def spellings(value: str) -> list[bytes]:
     return [spelling.encode() for spelling in dict.fromkeys(found)]
 
 
-def _owners_in(entry: Entry) -> list[bytes]:
-    return [bytes.fromhex(entry.owner[1:])] if entry.owner.startswith("\0") else spellings(entry.owner)
-
-
 class Access(NamedTuple):
     """A grant, with the owners that it has come to by the time of a request."""
 
     grant: Grant
     memberships: Memberships | None = None  # None for one owner, or all
     ledger: State | None = None  # in which they were read
+    members: Sequence[bytes] = ()  # whose links are the caller's now, as the ledger calls them
+    awaited: Awaited | None = None  # stands for all its links that do not count yet
 
     @property
     def owners(self) -> Collection[bytes]:
@@ -104,15 +105,34 @@ class Access(NamedTuple):
             return self
         lag = self.ledger.lags.get(table)
         ledger = replace(self.ledger, horizon=lag.horizon) if lag else self.ledger
-        return Access(self.grant, self.memberships.in_table(table, lag, ledger.opened.get(table, 0)), ledger)
+        memberships = self.memberships.in_table(table, lag, ledger.opened.get(table, 0))
+        return self._replace(memberships=memberships, ledger=ledger)
 
     def complete_until(self, horizon: int) -> int | None:
         """See `Memberships.complete_until`."""
-        return self.memberships.complete_until(horizon) if self.memberships else None
+        time = self.memberships.complete_until(horizon) if self.memberships else None
+        return min(self.awaited.unseen, time or self.awaited.unseen) if self.awaited else time
 
 
 class TooManyOwnersError(Exception):
-    pass
+    def __init__(self, members: Sequence[bytes] = ()) -> None:
+        self.members = members  # it stays so until the links of one of these change
+
+
+class _Known(NamedTuple):
+    """What a caller's links came to, when the ledger last had this state."""
+
+    access: Access  # with no memberships if it has too many
+    asked: list[bytes]  # the members that were looked up
+    tallies: dict[bytes, Tally]
+    size: int
+
+    def still_holds(self, ledger: View) -> bool:
+        then, now = self.access.ledger, ledger.state
+        if not then or (then.floor, then.inherited) != (now.floor, now.inherited):
+            return False
+        is_idle = (then.changed, then.changes) == (now.changed, now.changes)
+        return is_idle or ledger.owners.tallies(self.asked) == self.tallies
 
 
 class AccessReader:
@@ -120,24 +140,33 @@ class AccessReader:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._remembered = Cache[tuple[object, Memberships]](_REMEMBERED)
+        self._remembered = Cache[_Known](_REMEMBERED)
 
     def read(self, grant: Grant) -> Access:
         if grant.named > MAX_OWNERS:
             raise TooManyOwnersError
         if not grant.ledger:
             return Access(grant, fixed(grant.owners) if grant.several else None)
-        caller = grant.ledger.table, grant.identity
+        caller = grant.ledger.table, grant.identity, grant.owner_name
         with self._store.read(grant.ledger.table) as view:
             if view.state.spec != grant.ledger or not view.state.bookmark:  # it is not yet made from these settings
                 return Access(grant, fixed(grant.owners), State())
-            tallies = view.owners.tallies(grant.members)
-            if sum(tally.rows for tally in tallies.values()) > MAX_OWNERS:
-                raise TooManyOwnersError
-            version = view.state.floor, tallies
-            known, memberships = self._remembered.get(caller) or (None, None)
-            if memberships is None or known != version:
-                entries = [entry for member in tallies for entry in entries_of(view, member)]
-                memberships = gathered(entries, _owners_in, grant.owners)
-                self._remembered.put(caller, (version, memberships), len(memberships.spans))
-            return Access(grant, memberships, view.state)
+            known = self._remembered.get(caller)
+            if not (known and known.still_holds(view)):
+                reach = follow(view, grant.members, spellings)
+                size = len(reach.spans) + len(reach.members)
+                known = _Known(_access(grant, reach), list(reach.members), reach.tallies, size)
+            access = known.access._replace(grant=grant, ledger=view.state)
+        self._remembered.put(caller, known._replace(access=access), known.size)
+        if not access.memberships:
+            raise TooManyOwnersError(access.members)
+        return access
+
+
+def _access(grant: Grant, reach: Reach) -> Access:
+    if reach.is_too_large:
+        return Access(grant, members=reach.present_members)
+    spans = [(owner, [ALWAYS]) for owner in grant.owners]
+    spans += [(value, some) for (name, value), some in reach.spans.items() if name == grant.owner_name]
+    entries = [entry for some in reach.entries.values() for _, entry in some]
+    return Access(grant, gathered(spans, entries), None, reach.present_members, reach.awaited())

@@ -2,16 +2,18 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from gapless.access.rules.cache import Cache
 from gapless.store.ledger import Delay, Entry, Span
 from gapless.store.model import Lag
 from gapless.store.owners import FOR_EVER
 
 ALWAYS = Span(joined=0)  # for an owner that the key itself names
 _FEW_OWNERS = 16  # whose spans are cheaper to work out again than to remember for each table
+_REMEMBERED = 200_000  # owners in one worker, as they have taken effect in single tables
 
 
 class Event(NamedTuple):
@@ -35,7 +37,7 @@ class Memberships:
         self._delays: defaultdict[str, dict[tuple[int, bool], Delay]] = defaultdict(dict)
         for delay in delays:
             self._delays[delay.table][delay.stamp, delay.joining] = delay
-        self._in_tables: dict[str, tuple[Lag | None, int, Memberships]] = {}
+        self._name = object()  # in the cache, which must not keep it alive
         self._earliest = min((s.joined for spans in self.spans.values() for s in spans if s.joined), default=FOR_EVER)
         # The owners that the caller has now, each with the stamp at which it joined.
         self.present = {owner: spans[-1].joined for owner, spans in self.spans.items() if spans[-1].is_open}
@@ -54,12 +56,11 @@ class Memberships:
             lag = None
         if not (lag or table in self._delays or self._earliest < opened):
             return self
-        known = self._in_tables.get(table)
-        if not known or known[:2] != (lag, opened):
-            known = lag, opened, self._delayed(self._delays.get(table, {}), lag, opened)
+        if not (known := _in_tables.get(name := (self._name, table, lag, opened))):
+            known = self._delayed(self._delays.get(table, {}), lag, opened)
             if len(self.spans) > _FEW_OWNERS:
-                self._in_tables[table] = known
-        return known[2]
+                _in_tables.put(name, known, len(known.spans))
+        return known
 
     def _delayed(self, delays: Mapping[tuple[int, bool], Delay], lag: Lag | None, opened: int) -> "Memberships":
         spans: defaultdict[bytes, list[Span]] = defaultdict(list)
@@ -103,23 +104,25 @@ class Memberships:
                 yield event
 
 
+_in_tables = Cache[Memberships](_REMEMBERED)
+
+
 @lru_cache(maxsize=256)
 def fixed(owners: Sequence[bytes]) -> Memberships:
     return Memberships({owner: [ALWAYS] for owner in owners})
 
 
-def gathered(
-    entries: Sequence[Entry], owners_in: Callable[[Entry], list[bytes]], named: Iterable[bytes]
-) -> Memberships:
-    """From a caller's entries in the ledger, and the owners that its key names."""
-    spans: defaultdict[bytes, list[Span]] = defaultdict(list, {owner: [ALWAYS] for owner in named})
-    for entry in entries:
-        for owner in owners_in(entry):
-            spans[owner] += entry.spans
+def gathered(spans: Iterable[tuple[bytes, list[Span]]], entries: Sequence[Entry]) -> Memberships:
+    """From the spans of a caller's owners, and the entries that those were made of."""
+    by_owner: dict[bytes, list[Span]] = {}
+    for owner, some in spans:
+        by_owner[owner] = united([*by_owner[owner], *some]) if owner in by_owner else some
+    # The entries also tell of times at which their links were not the caller's. Nothing may come of those.
+    stamps = {stamp for some in by_owner.values() for span in some for stamp in (span.joined, span.left)}
     return Memberships(
-        {owner: _united(its_spans) for owner, its_spans in spans.items()},
-        {stamp: time for entry in entries for stamp, time in entry.times.items()},
-        (delay for entry in entries for delay in entry.delays),
+        by_owner,
+        {stamp: time for entry in entries for stamp, time in entry.times.items() if stamp in stamps},
+        (delay for entry in entries for delay in entry.delays if delay.stamp in stamps),
     )
 
 
@@ -137,12 +140,12 @@ def _delayed(span: Span, delays: Mapping[tuple[int, bool], Delay], lag: Lag | No
     return span
 
 
-def _united(spans: list[Span]) -> list[Span]:
-    """A key may reach one owner in several ways. It has the owner for as long as any of them lasts."""
-    united: list[Span] = []
+def united(spans: list[Span]) -> list[Span]:
+    """A caller may reach one owner by several routes. It has the owner for as long as any of them lasts."""
+    joined: list[Span] = []
     for span in sorted(spans):
-        if united and span.joined <= united[-1].left:
-            last = united.pop()
+        if joined and span.joined <= joined[-1].left:
+            last = joined.pop()
             span = Span(last.joined, max(last.until, span.until), max(last.left, span.left))
-        united.append(span)
-    return united
+        joined.append(span)
+    return joined

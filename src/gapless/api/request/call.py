@@ -82,7 +82,7 @@ class Call:
         if rescan and hidden:  # the memberships need none
             await service.freshen(tables, rescan=True)
             rescan = False
-        for tries_left in reversed(range(3)):
+        for tries_left in reversed(range(4)):
             self._needed = await service.freshen([*tables, *hidden], advance=advance, rescan=rescan)
             self.caller.note_freshened(hidden, self._needed)
             self._note_stale(tables)
@@ -97,10 +97,11 @@ class Call:
             await self._poll_for_joinings(hopeful)
 
     async def _poll_for_joinings(self, tables: Collection[str]) -> None:
-        """A joining takes effect in a polled table with its next poll. All else needs only another round."""
-        polled = self.service.sequencer.scheduler.tables.polled.intersection(tables)
-        accesses = (await self.caller.accesses(sorted(polled))).items()
-        awaited = [table for table, access in accesses if access.memberships and access.memberships.awaits_joining]
+        """A joining awaits the next poll of its table, and of its chain's links. All else needs only another round."""
+        polled, accesses = self.service.sequencer.scheduler.tables.polled, await self.caller.accesses(sorted(tables))
+        links = {name for access in accesses.values() if access.awaited for name in access.awaited.polls}
+        joined = {table for table, one in accesses.items() if one.memberships and one.memberships.awaits_joining}
+        awaited = sorted(polled & (links | joined))
         if awaited:
             await self.service.freshen(awaited, rescan=True)
 
@@ -181,7 +182,9 @@ class Call:
                     elif has_read:
                         self._note_stale(tables)
                     if is_member or not has_read:
-                        listener.listen_to(all_audiences(self.key, await self.caller.accesses(tables)))
+                        audiences = all_audiences(self.key, await self.caller.accesses(tables))
+                        if listener.listen_to(audiences) and is_member:
+                            news.set()  # a link may have changed since they were read
                     (response, reported), has_read = await read(), True
                     if reported:
                         return response

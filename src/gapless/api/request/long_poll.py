@@ -24,15 +24,16 @@ class Listener:
         self._events = events
         self._audiences: set[Audience] = set()
 
-    def listen_to(self, audiences: set[Audience]) -> None:
-        """These replace the ones before. Call it before reading, or some news could slip between."""
-        for audience in audiences - self._audiences:
+    def listen_to(self, audiences: set[Audience]) -> bool:
+        """These replace the ones before. Returns whether any is new: its news from before now will not be heard."""
+        for audience in (added := audiences - self._audiences):
             self._events.setdefault(audience, set()).add(self.news)
         for audience in self._audiences - audiences:
             self._events[audience].remove(self.news)
             if not self._events[audience]:
                 del self._events[audience]
         self._audiences = audiences
+        return bool(added)
 
 
 class LongPolls:
