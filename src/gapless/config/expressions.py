@@ -124,7 +124,7 @@ def dotted_names(sql: str) -> list[list[Token]]:
 def may_follow_paths(sql: str | None, table: str) -> bool:
     """Whether it has a dotted name that is not just a column of its own table, as `orders.total` is."""
     own = table.rpartition(".")[2].lower()
-    return any(run[-2].value != own or len(run) > 2 + ("." in table) for run in dotted_names(sql or ""))
+    return any(run[-2].value != own or len(run) > 2 for run in dotted_names(sql or ""))
 
 
 def objection(sql: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gapless.config.expressions import objection
+from gapless.config.expressions import dotted_names, objection
 from gapless.config.model import Config, Field, Table
 from gapless.errors import ConfigError
 
@@ -62,7 +62,7 @@ def _check_field(table: str, name: str, field: Field) -> None:
     for setting in _OF_OTHER_ROWS:
         if getattr(field, setting) is not None and not (field.parent or field.children):
             raise refuse(f"has `{setting}`, which goes only with `parent` or `children`")
-    if field.all_rows and not (field.parent or field.children or field.value):
+    if field.all_rows and not (field.parent or field.children or field.value or dotted_names(field.sql or "")):
         raise refuse("has `all_rows`, but reads no other table")
     for setting in _OF_OBJECTS:
         if getattr(field, setting) and field.columns is None:
@@ -81,7 +81,7 @@ def _check_field(table: str, name: str, field: Field) -> None:
         if sql is not None and (reason := objection(sql)):
             raise refuse(
                 f"has a `{setting}` that {reason}",
-                "An expression may use only the columns of its own table. Reach others with `parent` or `children`.",
+                "Use its own table's columns, and paths from them like `repo_id.name`. Reach others with `children`.",
             )
 
 

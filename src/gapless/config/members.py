@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from gapless.config.expressions import objection
+from gapless.config.expressions import may_follow_paths, objection
 from gapless.config.model import Config, Members
 from gapless.config.spec import Spec, declared_keys, may_join
 from gapless.errors import ConfigError, nearest
@@ -40,6 +40,7 @@ def chained(members: Sequence[Members]) -> dict[str, list[str]]:
 def membership_spec(config: Config, members: Members) -> Spec:
     """The membership table is followed like a served one, but hidden, and each row belongs to its member."""
     joins = any(may_join(config, members.table, column) for column in (members.member_column, members.owner_column))
+    joins = joins or may_follow_paths(members.deleted_when, members.table)
     return Spec(
         table=members.name,
         source_table=members.table,
@@ -101,7 +102,8 @@ def _check(members: Members) -> None:
     if members.deleted_when is not None and members.poll is None and (reason := objection(members.deleted_when)):
         raise ConfigError(
             f"{which} have a `deleted_when` that {reason}.",
-            hint='Use only that table\'s own columns, or have it read again on a schedule, with poll = "1m".',
+            hint="Use only that table's own columns, and paths from them like `user_id.is_banned`. "
+            'Or have it read again on a schedule, with poll = "1m".',
         )
     if members.owner_name == members.member_name and not members.inherit:
         raise ConfigError(

@@ -1,15 +1,17 @@
 """Grows the tree of a plan: follows foreign keys, and notes which columns are read in each table on the way."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from itertools import count
 from typing import TypeVar
 
-from gapless.config.expressions import columns_in, objection, reads_whole_row, tokens, unqualified
+from gapless.config.expressions import columns_in, dotted_names, objection, reads_whole_row, tokens, unqualified
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import nearest
 from gapless.source.layout import MisfitError
+from gapless.source.paths import Compiled, Paths, Restrict
 from gapless.source.plan import BadSqlError, Catalog, Join, Relation, Route, Scalar, Tap
 
 T = TypeVar("T")
@@ -32,11 +34,30 @@ class Node:
         self.alias = alias
         self.route = route
         self.tap = tap
-        self.condition = ""  # ties it to the node before
+        self.link = ""  # ties it to the node before
+        self.required: list[str] = []  # what else must hold for a row to be joined
         self._tree = tree
+        self._paths = Paths(self)
         self._selected: dict[str, str] = {}  # the SQL of each name that its alias must offer
         self._computes = False
-        self._left_out: list[str] = []
+        self._kept: list[str] = []  # conditions on its own rows
+
+    @property
+    def condition(self) -> str:
+        return " AND ".join([self.link, *self.required])
+
+    @cached_property
+    def bare_name(self) -> str:
+        return _bare_name(self.relation.sql)
+
+    @cached_property
+    def references(self) -> dict[str, tuple[str, str | None]]:
+        return self._tree.references_of(self.relation)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its columns and its references."""
+        return [*{**self.relation.columns, **self.references}]
 
     def column(self, name: str) -> Scalar:
         if name not in self.relation.columns:
@@ -46,61 +67,94 @@ class Node:
         native = self._tree.catalog.native_type(self.relation, name)
         return Scalar(f"{self.alias}.{quote(name)}", self.relation.columns[name], native)
 
-    def expression(self, sql: str, declared: ColumnType | None) -> Scalar:
-        """An expression on one row. It is computed inside `rows`, where no other table's columns are in sight."""
-        self._try(sql, f"SELECT 1 FROM {self.relation.sql} WHERE ({sql}\n) IS NULL LIMIT 0")  # so it is no aggregate
-        if self._tree.spec.fixes_columns and reads_whole_row(sql, _bare_name(self.relation.sql), self.relation.columns):
+    def expression(self, sql: str, declared: ColumnType | None, restrict: Restrict | None = None) -> Scalar:
+        """An expression on one row. It is null if one of its paths reaches a parent that the reader must not see."""
+        compiled = self._restricted(sql, restrict)
+        self._try(sql, f"SELECT 1 FROM {self._from} WHERE ({compiled.sql}\n) IS NULL LIMIT 0")  # so it is no aggregate
+        if self._tree.spec.fixes_columns and reads_whole_row(compiled.sql, self.bare_name, self.relation.columns):
             raise MisfitError(
                 f"{sql!r} reads a whole row, so it could publish a column that is added later",
                 'Name the columns that it needs, or set columns = "all" on the table.',
             )
-        typed = self._typed(sql, declared)
-        name = f"gapless_{len(self._selected)}"
-        self._selected[name] = f"{typed.sql} AS {name}"
-        self._computes = True
-        return typed._replace(sql=f"{self.alias}.{name}")
+        typed = self._typed(sql, compiled.sql, declared)
+        value = self._computed(typed.sql)
+        return typed._replace(sql=f"CASE WHEN NOT ({compiled.hidden}) THEN {value} END" if compiled.hidden else value)
 
-    def aggregate(self, sql: str, declared: ColumnType | None) -> Scalar:
-        """An expression on all the rows, to select from `rows`."""
-        sql = unqualified(sql, _bare_name(self.relation.sql))  # there, the table goes by its alias
-        over_no_rows = f"SELECT ({sql}\n) AS total FROM {self.relation.sql} AS {self.alias} WHERE 1 = 0"
+    def aggregate(self, sql: str, declared: ColumnType | None, restrict: Restrict | None = None) -> Scalar:
+        """An expression on all the rows, to select from `rows`. It leaves out those for which the above is null."""
+        compiled = self._restricted(sql, restrict)
+        total = unqualified(compiled.sql, self.bare_name)  # there, the table goes by its alias
+        for name in self._columns_in(total):
+            self.column(name)
+        for name in compiled.names:
+            self._selected[name], self._computes = name, True
+        over_no_rows = f"SELECT ({total}\n) AS total FROM {self.rows()} WHERE 1 = 0"
         if self._try(sql, f"SELECT count(*) FROM ({over_no_rows}) AS totals") != 1:
             raise MisfitError(f"{sql!r} is not one value for all the children", "Use an aggregate, such as sum or max.")
-        for name in self._columns_in(sql):
-            self.column(name)
-        return self._typed(sql, declared)
+        if compiled.hidden:
+            self.require(f"NOT ({compiled.hidden})")
+        return self._typed(sql, total, declared)
+
+    def holds(self, condition: str) -> str:
+        """Whether a user's condition is true of a row, to select from `rows`. It is never null."""
+        return self._computed(f"({self._checked(condition).sql}\n) IS TRUE")
 
     def rows(self, deleted_when: str | None = None) -> str:
         """For FROM. Call it last, when all that is wanted of this node is known."""
-        kept = [*self._left_out, *([] if deleted_when is None else [self._unless(deleted_when)])]
+        kept = [*self._kept, *([] if deleted_when is None else [self._unless(deleted_when)])]
         if not (kept or self._computes):
             return f"{self.relation.sql} AS {self.alias}"
         where = f" WHERE {' AND '.join(dict.fromkeys(kept))}" if kept else ""
-        return f"(SELECT {', '.join(self._selected.values())} FROM {self.relation.sql}{where}) AS {self.alias}"
+        return f"(SELECT {', '.join(self._selected.values())} FROM {self._from}{where}) AS {self.alias}"
 
     def leave_out(self, deleted_when: str) -> None:
         """From all later `rows`."""
-        self._left_out.append(self._unless(deleted_when))
+        self._kept.append(self._unless(deleted_when))
 
     def require(self, condition: str) -> None:
         """Of each row that is joined to the node before. It may name this node's alias, and any earlier one."""
-        self.condition += f" AND {condition}"
+        self.required.append(condition)
+
+    @property
+    def _from(self) -> str:
+        """Where its expressions are evaluated. No other table's columns are in sight there."""
+        return self.relation.sql + self._paths.joins()
+
+    def _restricted(self, sql: str, restrict: Restrict | None) -> Compiled:
+        compiled = self._paths.compile(sql, restrict)
+        if compiled.names and not restrict:
+            raise MisfitError(f"{sql!r} follows a foreign key", "Use `parent`.")
+        return compiled
+
+    def _computed(self, sql: str) -> str:
+        name = f"gapless_{len(self._selected)}"
+        self._selected[name], self._computes = f"{sql} AS {name}", True
+        return f"{self.alias}.{name}"
 
     def _unless(self, deleted_when: str) -> str:
-        condition = f"({deleted_when}\n) IS NOT TRUE"
-        self._try(deleted_when, f"SELECT 1 FROM {self.relation.sql} WHERE {condition} LIMIT 0")
-        self._use(self._columns_in(deleted_when))
+        compiled = self._checked(deleted_when)
+        if not self.route or self.route in self.tap.hiding:  # then a write on the way can delete the root's rows
+            for parent in compiled.parents:
+                parent.tap.hiding += [] if parent.route in parent.tap.hiding else [parent.route]
+        return f"({compiled.sql}\n) IS NOT TRUE"
+
+    def _checked(self, condition: str) -> Compiled:
+        """Its paths see every parent, also one that counts as deleted."""
+        compiled = self._paths.compile(condition)
+        self._try(condition, f"SELECT 1 FROM {self._from} WHERE ({compiled.sql}\n) IS NOT TRUE LIMIT 0")
+        self._use(self._columns_in(compiled.sql))
         if not self._tree.spec.polled:
             try:
-                if reason := objection(deleted_when):
+                if reason := objection(compiled.sql):
                     raise BadSqlError(f"it {reason}")
-                self._tree.catalog.require_steady(deleted_when)
+                self._tree.catalog.require_steady(compiled.sql)
             except BadSqlError as error:
                 raise MisfitError(
-                    f"no trigger would tell when a row of {self.name!r} comes to meet {deleted_when!r}: {error}",
-                    f'Use only that table\'s own columns, or give {self._tree.spec.table!r} a poll = "1m".',
+                    f"no trigger would tell when a row of {self.name!r} comes to meet {condition!r}: {error}",
+                    "Use only that table's own columns, and paths from them like `repo_id.is_private`. "
+                    f'Or give {self._tree.spec.table!r} a poll = "1m".',
                 ) from None
-        return condition
+        return compiled
 
     def has_other_spellings(self, column: str) -> bool:
         """Whether it is a foreign key that could be followed, to a value that is equal and yet spelled otherwise."""
@@ -148,7 +202,7 @@ class Node:
         if len(self.route) >= MAX_STEPS:
             raise MisfitError(f"it goes through more than {MAX_STEPS} foreign keys")
         node = self._tree.add(name, (*self.route, join))
-        node.condition = join.on(self.alias, node.alias)
+        node.link = join.on(self.alias, node.alias)
         self.column(join.from_column)
         node.column(join.column)
         try:
@@ -168,7 +222,7 @@ class Node:
         both = f"{self.relation.sql} AS {self.alias}, {join.relation.sql} AS {node.alias}"
         # PostgreSQL minds a clash of collations in a comparison only once it has rows, but in an order at once.
         either = f"COALESCE({self.column(join.from_column).sql}, {node.column(join.column).sql})"
-        trial = f"ORDER BY {either}" if types == {"text"} else f"WHERE {node.condition}"
+        trial = f"ORDER BY {either}" if types == {"text"} else f"WHERE {node.link}"
         catalog.evaluate(f"SELECT 1 FROM {both} {trial} LIMIT 0")
         # A change is followed back by one column's collation, which would miss rows that the other's joins.
         is_followed_back = types == {"text"} and join.exact and not self._tree.spec.polled
@@ -179,28 +233,36 @@ class Node:
         self.tap.used += [column for column in columns if column not in self.tap.used]
 
     def _columns_in(self, sql: str) -> list[str]:
-        return columns_in(sql, _bare_name(self.relation.sql), self.relation.columns)
+        return columns_in(sql, self.bare_name, self.relation.columns)
 
-    def _typed(self, sql: str, declared: ColumnType | None) -> Scalar:
+    def _typed(self, as_typed: str, sql: str, declared: ColumnType | None) -> Scalar:
         self._use(self._columns_in(sql))
         try:
             self._tree.catalog.require_steady(sql)
-            return self._tree.catalog.expression(self.relation, sql, declared)
+            return self._tree.catalog.expression(replace(self.relation, sql=self._from), sql, declared)
         except BadSqlError as error:
-            raise MisfitError(f"{sql!r} cannot be used: {error}") from None
+            raise MisfitError(f"{as_typed!r} cannot be used: {error}") from None
 
     def _try(self, sql: str, query: str) -> object:
         try:
             return self._tree.catalog.evaluate(query)
         except BadSqlError as error:
-            # The name at fault is one that the database's message repeats.
-            names = [token.value for token in tokens(sql) if token.kind in ("word", "quoted")]
-            blamed = [token.value for token in tokens(str(error)) if token.value in names]
-            hint = "Write it on the columns of its own table."
-            if blamed and "column" in str(error):
-                hint = nearest(blamed[-1], self.relation.columns)
-                hint += " Text goes in single quotes." if f'"{blamed[-1]}"' in sql.lower() else ""
+            hint = self._hint(sql, str(error))
             raise MisfitError(f"{sql!r} cannot be evaluated on table {self.name!r}: {error}", hint) from None
+
+    def _hint(self, sql: str, error: str) -> str:
+        """The name at fault is one that the database's message repeats."""
+        said = [part for token in tokens(error) for part in token.value.split(".")]
+        known = {self.bare_name, *map(str.lower, self.names)}
+        for first, *_ in dotted_names(sql):
+            if first.value in said and first.value not in known:
+                return f"A path starts with a foreign key. {nearest(first.value, self.references)}"
+        names = [token.value for token in tokens(sql) if token.is_name]
+        blamed = [name for name in said if name in names]
+        if not blamed or "column" not in error:
+            return "Write it on the columns of its own table, and paths from them like `repo_id.is_private`."
+        hint = nearest(blamed[-1], self.relation.columns)
+        return hint + (" Text goes in single quotes." if f'"{blamed[-1]}"' in sql.lower() else "")
 
 
 class Tree:
@@ -252,15 +314,20 @@ class Tree:
             )
         return by_table[shapes[0]] if shapes else None
 
+    def references_of(self, relation: Relation) -> dict[str, tuple[str, str | None]]:
+        foreign_keys = dict(relation.references)
+        for source, given in self.spec.references.items():
+            for column in relation.columns:
+                if source.endswith(f".{column}") and any(self.names_for(relation, [source.removesuffix(f".{column}")])):
+                    parent_name, _, parent_column = given.rpartition(".")
+                    foreign_keys[column] = parent_name, parent_column
+        return foreign_keys
+
     def target_of(self, table: str, relation: Relation, column: str) -> tuple[str, Relation, str]:
         """The table that a foreign key leads to, by name and described, and the column there."""
         if column not in relation.columns:
             raise MisfitError(f"table {table!r} has no column {column!r}", nearest(column, relation.columns))
-        foreign_keys = dict(relation.references)
-        for source, given in self.spec.references.items():
-            if source.endswith(f".{column}") and any(self.names_for(relation, [source.removesuffix(f".{column}")])):
-                parent_name, _, parent_column = given.rpartition(".")
-                foreign_keys[column] = parent_name, parent_column
+        foreign_keys = self.references_of(relation)
         if column not in foreign_keys:
             declare = f'Name its target under [references], like "{table}.{column}" = "TABLE.id".'
             raise MisfitError(

@@ -17,7 +17,7 @@ from gapless.source.postgres.catalog import native
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
-_LOCK = "FOR NO KEY UPDATE OF t0"
+_LOCK = "FOR NO KEY UPDATE"
 _REFUSALS = (
     psycopg.DataError,
     psycopg.IntegrityError,
@@ -46,9 +46,12 @@ def refusing() -> Iterator[None]:
         raise
 
 
-def owners(db: Connection, plan: Plan, key: Sequence[Any], lock: str = "") -> list[bytes | None]:
+def owners(db: Connection, plan: Plan, key: Sequence[Any], *, locking: bool = False) -> list[bytes | None]:
     _check_values(db, plan, key_values := _named(plan, key))
-    query = f"SELECT convert_to({plan.owner}::text, 'UTF8') FROM {plan.joined} {_where(plan)} {lock}"
+    lock = f"SELECT FROM {plan.table.sql} AS t0 {_where(plan)} {_LOCK}"  # apart, since an outer join cannot be locked
+    if locking and not db.execute(lock, [_json(key_values)]).rowcount:
+        return []
+    query = f"SELECT convert_to({plan.owner}::text, 'UTF8') FROM {plan.joined} {_where(plan)}"
     return [owner for (owner,) in db.execute(query, [_json(key_values)])]
 
 
@@ -56,7 +59,7 @@ def check_writable(db: Connection, plan: Plan, columns: Sequence[str]) -> None:
     assignments = ", ".join(f"{quote(column)} = t0.{quote(column)}" for column in columns)
     try:
         db.execute(f"EXPLAIN UPDATE {plan.table.sql} AS t0 SET {assignments}")
-        db.execute(f"EXPLAIN SELECT FROM {plan.joined} {_LOCK}")
+        db.execute(f"EXPLAIN SELECT FROM {plan.table.sql} {_LOCK}")
     except _NEVER_WRITABLE as error:
         raise NotWritableError(plan.spec.table, str(error.diag.message_primary)) from None
     except psycopg.errors.InsufficientPrivilege:  # a grant can mend that while we serve
@@ -66,7 +69,7 @@ def check_writable(db: Connection, plan: Plan, columns: Sequence[str]) -> None:
 def update_row(
     db: Connection, plan: Plan, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]
 ) -> bytes | None:
-    found = owners(db, plan, key, _LOCK)
+    found = owners(db, plan, key, locking=True)
     if len(found) != 1 or owner not in (None, found[0]):
         return None
     table, where, parameters = f"{plan.table.sql} AS t0", _where(plan), [_json(_named(plan, key))]
