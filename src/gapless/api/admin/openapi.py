@@ -17,6 +17,7 @@ from gapless.api.admin.openapi_schemas import (
     STRING,
     STRING_OR_NULL,
     Json,
+    RowSchemas,
     array,
     name_schemas,
     record,
@@ -35,10 +36,11 @@ async def describe(tables: list[Served], call: Call) -> Response:
 
 
 def document(config: Config, key: ApiKey, offered: Sequence[Offer], mounted_at: str = "") -> Json:
+    rows = {offer.served.name: RowSchemas(offer.served.table.api_name, offer.layout, ()) for offer in offered}
     reading = [
-        *((config.listed_name(offer.served.name), openapi_styles.of_table(config, key, offer)) for offer in offered),
+        *((o.served.listed_name, openapi_styles.of_table(config, key, o, rows[o.served.name])) for o in offered),
         ("tables", openapi_styles.table_lists(config, key)),
-        ("sync", openapi_sync.operations(offered)),
+        ("sync", openapi_sync.operations(offered, rows)),
     ]
     by_tag = [
         *((tag, may_be_stale(operations)) for tag, operations in reading),
@@ -48,7 +50,7 @@ def document(config: Config, key: ApiKey, offered: Sequence[Offer], mounted_at: 
     ]
     paths, schemas = name_schemas(_paths(by_tag))
     api = config.api
-    info = {"title": api.title, "version": version("gapless")}
+    info = {"title": api.title, "version": api.version or version("gapless")}
     return {
         "openapi": "3.1.0",
         "info": info | ({"description": api.description} if api.description else {}),

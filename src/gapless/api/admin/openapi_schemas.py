@@ -1,11 +1,11 @@
 """The pieces of an OpenAPI description: schemas of rows, parameters and errors."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import count
 from typing import Any
 
-from gapless.config.spec import Column, ColumnType
+from gapless.config.spec import Column, ColumnType, Layout
 
 Json = dict[str, Any]
 
@@ -14,21 +14,21 @@ INTEGER: Json = {"type": "integer"}
 BOOLEAN: Json = {"type": "boolean"}
 STRING_OR_NULL: Json = {"type": ["string", "null"]}
 
-_NUMBER: Json = {"anyOf": [{"type": ["number", "null"]}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
+_NUMBER: Json = {"anyOf": [{"type": "number"}, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]}
 # No `format` on dates and times: PostgreSQL's run from 4713 BC to "infinity".
 _COLUMNS: dict[ColumnType, Json] = {
-    "integer": {"type": ["integer", "null"]},
+    "integer": INTEGER,
     "float": _NUMBER,
     "decimal": _NUMBER,
-    "boolean": {"type": ["boolean", "null"]},
-    "text": STRING_OR_NULL,
-    "bytes": {**STRING_OR_NULL, "contentEncoding": "base64"},
-    "date": {**STRING_OR_NULL, "description": "An ISO 8601 date."},
-    "time": {**STRING_OR_NULL, "description": "An ISO 8601 time."},
-    "timestamp": {**STRING_OR_NULL, "description": "An ISO 8601 date and time, with no zone."},
-    "timestamptz": {**STRING_OR_NULL, "description": "An ISO 8601 date and time in UTC."},
+    "boolean": BOOLEAN,
+    "text": STRING,
+    "bytes": {**STRING, "contentEncoding": "base64"},
+    "date": {**STRING, "description": "An ISO 8601 date."},
+    "time": {**STRING, "description": "An ISO 8601 time."},
+    "timestamp": {**STRING, "description": "An ISO 8601 date and time, with no zone."},
+    "timestamptz": {**STRING, "description": "An ISO 8601 date and time in UTC."},
     "json": {},
-    "any": {"type": ["string", "number", "null"]},
+    "any": {"type": ["string", "number"]},
 }
 
 
@@ -54,30 +54,65 @@ class Named(dict[str, Any]):
         self.name = "".join(word[0].upper() + word[1:] for word in words) or "Row"
 
 
-def row(table: str, columns: Iterable[Column], added: Json | None = None, *, form: str = "") -> Json:
-    """The columns are not required: a tombstone may predate some of them.
+class RowSchemas:
+    """The forms that one table's rows take. They share what is nested. `not_null` names columns of the source."""
 
-    `form` tells apart the schemas of one table, to which each style adds its own fields. They share what is nested.
-    """
-    properties = {column.field: _column(table, column) for column in columns}
-    schema = {"type": "object", "properties": {**properties, **(added or {})}, "required": list(added or ())}
-    return Named(f"{table} {form}", schema)
+    def __init__(self, table: str, layout: Layout | None, not_null: Collection[str]) -> None:
+        self._table = table
+        self._columns = layout.columns if layout else []
+        # No row is published with a null in its key, even where the database would allow that.
+        self._key = {column.field: _column(table, column, nullable=False) for column in layout.key} if layout else {}
+        self._live = {
+            column.field: _column(table, column, nullable=bool(column.origin) or column.name not in not_null)
+            for column in self._columns
+        } | self._key
+
+    def live(self, form: str = "", added: Json | None = None) -> Json:
+        """`form` tells apart the schemas to which the styles have `added` their own fields."""
+        return Named(f"{self._table} {form}", record(**self._live, **(added or {})))
+
+    def partial(self, form: str, added: Json) -> Json:
+        """It has the key, and perhaps no more."""
+        return Named(f"{self._table} {form}", {**record(**self._live, **added), "required": [*self._key]})
+
+    def tombstone(self, added: Json, *, whole: bool) -> Json:
+        """A whole one may be older than a column, or than its NOT NULL. After an erasure it has only the key."""
+        name = f"{self._table} tombstone"
+        content = {column.field: _column(name, column, complete=False) for column in self._columns} if whole else {}
+        schema = {**record(**self._key, **added), "properties": content | self._key | added}
+        return Named(name, schema)
+
+    def patch(self, writable: Collection[str]) -> Json:
+        fields = [column.field for column in self._columns if column.name in writable and not column.origin]
+        return Named(f"{self._table} patch", {**closed(), "properties": {field: self._live[field] for field in fields}})
+
+    def bare_key(self) -> Json:
+        """A composite key is an array."""
+        first, *more = [*self._key.values()] or [{}]
+        return array({}) if more else first
 
 
-def patch(table: str, writable: Iterable[Column]) -> Json:
-    return Named(f"{table} patch", {**row(table, writable), "additionalProperties": False})
-
-
-def _column(holder: str, column: Column) -> Json:
+def _column(holder: str, column: Column, *, nullable: bool = True, complete: bool = True) -> Json:
+    """`complete` says that nested objects have all their fields."""
     if column.shape == "values":
         return array(_column(holder, column.members[0]))
     if column.shape != "value":
-        nested = row(f"{holder} {column.field}", column.members)
+        name = f"{holder} {column.field}"
+        members = {member.field: _column(name, member, complete=complete) for member in column.members}
+        nested = Named(name, record(**members) if complete else {"type": "object", "properties": members})
         return array(nested) if column.shape == "objects" else {"anyOf": [nested, {"type": "null"}]}
+    schema = _COLUMNS[column.type]
     if column.spelling and column.spelling.prefix:
         # Not re.escape(), some of whose escapes are errors in the regular expressions of JSON Schema.
-        return {**STRING_OR_NULL, "pattern": "^" + re.sub(r"[][\\^$.*+?(){}|]", r"\\\g<0>", column.spelling.prefix)}
-    return _COLUMNS[column.type]
+        schema = {**STRING, "pattern": "^" + re.sub(r"[][\\^$.*+?(){}|]", r"\\\g<0>", column.spelling.prefix)}
+    return _or_null(schema) if nullable and schema else schema
+
+
+def _or_null(schema: Json) -> Json:
+    if "anyOf" in schema:
+        return {"anyOf": [*schema["anyOf"], {"type": "null"}]}
+    types = schema["type"]
+    return {**schema, "type": [*([types] if isinstance(types, str) else types), "null"]}
 
 
 def name_schemas(paths: Json) -> tuple[Json, Json]:

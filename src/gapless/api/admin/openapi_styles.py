@@ -13,12 +13,11 @@ from gapless.api.admin.openapi_schemas import (
     STRING,
     STRING_OR_NULL,
     Json,
+    RowSchemas,
     array,
     limit,
     parameter,
-    patch,
     record,
-    row,
 )
 from gapless.api.request.query import MAX_WAIT
 from gapless.api.styles import position, table_pages, watermark
@@ -75,27 +74,23 @@ def table_lists(config: Config, key: ApiKey) -> Iterator[Operation]:
     )
 
 
-def of_table(config: Config, key: ApiKey, offer: Offer) -> Iterator[Operation]:
+def of_table(config: Config, key: ApiKey, offer: Offer, rows: RowSchemas) -> Iterator[Operation]:
     table = offer.served.table
     if "tables" in offer.ways:
-        yield from _table_pages(config, key, offer)
+        yield from _table_pages(config, key, offer, rows)
     if table.watermark:
-        yield from _watermark(offer, table.watermark)
+        yield from _watermark(offer, table.watermark, rows)
     if table.position and "position" in offer.ways:
-        yield from _position(offer, table.position)
-
-
-def _row(offer: Offer, added: Json | None = None, form: str = "") -> Json:
-    return row(offer.served.table.api_name, offer.layout.columns if offer.layout else (), added, form=form)
+        yield from _position(offer, table.position, rows)
 
 
 def _filters(served: Served) -> list[Json]:
     return [parameter(field, "Keeps the rows with exactly this value.") for field in served.filters]
 
 
-def _table_pages(config: Config, key: ApiKey, offer: Offer) -> Iterator[Operation]:
+def _table_pages(config: Config, key: ApiKey, offer: Offer, rows: RowSchemas) -> Iterator[Operation]:
     served = offer.served
-    page = {"data": array(_row(offer)), "count": INTEGER, "next_cursor": STRING_OR_NULL, "total": INTEGER}
+    page = {"data": array(rows.live()), "count": INTEGER, "next_cursor": STRING_OR_NULL, "total": INTEGER}
     errors = {400: "A bad cursor, or the table has not synced yet.", 409: "The snapshot is gone.", **BAD_PARAMETER}
     summary = f"A snapshot of {served.table.api_name}"
     if served.table.category:
@@ -115,9 +110,11 @@ def _table_pages(config: Config, key: ApiKey, offer: Offer) -> Iterator[Operatio
         )
 
 
-def _watermark(offer: Offer, feed: WatermarkFeed) -> Iterator[Operation]:
+def _watermark(offer: Offer, feed: WatermarkFeed, rows: RowSchemas) -> Iterator[Operation]:
     served, path = offer.served, quote(feed.path)
-    item = _row(offer, {"deleted": BOOLEAN, feed.changed_field: INTEGER}, "record")
+    added = {"deleted": BOOLEAN, feed.changed_field: INTEGER}
+    item = rows.live("record", added | {"deleted": {**BOOLEAN, "const": False}})
+    tombstone = rows.tombstone(added | {"deleted": {**BOOLEAN, "const": True}}, whole=served.spec.whole_tombstones)
     by_id = [path_parameter("id", "A composite key is JSON.")]
     one = {400: INVALID, 404: "resource_missing: no such row."}
     if "watermark" in offer.ways:
@@ -132,7 +129,7 @@ def _watermark(offer: Offer, feed: WatermarkFeed) -> Iterator[Operation]:
             *(parameter(name, "Inclusive.", {"type": "string", "format": "date"}) for name in dates),
             *_filters(served),
         ]
-        page = record(data=array(item), has_more=BOOLEAN, next_cursor=STRING_OR_NULL)
+        page = record(data=array({"oneOf": [item, tombstone]}), has_more=BOOLEAN, next_cursor=STRING_OR_NULL)
         page["properties"] |= {"watermark": INTEGER, "checkpoint": STRING}
         errors = {400: f"{INVALID} sync_window_expired: start again from 0.", 404: "resource_missing: a bad cursor."}
         yield Operation(
@@ -148,25 +145,30 @@ def _watermark(offer: Offer, feed: WatermarkFeed) -> Iterator[Operation]:
             described(f"One row of {feed.name}", item, one, by_id, "WatermarkError"),
         )
     if "patch" in offer.ways:
-        columns = offer.layout.columns if offer.layout else ()
-        body = patch(served.table.api_name, [c for c in columns if c.name in feed.writable and not c.origin])
-        change = described(f"Change one row of {feed.name}", item, one | BAD_BODY, by_id, "WatermarkError", body=body)
+        # The change may delete the row. A key that may only write is told what it wrote.
+        after = rows.live("patched", added) if "watermark" in offer.ways else rows.partial("patched", added)
+        body = rows.patch(feed.writable)
+        change = described(f"Change one row of {feed.name}", after, one | BAD_BODY, by_id, "WatermarkError", body=body)
         yield Operation(f"{path}/{{id}}", "patch", f"update {feed.name}", change)
 
 
-def _position(offer: Offer, feed: PositionFeed) -> Iterator[Operation]:
-    rows = array(_row(offer, {"object": {"const": feed.object}}, "item"))
+def _position(offer: Offer, feed: PositionFeed, rows: RowSchemas) -> Iterator[Operation]:
+    items = array(rows.live("item", {"object": {"const": feed.object}}))
     page_size = limit(position.DEFAULT_LIMIT, None)
     page_size["description"] += f" More than {feed.max_limit} is lowered to that."
     data = record(
-        object={"const": f"{feed.name}_changes"}, updated=rows, deleted=array({}), has_more=BOOLEAN, next_since=STRING
+        object={"const": f"{feed.name}_changes"},
+        updated=items,
+        deleted=array(rows.bare_key()),
+        has_more=BOOLEAN,
+        next_since=STRING,
     )
     parameters = [parameter("since", "An ISO 8601 timestamp, or a next_since.", required=True), page_size, _WAIT]
     errors = {400: "missing_since, invalid_since, invalid_limit, invalid_request, or sync_window_expired: list again."}
     changes = described(f"Changes to {feed.name}", record(data=data, meta=META), errors, parameters, "PositionError")
     yield Operation(quote(f"{feed.path}/changes"), "get", f"list {feed.name} changes", changes)
 
-    page = record(data=rows, has_more=BOOLEAN, next_cursor=STRING_OR_NULL, next_since=STRING, meta=META)
+    page = record(data=items, has_more=BOOLEAN, next_cursor=STRING_OR_NULL, next_since=STRING, meta=META)
     errors = {400: "invalid_limit or invalid_request."}
     parameters = [_CURSOR, page_size, *_filters(offer.served)]
     listing = described(f"List {feed.name}", page, errors, parameters, "PositionError")

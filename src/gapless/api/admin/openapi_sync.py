@@ -1,7 +1,7 @@
 """The OpenAPI operations that take a table by its name: sync, and shapes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gapless.api.admin.discovery import Offer
 from gapless.api.admin.openapi_operations import BAD_BODY, INVALID, Operation, as_json, described
@@ -12,11 +12,11 @@ from gapless.api.admin.openapi_schemas import (
     STRING_OR_NULL,
     Json,
     Named,
+    RowSchemas,
     array,
     closed,
     parameter,
     record,
-    row,
 )
 from gapless.api.request.query import MAX_WAIT
 from gapless.api.styles import shape, sync
@@ -35,7 +35,7 @@ _SHAPE_HEADERS = {
 }
 
 
-def operations(offered: Sequence[Offer]) -> Iterator[Operation]:
+def operations(offered: Sequence[Offer], rows: Mapping[str, RowSchemas]) -> Iterator[Operation]:
     readable = [offer for offer in offered if offer.ways != ["patch"]]
     uses = Counter(offer.served.listed_name for offer in readable)
     tables = {
@@ -44,11 +44,12 @@ def operations(offered: Sequence[Offer]) -> Iterator[Operation]:
         if not offer.layout or offer.layout.key
     }
     if tables:
-        yield Operation(sync.PATH, "post", "sync tables", _sync(tables))
+        yield Operation(sync.PATH, "post", "sync tables", _sync(tables, rows))
         yield Operation(shape.PATH, "get", "get shape", _shape(tables))
 
 
-def _sync(tables: dict[str, Offer]) -> Json:
+def _sync(tables: dict[str, Offer], rows: Mapping[str, RowSchemas]) -> Json:
+    changes = {name: _changes(name, rows[offer.served.name]) for name, offer in tables.items()}
     request = closed(
         "tables",
         tables=closed(**{name: _wanted(name, offer) for name, offer in tables.items()}),
@@ -67,7 +68,7 @@ def _sync(tables: dict[str, Offer]) -> Json:
         cursor={**STRING_OR_NULL, "description": "The last page's next_cursor."},
     )
     page = record(
-        changes={"type": "object", "properties": {name: _changes(name, offer) for name, offer in tables.items()}},
+        changes={"type": "object", "properties": changes},
         reset={**array(STRING), "description": "The tables that come whole."},
         total={**INTEGER, "description": "How many rows those have."},
         stale={**array(STRING), "description": "The tables that are behind, and hold the run at an earlier instant."},
@@ -90,10 +91,9 @@ def _wanted(name: str, offer: Offer) -> Json:
     return Named(f"{name} wanted", wanted)
 
 
-def _changes(name: str, offer: Offer) -> Json:
-    rows = array(row(offer.served.table.api_name, offer.layout.columns if offer.layout else ()))
-    deleted = {**array({}), "description": "Keys. A composite key is an array."}
-    return Named(f"{name} changes", record(rows=rows, deleted=deleted))
+def _changes(name: str, rows: RowSchemas) -> Json:
+    deleted = {**array(rows.bare_key()), "description": "Keys. A composite key is an array."}
+    return Named(f"{name} changes", record(rows=array(rows.live()), deleted=deleted))
 
 
 def _shape(tables: dict[str, Offer]) -> Json:
