@@ -1,6 +1,12 @@
+import hashlib
 import json
 import re
 import time
+from subprocess import PIPE
+
+import pytest
+
+import gapless
 
 
 def test_a_key_from_creation_to_deletion(sqlite_site, tmp_path):
@@ -73,3 +79,35 @@ def test_rotate_and_webhook_print_only_their_secret_and_the_list_has_neither(sql
     [acme] = json.loads(listed)
     assert (acme["owners"], acme["webhook"]) == ({"org": ["7", "8"]}, site.url)
     assert site.run("key", "webhook", "acme", "--remove").stdout == ""
+
+
+def test_another_apis_keys_are_imported_and_new_ones_take_the_prefix(sqlite_site):
+    site = sqlite_site
+    site.source.execute("CREATE TABLE t (id integer PRIMARY KEY)")
+    jwt = 'auth.jwt = { secret = "a secret that is long enough for HS256", audience = "app" }'
+    keys = gapless.Keys(site.configure(f'key_prefix = "acme_"\n{jwt}\n[tables.t.watermark]').start().config)
+    piped, hashed, short = "looks.like.a-token-0123456789", "acme_live_0123456789", "acme_0123"
+
+    def sha256(text):
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    command = ["key", "create", "piped", "--type", "raw", "--secret-stdin"]
+    assert site.spawn(*command, stdin=PIPE, stdout=PIPE).communicate(f"{piped}\r\n", timeout=60)[0] == ""
+    assert site.key("--type", "raw", "--sha256", sha256(hashed).upper(), name="hashed") == ""
+    keys.create("short", type="raw", sha256=sha256(short))
+    made = [keys.create("new", type="raw"), keys.rotate("hashed", grace="1h")]
+
+    assert all(secret.startswith("acme_") for secret in made)
+    assert [site.get("/t", secret).status_code for secret in (piped, hashed, *made, short)] == [200] * 4 + [401]
+    for given, said in [
+        ({"secret": piped}, "of the key 'piped' already"),
+        ({"secret": hashed}, "of the key 'hashed' already"),
+        ({"secret": short}, "20 to"),
+        ({"secret": f"{hashed}\n{hashed}"}, "one line"),
+        ({"sha256": hashed}, "64 hexadecimal"),
+        ({"sha256": sha256("")}, "empty"),
+        ({"secret": hashed, "sha256": sha256(hashed)}, "not both"),
+    ]:
+        with pytest.raises(gapless.ConfigError, match=said) as refusal:
+            keys.create("other", **given)
+        assert "0123" not in str(refusal.value)

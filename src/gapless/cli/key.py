@@ -1,5 +1,6 @@
 """`gapless key`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _FLAGS = {"owners": "--owner", "scopes": "--scope", "categories": "--category", "tables": "--table"}
 _FLAGS |= {"expires": "--expires", "rate_limit": "--rate-limit", "grace": "--grace", "name": "NAME", "url": "URL"}
+_FLAGS |= {"secret": "--secret-stdin", "sha256": "--sha256"}
 _FEW = 20  # keys, whose names a hint may list
 
 _name_argument = click.argument("name", help="The key's name.")
@@ -69,13 +71,22 @@ def group() -> None:
 )
 @click.option("--owner", "owners", metavar="COLUMN=VALUE", multiple=True, help="Whose rows it sees.")
 @_changeable_options
+@click.option("--secret-stdin", is_flag=True, help="Import another API's key, whose secret is on standard input.")
+@click.option("--sha256", metavar="HEX", help="Import another API's key, by the hash of its secret.")
 @config_option
-def create(name: str, type_: Any, owners: Sequence[str], config: Path, **options: Any) -> None:
-    """Create a key, and print its secret. That is the only time it is shown."""
-    from gapless.access.keys.key_settings import owners_from_pairs
+def create(
+    name: str, type_: Any, owners: Sequence[str], secret_stdin: bool, sha256: str | None, config: Path, **options: Any
+) -> None:
+    """Create a key, and print its secret. That is the only time it is shown. An import prints nothing."""
+    from gapless.access.keys.key_settings import LONGEST_SECRET, owners_from_pairs
 
+    given = sys.stdin.buffer.read(2 * LONGEST_SECRET).decode("utf-8-sig", "replace").strip() if secret_stdin else None
     with _keys(config) as keys:
-        print(keys.create(name, type=type_, owners=owners_from_pairs(owners), **_given(options)))
+        secret = keys.create(
+            name, type=type_, owners=owners_from_pairs(owners), secret=given, sha256=sha256, **_given(options)
+        )
+    if secret and not secret_stdin:
+        print(secret)
 
 
 @group.command(epilog="Example: gapless key update acme --rate-limit 10000")

@@ -10,6 +10,7 @@ from gapless.errors import ConfigError, nearest
 from gapless.settings import Duration as Duration
 
 DEFAULT_RATE_LIMIT, MAX_RATE_LIMIT = 2500, 10**15 - 1  # requests an hour
+DEFAULT_KEY_PREFIX = "gl_"
 
 ColumnType = Literal[
     "integer", "float", "decimal", "boolean", "text", "bytes", "date", "time", "timestamp", "timestamptz", "json", "any"
@@ -212,6 +213,7 @@ class Auth(Struct, kw_only=True):
 
 class Api(Struct, kw_only=True):
     title: Annotated[str, Meta(min_length=1)] = "Gapless"
+    version: _Text | None = None
     description: str | None = None
     public_url: str | None = None
 
@@ -226,6 +228,7 @@ class Config(Struct, kw_only=True, dict=True):
     max_connections: Annotated[int, Meta(ge=1)] | None = None
     snapshot_ttl: Duration = Duration(3600)
     cors_origins: list[str] = []
+    key_prefix: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{0,40}\Z")] = DEFAULT_KEY_PREFIX
     auth: Auth = field(default_factory=Auth)
     api: Api = field(default_factory=Api)
     webhooks: Webhooks = field(default_factory=Webhooks)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gapless.access.rules.permissions import READ_ALL, Way, may_read, readable, scope_for
 from gapless.config import Config
+from gapless.config.model import DEFAULT_KEY_PREFIX
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest
 from gapless.sequencer.restarts import note_start
@@ -19,7 +20,7 @@ from gapless.store.model import ApiKey
 KeyType = Literal["raw", "transformed", "admin"]
 KeyState = Literal["active", "disabled", "expired"]
 
-PREFIX = "gl_"
+SHORTEST_SECRET = 20  # characters. A wrong key costs its sender nothing, so a shorter one could be guessed.
 
 
 class NoSuchKeyError(ConfigError):
@@ -36,7 +37,7 @@ class NameTakenError(ConfigError):
 
 
 def digest(secret: str) -> bytes:
-    """A secret is 256 random bits, so a fast hash guards it well enough."""
+    """Our secrets are 256 random bits, so a fast hash guards them well enough."""
     return hashlib.sha256(secret.encode()).digest()
 
 
@@ -74,13 +75,21 @@ def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
         )
 
 
-def create(store: Store, name: str, **settings: Any) -> tuple[ApiKey, str]:
+def create(store: Store, name: str, prefix: str = DEFAULT_KEY_PREFIX, **settings: Any) -> tuple[ApiKey, str]:
     """Returns the key and its secret, which is not kept."""
-    key, secret = ApiKey(id=secrets.token_hex(8), name=name, **settings), _new_secret()
+    secret = _new_secret(prefix)
+    return add(store, name, digest(secret), **settings), secret
+
+
+def add(store: Store, name: str, secret_digest: bytes, **settings: Any) -> ApiKey:
+    key = ApiKey(id=secrets.token_hex(8), name=name, **settings)
     _check(key)
-    if not store.keys.add(key, digest(secret)):
-        raise NameTakenError(name)
-    return key, secret
+    # A key's former secrets count too, and no unique index knows of those.
+    if not store.keys.find(secret_digest) and store.keys.add(key, secret_digest):
+        return key
+    if (holder := store.keys.find(secret_digest)) and holder.name != name:
+        raise ConfigError(f"That is a secret of the key {holder.name!r} already.", hint="Each key needs its own.")
+    raise NameTakenError(name)
 
 
 def find(store: Store, name: str) -> ApiKey:
@@ -109,16 +118,16 @@ def update(store: Store, config: Config, key: ApiKey, **settings: Any) -> ApiKey
     return after
 
 
-def rotate(store: Store, key: ApiKey, grace: int) -> str:
+def rotate(store: Store, key: ApiKey, grace: int, prefix: str) -> str:
     """The key keeps its id, and with that its rate count, its lag and its webhook."""
-    secret = _new_secret()
+    secret = _new_secret(prefix)
     if not store.keys.rotate(key, digest(secret), until=store.now() + grace):
         raise NoSuchKeyError(key.name)
     return secret
 
 
-def _new_secret() -> str:
-    return PREFIX + secrets.token_urlsafe(32)
+def _new_secret(prefix: str) -> str:
+    return prefix + secrets.token_urlsafe(32)
 
 
 def _check(key: ApiKey) -> None:

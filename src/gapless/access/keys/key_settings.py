@@ -7,6 +7,7 @@ from datetime import date, timedelta
 from typing import Any
 from uuid import UUID
 
+from gapless.access.keys.api_keys import SHORTEST_SECRET, digest
 from gapless.access.rules.owners import values as owner_values
 from gapless.clock import DAY, micros, parse_timestamp
 from gapless.config import Config
@@ -18,6 +19,7 @@ Owners = dict[str, str | list[str]]
 
 CHANGEABLE = ("scopes", "categories", "tables", "expires", "rate_limit", "disabled")
 MAX_NAME = 200
+LONGEST_SECRET = 4096
 
 _FIXED = ("name", "type", "owners")
 _FURTHEST = 365_000 * DAY  # an expiry beyond this could not be printed
@@ -103,6 +105,23 @@ def name(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or len(value) > MAX_NAME or "\0" in value:
         raise BadSettingError("name", f"Must be text of 1 to {MAX_NAME} characters.")
     return value
+
+
+def imported_digest(secret: object, sha256: object) -> bytes:
+    """Of a secret that was made elsewhere, given as itself or as its hash. No message repeats either."""
+    if secret is None:
+        if not (isinstance(sha256, str) and re.fullmatch(r"[0-9a-fA-F]{64}", sha256)):
+            raise BadSettingError("sha256", "Must be the 64 hexadecimal digits of the secret's SHA-256, with no salt.")
+        if bytes.fromhex(sha256) in (digest(""), digest("\n")):
+            raise BadSettingError("sha256", "That is the hash of an empty text.")
+        return bytes.fromhex(sha256)
+    if sha256 is not None:
+        raise BadSettingError("sha256", "Give the secret or its hash, and not both.")
+    if not (isinstance(secret, str) and SHORTEST_SECRET <= len(secret) <= LONGEST_SECRET):
+        raise BadSettingError("secret", f"Must be text of {SHORTEST_SECRET} to {LONGEST_SECRET:,} characters.")
+    if not re.fullmatch(r"[!-~]+", secret):
+        raise BadSettingError("secret", "Must be one line of ASCII with no spaces, since it travels in a header.")
+    return digest(secret)
 
 
 def owners(given: object) -> Owners:

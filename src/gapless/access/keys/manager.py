@@ -74,8 +74,13 @@ class KeyManager:
         tables: Collection[str] = (),
         expires: str | datetime | timedelta | None = None,
         rate_limit: int | None = DEFAULT_RATE_LIMIT,
+        secret: str | None = None,
+        sha256: str | None = None,
     ) -> str:
-        """Create a key, and return its secret. Only a hash of that is kept."""
+        """Create a key, and return its secret. Only a hash of that is kept.
+
+        To import a key from another API, give its `secret`, or its `sha256` in hexadecimal. The latter returns "".
+        """
         if type not in self._types:
             raise BadSettingError("type", f"Must be {' or '.join(map(repr, self._types))}.")
         name, owners = key_settings.name(name), key_settings.owners({} if owners is None else owners)
@@ -83,12 +88,15 @@ class KeyManager:
         given = {**grants, "expires": expires, "rate_limit": rate_limit}
         with self._opened() as store:
             fields = key_settings.changeable(given, self._config, store.now())
-            key, secret = api_keys.create(
-                store, name, raw=type == "raw", admin=type == "admin", owners=owners, **fields
-            )
-            self._log(key, f"created, of type {type},")
+            fields |= {"raw": type == "raw", "admin": type == "admin", "owners": owners}
+            if secret is None and sha256 is None:
+                key, secret = api_keys.create(store, name, self._config.key_prefix, **fields)
+                self._log(key, f"created, of type {type},")
+            else:
+                key = api_keys.add(store, name, key_settings.imported_digest(secret, sha256), **fields)
+                self._log(key, f"imported, of type {type},")
             self._warn(store, key)
-        return secret
+        return secret or ""
 
     def get(self, name: str) -> KeyInfo:
         with self._opened() as store:
@@ -130,7 +138,7 @@ class KeyManager:
         """Return a new secret. The earlier ones work until `grace` ends, at the latest."""
         with self._opened() as store:
             key = self._find(store, name)
-            secret = api_keys.rotate(store, key, key_settings.grace(grace))
+            secret = api_keys.rotate(store, key, key_settings.grace(grace), self._config.key_prefix)
             self._log(key, f"rotated, with a grace of {grace},")
         return secret
 

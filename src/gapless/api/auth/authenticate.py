@@ -9,6 +9,7 @@ from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError, unauthorized
 from gapless.api.request.service import Service
 from gapless.clock import SECOND
+from gapless.errors import TryAgainError
 from gapless.store.model import ApiKey, Usage
 
 _TRUSTED_FOR = 0.5  # seconds, so that a change to a key takes effect quickly on every worker
@@ -56,11 +57,17 @@ class Authenticator:
         return key
 
     async def _look_up(self, secret: str) -> ApiKey:
+        reason = "too short to be a key" if len(secret) < api_keys.SHORTEST_SECRET else None
+        refusal: Exception = unauthorized("This API key is not known.", 403, "Invalid API key", reason)
         if self._tokens and secret.count(".") == 2:
-            return await self._service.checking_token(self._tokens.verify, secret)
-        if key := await self._service.lookup(self._service.store.keys.find, api_keys.digest(secret)):
+            try:
+                return await self._service.checking_token(self._tokens.verify, secret)
+            except (ApiError, TryAgainError) as error:  # an imported key may look like a token
+                refusal = error
+        # A key that was imported by its hash has had no check of its length.
+        if not reason and (key := await self._service.lookup(self._service.store.keys.find, api_keys.digest(secret))):
             return key
-        raise unauthorized("This API key is not known.", 403, "Invalid API key")
+        raise refusal
 
     async def count(self, key: ApiKey) -> Usage:
         """Count a request, and refuse it if that is one too many."""
