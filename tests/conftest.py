@@ -67,7 +67,7 @@ def require():
 @pytest.fixture(scope="session")
 def cluster(require):
     require(find_tools(), "PostgreSQL is not installed: put initdb on PATH (on Debian, apt-get install postgresql)")
-    made = Cluster()
+    made = Cluster(logical=True)
     yield made
     made.remove()
 
