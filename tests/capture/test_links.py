@@ -72,7 +72,7 @@ def emptying(source, table):
 
 def links(rig, tap=1):
     with rig.sequencer.site.store.write("birds", wait=1) as writer:
-        return writer.links.values(tap, b"", 100)
+        return writer.links.keys(tap, b"", 100)
 
 
 @pytest.mark.parametrize("zoo", [None, "postgres"], indirect=True)

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from gapless.errors import GaplessError, TryAgainError
-from gapless.source.postgres import snapshot
+from gapless.source.postgres import captures
 from support.database import Database
 from support.rig import ids, only
 from support.site import eventually
@@ -32,7 +32,7 @@ def test_a_table_that_is_truncated_and_refilled_never_looks_empty(source, birds,
         db.execute("BEGIN; TRUNCATE birds; INSERT INTO birds VALUES (1, 'wren'), (2, 'rook'), (3, 'kite')")
         with pytest.raises(TryAgainError, match="lock"):
             birds.sync()
-        monkeypatch.setattr(snapshot, "BEGIN", f"{snapshot.BEGIN} SET LOCAL lock_timeout = '60s';")
+        monkeypatch.setattr(captures, "BEGIN", f"{captures.BEGIN} SET LOCAL lock_timeout = '60s';")
         committer = threading.Thread(target=commit_once_the_pass_waits)
         committer.start()
         try:

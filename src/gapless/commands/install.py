@@ -18,12 +18,12 @@ def install(config: Config, role: str | None, report: Callable[[str], None]) -> 
     """Each step commits by itself, and is reported when it has."""
     _check_role(config, role)
     with closing(open_source(config.source)) as source:
-        watched, grant = _plan(config, source, role)
-        for spec in watched:
+        specs, grant = _plan(config, source, role)
+        for spec in specs:
             persistently(partial(source.install, spec, None))
-            report(f"{spec.table}: installed")
-        if watched:  # or a table that is no longer published would fill the queue for ever
-            persistently(partial(source.uninstall, keep=[spec.table for spec in watched]))
+            report(f"{spec.table}: {'polled, so it needs nothing' if spec.polled else 'installed'}")
+        # Or a table that is no longer published would fill the queue for ever.
+        persistently(partial(source.keep_only, specs, (), None))
         if grant:
             persistently(partial(source.grant, grant))
             report(f"Role {role!r} can serve this configuration.")
@@ -36,8 +36,8 @@ def install_script(config: Config, role: str | None, *, current_user: bool = Fal
         raise ConfigError("--current-user is only for --sql, with a MySQL source.", hint="Leave it out.")
     with closing(open_source(config.source)) as source:
         options = {"with_account": False} if current_user else {}
-        watched, grant = _plan(config, source, role)
-        return source.install_script(watched, grant, **options)
+        specs, grant = _plan(config, source, role)
+        return source.install_script(specs, grant, **options)
 
 
 def uninstall(config: Config) -> None:
@@ -58,5 +58,5 @@ def _plan(config: Config, source: Source, role: str | None) -> tuple[list[Spec],
     for spec in specs:  # so that a misfit changes nothing
         with suppress(UnreadableError):  # the server may have a role of its own
             persistently(partial(source.describe, spec))
-    grant = Grant(role, [*specs, *lookups(config, source, writable)], writable) if role else None
-    return [spec for spec in specs if not spec.polled], grant
+    grant = Grant(role, specs, [*lookups(config, source, writable)], writable) if role else None
+    return specs, grant

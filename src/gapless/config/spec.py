@@ -127,6 +127,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     date_column: str | None = None
     list_order: str | None = None
     polled: bool = False
+    together: bool = False  # whether that is by the top-level `poll`, in one snapshot with the others
     retention: float | None = None  # seconds; None for ever; 0 if nothing sets it (see State.retention)
     needs_key: bool = False
     whole_tombstones: bool = False
@@ -185,6 +186,16 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     def is_memberships(self) -> bool:
         """Whether it is the hidden table of a `[[members]]` section."""
         return self.table.startswith("[[members]] ")
+
+    @property
+    def capture(self) -> str:
+        """How the source learns which rows may have changed."""
+        return "scans" if self.polled else "triggers"
+
+    @property
+    def apart(self) -> bool:
+        """Whether it has a `poll` of its own, and so takes no part in the instant that the other tables show."""
+        return self.polled and not self.together
 
     @property
     def has_joins(self) -> bool:

@@ -58,18 +58,14 @@ class Sequencer:
             return
         sound = [table for table, state in states.items() if self._check(table, state)]
         specs = {table: self.passes[table].spec_for(state) for table, state in states.items()}
-        watched = [table for table, spec in specs.items() if not spec.polled]
-        if watched:
-            persistently(lambda: self.site.source.claim(self.site.store.id, take_over=self._take_over))
-        for table in watched:
-            if table in sound:
-                with suppress(GaplessError):  # its passes try again, and report it
-                    self.site.source.install(specs[table], self.site.store.id)
-        # A store that has only ever polled leaves the source alone: any capture there is another store's.
-        if self._decides and (watched or any(state.spec and not state.spec.polled for state in states.values())):
+        source, store_id = self.site.source, self.site.store.id
+        persistently(lambda: source.claim([*specs.values()], store_id, take_over=self._take_over))
+        for table in sound:
+            with suppress(GaplessError):  # its passes try again, and report it
+                source.install(specs[table], store_id)
+        if self._decides:
             with suppress(GaplessError):
-                self.site.source.claim(self.site.store.id, take_over=False)  # not ours once another has taken over
-                self.site.source.uninstall(keep=watched)
+                source.keep_only([*specs.values()], [state.spec for state in states.values() if state.spec], store_id)
 
     def _check(self, table: str, state: State) -> bool:
         passes = self.passes[table]

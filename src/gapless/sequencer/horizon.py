@@ -38,6 +38,12 @@ def idle(state: State, now: int, period: int) -> State:
     return state
 
 
+def unread(state: State, now: int) -> State:
+    """As `idle`, with no pass. That a polled table has no work says nothing of what was committed."""
+    moved = idle(state, now, SECOND)
+    return replace(moved, complete=state.complete) if state.spec and state.spec.polled else moved
+
+
 def reach(state: State, stamp: int) -> State:
     """With the horizon at a stamp or beyond it."""
     return replace(state, horizon=past_downtime(state, stamp)) if state.horizon < stamp else state

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gapless.config.spec import Layout, Spec
+from gapless.config.spec import Column, Layout, Spec
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.layout import require_columns
 from gapless.source.plan import Relation
@@ -75,7 +75,7 @@ class OddKeyError(GaplessError):
 
 
 class Watched(NamedTuple):
-    """A table with triggers, and how far the store has read its queue."""
+    """A table, and how far the store has read its queue."""
 
     spec: Spec
     bookmark: str
@@ -85,7 +85,8 @@ class Grant(NamedTuple):
     """What a role needs in order to serve."""
 
     role: str
-    reads: Sequence[Spec]
+    captured: Sequence[Spec]
+    looked_up: Sequence[Spec]  # of which single rows are read, for a PATCH
     writes: Mapping[str, Sequence[str]]  # the writable columns, by table
 
 
@@ -107,10 +108,17 @@ class Taps(NamedTuple):
     queued: Sequence[int] = ()  # those with entries in the queue
     # If `TableSnapshot.whole` concerns only joined tables, which they are. The queue tells every other change.
     unwatched: Sequence[int] | None = None
+    # The joined tables whose entries say which rows changed, but not what those used to join. Each has its joining
+    # columns, as its `joined_table` lays them out.
+    by_row: Mapping[int, list[Column]] = {}
+    loses_rows: bool = False  # whether the table's deletions leave no entry, so that only `surviving_keys` tells them
 
 
 class TableSnapshot(Protocol):
-    """A table and its queue, at the instant of a `Snapshot`."""
+    """A table and its queue, at the instant of a `Snapshot`.
+
+    The *queue* says which rows may have changed since a bookmark, whichever kind of capture has found that out.
+    """
 
     layout: Layout
     taps: Taps
@@ -130,7 +138,7 @@ class TableSnapshot(Protocol):
         """Bodies that hold only the key's fields. It may leave out those that `queued_rows` has given."""
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
-        """Every key, if rows can go without a trigger firing and there are fewer than expected."""
+        """Every key, if rows can go without an entry in the queue, and there are fewer than expected."""
 
     def can_walk(self) -> bool:
         """Whether an index makes the three methods below cost no more than the keys that they are about."""
@@ -151,10 +159,13 @@ class TableSnapshot(Protocol):
         """How many live rows there are. It stops counting at `most`."""
 
     def joined_table(self, tap: int) -> "TableSnapshot":
-        """A joined table, as if it were served with the columns that are used. Its key is its joining column."""
+        """A joined table, as if it were served with the columns that are used.
+
+        Its key is what it is joined by or, if it goes `by_row`, its primary key.
+        """
 
     def narrowed(self, tap: int, values: list[bytes] | None = None) -> "TableSnapshot":
-        """The same, with only one tap's entries. Keys of its `joined_table` may replace them. Raises OddKeyError."""
+        """The same, with only one tap's entries. Bodies of joining values may replace them. Raises OddKeyError."""
 
     def bare(self) -> "TableSnapshot":
         """The same, with only each row's key and owner, and no row counted as deleted. So no read raises RowError."""
@@ -175,7 +186,7 @@ class Snapshot(Protocol):
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
         """The tables that may differ from what the store held at their bookmarks.
 
-        It takes no lock, and the same few statements however many tables there are.
+        It is quick however many tables there are, and however large.
         """
 
     def table(self, spec: Spec, bookmark: str) -> TableSnapshot:
@@ -184,8 +195,8 @@ class Snapshot(Protocol):
     def close(self) -> None: ...
 
 
-class Source(Protocol):
-    local: bool  # whether `pulse` is quick enough to need no thread
+class Describing(Protocol):
+    """What the catalog says. Nothing here changes the database."""
 
     def relations(self) -> dict[str, Relation]:
         """The application's tables and views, under the names that a configuration would use."""
@@ -201,8 +212,24 @@ class Source(Protocol):
     def misspelled_owner(self, table: Spec, members: Spec) -> bytes | None:
         """An owner in these memberships that the database joins to one that the table spells in another way."""
 
-    def claim(self, store_id: str, *, take_over: bool) -> None:
-        """Become the reader of the queues, where they can have only one."""
+
+class Reading(Protocol):
+    pulse_interval: float  # seconds between pulses while a request waits
+
+    def pulse(self) -> object:
+        """A value that is the same as before only if nothing that bears on a watched table was committed since."""
+
+    def quick_pulse(self) -> object:
+        """The pulse, if that can be had without blocking. Otherwise a value that equals no other."""
+
+    def snapshot(self, store_id: str) -> Snapshot: ...
+
+
+class Capturing(Protocol):
+    """What is put in the database to learn of changes. Each spec says which kind it has, and some need nothing."""
+
+    def claim(self, specs: Collection[Spec], store_id: str, *, take_over: bool) -> None:
+        """Become the reader of their queues, where those can have only one."""
 
     def is_installed(self, spec: Spec) -> bool:
         """Whether a table's capture is all there, and up to date."""
@@ -218,16 +245,18 @@ class Source(Protocol):
     def repair(self, spec: Spec, store_id: str) -> None:
         """Install capture again while serving. It does nothing if a migration seems to be under way."""
 
-    def uninstall(self, keep: Collection[str] = ()) -> int:
-        """Remove the capture of all other tables, and with the last of them everything else. Returns how many."""
+    def keep_only(self, specs: Collection[Spec], earlier: Collection[Spec], store_id: str | None) -> None:
+        """Remove the capture of all other tables. A kind that no spec has, nor an `earlier` one, is another store's."""
 
-    def pulse(self) -> object:
-        """A value that is the same as before only if nothing that bears on a watched table was committed since."""
+    def uninstall(self) -> int:
+        """Remove everything. Returns how many tables had capture."""
 
-    def snapshot(self, store_id: str) -> Snapshot: ...
+    def backlog(self, spec: Spec, bookmark: str) -> int | None:
+        """How many entries of the queue are waiting, if the database holds them."""
 
-    def backlog(self, spec: Spec, bookmark: str) -> int:
-        """How many entries of the queue are waiting."""
+
+class Writing(Protocol):
+    """For PATCH."""
 
     def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
         """The owner of each live row that has this key."""
@@ -238,10 +267,12 @@ class Source(Protocol):
     def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
         """Write to a row if it is there, and is this owner's unless that is None. Returns its new body."""
 
+
+class Source(Describing, Reading, Capturing, Writing, Protocol):
     def close(self) -> None: ...
 
 
-def require_writable(source: Source, spec: Spec, layout: Layout, columns: Sequence[str]) -> None:
+def require_writable(source: Writing, spec: Spec, layout: Layout, columns: Sequence[str]) -> None:
     """Raise ConfigError unless PATCH could write these columns."""
     require_columns(spec.table, columns, (column.name for column in layout.columns))
     for column in layout.key:

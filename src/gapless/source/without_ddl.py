@@ -20,9 +20,9 @@ class SourceWithoutDdl:
         if not self._source.is_installed(spec):
             raise CaptureBrokenError(spec.table)
         if store_id:  # the script that installs the queue does not know who will read it
-            self._source.claim(store_id, take_over=False)
+            self._source.claim([spec], store_id, take_over=False)
 
     repair = install
 
-    def uninstall(self, keep: Collection[str] = ()) -> int:
-        return 0
+    def keep_only(self, specs: Collection[Spec], earlier: Collection[Spec], store_id: str | None) -> None:
+        return

@@ -93,7 +93,7 @@ def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float
         site.source.describe(spec)
         if spec.known is not None and (relation := site.source.relation(spec.relation)):
             table.private_columns = list(filter(spec.is_later, relation.columns))
-        table.backlog = None if spec.polled else site.source.backlog(spec, state.bookmark)
+        table.backlog = site.source.backlog(spec, state.bookmark)
     except GaplessError as error:
         awaited = isinstance(error, MissingTableError) and not state.layout
         table.state, table.fault = "pending" if awaited else "fault", str(error)

@@ -1,21 +1,28 @@
 """What a store keeps of the tables that a table's rows are joined to: see `sequencer.passes.linking`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-LONGEST_VALUE = 2048  # bytes. PostgreSQL limits an index entry to about 2,700.
+LONGEST_KEY = 2048  # bytes. PostgreSQL limits an index entry to about 2,700.
+
+
+class Link(NamedTuple):
+    digest: int = 0
+    joins: bytes | None = None  # its joining value, unless that is its key
 
 
 class LinksWriter(Protocol):
-    """For each tap, a digest for each joining value. Values are encoded as keys are."""
+    """For each tap, links by their keys. Those and joining values are encoded as rows' keys are."""
 
-    def values(self, tap: int, after: bytes, limit: int) -> list[bytes]:
+    def keys(self, tap: int, after: bytes, limit: int) -> list[bytes]:
         """The first that follow one."""
 
-    def digests(self, tap: int, values: Sequence[bytes]) -> dict[bytes, int]: ...
+    def count(self, tap: int) -> int: ...
 
-    def put(self, tap: int, digests: Mapping[bytes, int]) -> None:
-        """A digest of 0 removes its value."""
+    def get(self, tap: int, keys: Sequence[bytes]) -> dict[bytes, Link]: ...
+
+    def put(self, tap: int, links: Mapping[bytes, Link]) -> None:
+        """A digest of 0 removes its link."""
 
     def clear(self, *, keep: Sequence[int] = ()) -> None:
-        """Remove the values of all other taps."""
+        """Remove the links of all other taps."""

@@ -13,7 +13,8 @@ STORE_WENT_BACK = "the store was restored, or failed over"
 EXPIRED = "its checkpoints were expired"
 CLOCK_WENT_BACK = "the clock went back"
 DAILY = "a day had passed since its last rescan"
-POLL = "its poll was due"
+POLL = "its poll was due"  # the source may be able to spare it most of the rows
+FIRST_POLL = "the first poll of each day reads every row"
 NEW_COLUMNS = "its columns changed"
 AFTER_FAILURE = "its last pass failed"
 REQUESTED = "a rescan was asked for"
@@ -44,10 +45,10 @@ def reason(
     if now < state.rescanned - SECOND:
         return CLOCK_WENT_BACK
     if now >= state.rescanned + (micros(poll) if poll else DAY):
-        return POLL if poll else DAILY
+        return DAILY if not poll else POLL if now // DAY == state.rescanned // DAY else FIRST_POLL
     return None
 
 
 def is_small(state: State) -> bool:
-    """A view may be slow at any size, so no polled table is small."""
-    return bool(state.layout and state.spec and not state.spec.polled and state.rows < SMALL)
+    """A view may be slow at any size, so no table with a `poll` of its own is small."""
+    return bool(state.layout and state.spec and not state.spec.apart and state.rows < SMALL)

@@ -8,6 +8,7 @@ import apsw
 import msgspec
 
 from gapless.db.sqlite import translating
+from gapless.store.links import Link
 
 MODULUS = 2**62  # two numbers below it add up within 64 bits
 
@@ -28,7 +29,7 @@ class Scratch:
                 self._db.execute(
                     "BEGIN; CREATE TABLE seen (stamp INTEGER PRIMARY KEY);"
                     "CREATE TABLE contents (digest BLOB PRIMARY KEY, occurrences INTEGER) WITHOUT ROWID;"
-                    "CREATE TABLE sums (value BLOB PRIMARY KEY, sum INTEGER) WITHOUT ROWID;"
+                    "CREATE TABLE links (key BLOB PRIMARY KEY, digest INTEGER, joins BLOB) WITHOUT ROWID;"
                     "CREATE TABLE lists (items BLOB)"
                 )
             return list(self._db.executemany(sql, rows))
@@ -66,17 +67,23 @@ class Scratch:
         for number in numbers:
             yield msgspec.msgpack.decode(self._run("SELECT items FROM lists WHERE rowid = ?", [(number,)])[0])
 
-    def add_up(self, numbers: Iterable[tuple[bytes, int]]) -> None:
-        """Add each number to its value's sum, modulo MODULUS."""
-        self._run(f"INSERT INTO sums VALUES (?, ?) ON CONFLICT DO UPDATE SET sum = (sum + ?2) % {MODULUS}", [*numbers])
+    def add_up(self, links: Iterable[tuple[bytes, int, bytes | None]]) -> None:
+        """Each is a key and a `Link`. The digests under one key are added up, modulo MODULUS."""
+        merged = f"digest = (digest + ?2) % {MODULUS}, joins = coalesce(?3, joins)"
+        self._run(f"INSERT INTO links VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET {merged}", [*links])
 
-    def take_sums(self, count: int) -> dict[bytes, int]:
+    def take_links(self, count: int) -> dict[bytes, Link]:
         """Removes the first few, and returns them."""
-        first = "SELECT value FROM sums ORDER BY value LIMIT ?"
-        return dict(self._rows(f"DELETE FROM sums WHERE value IN ({first}) RETURNING value, sum", [(count,)]))
+        first = "SELECT key FROM links ORDER BY key LIMIT ?"
+        taken = self._rows(f"DELETE FROM links WHERE key IN ({first}) RETURNING key, digest, joins", [(count,)])
+        return {key: Link(*link) for key, *link in taken}
 
-    def forget_sums(self) -> None:
-        self._run("DELETE FROM sums", [()])
+    def without_links(self, keys: list[bytes]) -> list[bytes]:
+        query = "SELECT value FROM carray(?) WHERE value NOT IN (SELECT key FROM links)"
+        return self._run(query, [(apsw.carray(tuple(keys)),)])
+
+    def forget_links(self) -> None:
+        self._run("DELETE FROM links", [()])
 
     def close(self) -> None:
         if self._db:

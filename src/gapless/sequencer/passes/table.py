@@ -127,12 +127,12 @@ class Passes:
             writer, state, began = lock.writer, lock.writer.state, self._store.now()
             spec = self.spec_for(lock.stored)
             reason = rescans.reason(lock.stored, spec, writer.lineage, self.poll, began, forced)
-            if spec.polled and not reason:
-                return self._save(writer, Passed(horizon.idle(state, began, SECOND)))
+            if spec.apart and not reason:
+                return self._save(writer, Passed(horizon.unread(state, began)))
             members_known = self._ledger_horizon(spec)  # before the snapshot
             snapshot = self._open_alone(spec, state, stack)
             reason = self._choose(writer, snapshot, reason, began)
-            if quick and reason and reason != rescans.SWEEPING and not (spec.polled or rescans.is_small(state)):
+            if quick and reason and reason != rescans.SWEEPING and not (spec.apart or rescans.is_small(state)):
                 raise LongRescanError(reason)
             if spec != state.spec or starts_over(state, spec, snapshot.layout):
                 snapshot = self._make_room(writer, spec, snapshot, stack)
@@ -153,7 +153,7 @@ class Passes:
     def _choose(self, writer: Writer, snapshot: TableSnapshot, wanted: str | None, began: int) -> str | None:
         """The reason to read every row, if there is one. SWEEPING stands for a slice of a routine rescan."""
         state = writer.state
-        if wanted not in rescans.ROUTINE or not (state.spec and state.layout) or state.spec.polled:
+        if wanted not in rescans.ROUTINE or not (state.spec and state.layout) or state.spec.apart:
             return wanted or rescan_needed(snapshot, state)
         sweep = state.sweep if wanted == rescans.SWEEPING else Sweep(wanted, began)
         if not sweep:  # another worker has just ended it
@@ -215,7 +215,7 @@ class Passes:
 
     def advance(self, known: State, began: int) -> State | None:
         """Move the horizon of a table that has no work. Returns None if its content is not the `known` one."""
-        return self._move_horizon(known, lambda state: horizon.idle(state, began, SECOND))
+        return self._move_horizon(known, lambda state: horizon.unread(state, began))
 
     def reach(self, known: State, stamp: int) -> State | None:
         """As `advance`, but up to a change of membership, so that a member's run can include that."""
@@ -241,8 +241,10 @@ class Passes:
         turn: Turn,
     ) -> Passed:
         before = writer.state
+        if reason == rescans.POLL and not rescan_needed(snapshot, before):
+            writer.state, reason = replace(before, rescanned=began, rescan_reason=reason), None
         if not (reason or snapshot.queued):
-            return self._save(writer, Passed(horizon.idle(writer.state, began, SECOND)))
+            return self._save(writer, Passed(horizon.idle(writer.state, began, SECOND)), stored=before)
         slice_seconds, reason = (SLICE, None) if reason == rescans.SWEEPING else (None, reason)
         # A polled table, or a small one with no key, may be rescanned for the same reason all day.
         repeated = reason == writer.state.rescan_reason and (spec.polled or rescans.is_small(writer.state))
@@ -266,9 +268,9 @@ class Passes:
     def _ledger_horizon(self, spec: Spec) -> int:
         return self._site.state(spec.ledger).horizon if spec.ledger else 0
 
-    def _save(self, writer: Writer, passed: Passed) -> Passed:
+    def _save(self, writer: Writer, passed: Passed, stored: State | None = None) -> Passed:
         state = replace(passed.state, fault=None, missing=False)
-        if state != writer.state:
+        if state != (stored or writer.state):
             writer.save(state)
         return passed._replace(state=state)
 
@@ -297,7 +299,7 @@ def _can_go_in_parts(writer: Writer, spec: Spec, snapshot: TableSnapshot, forced
     if spec.polled or not snapshot.layout.key:
         return False
     is_same = (state.spec, state.lineage) == (spec, writer.lineage)
-    return not state.layout or (is_same and not (forced or rescan_needed(snapshot, state)))
+    return not state.layout or (is_same and not (forced or snapshot.taps.loses_rows or rescan_needed(snapshot, state)))
 
 
 def _same_content(one: State, other: State) -> bool:

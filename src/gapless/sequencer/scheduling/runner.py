@@ -30,8 +30,7 @@ from gapless.store.model import Cut
 
 log = logging.getLogger("gapless")
 
-# Seconds between steps. While a request waits they are short, and shorter still if a look costs no round trip.
-_TICK, _EAGER_TICK, _EAGER_LOCAL_TICK = 1.0, 0.012, 0.006
+_TICK = 1.0  # seconds between steps. While a request waits, they come as often as the source can bear.
 # Changes come in bursts, so the steps are shortest for a second after one.
 _BURST_TICK, _BURST = 0.002, 1.0
 _ROUND_WAIT = 0.5  # seconds, for another worker's round
@@ -128,7 +127,7 @@ class Scheduler:
         try:
             if self._reads_our_states(request) and not (store.local and look.last_sync == store.syncs.latest()):
                 return False
-            return self.tables.polled >= names or (self._site.source.local and look.pulse == self._pulse())
+            return self.tables.polled >= names or look.pulse == self._site.source.quick_pulse()
         except GaplessError:
             return False
 
@@ -172,7 +171,7 @@ class Scheduler:
             elif self.listeners and time.monotonic() < self._burst_ends:
                 tick = _BURST_TICK
             elif is_awaited or self.listeners or has_more:
-                tick = _EAGER_LOCAL_TICK if self._site.source.local else _EAGER_TICK
+                tick = self._site.source.pulse_interval
             else:
                 tick = min([_TICK, *((table.passes.poll or math.inf) / 10 for table in tables.among(tables.polled))])
             if spent > tick / 2 and not is_awaited:  # work that nobody waits for gets half of the time

@@ -7,7 +7,7 @@ What has changed: `survey` says for which tables, and `changes` says what. `witn
 `exchanges` a swapped partition.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -18,11 +18,12 @@ from gapless.config.spec import Layout, Spec
 from gapless.db.mysql import Connection, translating
 from gapless.db.pool import Pool
 from gapless.db.shares import UNCAPPED, Shares
+from gapless.source.capturing import Captures, NothingToInstall
 from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
-from gapless.source.mysql import capture, catalog, planning, queue, updating
+from gapless.source.mysql import capture, catalog, planning, updating
+from gapless.source.mysql.by_triggers import Triggers
 from gapless.source.mysql.capture import Capture
-from gapless.source.mysql.installer import Installer
 from gapless.source.mysql.memory import Memory
 from gapless.source.mysql.progress import Present
 from gapless.source.mysql.snapshot import MySqlSnapshot
@@ -31,24 +32,20 @@ from gapless.source.plan import Relation
 from gapless.source.spellings import misspelled_owner
 
 
-class MySqlSource:
-    local = False
+class MySqlSource(Captures):
+    pulse_interval = 0.012
 
     def __init__(self, url: str, shares: Shares = UNCAPPED) -> None:
         connect = partial(Connection, url)
         self._readers = Pool(connect, Connection.is_idle, shares.passes)  # hold snapshots, and run DDL
         self._others = Pool(connect, Connection.is_idle, shares.source_queries)  # never wait for a rescan
         self._memory = Memory()
+        self._captures = {"triggers": Triggers(self._readers, self._others, self._memory), "scans": NothingToInstall()}
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
         with translating(), self._others.connection() as db:
             yield db
-
-    @contextmanager
-    def _installer(self) -> Iterator[Installer]:
-        with translating(), self._readers.connection() as db:
-            yield Installer(db, others=self._others)
 
     def relations(self) -> dict[str, Relation]:
         with self._connection() as db:
@@ -70,35 +67,15 @@ class MySqlSource:
         with self._connection() as db:
             return misspelled_owner(table, members, planning.MySqlCatalog(db, table))
 
-    def claim(self, store_id: str, *, take_over: bool) -> None:
-        with self._installer() as installer:
-            installer.claim(store_id, take_over=take_over)
-
-    def is_installed(self, spec: Spec) -> bool:
-        with self._connection() as db:
-            return self._memory.learn(db, spec) is not None
-
-    def install(self, spec: Spec, store_id: str | None) -> None:
-        with self._installer() as installer:
-            installer.install(spec, store_id, may_wait=True)
-        self.is_installed(spec)  # so that the next snapshot need not find that out, and then begin again
-
-    def repair(self, spec: Spec, store_id: str) -> None:
-        with self._installer() as installer:
-            installer.repair(spec, store_id)
-
     def install_script(self, specs: Sequence[Spec], grant: Grant | None, *, with_account: bool = True) -> str:
         """Unless it makes an account for them, the triggers will run as whoever runs the script."""
+        specs = [spec for spec in specs if not spec.polled]
         with self._connection() as db:
             captures = [Capture.of(db, spec) for spec in specs]
             return capture.script(db, captures, with_account=with_account) if specs else ""
 
     def grant(self, grant: Grant) -> None:
         """`gapless install` takes no role for MySQL."""
-
-    def uninstall(self, keep: Collection[str] = ()) -> int:
-        with self._installer() as installer:
-            return installer.uninstall(keep)
 
     def pulse(self) -> object:
         """MySQL has no count of commits. But while every queue is empty, only a receipt or DDL can be news."""
@@ -111,6 +88,9 @@ class MySqlSource:
             db.execute("DO 0")
         return object()
 
+    def quick_pulse(self) -> object:
+        return object()
+
     def snapshot(self, store_id: str) -> MySqlSnapshot:
         self._review()
         return MySqlSnapshot(self._readers, self._others, self._memory, store_id)
@@ -119,13 +99,6 @@ class MySqlSource:
         if self._memory.is_due_for_review():
             with self._connection() as db:
                 self._memory.review(db)
-
-    def backlog(self, spec: Spec, bookmark: str) -> int:
-        with self._connection() as db:
-            if not self._memory.recall(spec):  # a queue that no write can reach is empty too, so this raises then
-                Capture.of(db, spec).is_sound(db)
-            queues = capture.queues_of(db, spec.table)
-            return sum(db.query(f"SELECT COUNT(*) FROM {queue.entries_in(name)}")[0][0] for name in queues)
 
     def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
         with self._connection() as db:

@@ -65,6 +65,7 @@ _RELATION = """
     WHERE named.oid IS NOT NULL
 """
 
+ON_STANDBY = "the source is a read-only standby"
 _KINDS = {"r": "table", "p": "table", "v": "view", "m": "materialized view", "f": "foreign table"}
 
 _PRIMARY_KEY = """
@@ -173,7 +174,7 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
     elif has_foreign_member:
         obstacle = "one of its partitions or children is a foreign table, whose rows change elsewhere"
     elif standby:
-        obstacle = "the source is a read-only standby"
+        obstacle = ON_STANDBY
     native = {column: NativeType(*type_) for column, *type_ in db.execute(_COLUMNS, (oid,))}
     return PostgresRelation(
         sql=quote(schema, table),

@@ -1,27 +1,46 @@
 """Works out what may have changed in one table since its bookmark, from its fingerprint and the queue."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import msgspec
 import psycopg
+from msgspec.structs import replace
 
 from gapless.db import quote
-from gapless.db.postgres import Connection, constant
+from gapless.db.postgres import Connection, constant, translating
 from gapless.source.plan import Plan, Tap
 from gapless.source.postgres import queue
+from gapless.source.postgres.captures import Changes, Session
 from gapless.source.postgres.catalog import native
 from gapless.source.postgres.fingerprint import Families, fingerprint, members_of, oid_array, tap_fingerprint
 from gapless.source.postgres.queue import Bookmark, Claim, Moment
 
 
-class Changes(NamedTuple):
-    bookmark: Bookmark  # the next one, but for its token
-    whole: str | None  # why only a rescan can tell, if that is so
-    entries: dict[int, str]  # for each tap that has any, a subquery of its queued values
-    queued: bool = False
-    ahead: int = 0
-    unwatched: list[int] | None = None  # see `Taps`
+class _Progress(NamedTuple):
+    session: Session
+    table: str
+    after: Bookmark  # the next one, but for its token
+
+    def bookmark(self, horizon: int) -> str:
+        return msgspec.json.encode(replace(self.after, token=horizon)).decode()
+
+    def acknowledge(self, horizon: int) -> None:
+        """If this is late or lost, the bookmark skips these entries, and the next acknowledgement deletes them."""
+        statements = queue.acknowledgement(self.table, self.session.store_id, replace(self.after, token=horizon))
+        with translating("the source"), self.session.others.connection() as db:
+            try:
+                db.execute(statements)
+            except psycopg.Error:
+                with suppress(psycopg.Error):
+                    db.execute("ROLLBACK")
+                raise
+
+    def after_rescan(self) -> "_Progress":
+        """It also sweeps out what a restore has left."""
+        return self._replace(after=replace(self.after, emptied=queue.START))
 
 
 def roots(plan: Plan) -> tuple[int, ...]:
@@ -39,12 +58,13 @@ def summary_query(plan: Plan, before: Bookmark, now: Moment) -> str:
 
 
 def find_changes(
-    db: Connection, plan: Plan, before: Bookmark, now: Moment, found: Families, claim: Claim, summary: Sequence[Any]
+    session: Session, plan: Plan, before: Bookmark, found: Families, claim: Claim, summary: Sequence[Any]
 ) -> Changes:
+    db, now = session.db, session.now
     table, members, read_up_to = plan.spec.table, members_of(roots(plan), found), before.read_up_to(now)
     receipt, taps, keyless_taps = summary
     acknowledged = receipt == before.token
-    after = Bookmark(
+    bookmark = Bookmark(
         fingerprint=fingerprint(table, members, claim.identity),
         previous=receipt,
         server=now.server,
@@ -54,6 +74,7 @@ def find_changes(
         newest_partition=max((member.oid for member in members if member.is_partition), default=0),
         taps=_tap_fingerprints(plan, found, claim) if len(plan.taps) > 1 else (),
     )
+    after = _Progress(session, table, bookmark)
     added = {member.oid for member in members if member.is_partition and member.oid > before.newest_partition}
     older = [member for member in members if member.oid not in added or not member.is_partition]
     if reason := before.mismatch(now, receipt):

@@ -22,27 +22,25 @@ def granting(role: str, plans: Sequence[Plan], writes: Mapping[str, Sequence[str
     whole = {plan.table.sql for plan in plans if plan.spec.columns is None and not plan.spec.hidden}
 
     grantee = quote(role)
-    statements = [_usage(schema, role) for schema in sorted(schemas)]
+    statements = [usage(schema, role) for schema in sorted(schemas)]
     for table, used in columns.items():
-        statements.append(f"GRANT SELECT{'' if table in whole else _listed(used)} ON {table} TO {grantee}")
+        statements.append(selecting(table, None if table in whole else used, role))
     tables = {plan.spec.table: plan.table.sql for plan in plans}
     statements += [
         f"GRANT UPDATE{_listed(writable)} ON {tables[name]} TO {grantee}" for name, writable in writes.items()
     ]
-    if not all(plan.spec.polled for plan in plans):
-        statements += [
-            _usage("gapless", role),
-            f"GRANT SELECT, DELETE ON gapless.queue_entries TO {grantee}",
-            f"GRANT SELECT, INSERT, DELETE ON gapless.queue_reader, gapless.queue_receipts TO {grantee}",
-        ]
     return statements
+
+
+def selecting(table: str, columns: Iterable[str] | None, role: str) -> str:
+    return f"GRANT SELECT{'' if columns is None else _listed(columns)} ON {table} TO {quote(role)}"
 
 
 def _listed(columns: Iterable[str]) -> str:
     return f" ({', '.join(map(quote, sorted(columns)))})"
 
 
-def _usage(schema: str, role: str) -> str:
+def usage(schema: str, role: str) -> str:
     """Only if it is needed, since whoever owns the tables may not own their schema."""
     return block(
         f" BEGIN IF NOT has_schema_privilege({constant(role)}, {constant(schema)}, 'USAGE') THEN\n"

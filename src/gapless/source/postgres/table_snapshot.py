@@ -1,19 +1,17 @@
 """One PostgreSQL table and its entries in the queue, read inside a snapshot of the source."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple, Self
+from typing import Self
 
-import msgspec
 import psycopg
-from msgspec.structs import replace
 
-from gapless.db.pool import Pool
-from gapless.db.postgres import Connection, results, translate, translating
-from gapless.errors import GaplessError
+from gapless.config.spec import Layout
+from gapless.db.postgres import results
 from gapless.source.interface import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -23,12 +21,12 @@ from gapless.source.interface import (
     RowError,
     Taps,
 )
-from gapless.source.plan import Plan, Relation
+from gapless.source.plan import Plan, Relation, Tap
 from gapless.source.postgres import queue, rendering
+from gapless.source.postgres.captures import Changes, Session, giving_way
 from gapless.source.postgres.catalog import native
-from gapless.source.postgres.changes import Changes
 from gapless.source.postgres.keys import following, index_order, key_values, matching
-from gapless.source.watchdog import GaveWayError, Watchdog
+from gapless.source.watchdog import Watchdog
 
 # Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
 _PIECE = 8192
@@ -45,15 +43,6 @@ _ROW_ERRORS = (
 )
 
 
-class Session(NamedTuple):
-    """The connection that holds a snapshot, and whom it reads for."""
-
-    db: Connection
-    backend: int
-    others: Pool[Connection]  # for what cannot be done inside the snapshot
-    store_id: str
-
-
 class PostgresTableSnapshot:
     def __init__(self, session: Session, plan: Plan, changes: Changes, release: ExitStack) -> None:
         self._session = session
@@ -63,28 +52,23 @@ class PostgresTableSnapshot:
         self._watchdog: Watchdog | None = None
         self._cursors = count()
         self._found_by_key = 0  # how many rows the queued keys have led to
-        self._bookmark = changes.bookmark
+        self._progress = changes.progress
+        self._by_row = changes.by_row
+        self._counts = changes.counts
         self.layout = plan.layout
-        self.taps = Taps(len(plan.taps), plan.shape(_type_of), [*changes.entries], changes.unwatched)
+        if (shape := plan.shape(_type_of)) and changes.by_row:  # their links are of another kind
+            shape += str(changes.by_row)
+        by_row = {n: self._joining(n).layout.key for n in changes.by_row}
+        self.taps = Taps(len(plan.taps), shape, [*changes.entries], changes.unwatched, by_row, 0 in changes.counts)
         self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
 
     def _watch(self) -> Watchdog:
         if not self._watchdog:
-            self._watchdog = self._release.enter_context(closing(_cancel_when_waited_for(self._session)))
+            self._watchdog = self._release.enter_context(self._session.watchdog())
         return self._watchdog
 
-    @contextmanager
-    def _giving_way(self) -> Iterator[None]:
-        """Wrap each statement that may take long, or that comes after slow work in the store."""
-        watchdog = self._watch()
-        try:
-            if not watchdog.has_fired:
-                yield
-                return
-        except psycopg.Error as error:
-            if not watchdog.has_fired:
-                raise read_error(error) from error
-        raise GaveWayError(self._plan.spec.table)
+    def _giving_way(self) -> AbstractContextManager[None]:
+        return giving_way(self._watch(), self._plan.spec.table)
 
     @contextmanager
     def _blaming_a_row(self, savepoint: str) -> Iterator[None]:
@@ -127,7 +111,7 @@ class PostgresTableSnapshot:
         return rendering.select(self._plan, self.layout.columns, self._plan.owner, self._plan.joined)
 
     def all_rows(self, skip: int = 0) -> Iterator[Batch]:
-        self._bookmark = replace(self._bookmark, emptied=queue.START)  # also sweep out what a restore has left
+        self._progress = self._progress.after_rescan()
         settings = "SET LOCAL enable_seqscan = on; SET LOCAL synchronize_seqscans = off"  # start at the first row
         return self._read(self._rows(), first=settings, skip=skip)
 
@@ -154,8 +138,13 @@ class PostgresTableSnapshot:
             return keys
         return f"(WITH keys AS {keys} SELECT * FROM keys WHERE (SELECT count(*) FROM keys) > {self._found_by_key})"
 
-    def surviving_keys(self, expected: int) -> None:
-        """No row goes without either a trigger or a change of fingerprint."""
+    def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:
+        plan = self._plan
+        if 0 not in self._counts:
+            return None
+        if (self._counts[0] if plan.live == plan.stored else self.count(expected)) >= expected:
+            return None
+        return (batch.bodies for batch in self._read(rendering.select(plan, self.layout.key, "NULL", plan.live)))
 
     @cached_property
     def _key_order(self) -> list[str]:
@@ -180,20 +169,29 @@ class PostgresTableSnapshot:
         return [key for batch in self._read(query) for key in batch.bodies]
 
     def count(self, most: int) -> int:
-        with self._giving_way():
-            [(rows,)] = self._session.db.execute(
-                f"SELECT count(*) FROM (SELECT FROM {self._plan.live} LIMIT {most:d}) AS t"
-            )
+        query = f"SAVEPOINT counting; SELECT count(*) FROM (SELECT FROM {self._plan.live} LIMIT {most:d}) AS t"
+        with self._giving_way(), self._blaming_a_row(savepoint="counting"):
+            [[(rows,)]] = results(self._session.db, query)
         return int(rows)
 
+    def _joining(self, tap: int) -> Plan:
+        return self._plan.of_tap(tap, native(self._plan.taps[tap].relation).native)
+
     def joined_table(self, tap: int) -> Self:
-        plan = self._plan.of_tap(tap, native(self._plan.taps[tap].relation).native)
-        return self._with(plan, {0: self._entries[tap]} if tap in self._entries else {})
+        plan = self._joining(tap)
+        if tap in self._by_row:
+            names, columns = plan.table.primary_key, {column.name: column for column in plan.layout.columns}
+            layout = Layout(plan.layout.columns, [columns[name] for name in names])
+            plan = replace(plan, layout=layout, taps=[Tap(plan.table, names)])
+        other = self._with(plan, {0: self._entries[tap]} if tap in self._entries else {})
+        other._counts = {0: self._counts[tap]} if tap in self._counts else {}
+        other.taps = Taps(loses_rows=tap in self._counts)
+        return other
 
     def narrowed(self, tap: int, values: list[bytes] | None = None) -> Self:
         if values is None:
             return self._with(self._plan, {tap: self._entries[tap]})
-        plan = self.joined_table(tap)._plan
+        plan = self._joining(tap)
         return self._with(self._plan, {tap: key_values(plan, values, plan.taps[0].columns)})
 
     def bare(self) -> Self:
@@ -209,38 +207,15 @@ class PostgresTableSnapshot:
         self._release.close()
 
     def bookmark(self, horizon: int) -> str:
-        token = self._bookmark.token if self._plan.spec.polled else horizon
-        return msgspec.json.encode(replace(self._bookmark, token=token)).decode()
+        return self._progress.bookmark(horizon)
 
     def acknowledge(self, horizon: int) -> None:
-        """If this is late or lost, the bookmark skips these entries, and the next acknowledgement deletes them."""
-        if self._plan.spec.polled:
-            return
-        bookmark = replace(self._bookmark, token=horizon)
-        with translating("the source"), self._session.others.connection() as db:
-            try:
-                db.execute(queue.acknowledgement(self._plan.spec.table, self._session.store_id, bookmark))
-            except psycopg.Error:
-                with suppress(psycopg.Error):
-                    db.execute("ROLLBACK")
-                raise
+        self._progress.acknowledge(horizon)
 
 
 def _type_of(relation: Relation, column: str) -> tuple[str, str]:
     type_ = native(relation).native[column]
     return type_.declared, {"int2": "int8", "int4": "int8", "varchar": "text"}.get(type_.name, type_.name)
-
-
-def _cancel_when_waited_for(session: Session) -> Watchdog:
-    def is_waited_for(other: Connection) -> bool:
-        blocked = "SELECT FROM pg_locks WHERE NOT granted AND $1 = ANY (pg_blocking_pids(pid)) LIMIT 1"
-        return other.execute(blocked, (session.backend,)).rowcount > 0
-
-    def cancel(_: Connection) -> None:
-        session.db.cancel_safe(timeout=2)
-
-    # It repeats, since PostgreSQL ignores a cancellation that arrives before its statement.
-    return Watchdog(session.others, psycopg.Error, check=is_waited_for, action=cancel, repeats=True)
 
 
 def _join_pieces(rows: list[tuple[bytes, bytes | None]], unfinished: list[bytes]) -> Batch:
@@ -253,15 +228,3 @@ def _join_pieces(rows: list[tuple[bytes, bytes | None]], unfinished: list[bytes]
             owners.append(owner)
             unfinished.clear()
     return Batch(bodies, owners)
-
-
-def read_error(error: psycopg.Error) -> GaplessError:
-    """Our error for one in reading the application's tables."""
-    ours = translate(error, "the source")
-    if not isinstance(error, psycopg.errors.InsufficientPrivilege):
-        return ours
-    return GaplessError(
-        ours.message,
-        hint="Gapless must see every row: it needs SELECT, which `gapless install --role` grants, "
-        "and BYPASSRLS where row security applies to it.",
-    )

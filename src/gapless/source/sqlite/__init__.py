@@ -1,8 +1,6 @@
 """The SQLite source."""
 
-import logging
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,18 +10,16 @@ import apsw
 from gapless.config.spec import Layout, Spec
 from gapless.db.sqlite import connect, transaction
 from gapless.errors import ConfigError
+from gapless.source.capturing import Captures, NothingToInstall
 from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant
-from gapless.source.plan import Plan, Relation
+from gapless.source.plan import Relation
 from gapless.source.spellings import misspelled_owner
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
 from gapless.source.sqlite.application_file import ApplicationFile
-from gapless.source.sqlite.ddl import Definitions
-from gapless.source.sqlite.snapshot import Bookmark, Memory, SqliteSnapshot
+from gapless.source.sqlite.by_triggers import Triggers
+from gapless.source.sqlite.snapshot import Memory, SqliteSnapshot
 
-log = logging.getLogger("gapless")
-
-_CALM = 0.3  # seconds for which the schema must stand still before we repair triggers
 _SCRIPT = """\
 -- Written by `gapless install --sql`. It is safe to run twice.
 -- The file must be in WAL mode, and SQLite cannot switch to that inside a transaction.
@@ -34,15 +30,15 @@ SAVEPOINT gapless;
 """
 
 
-class SqliteSource:
-    local = True
+class SqliteSource(Captures):
+    pulse_interval = 0.006
 
     def __init__(self, path: Path) -> None:
         self._what = f"the source {path}"
         self._file = ApplicationFile(path, self._what, self._open)
         self._memory = Memory()
-        self._installed: set[str] = set()  # the tables on which this server has put triggers, or found them
-        self._left_at: int | None = None  # the schema_version after our own last change
+        self._triggers = Triggers(self._file)
+        self._captures = {"triggers": self._triggers, "scans": NothingToInstall()}
 
     def _open(self, path: Path) -> apsw.Connection:
         if not path.is_file():
@@ -77,39 +73,8 @@ class SqliteSource:
         with self._file.connection() as db, transaction(db):
             return misspelled_owner(table, members, planning.SqliteCatalog(db, watching=False))
 
-    def claim(self, store_id: str, *, take_over: bool) -> None:
-        """Any number of stores can read a ring."""
-
-    def is_installed(self, spec: Spec) -> bool:
-        with self._file.connection() as db, transaction(db):
-            return capture.is_sound(db, planning.plan(db, spec))
-
-    def install(self, spec: Spec, store_id: str | None) -> None:
-        with self._file.connection() as db:
-            with transaction(db):
-                is_done = _is_as_installed(db, planning.plan(db, spec))
-            if not is_done:
-                self._switch_to_wal(db)
-                with transaction(db, write=True):
-                    if not _is_as_installed(db, plan := planning.plan(db, spec)):
-                        capture.install(db, plan)
-                    self._left_at = db.pragma("schema_version")
-        self._installed.add(spec.table)
-
-    def _switch_to_wal(self, db: apsw.Connection) -> None:
-        """In any other mode, our reads would block the application."""
-        if (mode := db.pragma("journal_mode")) == "wal":
-            return
-        if db.pragma("journal_mode", "wal") != "wal":
-            raise ConfigError(f"Cannot switch {self._what} to WAL mode.", hint="Keep it on a local disk.")
-        log.warning(
-            "Switched %s from journal mode %s to WAL, so that reading it blocks no write. "
-            "Its newest commits can lie in a -wal file beside it, so back it up with SQLite's .backup.",
-            self._what,
-            mode.upper(),
-        )
-
     def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+        specs = [spec for spec in specs if not spec.polled]
         with self._file.connection() as db, transaction(db):
             statements = [line for spec in specs for line in capture.statements(db, planning.plan(db, spec))]
         return _SCRIPT.format(statements="".join(f"{statement};\n" for statement in statements)) if specs else ""
@@ -117,41 +82,15 @@ class SqliteSource:
     def grant(self, grant: Grant) -> None:
         """A file has no roles."""
 
-    def uninstall(self, keep: Collection[str] = ()) -> int:
-        with self._file.connection() as db:
-            return capture.uninstall(db, keep)
-
     def pulse(self) -> object:
         return self._file.pulse()
 
+    quick_pulse = pulse
+
     def snapshot(self, store_id: str) -> SqliteSnapshot:
-        snapshot = SqliteSnapshot(self._file, self._memory, self._installed)
+        snapshot = SqliteSnapshot(self._file, self._memory, self._triggers.installed)
         self._memory = snapshot.memory
         return snapshot
-
-    def repair(self, spec: Spec, store_id: str) -> None:
-        if self._is_calm():
-            self.install(spec, store_id)
-
-    def _is_calm(self) -> bool:
-        """Wait to see whether a migration is still running.
-
-        Its next step may have begun by reading. If we wrote now, SQLite would refuse that step's first write at
-        once, whatever its busy timeout.
-        """
-        with self._file.connection() as db:
-            before = db.pragma("schema_version")
-            if before != self._left_at:
-                time.sleep(_CALM)
-            return db.pragma("schema_version") in (before, self._left_at)
-
-    def backlog(self, spec: Spec, bookmark: str) -> int:
-        queue = capture.queue_name(spec.table)
-        with self._file.connection() as db, transaction(db):
-            if not db.table_exists("main", queue):
-                return 0
-            last = db.execute(f"SELECT max(seq) FROM {queue}").get or 0
-        return max(0, last - (Bookmark.parse(bookmark).seq or 1))
 
     def owners(self, spec: Spec, key: Sequence[Any]) -> list[bytes | None]:
         with self._file.connection() as db, transaction(db), updating.refusing():
@@ -167,8 +106,3 @@ class SqliteSource:
 
     def close(self) -> None:
         self._file.close()
-
-
-def _is_as_installed(db: apsw.Connection, plan: Plan) -> bool:
-    """Capture is sound in any order, but only in ours does DDL on other tables cost no rescan."""
-    return capture.is_sound(db, plan) and Definitions.read(db, plan).ring_is_last

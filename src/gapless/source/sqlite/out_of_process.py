@@ -13,7 +13,7 @@ from gapless.sqlite_process import Child
 class OutOfProcessSource:
     """Passes every call on to the same source in a child process, which it starts again if that has died."""
 
-    local = False
+    pulse_interval = 0.012
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -26,6 +26,9 @@ class OutOfProcessSource:
                 child = Child()
                 self._running = child, child.call(SqliteSource, self._path)
             return getattr(self._running[1], method)
+
+    def quick_pulse(self) -> object:
+        return object()
 
     def close(self) -> None:
         if self._running:

@@ -1,8 +1,9 @@
--- For each table that rows are joined to, a digest of its rows with each joining value (see sequencer/linking.py).
+-- For each table that rows are joined to, digests of its rows: see sequencer/passes/linking.py.
 CREATE TABLE gapless_store.links (
     number integer,  -- the served table's
     tap    integer,
-    value  bytea,
+    key    bytea,  -- a joining value, or a row's primary key
     digest bigint NOT NULL,
-    PRIMARY KEY (number, tap, value)
+    joins  bytea,  -- that row's joining value
+    PRIMARY KEY (number, tap, key)
 );

@@ -1,7 +1,8 @@
--- For each table that the rows are joined to, a digest of its rows with each joining value (see sequencer/linking.py).
+-- For each table that the rows are joined to, digests of its rows: see sequencer/passes/linking.py.
 CREATE TABLE links (
     tap    INTEGER,
-    value  BLOB,
+    key    BLOB,  -- a joining value, or a row's primary key
     digest INTEGER NOT NULL,
-    PRIMARY KEY (tap, value)
+    joins  BLOB,  -- that row's joining value
+    PRIMARY KEY (tap, key)
 ) STRICT, WITHOUT ROWID;
