@@ -128,6 +128,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     list_order: str | None = None
     polled: bool = False
     together: bool = False  # whether that is by the top-level `poll`, in one snapshot with the others
+    logged: bool = False  # whether its changes come from the source's log, in place of triggers
     retention: float | None = None  # seconds; None for ever; 0 if nothing sets it (see State.retention)
     needs_key: bool = False
     whole_tombstones: bool = False
@@ -190,7 +191,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     @property
     def capture(self) -> str:
         """How the source learns which rows may have changed."""
-        return "scans" if self.polled else "triggers"
+        return "scans" if self.polled else "log" if self.logged else "triggers"
 
     @property
     def apart(self) -> bool:

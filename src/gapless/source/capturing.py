@@ -1,9 +1,10 @@
 """Installs and removes whichever kind of capture each table has, so that nothing above the source need ask."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from gapless.config.spec import Spec
+from gapless.source.interface import Method, Review
 
 
 class Capture(Protocol):
@@ -18,6 +19,15 @@ class Capture(Protocol):
     def is_installed(self, spec: Spec) -> bool:
         return True
 
+    def review(self, specs: Collection[Spec]) -> Review:
+        if not (lacking := [repr(spec.table) for spec in specs if not self.is_installed(spec)]):
+            return Review([], [])
+        warning = (
+            f"The triggers on {', '.join(lacking)} are missing or out of date. "
+            "`gapless install` makes them, and so does `gapless serve` unless it has --no-install."
+        )
+        return Review([], [warning])
+
     def install(self, spec: Spec, store_id: str | None) -> None:
         return
 
@@ -29,6 +39,12 @@ class Capture(Protocol):
 
     def backlog(self, spec: Spec, bookmark: str) -> int | None:
         return None
+
+    def method(self, spec: Spec, bookmark: str) -> Method:
+        return Method("scan" if spec.polled else "triggers")
+
+    def listen(self, wake: Callable[[], None]) -> bool:
+        return False
 
 
 class NothingToInstall(Capture):
@@ -47,6 +63,14 @@ class Captures:
     def is_installed(self, spec: Spec) -> bool:
         return self._captures[spec.capture].is_installed(spec)
 
+    def review(self, specs: Collection[Spec]) -> Review:
+        review = Review([], [])
+        for kind in sorted({spec.capture for spec in specs}):
+            misfits, warnings = self._captures[kind].review([spec for spec in specs if spec.capture == kind])
+            review.misfits.extend(misfits)
+            review.warnings.extend(warnings)
+        return review
+
     def install(self, spec: Spec, store_id: str | None) -> None:
         self._captures[spec.capture].install(spec, store_id)
 
@@ -64,3 +88,9 @@ class Captures:
 
     def backlog(self, spec: Spec, bookmark: str) -> int | None:
         return self._captures[spec.capture].backlog(spec, bookmark)
+
+    def method(self, spec: Spec, bookmark: str) -> Method:
+        return self._captures[spec.capture].method(spec, bookmark)
+
+    def listen(self, specs: Collection[Spec], wake: Callable[[], None]) -> bool:
+        return {self._captures[kind].listen(wake) for kind in {spec.capture for spec in specs}} == {True}

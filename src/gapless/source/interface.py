@@ -90,6 +90,21 @@ class Grant(NamedTuple):
     writes: Mapping[str, Sequence[str]]  # the writable columns, by table
 
 
+class Review(NamedTuple):
+    """What `check` says of capture, each with its remedy."""
+
+    misfits: list[str]
+    warnings: list[str]
+
+
+class Method(NamedTuple):
+    """How a table's changes are being found."""
+
+    name: str  # triggers, log or scan
+    why: str | None = None  # if it is not as the settings ask, the reason. It follows "because".
+    behind: int | None = None  # bytes of the log that have not been read
+
+
 class Batch(NamedTuple):
     bodies: list[bytes]  # JSON objects
     owners: Sequence[bytes | None]
@@ -222,6 +237,12 @@ class Reading(Protocol):
     def quick_pulse(self) -> object:
         """The pulse, if that can be had without blocking. Otherwise a value that equals no other."""
 
+    def listen(self, specs: Collection[Spec], wake: Callable[[], None]) -> bool:
+        """From now on call `wake`, from any thread, at commits to these tables, if the source hears of them.
+
+        Returns whether it will for all that the last round's snapshot lacks. If so, rare pulses are enough.
+        """
+
     def snapshot(self, store_id: str) -> Snapshot: ...
 
 
@@ -233,6 +254,8 @@ class Capturing(Protocol):
 
     def is_installed(self, spec: Spec) -> bool:
         """Whether a table's capture is all there, and up to date."""
+
+    def review(self, specs: Collection[Spec]) -> Review: ...
 
     def install(self, spec: Spec, store_id: str | None) -> None:
         """Install or repair a table's capture, unless it is sound. With no store, an operator has asked for it."""
@@ -253,6 +276,8 @@ class Capturing(Protocol):
 
     def backlog(self, spec: Spec, bookmark: str) -> int | None:
         """How many entries of the queue are waiting, if the database holds them."""
+
+    def method(self, spec: Spec, bookmark: str) -> Method: ...
 
 
 class Writing(Protocol):

@@ -89,9 +89,11 @@ class LongPolls:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(told.set)
 
-        self._service.sequencer.scheduler.on_news = tell
+        scheduler = self._service.sequencer.scheduler
+        scheduler.on_news = tell
         while self._per_key:
-            timer = loop.call_later(0.01 if self._service.store.local else 0.02, told.set)
+            interval = 0.01 if self._service.store.local else 0.02
+            timer = loop.call_later(0.25 if scheduler.is_quiet else interval, told.set)
             await told.wait()
             told.clear()
             timer.cancel()

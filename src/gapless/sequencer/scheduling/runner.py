@@ -69,6 +69,9 @@ class Scheduler:
         self._last_cut = self._last_sync = 0  # that the tables' states take account of
         self._last_round = self._routine_at = self._failing_since = self._burst_ends = 0.0
         self._step_began: float | None = None
+        self._captured = [table.passes.spec for table in tables.all.values() if not table.polled]
+        self._is_told = False  # whether the source will say when there is work
+        self._told_at = -math.inf
         self._thread = threading.Thread(target=self._loop, name="gapless scheduler", daemon=True)
 
         self._changed = threading.Condition()  # guards what other threads set:
@@ -95,6 +98,18 @@ class Scheduler:
         with self._changed:
             self._woken = True
             self._changed.notify()
+
+    def _on_commit(self) -> None:
+        if self.listeners:
+            was_quiet, self._told_at = self.is_quiet, time.monotonic()
+            self.wake()
+            if was_quiet:  # another worker may be the one to publish it
+                self.on_news()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no process is likely to have news before `on_news` is next called."""
+        return self._is_told and time.monotonic() > self._told_at + _BURST
 
     def listen(self, more: int) -> None:
         """Count the long polls that are waiting."""
@@ -136,6 +151,7 @@ class Scheduler:
         return not request.advance or bool(self._requests.ledgers_of(request))
 
     def _loop(self) -> None:
+        self._site.source.listen(self._captured, self._on_commit)
         while not self._stopped:
             with self._changed:
                 new, self._new_requests, self._woken = self._new_requests, [], False
@@ -165,6 +181,9 @@ class Scheduler:
     def _rest(self, spent: float) -> None:
         tables, is_awaited = self.tables, bool(self._requests.waiting)
         has_more = self._cleaner.backlog or tables.unacknowledged or next(tables.routine_rescans(), None)
+        is_busy = is_awaited or has_more or self.failure or self._late or self._left_out
+        self._is_told = self._site.source.listen(self._captured, self._on_commit) and not is_busy
+        idle_tick = min([_TICK, *((table.passes.poll or math.inf) / 10 for table in tables.among(tables.polled))])
         with self._changed:
             if self.failure:
                 tick = _BRIEF_FAILURE / 10 if is_awaited else _TICK
@@ -173,11 +192,11 @@ class Scheduler:
             elif is_awaited or self.listeners or has_more:
                 tick = self._site.source.pulse_interval
             else:
-                tick = min([_TICK, *((table.passes.poll or math.inf) / 10 for table in tables.among(tables.polled))])
+                tick = idle_tick
             if spent > tick / 2 and not is_awaited:  # work that nobody waits for gets half of the time
                 self._changed.wait_for(lambda: self._new_requests or self._stopped, min(spent, _TICK))
                 tick = 0
-            self._changed.wait_for(lambda: self._new_requests or self._woken, tick)
+            self._changed.wait_for(lambda: self._new_requests or self._woken, idle_tick if self._is_told else tick)
 
     def _step(self, began: Moment) -> None:
         tables, before = self.tables, self._look

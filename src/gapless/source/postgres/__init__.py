@@ -14,6 +14,7 @@ from gapless.source.indexes import index_warnings
 from gapless.source.interface import Grant, UnreadableError
 from gapless.source.plan import Plan, Relation
 from gapless.source.postgres import capture, catalog, planning, rendering, updating
+from gapless.source.postgres.by_log import Log
 from gapless.source.postgres.by_scans import Scans
 from gapless.source.postgres.by_triggers import Triggers
 from gapless.source.postgres.captures import Connections, PostgresCapture, read_error, selecting_nothing
@@ -38,7 +39,7 @@ class PostgresSource(Captures):
     def __init__(self, url: str, shares: Shares = UNCAPPED) -> None:
         self._connections = connections = Connections(url, shares)
         self._connection, self._reading = connections.connection, connections.reading
-        self._captures = {"triggers": Triggers(connections), "scans": Scans()}
+        self._captures = {"triggers": Triggers(connections), "scans": Scans(), "log": Log(connections)}
 
     def _plans(self, specs: Sequence[Spec]) -> dict[str, list[Plan]]:
         """By their kind of capture."""

@@ -157,10 +157,10 @@ class Scans(PostgresCapture):
 
     def _recall(self, session: Session, spec: Spec) -> _Known | None:
         known = self._known.get(spec.table)
-        return known if known and (known.spec, known.version) == (spec, _version(session)) else None
+        return known if known and (known.spec, known.version) == (spec, catalog_version(session)) else None
 
 
-def _version(session: Session) -> str:
+def catalog_version(session: Session) -> str:
     if CATALOG_VERSION not in session.found:
         [(version,)] = session.db.execute(CATALOG_VERSION)
         session.found[CATALOG_VERSION] = f"{session.now.server} {version}"
@@ -183,7 +183,7 @@ class _EvenOnStandby(planning.PostgresCatalog):
 
 def _learn(session: Session, spec: Spec) -> _Known:
     """A scan sees the writes that triggers would. So it can follow exactly those tables that they could."""
-    db, version = session.db, _version(session)
+    db, version = session.db, catalog_version(session)
     plan = planning.plan(db, spec)
     if spec.polled:
         try:
@@ -249,7 +249,7 @@ def _find(session: Session, known: _Known, n: int, before: Mark, told: Told | No
         if not keys:
             return _Finding(before.counts[n])
         primary = tap.relation.primary_key
-        if key and set(key) == set(primary) and len(keys) <= MOST_KEYS:
+        if key and set(key) == set(primary):
             places = [primary.index(column) for column in key]
             return _Finding(_UNKNOWN, _given(tap, key, {tuple(one[place] for place in places) for one in keys}))
     if n not in known.scannable:

@@ -30,6 +30,9 @@ class OutOfProcessSource:
     def quick_pulse(self) -> object:
         return object()
 
+    def listen(self, specs: object, wake: object) -> bool:
+        return False
+
     def close(self) -> None:
         if self._running:
             child, source = self._running
