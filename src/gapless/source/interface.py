@@ -198,6 +198,8 @@ class TableSnapshot(Protocol):
 class Snapshot(Protocol):
     """The whole source at one instant, which is fixed when it is opened. One thread at a time uses it."""
 
+    lag: float  # seconds by which that instant is known to be older, on a replica
+
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
         """The tables that may differ from what the store held at their bookmarks.
 

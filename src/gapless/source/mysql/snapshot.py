@@ -27,6 +27,8 @@ _RESET = "ROLLBACK TO opened"  # lets go of every lock, but keeps the snapshot. 
 
 
 class MySqlSnapshot:
+    lag = 0.0  # a replica tells that only to a privileged account
+
     def __init__(self, readers: Pool[Connection], others: Pool[Connection], memory: Memory, store_id: str) -> None:
         self._began = time.monotonic()
         with translating(), ExitStack() as stack:
@@ -39,9 +41,10 @@ class MySqlSnapshot:
         self._store_id = store_id
 
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
-        self._memory.surveyed = [table.spec for table in tables]
+        watched = [table for table in tables if not table.spec.polled]
+        self._memory.surveyed = [table.spec for table in watched]
         try:
-            idle = self._idle(tables)
+            idle = self._idle(watched) if watched else set()
             self._db.execute(_RESET)
         except pymysql.Error:  # opening each table will say what to do
             idle = set()

@@ -17,6 +17,11 @@ from gapless.source.postgres.table_snapshot import PostgresTableSnapshot
 from gapless.source.watchdog import Heartbeat
 
 _PRESENT = f"SELECT {SERVER}, pg_current_snapshot()::text, pg_backend_pid(), pg_is_in_recovery(); SAVEPOINT opened"
+# Any role may ask this. An idle primary sends no commits, so the last one's time counts only if more may be waiting.
+_LAG = """
+    SELECT CASE WHEN EXISTS (SELECT FROM pg_stat_wal_receiver) AND pg_last_wal_replay_lsn() >= pg_last_wal_receive_lsn()
+    THEN 0 ELSE greatest(0, extract(epoch FROM now() - coalesce(pg_last_xact_replay_timestamp(), 'epoch'))) END
+"""
 
 
 class PostgresSnapshot:
@@ -29,6 +34,15 @@ class PostgresSnapshot:
             self._release = stack.pop_all()
         self._session = Session(self._db, backend, connections.others, store_id, Moment(server, snapshot), standby)
         self._kinds = kinds
+        self.lag = self._lag() if standby else 0.0
+
+    def _lag(self) -> float:
+        try:
+            [(seconds,)] = self._db.execute(_LAG)
+        except psycopg.Error:  # a replica that shares its primary's storage has no log to replay
+            self._session.reset()
+            return 0.0
+        return float(seconds)
 
     def _attempt(self, statement: str) -> None:
         with suppress(psycopg.Error):  # the next statement reports a lost connection, or the pool drops it

@@ -45,10 +45,9 @@ def read(
     done = skip
     owner = owner_bytes(db, owner)
     for mend in (False, True):
-        query = f"SELECT {_selected(columns, values, mend)}, {owner} {rest} LIMIT -1 OFFSET {done}"
         cursor = None
         try:
-            cursor = db.execute(query, parameters)
+            cursor = db.execute(f"{query(columns, values, owner, rest, mend)} LIMIT -1 OFFSET {done}", parameters)
             while (batch := _next_batch(cursor, render)).bodies:
                 done += len(batch.bodies)
                 yield batch
@@ -58,6 +57,10 @@ def read(
         finally:
             if cursor:
                 cursor.close(force=True)
+
+
+def query(columns: Sequence[Column], values: Mapping[str, Value], owner: str, rest: str, mend: bool = False) -> str:
+    return f"SELECT {_selected(columns, values, mend)}, {owner} {rest}"
 
 
 def owner_bytes(db: apsw.Connection, owner: str) -> str:

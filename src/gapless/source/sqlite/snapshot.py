@@ -11,10 +11,11 @@ import apsw
 import msgspec
 
 from gapless.config.spec import Column, Spec
-from gapless.db.sqlite import File, is_lacking, transaction, translating
+from gapless.db.sqlite import is_lacking, transaction, translating
 from gapless.source.interface import FAILING_SQL_HINT, Batch, CaptureBrokenError, RowError, Taps, Watched
 from gapless.source.plan import Plan, Relation, Scalar, Value
-from gapless.source.sqlite import capture, evictions, planning, rendering
+from gapless.source.sqlite import by_scans, capture, evictions, planning, rendering
+from gapless.source.sqlite.application_file import ApplicationFile
 from gapless.source.sqlite.catalog import native
 from gapless.source.sqlite.ddl import Definitions, Filling
 from gapless.source.sqlite.keys import following, index_order, key_values, matching, position_at
@@ -27,6 +28,7 @@ class Bookmark(msgspec.Struct):
     definitions: str = ""  # with `filled`, tells whether a change of the schema concerns this table: see `ddl`
     filled: list[int] = []  # for each tap
     taps: list[str] = []  # `Definitions.of_taps`
+    content: str = ""  # for a poll, its snapshot's `content_mark`
 
     @classmethod
     def parse(cls, text: str) -> "Bookmark":
@@ -39,6 +41,7 @@ class _Known(NamedTuple):
     plan: Plan
     definitions: Definitions
     fillings: list[Filling]
+    is_steady: bool = False  # for a poll: see `by_scans`
 
 
 class _Query(NamedTuple):
@@ -56,22 +59,31 @@ class Memory:
 
 
 class SqliteSnapshot:
-    def __init__(self, file: File, memory: Memory, installed: set[str]) -> None:
+    lag = 0.0
+
+    def __init__(self, file: ApplicationFile, memory: Memory, installed: set[str]) -> None:
         """`installed` has the tables whose capture this process may make again."""
         with ExitStack() as stack:
             self._db = stack.enter_context(file.connection())
             stack.enter_context(transaction(self._db))
+            pulse = file.pulse()
             # This first read fixes the instant.
             self._fingerprint = f"{file.inode()}:{self._db.pragma('schema_version')}"
+            self._content = by_scans.content_mark(pulse, file.pulse())
             self._release = stack.pop_all()
         self._file = file
         self._installed = installed
         self.memory = memory if memory.fingerprint == self._fingerprint else Memory(self._fingerprint)
 
     def with_work(self, tables: Sequence[Watched]) -> set[str]:
+        polled = [table for table in tables if table.spec.polled]
+        work = {
+            spec.table for spec, text in polled if not self._content or Bookmark.parse(text).content != self._content
+        }
+        tables = [table for table in tables if not table.spec.polled]
         with self._file.translating():
             tags = capture.last_tags(self._db, [table.spec.table for table in tables])
-        idle, work = self.memory.idle, set()
+        idle = self.memory.idle
         for (spec, text), tag in zip(tables, tags, strict=True):
             if idle.get(spec.table) == (text, tag):
                 continue
@@ -86,7 +98,7 @@ class SqliteSnapshot:
         with self._file.translating():
             known = self.memory.plans.pop(spec.table, None)
             if known and known.plan.spec == spec and capture.last_tags(self._db, [spec.table]) != [None]:
-                table = SqliteTableSnapshot(self._db, known, self._fingerprint, bookmark)
+                table = SqliteTableSnapshot(self._db, known, self._fingerprint, self._content, bookmark)
                 if not table.whole:  # or else this may be another file's content, under the same fingerprint
                     self.memory.plans[spec.table] = known
                     return table
@@ -95,12 +107,12 @@ class SqliteSnapshot:
                 self._installed.discard(spec.table)  # if the repair is put off, a rescan will do
                 raise CaptureBrokenError(spec.table)
             self.memory.plans[spec.table] = known
-            return SqliteTableSnapshot(self._db, known, self._fingerprint, bookmark)
+            return SqliteTableSnapshot(self._db, known, self._fingerprint, self._content, bookmark)
 
     def _learn(self, spec: Spec) -> _Known:
         plan = planning.plan(self._db, spec)
         if spec.polled:
-            return _Known(plan, Definitions("", ring_is_last=True, of_taps=[]), [])
+            return _Known(plan, Definitions("", ring_is_last=True, of_taps=[]), [], by_scans.is_steady(self._db, plan))
         if not capture.is_sound(self._db, plan):
             raise CaptureBrokenError(spec.table)
         return _Known(plan, Definitions.read(self._db, plan), [Filling(self._db, tap) for tap in plan.taps])
@@ -117,8 +129,8 @@ class SqliteSnapshot:
 class SqliteTableSnapshot:
     ahead = 0  # we leave nothing in the source that could show a restored store
 
-    def __init__(self, db: apsw.Connection, known: _Known, fingerprint: str, bookmark: str) -> None:
-        plan, self._definitions, self._fillings = known
+    def __init__(self, db: apsw.Connection, known: _Known, fingerprint: str, content: str, bookmark: str) -> None:
+        plan, self._definitions, self._fillings, is_steady = known
         self._db = db
         self._plan = plan
         self._release = ExitStack()
@@ -130,9 +142,12 @@ class SqliteTableSnapshot:
         self._queued: dict[int, _Query] = {}  # for each tap that has new entries, a subquery of their values
         self.taps = Taps(len(plan.taps), plan.shape(_type_of))
         self.queued = False
-        self.whole: str | None = "it has no queue"
+        self.whole: str | None = "it is polled"
         if not plan.spec.polled:
             self._read_queue()
+        elif is_steady and content:
+            self._now.content = content
+            self.whole = None if content == self._before.content else self.whole
 
     def _read_queue(self) -> None:
         db, queue, before = self._db, self._queue, self._before
