@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 
+from msgspec.structs import replace
+
 from gapless.access.rules.grants import spellings
 from gapless.access.rules.owners import find_lookalikes
 from gapless.config import Config
@@ -43,7 +45,11 @@ def writable_columns(config: Config) -> dict[str, list[str]]:
 
 def _misspelled_owners(config: Config, source: Source) -> Iterator[str]:
     """Where memberships meet the rows of their owners, or the next link of a chain."""
-    holders = [(table.owner_name, name, Spec.of(config, name)) for name, table in config.tables.items()]
+    holders = [
+        (rule.owner_name, name, replace(Spec.of(config, name), owner_path=rule.path, rules=[]))
+        for name, table in config.tables.items()
+        for rule in table.rules
+    ]
     holders += [(one.member_name, one.table, membership_spec(config, one)) for one in config.members if one.inherit]
     for members, (owner_name, name, spec) in product(config.members, holders):
         if members.owner_name != owner_name:

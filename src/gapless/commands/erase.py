@@ -14,7 +14,7 @@ import msgspec
 
 from gapless.access.rules.grants import spellings
 from gapless.config import Config, read_config
-from gapless.config.spec import Column, Layout
+from gapless.config.spec import Column, Layout, Spec
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.sequencer import COMMAND_WAIT, Sequencer
 from gapless.sequencer.maintenance import erasure
@@ -81,13 +81,22 @@ def erase_from(
             return EraseResult([_drop(site, table, whole=ids is None and owner is None)])
 
         names = _tables_of(config, table, owner_name)
-        if owners:
+        if owner_name and owners:
             for name in names:
-                _refuse_published_owner(site, name, owners[0].decode())
+                _refuse_published_owner(site, name, owner_name, owners[0].decode())
         result, failures = EraseResult(warnings=_warnings(site, table)), list[GaplessError]()
         for name in names:
             layout = site.state(name).layout
-            scope = Scope(None if ids is None or not layout else _row_keys(name, layout, ids), owners)
+            readers = Spec.of(config, name).readers
+            scope = Scope(
+                None if ids is None or not layout else _row_keys(name, layout, ids),
+                owners and [readers.stored(owner_name or "", value) for value in owners],
+            )
+            if owners and not readers.stores_by_owner:
+                result.warnings.append(
+                    f"Under the rules of table {name!r}, the store cannot tell whose every row was. So the history of "
+                    "other owners' rows was erased too, and the count of live rows may leave out some of this owner's."
+                )
             try:
                 result.tables.append(_erase_table(sequencer, name, scope))
             except GaplessError as error:  # the other tables are still erased
@@ -146,14 +155,14 @@ def _tables_of(config: Config, table: str | None, owner_name: str | None) -> lis
     names = list(config.tables) if table is None else [table]
     if owner_name is None:
         return names
-    if owned := [name for name in names if config.tables[name].owner_name == owner_name]:
+    if owned := [name for name in names if owner_name in config.tables[name].owner_names]:
         if len(owned) > 1 and owner_name.lower() == "id":  # user 7 must not be taken for company 7
             raise ConfigError(
                 f"Tables {owned[0]!r} and {owned[1]!r} both call their owner {owner_name!r}.",
                 hint="Name the table to erase from.",
             )
         return owned
-    known = sorted({owner for name in names if (owner := config.tables[name].owner_name)})
+    known = sorted({owner for name in names for owner in config.tables[name].owner_names})
     subject = "No table has" if table is None else f"Table {table!r} does not have"
     raise ConfigError(f"{subject} an owner called {owner_name!r}.", hint=nearest(owner_name, known))
 
@@ -187,20 +196,24 @@ def _readings(table: str, column: Column, text: str) -> list[list[bytes]]:
     return [keys_meant(Layout([column], [column]), other.decode()) for other in spellings(text)]
 
 
-def _refuse_published_owner(site: Site, name: str, owner: str) -> None:
+def _refuse_published_owner(site: Site, name: str, owner_name: str, owner: str) -> None:
     """An owner is the source's value. With its published prefix it would match no row, and erase nothing."""
-    table, layout = site.config.tables[name], site.state(name).layout
-    column = layout.column(table.owner_column or "") if layout else None
+    layout, readers = site.state(name).layout, Spec.of(site.config, name).readers
+    rule = next(rule for rule in site.config.tables[name].rules if rule.owner_name == owner_name)
+    column = layout.column(rule.owner_column or "") if layout else None
     bare = owner.removeprefix(column.spelling.prefix) if column and column.spelling else owner
     if bare == owner:
         return
     with site.store.read(name) as view:
         # Text in the source may itself start like the prefix, so only the rows can tell.
-        is_published = view.owners.tallies(spellings(bare)) and not view.owners.tallies(spellings(owner))
-    if is_published:
+        has_bare, has_given = (
+            view.owners.tallies([readers.stored(owner_name, value) for value in spellings(text)])
+            for text in (bare, owner)
+        )
+    if has_bare and not has_given:
         raise ConfigError(
             f"Table {name!r} has no owner {owner!r}. An owner is written without its prefix.",
-            hint=f"Write {table.owner_name}={bare}.",
+            hint=f"Write {owner_name}={bare}.",
         )
 
 

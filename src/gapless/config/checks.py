@@ -9,6 +9,7 @@ from gapless.config.expressions import objection
 from gapless.config.field_checks import check_fields
 from gapless.config.load import check_load
 from gapless.config.model import Config, Jwt, Table
+from gapless.config.rule_checks import check_rules
 from gapless.errors import ConfigError
 
 RESERVED_PATHS = ("/openapi.json", "/v1/changes", "/v1/catalog", "/v1/raw/tables")
@@ -21,6 +22,7 @@ def check(config: Config) -> None:
     check_fields(config)
     for name, table in config.tables.items():
         _check_table(name, table)
+        check_rules(name, table)
         _check_columns(name, table)
         if table.load:
             try:
@@ -53,7 +55,7 @@ def warnings(config: Config) -> Iterator[str]:
     scopes = config.auth.jwt.scopes if config.auth.jwt else []
     for name, table in config.tables.items():
         feeds = [feed for feed in (table.watermark, table.position) if feed]
-        if not (table.owner_name or table.shared) and any(f"{feed.name}:read" in scopes for feed in feeds):
+        if not (table.rules or table.shared) and any(f"{feed.name}:read" in scopes for feed in feeds):
             yield (
                 f"The scopes in [auth.jwt] name table {name!r}, which has no owner, so tokens get 403 there. "
                 "Give it an owner_column or, if every user may read all its rows, set shared = true."
@@ -76,11 +78,6 @@ def _check_table(name: str, table: Table) -> None:
             raise ConfigError(f"The {setting} of table {name!r} must be one part of a path, not {segment!r}.")
     if isinstance(table.columns, list) and table.hidden:
         raise ConfigError(f"Table {name!r} has both `columns` and `hidden`.", hint="Keep one of them.")
-    if table.shared and table.owner_column:
-        raise ConfigError(
-            f"Table {name!r} is `shared` and has an `owner_column`.",
-            hint="Remove `shared` to keep owners apart, or `owner_column` to show every row to all of them.",
-        )
     # No trigger fires when such a condition comes true, so the row would be served until the daily rescan.
     if table.deleted_when is not None and table.poll is None and (reason := objection(table.deleted_when)):
         raise ConfigError(
@@ -88,12 +85,6 @@ def _check_table(name: str, table: Table) -> None:
             hint="Use only that table's own columns, and `deleted_with` for a parent's. "
             'Or have it read again on a schedule, with poll = "1m".',
         )
-    if table.owner and not table.owner_column:
-        raise ConfigError(f"Table {name!r} has an `owner` but no `owner_column`.", "Say which column holds the owner.")
-    if "=" in (table.owner or ""):
-        raise ConfigError(f"The `owner` of table {name!r} has an equals sign, so no key could name it.")
-    if table.owner_column is not None and "" in table.owner_column.split("."):
-        raise ConfigError(f"The owner_column of table {name!r} is incomplete.", 'Write "column" or "fk.column".')
 
 
 def _check_columns(name: str, table: Table) -> None:

@@ -63,7 +63,7 @@ def followed(config: Config) -> dict[str, tuple[Spec, float | None]]:
 
 def link_members(config: Config) -> None:
     """Give each table the `[[members]]` that lead to it, after refusing those that could let the wrong caller in."""
-    owners = sorted({table.owner_name for table in config.tables.values() if table.owner_name})
+    owners = sorted({name for table in config.tables.values() for name in table.owner_names})
     names = set(config.tables)
     for members in config.members:
         _check(members)
@@ -76,7 +76,7 @@ def link_members(config: Config) -> None:
     _check_chains(config.members, owners)
     with_members = {members.owner_name for members in config.members}
     for table in config.tables.values():
-        its_owners = sorted(with_members.intersection([table.owner_name]))
+        its_owners = sorted(with_members.intersection(table.owner_names))
         table.members = leading_to(its_owners, config.members)
         table.ledger = _LEDGER + ", ".join(its_owners) if its_owners else ""
         table.others_have_owners = bool(owners)

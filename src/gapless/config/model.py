@@ -120,6 +120,25 @@ class Members(Struct, kw_only=True):
         return f"[[members]] {self.table}({self.owner_column}, {self.member_column})"
 
 
+class Rule(Struct, kw_only=True):
+    """One of a table's `visible_to`: the owner in a column may see a row, or everyone may, if `when` is true of it."""
+
+    owner_column: str | None = None
+    owner: _Text | None = None
+    everyone: bool = False
+    when: _Text | None = None
+
+    @property
+    def path(self) -> list[str]:
+        """Foreign keys to follow, then the owner's column."""
+        return [] if self.owner_column is None else self.owner_column.split(".")
+
+    @property
+    def owner_name(self) -> str:
+        """What keys call its owner. Unless `owner` says, that is the last step of `owner_column`."""
+        return self.owner or "".join(self.path[-1:])
+
+
 class Table(Struct, kw_only=True, dict=True):
     """One `[tables.NAME]` section. Every setting names columns as the source does."""
 
@@ -136,6 +155,7 @@ class Table(Struct, kw_only=True, dict=True):
     filters: list[str] = []
     owner_column: str | None = None
     owner: Annotated[str, Meta(min_length=1)] | None = None
+    visible_to: list[Rule] | None = None
     shared: bool = False
     deleted_when: str | None = None
     deleted_with: _Text | None = None
@@ -147,9 +167,15 @@ class Table(Struct, kw_only=True, dict=True):
     load: Load | None = None
 
     @property
-    def owner_name(self) -> str | None:
-        """What keys call this table's owner. Unless `owner` says, that is the last step of `owner_column`."""
-        return self.owner or (self.owner_column.rpartition(".")[2] if self.owner_column else None)
+    def rules(self) -> list[Rule]:
+        """A caller sees a row if any of them holds. `owner_column` is short for one."""
+        if self.visible_to is not None or self.owner_column is None:
+            return self.visible_to or []
+        return [Rule(owner_column=self.owner_column, owner=self.owner)]
+
+    @property
+    def owner_names(self) -> list[str]:
+        return sorted({rule.owner_name for rule in self.rules if not rule.everyone})
 
     @cached_property
     def members(self) -> list[Members]:
@@ -182,7 +208,7 @@ class Table(Struct, kw_only=True, dict=True):
     @property
     def fixes_columns(self) -> bool:
         """Whether a column that is added after the first read stays private, though no `columns` says so."""
-        return self.columns is None and bool(self.owner_column or self.shared)
+        return self.columns is None and bool(self.rules or self.shared)
 
     @property
     def must_publish(self) -> dict[str, list[str]]:

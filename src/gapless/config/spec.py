@@ -11,7 +11,8 @@ from msgspec.structs import asdict, astuple, replace
 
 from gapless.config.expressions import may_follow_paths
 from gapless.config.model import ColumnType as ColumnType
-from gapless.config.model import Config, Field
+from gapless.config.model import Config, Field, Table
+from gapless.config.readers import Readers, RuleSpec
 
 MAX_CHILDREN = 100_000  # in one list
 
@@ -60,16 +61,40 @@ class Deletion(Struct, omit_defaults=True):
         return {name: cls(t.deleted_when, t.deleted_with) for name, t in tables if t.deleted_when or t.deleted_with}
 
 
-class Owner(Struct, array_like=True):
-    """Whose a table's rows are."""
+def rules_of(table: Table) -> list[RuleSpec]:
+    return [RuleSpec(rule.owner_name, tuple(rule.path), rule.when) for rule in table.rules]
+
+
+class Owner(Struct, array_like=True, omit_defaults=True):
+    """Whose a table's rows are: one owner's, on no condition, or else as its `rules` say."""
 
     name: str
     path: list[str]
+    rules: list[RuleSpec] = []
+
+    @classmethod
+    def of(cls, table: Table) -> "Owner":
+        rules = rules_of(table)
+        if rules and Readers(rules).stores_by_owner:
+            return cls(rules[0].name, [*rules[0].path])
+        return cls("", [], rules)
 
     @classmethod
     def of_all(cls, config: Config) -> "dict[str, Owner]":
-        tables = config.tables.items()
-        return {name: cls(t.owner_name or "", t.owner_column.split(".")) for name, t in tables if t.owner_column}
+        return {name: cls.of(table) for name, table in config.tables.items() if table.rules}
+
+    @property
+    def as_rules(self) -> list[RuleSpec]:
+        return [RuleSpec(self.name, tuple(self.path))] if self.path else self.rules
+
+
+def writable_by_source(config: Config) -> dict[str, list[str]]:
+    """By source table, the columns that a PATCH may change in any of its shapes."""
+    found: dict[str, list[str]] = {}
+    for table in config.tables.values():
+        if table.watermark and table.watermark.writable:
+            found[table.source_table] = sorted({*found.get(table.source_table, ()), *table.watermark.writable})
+    return found
 
 
 def may_join(config: Config, table: str, owner_column: str | None) -> bool:
@@ -111,7 +136,9 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     known: list[str] | None = None  # the columns that are not later ones; None until the table has been read
     asked_for: list[str] = []  # the columns that a setting names, and that are of no use unless they are published
     rename: dict[str, str] = {}
-    owner_path: list[str] = []  # foreign keys to follow, then the owner's column
+    owner_path: list[str] = []  # of its one owner, if it has no other rule and no condition
+    rules: list[RuleSpec] = []  # otherwise. `readers` has either.
+    writable: dict[str, list[str]] = {}  # what `visible_to` must not read, by source table
     deleted_when: str | None = None
     deleted_with: str | None = None
     # These five are about the tables that it may be joined to. Only the source knows which those are.
@@ -140,9 +167,15 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     @classmethod
     def of(cls, config: Config, name: str) -> "Spec":
         table = config.tables[name]
-        feed = table.watermark
-        joins = table.fields or table.deleted_with or may_join(config, table.source_table, table.owner_column)
-        joins = joins or may_follow_paths(table.deleted_when, table.source_table)
+        feed, owner = table.watermark, Owner.of(table)
+        joins = (
+            table.fields
+            or table.deleted_with
+            or any(may_join(config, table.source_table, r.owner_column) for r in table.rules)
+        )
+        joins = joins or any(
+            may_follow_paths(sql, table.source_table) for sql in (table.deleted_when, *(r.when for r in table.rules))
+        )
         default_retention = None if feed else 0.0
         named = set(chain(*table.must_publish.values(), table.prefixes, table.strings)) - table.fields.keys()
         return cls(
@@ -154,7 +187,9 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             fixes_columns=table.fixes_columns,
             asked_for=sorted({*named, *table.rename, *(table.pk or ())}) if table.fixes_columns else [],
             rename=table.rename,
-            owner_path=table.owner_column.split(".") if table.owner_column else [],
+            owner_path=owner.path,
+            rules=owner.rules,
+            writable=writable_by_source(config) if table.visible_to else {},
             deleted_when=table.deleted_when,
             deleted_with=table.deleted_with,
             source_tables=renamed(config) if table.deleted_with or table.fields else {},
@@ -199,9 +234,17 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
         return self.polled and not self.together
 
     @property
+    def readers(self) -> Readers:
+        return Readers(Owner("", self.owner_path, self.rules).as_rules)
+
+    def has_rules_of(self, other: "Spec") -> bool:
+        """Whether the two store each row under the same owners."""
+        return {*self.readers.rules} == {*other.readers.rules}
+
+    @property
     def has_joins(self) -> bool:
         """Whether its rows may be made from other tables too."""
-        return bool(self.fields or self.deleted_with or self.owner_path or self.deleted_when)
+        return bool(self.fields or self.deleted_with or self.readers.rules or self.deleted_when)
 
     @property
     def ordered_by(self) -> str | None:

@@ -2,12 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
+from gapless.reading.repeats import repeats
 from gapless.reading.timeline import Stretch
 from gapless.store.framing import ending, endings_of
 from gapless.store.interface import View
@@ -34,6 +36,7 @@ class MergedFeed:
         """`batches` says how many entries to look up with each statement."""
         self._state = view.state
         self._view = view.owners
+        self._repeats = partial(repeats, view, owners, at=at)
         self._owners = owners
         self._selection = selection
         self._at = at
@@ -63,11 +66,12 @@ class MergedFeed:
 
     def _parts(self, batch: list[Stretch], *, tombstones: bool) -> Iterator[_Part]:
         listing = self._view.listing(_stamps_in(batch), self._selection, self._at)
-        if len(batch) == 1 and batch[0].kind != "left" and not listing.deleted:  # as in most of a long feed
+        repeated = self._repeats(listing.stamps)
+        if len(batch) == 1 and batch[0].kind != "left" and not (listing.deleted or repeated):  # as most batches are
             stretch = batch[0]._replace(entries=listing.stamps)
             yield _Part(stretch, listing.places, _endings(stretch, ()), listing.sizes)
             return
-        places = dict(zip(listing.stamps, listing.places, strict=True))
+        places = {s: place for s, place in zip(listing.stamps, listing.places, strict=True) if s not in repeated}
         sizes = dict(zip(listing.stamps, listing.sizes, strict=True))
         deleted = set(listing.deleted)
         keys = self._keys_of(listing.deleted if tombstones else [])
@@ -100,10 +104,9 @@ class MergedFeed:
         """The rows that were deleted, or no longer match the filters."""
         for batch in _regrouped(stretches, self._batches):
             found = self._view.fetch(_stamps_in(batch), self._selection, self._at, bodies=False)
-            deleted = {stamp: key for stamp, key, _, is_deleted, _, _ in found if is_deleted}
-            last_word = self._last_word([*deleted.values(), *_keys_in(batch)])
-            gone = {stamp: key for stamp, key, _, is_deleted, matches, _ in found if not (is_deleted or matches)}
-            gone |= {stamp: key for stamp, key in deleted.items() if last_word.get(key, 0) <= stamp}
+            gone = {stamp: key for stamp, key, _, deleted, matches, _ in found if deleted or not matches}
+            last_word = self._last_word([*gone.values(), *_keys_in(batch)])
+            gone = {stamp: key for stamp, key in gone.items() if last_word.get(key, 0) <= stamp}
             for stretch in batch:
                 if stretch.kind == "left":
                     sent = (key for key in stretch.entries if last_word.get(key, 0) <= stretch.stamp)
@@ -114,8 +117,8 @@ class MergedFeed:
     def _last_word(self, keys: list[bytes]) -> dict[bytes, int]:
         """For each key, the stamp before which a deletion must not be sent.
 
-        A row that has moved to another of the caller's owners is not deleted for the caller. Nor is one that is still
-        there when the caller has left and joined again.
+        A row that another of the caller's owners has is not deleted for the caller. Nor is one that is still there
+        when the caller has left and joined again.
         """
         if not keys:
             return {}

@@ -1,5 +1,6 @@
-"""A table's rows as a caller with several owners sees them. Each row is stored once, under its own owner."""
+"""A table's rows as a caller with several owners sees them."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 from typing import Any, TypeVar
@@ -7,8 +8,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from gapless.access.rules.memberships import Memberships, fixed
+from gapless.config.readers import PUBLIC
 from gapless.reading.merged_feed import MergedFeed, key_only
 from gapless.reading.ranked_rows import ranked_rows
+from gapless.reading.repeats import may_repeat, repeats
 from gapless.reading.timeline import Timeline
 from gapless.store.framing import joined
 from gapless.store.interface import View
@@ -45,9 +48,27 @@ class MergedRows:
     def count(self, selection: Selection) -> int:
         tallies = self._view.owners.tallies(self._memberships.owners_at(self.state.horizon))
         self.newest_shown = max([self.newest_shown, *(tally.changed for tally in tallies.values())])
-        if not selection.is_filtered:
-            return sum(tally.rows for tally in tallies.values())
-        return sum(self._view.count(replace(selection, owner=owner)) for owner in tallies if tallies[owner].rows)
+        rows = {owner: tally.rows for owner, tally in tallies.items() if tally.rows}
+        if selection.is_filtered:
+            rows = {owner: found for owner in rows if (found := self._view.count(replace(selection, owner=owner)))}
+        return sum(rows.values()) - self._count_repeats(rows, selection)
+
+    def _count_repeats(self, rows: dict[bytes, int], selection: Selection) -> int:
+        """`rows` says how many each owner has. The largest group of owners that share no row is not looked at."""
+        if not may_repeat(self._view, rows):
+            return 0
+        assert self.state.spec
+        group_of = {owner: self.state.spec.readers.group_of(owner) for owner in rows if owner != PUBLIC}
+        sizes: Counter[bytes] = Counter()
+        for owner, group in group_of.items():
+            sizes[group] += rows[owner]
+        [(largest, _)] = sizes.most_common(1)
+        reached = {owner: 0 if group == largest else FOR_EVER for owner, group in group_of.items()}
+        stamps = self._timeline(_LARGEST_BATCH).live_stamps(owner for owner in reached if reached[owner])
+        return sum(
+            len(repeats(self._view, reached, self._view.owners.listing(batch, selection, FOR_EVER).stamps, FOR_EVER))
+            for batch in self._batches(stamps, _LARGEST_BATCH)
+        )
 
     def find(self, key: bytes) -> Version | None:
         owners, view = self._memberships.owners_at(self.state.horizon), self._view.owners
@@ -58,7 +79,8 @@ class MergedRows:
         ]
         if not versions:
             return self._lost_by_leaving(key)
-        found = max(versions, key=lambda version: (not version.deleted, version.stamp))
+        live = [version for version in versions if not version.deleted]
+        found = min(live) if live else max(versions)  # by their stamps
         self.newest_shown = max(self.newest_shown, found.stamp)
         return found
 
@@ -73,7 +95,7 @@ class MergedRows:
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
         owners = self._memberships.owners_at(self.state.horizon)
-        stamps = (stamp for _, stamp in self._timeline(limit).by_key(after, owners))
+        stamps = self._timeline(limit).by_key(after, owners)
         rows = (
             (key, max(stamp, owners[owner or b""]), False, body)
             for batch in self._batches(stamps, limit)
@@ -125,9 +147,10 @@ def seen_by_member(table: State, memberships: Memberships, ledger: State) -> Sta
     """A member reads no further than the memberships are known: a later row may be from after it left."""
     horizon = min(table.horizon, ledger.horizon)
     downtime = table.downtime_around(horizon, horizon)  # a checkpoint from within one would be refused
+    follows_ledger = table.spec and ledger.spec and table.spec.ledger == ledger.spec.table
     return replace(
         table,
-        layout=table.layout if table.spec and table.spec.ledger else None,  # until then, it keeps no stays
+        layout=table.layout if follows_ledger else None,  # until then, it keeps no stays
         horizon=downtime.horizon if downtime else horizon,
         # Nothing says which rows it held in an owner that it left before there were stays, so it must start again.
         floor=max(table.floor, ledger.floor, memberships.last_left_before(table.stays_since)),

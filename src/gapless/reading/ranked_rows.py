@@ -1,7 +1,8 @@
 """A page of live rows in a feed's `list_order`, for a caller with any number of owners."""
 
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -31,7 +32,8 @@ def ranked_rows(
         ranges = [RankRange(owner, rank, most) for owner, (rank, _), most in wanted]
         return view.owners.ranks(ranges, facet, selection.equal)
 
-    entries = merged(read, dict.fromkeys(owners, (after, 0)), limit + 1)
+    versions = merged(read, dict.fromkeys(owners, (after, 0)), limit + 1)
+    entries = (next(alike) for _, alike in groupby(versions, itemgetter(0)))  # a rank ends in its row's key
     together = max(1, min(limit + 1, page_bytes.get() // (view.state.widest or 1)))
     while ranks := {stamp: rank for rank, stamp in islice(entries, together)}:
         for stamp, *_, body in view.owners.fetch(list(ranks), Selection(), FOR_EVER):

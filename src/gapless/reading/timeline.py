@@ -7,6 +7,7 @@ At one stamp, the leavings come first, each in the order of keys; then the rows 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -16,8 +17,10 @@ from gapless.store.ledger import Span
 from gapless.store.model import Place
 from gapless.store.owners import KeyRange, OwnersView, StampRange
 
-T = TypeVar("T", int, tuple[bytes, int])
+T = TypeVar("T", int, tuple[bytes, int], tuple[bytes, int, int])
 Owner = TypeVar("Owner")
+
+_Keyed = tuple[bytes, int, int]  # a version's key, when it reached the caller, and its stamp
 
 _FEW_OWNERS = 8  # whose ranges are cheaper to read than to rule out
 
@@ -95,13 +98,26 @@ class Timeline:
 
         return merged(read, starts, self._batch)
 
-    def by_key(self, after: bytes, owners: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
-        """The keys and stamps of these owners' live rows."""
+    def live_stamps(self, owners: Iterable[bytes]) -> Iterator[int]:
+        """Of all these owners' live versions, in no order."""
 
         def read(wanted: list[tuple[bytes, tuple[bytes, int], int]]) -> list[list[tuple[bytes, int]]]:
             return self._view.keys([KeyRange(owner, key, limit) for owner, (key, _), limit in wanted])
 
-        return merged(read, dict.fromkeys(owners, (after, 0)), self._batch)
+        return (stamp for _, stamp in merged(read, dict.fromkeys(owners, (b"", 0)), self._batch))
+
+    def by_key(self, after: bytes, owners: Mapping[bytes, int]) -> Iterator[int]:
+        """The stamps of these owners' live rows, in the order of their keys, and without repeats."""
+
+        def read(wanted: list[tuple[bytes, _Keyed, int]]) -> list[list[_Keyed]]:
+            found = self._view.keys([KeyRange(owner, key, limit) for owner, (key, _, _), limit in wanted])
+            return [
+                [(key, max(stamp, owners[owner]), stamp) for key, stamp in rows]
+                for (owner, _, _), rows in zip(wanted, found, strict=True)
+            ]
+
+        entries = merged(read, dict.fromkeys(owners, (after, 0, 0)), self._batch)
+        return (next(alike)[2] for _, alike in groupby(entries, itemgetter(0)))
 
     def _of_events(self, events: Iterator[Event], resumed: Mapping[Event, Any]) -> Iterator[Stretch]:
         for joining, alike in groupby(events, lambda event: event.joining):

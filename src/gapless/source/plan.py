@@ -82,6 +82,7 @@ class Catalog(Protocol):
     """What the planner asks of an engine."""
 
     no_bytes: str  # SQL for bytes of no length
+    native_text: Any  # see `Scalar.native`
 
     def names(self) -> list[str]: ...
 
@@ -99,6 +100,9 @@ class Catalog(Protocol):
 
     def owner_bytes(self, owner: Scalar) -> Scalar:
         """A value as the store holds an owner."""
+
+    def hexadecimal(self, sql: str) -> str:
+        """Some bytes as text. A null stays one."""
 
     def require_steady(self, sql: str) -> None:
         """Raises BadSqlError if an expression calls a function that could give another value for the same row."""
@@ -169,9 +173,10 @@ class Plan:
     values: dict[str, Value]  # by field; they can be selected from each of the three below
     stored: str  # for FROM: the table, as t0
     live: str  # the same, without the rows that count as deleted
-    joined: str  # and that with the parents on the way to the owner
-    owner: str  # selects from `joined`
+    joined: str  # and that with the parents on the way to its owners
+    owner: str  # the row's readers, as `config.readers` has them. It selects from `joined`.
     owner_type: Any  # as in `Scalar.native`
+    owner_at_most: str = "NULL"  # the same, as if every rule's `when` held
 
     @property
     def table(self) -> Relation:
@@ -181,11 +186,12 @@ class Plan:
     def key(self) -> list[str]:
         return [f"t0.{self.table.searchable(column)}" for column in self.taps[0].columns]
 
-    def bare(self) -> "Plan":
-        """For each stored row's key and owner, with none of the user's expressions."""
-        rows, key = f"{self.table.sql} AS t0", self.layout.key
+    def bare(self, *, with_conditions: bool = False) -> "Plan":
+        """For each stored row's key and readers, with none of the user's expressions but perhaps the rules' `when`."""
+        rows, owner = (self.stored, self.owner) if with_conditions else (f"{self.table.sql} AS t0", self.owner_at_most)
+        key = self.layout.key
         joined = rows + self.joined.removeprefix(self.live)
-        return replace(self, layout=Layout(key, key), stored=rows, live=rows, joined=joined)
+        return replace(self, layout=Layout(key, key), stored=rows, live=rows, joined=joined, owner=owner)
 
     def of_tap(self, n: int, native_types: Mapping[str, Any]) -> "Plan":
         """For a tap's own rows: the columns that are used, with the joining ones as the key."""
@@ -196,7 +202,7 @@ class Plan:
             for name, column in columns.items()
         }
         layout, rows = Layout([*columns.values()], [columns[name] for name in tap.columns]), f"{tap.relation.sql} AS t0"
-        spec = msgspec.structs.replace(self.spec, owner_path=[])
+        spec = msgspec.structs.replace(self.spec, owner_path=[], rules=[])
         return Plan(spec, layout, [Tap(tap.relation, tap.columns)], values, rows, rows, rows, "NULL", None)
 
     def shape(self, type_of: Callable[[Relation, str], tuple[object, object]]) -> str:

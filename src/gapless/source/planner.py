@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from gapless.errors import ConfigError, all_of
 from gapless.source.joins import Node, NoSuchTableError, Tree
 from gapless.source.layout import MisfitError, lay_out, lay_out_object, spelled
 from gapless.source.plan import BadSqlError, Catalog, MissingTableError, Nested, Plan, Scalar, Value
-from gapless.source.visibility import Visibility, owner_of
+from gapless.source.visibility import Visibility, owner_of, readers_value
 
 
 def make_plan(spec: Spec, catalog: Catalog) -> Plan:
@@ -22,8 +23,7 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
         raise MissingTableError(spec.relation)
     tree = Tree(spec, catalog, table)
     root, visibility = tree.root, Visibility(tree, spec)
-    with _blaming(spec, "owner_column"):
-        owner, owner_joins = _owner(root, spec.owner_path)
+    readers = _plan_readers(tree, spec)
     with _blaming(spec, "deleted_with"):
         parent_lives = spec.deleted_with and visibility.parent_lives(root, spec.deleted_with)
 
@@ -46,7 +46,10 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
                 f"{tap.relation.obstacle or 'it is a view or a virtual table'}.",
                 hint=f'Rescan {spec.table!r} on a schedule instead, with poll = "5m".',
             )
-    return Plan(spec, layout, tree.taps, values, root.rows(), live, live + owner_joins, owner.sql, owner.native)
+    joined, owner = live + readers.joins, readers.value
+    return Plan(
+        spec, layout, tree.taps, values, root.rows(), live, joined, owner.sql, owner.native, readers.at_most.sql
+    )
 
 
 @contextmanager
@@ -59,15 +62,40 @@ def _blaming(spec: Spec, setting: str) -> Iterator[None]:
         raise ConfigError(f"The {setting} of table {spec.table!r} does not fit: {error.message}.", error.hint) from None
 
 
-def _owner(root: Node, path: list[str]) -> tuple[Scalar, str]:
-    """The owner, and the joins that it needs."""
-    if not path:
-        return Scalar("NULL", "any"), ""
-    node, joins = root, ""
-    for foreign_key in path[:-1]:
-        node = node.parent(foreign_key)
-        joins += f" LEFT JOIN {node.rows()} ON {node.condition}"
-    return owner_of(node, path[-1:]), joins
+class _Readers(NamedTuple):
+    value: Scalar  # see `config.readers`
+    at_most: Scalar  # the same if every `when` held
+    joins: str  # that they need
+
+
+def _plan_readers(tree: Tree, spec: Spec) -> _Readers:
+    """It comes first, so all that the tree has read by the end is what the rules read."""
+    owners, conditions, joins = list[Scalar | None](), list[str | None](), ""
+    for number, rule in enumerate(spec.readers.rules, 1):
+        place = f" in rule {number} of `visible_to`" if spec.rules else ""
+        with _blaming(spec, f"owner_column{place}"):
+            node = tree.root
+            for foreign_key in rule.path[:-1]:
+                node = node.parent(foreign_key)
+                joins += f" LEFT JOIN {node.rows()} ON {node.condition}"
+            owners.append(None if rule.is_public else owner_of(node, [rule.path[-1]]))
+        with _blaming(spec, f"`when`{place}"):
+            conditions.append(rule.when and tree.root.holds(rule.when))
+        _refuse_writable(tree, spec, number)
+    value = readers_value(spec.readers, owners, conditions, tree.catalog)
+    return _Readers(value, readers_value(spec.readers, owners, [None] * len(owners), tree.catalog), joins)
+
+
+def _refuse_writable(tree: Tree, spec: Spec, rule: int) -> None:
+    """A caller could otherwise give a row to others, or take it from them."""
+    for tap in tree.taps:
+        for name in tree.names_for(tap.relation, spec.writable):
+            for column in sorted(set(spec.writable[name]).intersection(tap.used)):
+                raise ConfigError(
+                    f"Column {column!r} of {name!r} cannot be writable, "
+                    f"since rule {rule} in the `visible_to` of table {spec.table!r} reads it.",
+                    hint="Take it out of `writable`, and let your application change who may see a row.",
+                )
 
 
 def _membership_fields(root: Node, spec: Spec, catalog: Catalog) -> dict[Column, Value]:
@@ -130,7 +158,9 @@ class _Fields:
             value = _nested(node, spec, {one.field: each}, [] if each.type == "json" else [each], self._catalog)
         else:
             evaluate = node.aggregate if spec.children else node.expression
-            value = node.follow(spec.value or "", restrict) if spec.sql is None else evaluate(spec.sql, spec.type)
+            value = (
+                node.follow(spec.value or "", restrict) if spec.sql is None else evaluate(spec.sql, spec.type, restrict)
+            )
             one = spelled(Column(spec.value or "", "value", value.type), spec)
             column = replace(column, type=one.type, spelling=one.spelling)
             value = value if node is above else node.look_up(value, spec.deleted_when)

@@ -1,15 +1,17 @@
 """Whose each row is, and which rows count as deleted: for a table itself, and for those that its fields read.
 
 A field must not show what the other table's own feed hides. So it takes on that table's `deleted_when` and
-`deleted_with`, and keeps to the rows of the object's owner.
+`deleted_with`, and keeps to the rows that every reader of the object may see.
 """
 
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache
 
+from gapless.config.readers import NOBODY, Readers, RuleSpec
 from gapless.config.spec import Deletion, Owner, Spec
 from gapless.source.joins import Node, Tree
 from gapless.source.layout import MisfitError
-from gapless.source.plan import Join, Scalar
+from gapless.source.plan import Catalog, Join, Scalar
 
 _ALL_ROWS = "If whoever reads this table may see all those rows, set all_rows = true on the field."
 
@@ -35,10 +37,28 @@ def owner_of(node: Node, path: _Path) -> Scalar:
     return own._replace(sql=f"COALESCE({spelled.sql}, {own.sql})")
 
 
+def readers_value(
+    readers: Readers, owners: Sequence[Scalar | None], conditions: Sequence[str | None], catalog: Catalog
+) -> Scalar:
+    """All that `Readers` needs to know of a row, as one value. Each rule has an owner, unless it is for everyone."""
+
+    def only_if(condition: str | None, sql: str) -> str:
+        return f"CASE WHEN {condition} THEN {sql} END" if condition else sql
+
+    if not readers.are_named:
+        owner = next(filter(None, owners), Scalar("NULL", "any"))
+        return owner._replace(sql=only_if(next(iter(conditions), None), owner.sql))
+    digits = [catalog.hexadecimal(catalog.owner_bytes(owner).sql) if owner else "''" for owner in owners]
+    parts = [f"COALESCE({only_if(*pair)}, '{NOBODY}')" for pair in zip(conditions, digits, strict=True)]
+    return Scalar("(" + " || ',' || ".join(parts) + ")", "text", catalog.native_text)
+
+
 class Visibility:
     def __init__(self, tree: Tree, spec: Spec) -> None:
         self._tree = tree
         self._spec = spec
+        self._holds = cache(tree.root.holds)
+        self._own = cache(lambda path: owner_of(tree.root, [*path]))
 
     def parent_lives(self, node: Node, foreign_key: str, *, chain: tuple[Node, ...] = ()) -> str:
         """The condition under which a row is not deleted with its parent. A row with a null foreign key has none."""
@@ -62,7 +82,9 @@ class Visibility:
         taken: list[Deletion | Owner] = []
         if (deletion := self._tree.setting(node.relation, self._spec.deletions)) and self._delete(node, deletion):
             taken.append(deletion)
-        if (owner := self._tree.setting(node.relation, self._spec.owners)) and self._keep_to_owner(node, owner):
+        if (owner := self._tree.setting(node.relation, self._spec.owners)) and self._keep_to_readers(
+            node, owner.as_rules
+        ):
             taken.append(owner)
         return taken
 
@@ -79,33 +101,48 @@ class Visibility:
             raise MisfitError(error.message, f"{error.hint or ''} {_ALL_ROWS}".lstrip()) from None
         return bool(deletion.when or with_parent)
 
-    def _keep_to_owner(self, node: Node, owner: Owner) -> bool:
-        to_children, ours = node.route[-1].to_children, self._spec.owners.get(self._spec.table)
-        if not ours or ours.name != owner.name:
-            if not to_children:  # the object itself names this one row, as an issue does its author
-                return False
-            raise MisfitError(
-                f"the rows of {node.name!r} have the owner {owner.name!r}, and this table's do not",
-                _ALL_ROWS,
-            )
-        paths = [ours.path]
+    def _keep_to_readers(self, node: Node, theirs: Sequence[RuleSpec]) -> bool:
+        """An object is the same for all its readers, so each of its rules must be matched by one of the node's."""
+        ours, before = self._spec.owners.get(self._spec.table), node.condition
+        for rule in ours.as_rules if ours else [RuleSpec()]:  # whoever reads a table with no owner sees all of it
+            if any(other.name == rule.name for other in theirs):
+                self._require_reader(node, rule, theirs, is_only_rule=not (ours and ours.rules))
+            elif node.route[-1].to_children:  # a parent is named by the object itself, as an issue names its author
+                raise MisfitError(_other_readers(node.name, rule, theirs), _ALL_ROWS)
+        return node.condition != before
+
+    def _require_reader(self, node: Node, rule: RuleSpec, theirs: Sequence[RuleSpec], *, is_only_rule: bool) -> None:
+        """Whoever sees the object by this rule must see the node's row."""
+        paths = [[*rule.path]]
         for join in node.route:
             paths = [same for path in paths for same in _from_next(path, join)]
-        if owner.path in paths:  # it could have no other owner
-            return False
-        theirs = self._comparable(owner_of(node, owner.path))
-        # A parent with no owner is one that all may use, such as a built-in category.
-        allowed = [self._owner] if to_children else [self._owner, self._tree.catalog.no_bytes]
-        node.require(f"{theirs} IN ({', '.join(allowed)})")
-        return True
-
-    @cached_property
-    def _owner(self) -> str:
-        return self._comparable(owner_of(self._tree.root, self._spec.owner_path))
+        ways = [f"NOT {self._holds(rule.when)}"] if rule.when else []  # in which it may be so
+        if not (rule.is_public or is_only_rule):
+            ways.append(f"{self._own(rule.path).sql} IS NULL")
+        for other in theirs:
+            if not (other.is_public or other.name == rule.name):
+                continue
+            terms = [node.holds(other.when)] if other.when else []
+            if not (other.is_public or [*other.path] in paths):  # else it could have no other owner
+                allowed = [self._comparable(self._own(rule.path))]
+                # A parent with no owner is one that all may use, such as a built-in category.
+                allowed += [self._tree.catalog.no_bytes] if len(theirs) == 1 and not node.route[-1].to_children else []
+                terms.append(f"{self._comparable(owner_of(node, [*other.path]))} IN ({', '.join(allowed)})")
+            if not terms:
+                return
+            ways.append(" AND ".join(terms))
+        node.require(f"({' OR '.join(ways)})")
 
     def _comparable(self, owner: Scalar) -> str:
         catalog = self._tree.catalog
         return f"COALESCE({catalog.owner_bytes(owner).sql}, {catalog.no_bytes})"
+
+
+def _other_readers(table: str, ours: RuleSpec, theirs: Sequence[RuleSpec]) -> str:
+    if len(theirs) == 1 and not theirs[0].is_public:
+        return f"the rows of {table!r} have the owner {theirs[0].name!r}, and this table's do not"
+    readers = "everyone" if ours.is_public else f"the owner {ours.name!r}"
+    return f"this table's rows are visible to {readers}, and those of {table!r} have no such rule"
 
 
 def _from_next(path: _Path, join: Join) -> list[_Path]:

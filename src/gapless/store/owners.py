@@ -46,6 +46,10 @@ class Listing(NamedTuple):
     deleted: list[int]  # the stamps of the tombstones among them
 
 
+# A live version's stamp and owner, and then those of another live version of the same row.
+Twin = tuple[int, bytes, int, bytes]
+
+
 class Stay(NamedTuple):
     """A time for which a row was live and one owner's. Stays outlast versions, and hold no content.
 
@@ -77,6 +81,9 @@ class OwnersView(Protocol):
 
     def stamps_of(self, keys: Sequence[bytes], replaced_after: int) -> list[int]:
         """Every owner's versions of these keys that are current, or were until after `replaced_after`."""
+
+    def twins(self, stamps: Sequence[int], at: int) -> list[Twin]:
+        """For each of these live versions, those that other owners had of its row at the horizon `at`."""
 
     def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
         """Those of these versions that had not been replaced at the horizon `at`, in the order given."""

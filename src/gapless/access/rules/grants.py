@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
@@ -14,7 +14,8 @@ from gapless.access.rules.chains import Named, Reach, follow
 from gapless.access.rules.memberships import ALWAYS, Memberships, fixed, gathered
 from gapless.access.rules.owners import MAX_OWNERS
 from gapless.config import Table
-from gapless.config.spec import Spec
+from gapless.config.readers import PUBLIC, Readers
+from gapless.config.spec import Spec, rules_of
 from gapless.sequencer.ledger_writer import ledger_spec
 from gapless.store.interface import Store, View
 from gapless.store.ledger import Awaited
@@ -23,6 +24,8 @@ from gapless.store.model import ApiKey, State, Tally
 _UUID = re.compile(r"[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}", re.IGNORECASE)
 _LONGEST_LABEL = 200
 _REMEMBERED = 200_000  # memberships in one worker, over all the callers that it has seen lately
+
+_Values = tuple[tuple[str, str], ...]  # those that a key has, each after its name
 
 
 class Grant(NamedTuple):
@@ -34,10 +37,16 @@ class Grant(NamedTuple):
     named: int = 0  # how many owners and members that is
     several: bool = False  # if not, `owners` are the spellings of one
     members: tuple[Named, ...] = ()  # whose memberships count, in each of their spellings
-    owner_name: str = ""  # the table's. Owners of other names are only on the way.
+    # The names of the table's owners, each with what the store puts before its values. Others are only on the way.
+    prefixes: tuple[tuple[str, bytes], ...] = ()
     ledger: Spec | None = None
     follows: tuple[str, ...] = ()  # the ledger's name, and then the hidden tables that it is made from
     listed: bool = False  # whether a token lists its owners, so that its next one may list others
+
+    @property
+    def question(self) -> Hashable:
+        """Grants that have the same one come to the same owners."""
+        return self.ledger and self.ledger.table, self.identity, self.prefixes
 
 
 ALL = Grant()
@@ -45,31 +54,48 @@ ALL = Grant()
 
 def grant_of(key: ApiKey, table: Table) -> Grant:
     """For a key that `permissions.denial` lets in."""
-    if key.raw or not table.owner_name:
+    if key.raw or not table.rules:
         return ALL
-    own = tuple(key.values_of(table.owner_name))
-    member_names = sorted({one.member_name for one in table.members} & key.owners.keys())
-    grant = _named(own, tuple((name, value) for name in member_names for value in key.values_of(name)))
-    if key.is_token and any(isinstance(key.owners.get(name), list) for name in (table.owner_name, *member_names)):
+    names, member_names = table.owner_names, sorted({one.member_name for one in table.members} & key.owners.keys())
+    grant = _named(Readers(tuple(rules_of(table))), _values(key, names), _values(key, member_names))
+    if key.is_token and any(isinstance(key.owners.get(name), list) for name in (*names, *member_names)):
         grant = grant._replace(listed=True)
     if grant.members:
         ledger = ledger_spec(table)
-        follows = (ledger.table, *(one.name for one in table.members))
-        return grant._replace(ledger=ledger, follows=follows, owner_name=table.owner_name)
+        return grant._replace(ledger=ledger, follows=(ledger.table, *(one.name for one in table.members)))
     return grant
 
 
+def _values(key: ApiKey, names: Sequence[str]) -> _Values:
+    return tuple((name, value) for name in names for value in key.values_of(name))
+
+
 @lru_cache(maxsize=1024)
-def _named(own: tuple[str, ...], memberships: tuple[tuple[str, str], ...]) -> Grant:
-    owners = tuple(dict.fromkeys(spelling for value in own for spelling in spellings(value)))
-    if len(own) == 1 and not memberships:
-        return Grant(owners[0], own[0], owners, named=1)
-    digest = hashlib.sha256(ascii((sorted(own), sorted(memberships))).encode()).hexdigest()
-    label = ",".join([*sorted(own), *(f"{name}={value}" for name, value in memberships)])
-    label = label if len(label) <= _LONGEST_LABEL else f"{len(own) + len(memberships)} owners, {digest[:16]}"
-    members = tuple((name, spelling) for name, value in memberships for spelling in spellings(value))
-    identity = b"\xff" + digest.encode()  # no text starts with that byte
-    return Grant(identity, label, owners, len(own) + len(memberships), several=True, members=members)
+def _named(readers: Readers, own: _Values, memberships: _Values) -> Grant:
+    owners = [readers.stored(name, spelling) for name, value in own for spelling in spellings(value)]
+    owners = list(dict.fromkeys([*owners, PUBLIC] if readers.may_be_public else owners))
+    if len(own) == 1 and not (memberships or readers.are_named):
+        return Grant(owners[0], own[0][1], tuple(owners), named=1)
+    texts = sorted(f"{name}={value}" if readers.are_named else value for name, value in own)
+    texts += [PUBLIC.decode()] if readers.may_be_public else []
+    digest = hashlib.sha256(ascii((texts, sorted(memberships))).encode()).hexdigest()
+    named = len(own) + len(memberships)
+    label = _label(own, memberships, has_one_name=len(readers.names) == 1)
+    return Grant(
+        identity=b"\xff" + digest.encode(),  # no text starts with that byte
+        label=label if len(label) <= _LONGEST_LABEL else f"{named} owners, {digest[:16]}",
+        owners=tuple(owners),
+        named=named,
+        several=True,
+        members=tuple((name, spelling) for name, value in memberships for spelling in spellings(value)),
+        prefixes=tuple((name, readers.stored(name, b"")) for name in readers.names),
+    )
+
+
+def _label(own: _Values, memberships: _Values, *, has_one_name: bool) -> str:
+    parts = sorted(value if has_one_name else f"{name}={value}" for name, value in own)
+    parts += [f"{name}={value}" for name, value in memberships]
+    return ",".join(dict.fromkeys(parts)) or "everyone"
 
 
 def spellings(value: str) -> list[bytes]:
@@ -147,17 +173,16 @@ class AccessReader:
             raise TooManyOwnersError
         if not grant.ledger:
             return Access(grant, fixed(grant.owners) if grant.several else None)
-        caller = grant.ledger.table, grant.identity, grant.owner_name
         with self._store.read(grant.ledger.table) as view:
             if view.state.spec != grant.ledger or not view.state.bookmark:  # it is not yet made from these settings
                 return Access(grant, fixed(grant.owners), State())
-            known = self._remembered.get(caller)
+            known = self._remembered.get(grant.question)
             if not (known and known.still_holds(view)):
                 reach = follow(view, grant.members, spellings)
                 size = len(reach.spans) + len(reach.members)
                 known = _Known(_access(grant, reach), list(reach.members), reach.tallies, size)
             access = known.access._replace(grant=grant, ledger=view.state)
-        self._remembered.put(caller, known._replace(access=access), known.size)
+        self._remembered.put(grant.question, known._replace(access=access), known.size)
         if not access.memberships:
             raise TooManyOwnersError(access.members)
         return access
@@ -167,6 +192,7 @@ def _access(grant: Grant, reach: Reach) -> Access:
     if reach.is_too_large:
         return Access(grant, members=reach.present_members)
     spans = [(owner, [ALWAYS]) for owner in grant.owners]
-    spans += [(value, some) for (name, value), some in reach.spans.items() if name == grant.owner_name]
+    prefixes = dict(grant.prefixes)
+    spans += [(prefixes[name] + value, some) for (name, value), some in reach.spans.items() if name in prefixes]
     entries = [entry for some in reach.entries.values() for _, entry in some]
     return Access(grant, gathered(spans, entries), None, reach.present_members, reach.awaited())

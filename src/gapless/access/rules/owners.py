@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gapless.config import Config, Table
+from gapless.config.model import Rule
 from gapless.errors import ConfigError, GaplessError
 from gapless.source.interface import Source
 from gapless.source.plan import Relation
@@ -33,16 +34,18 @@ def find_lookalikes(config: Config, source: Source) -> list[str]:
 
     Returns a message for each such name, with its remedy.
     """
-    unnamed: defaultdict[str, dict[str, Table]] = defaultdict(dict)
+    unnamed: defaultdict[str, dict[str, Rule]] = defaultdict(dict)
     for name, table in config.tables.items():
-        if table.owner_name and not table.owner:
-            unnamed[table.owner_name][name] = table
+        for rule in table.rules:
+            if rule.owner_column and not rule.owner:
+                unnamed[rule.owner_name].setdefault(name, rule)
 
     messages, relation = [], cache(source.relation)
-    for owner, tables in unnamed.items():
-        origins = _origins(tables, relation) if len(tables) > 1 else {}
+    tables = config.tables
+    for owner, rules in unnamed.items():
+        origins = _origins(tables, rules, relation) if len(rules) > 1 else {}
         for name, origin in origins.items():
-            tables[name].lookalikes = {other: tables[other] for other in origins if origins[other] != origin}
+            tables[name].lookalikes |= {other: tables[other] for other in origins if origins[other] != origin}
         if len(set(origins.values())) > 1:
             first = next(iter(origins))
             messages.append(
@@ -53,13 +56,15 @@ def find_lookalikes(config: Config, source: Source) -> list[str]:
     return messages
 
 
-def _origins(tables: dict[str, Table], relation: Callable[[str], Relation | None]) -> dict[str, _Column]:
+def _origins(
+    tables: dict[str, Table], rules: dict[str, Rule], relation: Callable[[str], Relation | None]
+) -> dict[str, _Column]:
     """For each table whose owner is a primary key, the column in which those values are made."""
     origins, reachable = {}, True
-    for name, table in tables.items():
-        origin = _guess(table)
+    for name, rule in rules.items():
+        origin = _guess(tables[name], rule)
         try:
-            origin = _origin(table, relation) if reachable else origin
+            origin = _origin(tables[name], rule, relation) if reachable else origin
         except GaplessError:  # each further attempt could take as long as a timeout
             reachable = False
         if origin:
@@ -67,19 +72,19 @@ def _origins(tables: dict[str, Table], relation: Callable[[str], Relation | None
     return origins
 
 
-def _guess(table: Table) -> _Column | None:
+def _guess(table: Table, rule: Rule) -> _Column | None:
     """For a table that the source cannot describe yet. When in doubt, it keeps owners apart."""
-    owner = table.owner_name or ""
+    owner = rule.owner_name
     return _Column(table.source_table, owner) if owner.lower() == "id" or table.pk == [owner] else None
 
 
-def _origin(table: Table, relation: Callable[[str], Relation | None]) -> _Column | None:
-    *steps, column = (table.owner_column or "").split(".")
+def _origin(table: Table, rule: Rule, relation: Callable[[str], Relation | None]) -> _Column | None:
+    *steps, column = rule.path
     found = relation(table.source_table)
     for step in steps:
         found = relation(found.references[step][0]) if found and step in found.references else None
     if not found:
-        return _guess(table)
+        return _guess(table, rule)
     if [column] not in (found.primary_key, None if steps else table.pk):
         return None
     # A key that is also a foreign key holds its parent's values. Keys may refer to each other in a circle.

@@ -19,14 +19,20 @@ def denial(key: ApiKey, name: str, table: Table, way: Way) -> Denial | None:
         return "grant"
     if key.raw:
         return None
-    if not table.owner_name:
+    if not table.rules:
         return None if table.shared or _may_use_unshared(key, name, table) else "unshared"
-    if not any(key.values_of(name) for name in (table.owner_name, *(one.member_name for one in table.members))):
+    is_public = way != "patch" and any(rule.everyone for rule in table.rules)
+    if not (is_public or any(map(key.values_of, _ways_in(table)))):
         return "owner"
     # Nothing says whether its id=7 means user 7 or company 7, so it gets neither.
     if any(_granted(key, *lookalike, any_way) for lookalike in table.lookalikes.items() for any_way in get_args(Way)):
         return "ambiguous"
     return None
+
+
+def _ways_in(table: Table) -> list[str]:
+    """The names of the owners and members by which a key can come to own some of a table's rows."""
+    return list(dict.fromkeys([*table.owner_names, *(one.member_name for one in table.members)]))
 
 
 def _may_use_unshared(key: ApiKey, name: str, table: Table) -> bool:
@@ -43,11 +49,11 @@ def explain(denied: Denial, key: ApiKey, table: Table) -> tuple[str, str | None]
         remedy = "" if key.owners or key.is_token else ", or grant it to the key by its name"
         return f"it is not shared. The operator can set shared = true{remedy}", None
     if denied == "owner":
-        owners = dict.fromkeys([table.owner_name or "", *(one.member_name for one in table.members)])
+        owners = _ways_in(table) or ["owner"]
         return "its rows have owners, and the key has none of that kind", f"The key has no {' or '.join(owners)}"
     if denied == "ambiguous":
         reason = "its owner could mean two things. The operator must name each table's owner"
-        return reason, f"Another table's owner is called {table.owner_name} too"
+        return reason, f"Another table's owner is called {' or '.join(table.owner_names)} too"
     return "it is not granted", None
 
 

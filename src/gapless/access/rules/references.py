@@ -4,12 +4,15 @@ Otherwise a caller could attach its row to a stranger's, learn which ids exist, 
 a field.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from gapless.config import Config, Table
-from gapless.config.spec import Spec, declared_keys
+from gapless.config.readers import RuleSpec
+from gapless.config.spec import Spec, declared_keys, rules_of
 from gapless.source.interface import RejectedChangeError, Source
 from gapless.source.plan import Relation
 
@@ -18,24 +21,20 @@ def check_references(
     config: Config,
     source: Source,
     name: str,
+    key: Sequence[Any],
     changes: Mapping[str, Any],
-    owner: bytes | None,
     owners_in: Callable[[str], Collection[bytes]],
 ) -> None:
     """Refuse a foreign key to another owner's row, exactly as the database refuses one to a row that is not there.
 
-    `owner` is the changed row's. `owners_in` gives the caller's owners in another table.
+    `key` is the changed row's. `owners_in` gives the caller's owners in a table.
     """
     given = {column: value for column, value in changes.items() if value is not None}
     needed = [(column, lookup) for column in given for lookup in _lookups(config, source, name, column)]
+    ours = _owners_of_row(config, source, name, key) if any(lookup.is_akin for _, lookup in needed) else set()
     for column, lookup in needed:
-        allowed: Collection[bytes | None] = [owner]
-        if lookup.owned_apart:
-            allowed = owners_in(lookup.owned_apart)
-        elif lookup.may_be_common:
-            allowed = [owner, None]
         found = source.owners(lookup.spec, [given[column]])
-        if not found or any(whose not in allowed for whose in found):
+        if not (found and all(_may_refer(lookup, readers, ours, owners_in) for readers in found)):
             raise RejectedChangeError
 
 
@@ -46,11 +45,29 @@ def lookups(config: Config, source: Source, writable: Mapping[str, Collection[st
 
 
 class _Lookup(NamedTuple):
-    """How to find the owner of the row that a foreign key points to."""
+    """How to find the readers of the row that a foreign key points to."""
 
     spec: Spec
-    owned_apart: str = ""  # the parent's name, if its owners are of another kind than the row's
-    may_be_common: bool = False  # a row with no owner may be one that all use, such as a built-in category
+    served_as: str = ""  # if so, the caller must be one of them
+    is_akin: bool = True  # whether both rows have owners of one kind. Then they must have one in common.
+
+
+def _owners_of_row(config: Config, source: Source, name: str, key: Sequence[Any]) -> set[tuple[str, bytes]]:
+    """Whatever the rules' conditions say: a confidential issue is still its repository's."""
+    rules = [replace(rule, when=None) for rule in rules_of(config.tables[name]) if not rule.is_public]
+    spec = replace(Spec.of(config, name), owner_path=[], rules=rules, fields=[])
+    return {owner for readers in source.owners(spec, key) for owner in spec.readers.owners(readers)}
+
+
+def _may_refer(
+    lookup: _Lookup, given: bytes | None, ours: set[tuple[str, bytes]], owners_in: Callable[[str], Collection[bytes]]
+) -> bool:
+    """A row with no owner may be one that all use, such as a built-in category, unless its own feed hides it."""
+    readers = lookup.spec.readers
+    if lookup.is_akin and (theirs := readers.owners(given)) and ours.isdisjoint(theirs):
+        return False
+    [stored_under] = readers.stored_under([given])
+    return not lookup.served_as or any(owner in owners_in(lookup.served_as) for owner in stored_under)
 
 
 def _lookups(config: Config, source: Source, name: str, column: str) -> list[_Lookup]:
@@ -67,13 +84,13 @@ def _lookups(config: Config, source: Source, name: str, column: str) -> list[_Lo
     spec = partial(spec, references=config.references, unique=declared_keys(config))
     shapes, owned = _shapes(config, source, parent_name, parent), []
     for served_as, served in shapes.items():
-        if served.owner_column:
-            same_kind = served.owner_name == table.owner_name and served_as not in table.lookalikes
-            owned.append(_Lookup(spec(owner_path=served.owner_column.split(".")), "" if same_kind else served_as))
+        if served.rules:
+            is_akin = bool({*served.owner_names} & {*table.owner_names}) and served_as not in table.lookalikes
+            owned.append(_Lookup(spec(rules=rules_of(served)), served_as, is_akin))
     if owned:
-        return [lookup for lookup in owned if not lookup.owned_apart] or owned
-    if not any(served.shared for served in shapes.values()) and (path := _evident_owner(table, parent)):
-        return [_Lookup(spec(owner_path=path), may_be_common=True)]
+        return [lookup for lookup in owned if lookup.is_akin] or owned
+    if not any(served.shared for served in shapes.values()) and (rules := _evident_rules(table, parent)):
+        return [_Lookup(spec(rules=rules))]
     return []
 
 
@@ -97,9 +114,10 @@ def _shapes(config: Config, source: Source, name: str, relation: Relation) -> di
     }
 
 
-def _evident_owner(table: Table, parent: Relation) -> list[str]:
-    """The configuration does not say whose the parent's rows are. A column named like the row's own owner does."""
-    for column in (table.owner_name, (table.owner_column or "").rpartition(".")[2]):
-        if column in parent.columns and [column] != parent.primary_key:
-            return [column]
-    return []
+def _evident_rules(table: Table, parent: Relation) -> list[RuleSpec]:
+    """The configuration does not say whose the parent's rows are. A column named like one of the row's owners does."""
+    found = []
+    for rule in rules_of(table):
+        alike = [c for c in (rule.name, *rule.path[-1:]) if c in parent.columns and [c] != parent.primary_key]
+        found += [RuleSpec(rule.name, (column,)) for column in alike[:1]]
+    return found

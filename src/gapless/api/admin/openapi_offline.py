@@ -35,7 +35,7 @@ def for_customers(config: Config, scopes: Sequence[str], categories: Sequence[st
 
     tables = [Served(config, name) for name in config.tables]
     granted = [served for served in tables if _is_granted(key, served)]
-    key = replace(key, owners={served.table.owner_name: "" for served in granted if served.table.owner_name})
+    key = replace(key, owners={owner: "" for served in granted for owner in served.table.owner_names})
     offered, fixed = [], _with_fixed_columns(config, [served.spec for served in granted if served.spec.fixes_columns])
     with closing(open_source(config.source)) as source:
         for served in granted:

@@ -1,6 +1,6 @@
 """Whose rows the caller of one request sees, and for a member, how fresh that knowledge is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 
 from gapless.access.rules.grants import Access, Grant, TooManyOwnersError, grant_of
@@ -22,7 +22,7 @@ class Caller:
         self._service = service
         self._key = key
         self._grants: dict[str, Grant] = {}
-        self._accesses: dict[str, Access] = {}  # by ledger, as read since the memberships were last freshened
+        self._accesses: dict[Hashable, Access] = {}  # as read since the memberships were last freshened
         self._needed: dict[str, int] = {}  # for each ledger, what `Service.freshen` last gave
         self.behind: dict[str, int] = {}  # the ledgers that were last found stale, and how far each is complete
         self.bad_since: dict[str, int] = {}  # the tables in which it may see a row that cannot be published
@@ -48,14 +48,14 @@ class Caller:
         try:
             if not grant.ledger:
                 return service.accesses.read(grant)
-            if not (access := self._accesses.get(grant.ledger.table)):
+            if not (access := self._accesses.get(grant.question)):
                 await self._require_recent_memberships(table, grant.follows)
                 access = await service.lookup(service.accesses.read, grant)
         except TooManyOwnersError:
             raise ApiError(403, "not_permitted", f"A caller may have up to {MAX_OWNERS:,} owners.") from None
         if not (access.ledger and access.ledger.spec):
             raise memberships_unknown()
-        self._accesses[ledger := grant.ledger.table] = access
+        self._accesses[grant.question], ledger = access, grant.ledger.table
         if ledger in self.behind and (lag := access.ledger.lags.get(table)) and lag.polled:  # it reads no later poll
             self.behind[ledger] = min(self.behind[ledger], lag.polled)
         return access.in_table(table)
@@ -123,8 +123,9 @@ class Caller:
         # A late pass ends after later leavings, so it shows those too. Then it is not the cut's instant either.
         known = instant.cut.horizons if instant.cut else {}
         for table in tables:
-            ledger = self.grant(table).ledger
-            if ledger and (at := known.get(ledger.table)) and (time := self._accesses[ledger.table].complete_until(at)):
+            grant = self.grant(table)
+            at = known.get(grant.ledger.table) if grant.ledger else None
+            if at and (time := self._accesses[grant.question].complete_until(at)):
                 short.setdefault(table, time)
         since = min(filter(None, [instant.stale_since, *short.values()]), default=None)
         return Instant(horizons, states, instant.stale or sorted(short), since)

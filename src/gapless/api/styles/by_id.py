@@ -19,6 +19,7 @@ from gapless.api.request.reading import read_rows
 from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
+from gapless.config.readers import PUBLIC
 from gapless.config.spelling import to_source
 from gapless.reading.rows import Rows
 from gapless.sequencer.row_json import split_fields
@@ -80,7 +81,6 @@ async def patch_row(served: Served, call: Call) -> Response:
     version, state = await _live(served, call)
     if call.caller.behind:  # it may have left this owner, and a write cannot be taken back as a stale row can
         raise memberships_unknown()
-    owner = None if grant.identity is None else version.owner
     layout, service = served.layout(state), call.service
     values = patches.values_for(document, served.table, layout)
     key: list[Any] = list(map(to_source, layout.key, map(patches.decode, key_parts(version.key))))
@@ -89,29 +89,46 @@ async def patch_row(served: Served, call: Call) -> Response:
             b64decode(v, validate=True) if c.source_type == "bytes" else v for v, c in zip(key, layout.key, strict=True)
         ]
     try:
+        readers = await _own_readers(served, call, state, key) if grant.identity is not None else None
         if not call.key.raw:
             before = split_fields(version.body)
             # A client may send back what it read, whatever that refers to.
             changed = {field: value for field, value in document.items() if before.get(field) != Raw(encode(value))}
-            await _check_references(served, call, patches.values_for(changed, served.table, layout), owner)
-        # The source checks the owner again, in the transaction that writes: the row may have moved since.
-        written = await service.writing(service.site.source.update, state.spec, key, owner, values)
+            await _check_references(served, call, key, patches.values_for(changed, served.table, layout))
+        # The source checks the readers again, in the transaction that writes: the row may have moved since.
+        while not (written := await service.writing(service.site.source.update, state.spec, key, readers, values)):
+            tried, readers = readers, None if readers is None else await _own_readers(served, call, state, key)
+            if readers == tried:
+                raise _missing()
     except RejectedChangeError as error:
         raise ApiError(400, "invalid_request", str(error)) from None
-    if written is None:
-        raise _missing()
 
     await call.freshen([served.name], rescan=served.spec.polled)
     if not permissions.may_read(call.key, served.name, served.table):
         shown = {*document, *(column.field for column in layout.key)}
         return json_response({field: value for field, value in split_fields(written).items() if field in shown})
-    now = await service.read(served.name, lambda view: view.find(version.key, owner))
+    now = await service.read(
+        served.name, lambda view: view.find(version.key, None if readers is None else version.owner)
+    )
     if now and (now.deleted or now.body == written):
         return _respond(served, written, now.deleted, now.stamp)
     return _respond(served, written, False, service.store.now())
 
 
-async def _check_references(served: Served, call: Call, changes: dict[str, Any], owner: bytes | None) -> None:
+async def _own_readers(served: Served, call: Call, state: State, key: list[Any]) -> bytes:
+    """A row's readers, if the caller is one of its owners. Only the source knows those of a public row."""
+    found = await call.service.writing(call.service.site.source.owners, state.spec, key)
+    if len(found) != 1 or (given := found[0]) is None:
+        raise _missing()
+    readers, own = served.spec.readers, (await call.access(served.name)).owners
+    if any(readers.stored(*owner) in own for owner in readers.owners(given)):
+        return given
+    if readers.may_be_public and readers.stored_under([given]) == [(PUBLIC,)]:
+        raise ApiError(403, "not_permitted", "Everyone may read this row, but only its owners may change it.")
+    raise _missing()
+
+
+async def _check_references(served: Served, call: Call, key: list[Any], changes: dict[str, Any]) -> None:
     config, source = call.service.config, call.service.site.source
     loop = asyncio.get_running_loop()
 
@@ -120,4 +137,4 @@ async def _check_references(served: Served, call: Call, changes: dict[str, Any],
         return asyncio.run_coroutine_threadsafe(call.access(table), loop).result().owners
 
     if changes:
-        await call.service.writing(check_references, config, source, served.name, changes, owner, owners_in)
+        await call.service.writing(check_references, config, source, served.name, key, changes, owners_in)

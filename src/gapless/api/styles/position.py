@@ -40,8 +40,8 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
         try:
             (rows_mark, deletions_mark), within = cursors.open(for_handle, query["since"])
         except BadSealError as error:
-            # A token's list of owners may have changed since it got the handle.
-            if isinstance(error, ForeignSealError) or (grant.listed and isinstance(error, MisdirectedSealError)):
+            is_misdirected = isinstance(error, MisdirectedSealError)
+            if isinstance(error, ForeignSealError) or (is_misdirected and await _may_have_other_owners(served, call)):
                 raise window_expired(_RELOAD) from None
             message = "since is neither an ISO 8601 timestamp nor a next_since of this feed and owner."
             raise ApiError(400, "invalid_since", message) from None
@@ -113,6 +113,15 @@ async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:
         return page_response([b'{"data":[', *page.parts, b"],", encode(rest)[1:]], headers)
 
     return await read_rows(call, served.name, read)
+
+
+async def _may_have_other_owners(served: Served, call: Call) -> bool:
+    """Than when it got a handle. A token's list of them can change, and so can a table's rules, which expires it."""
+    if call.grant(served.name).listed:
+        return True
+    state = await call.state(served.name)
+    served.layout(state)
+    return state.expired > 0
 
 
 def _for_handle(served: Served, grant: Grant) -> object:

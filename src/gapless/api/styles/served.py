@@ -28,7 +28,7 @@ class Served:
         if not (layout and spec) or spec == self.spec:
             return layout
         safe = (
-            spec.owner_path == self.spec.owner_path
+            self.spec.has_rules_of(spec)
             and (layout.key or not self.spec.needs_key)
             and all(allows(self.spec, c) and c.field not in self.spec.reserved for c in layout.columns)
         )

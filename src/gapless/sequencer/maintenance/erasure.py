@@ -35,6 +35,8 @@ def erase_history(writer: Writer, scope: Scope) -> int:
         writer.save(replace(state, unfinished=None))
     if not (state.spec and state.layout):
         return 0
+    if not state.spec.readers.stores_by_owner:  # one owner's content may be under any other
+        scope = scope._replace(owners=None)
     bodies = Bodies(state.spec, state.layout, state.layout)
     cut_down = forgotten = 0
     stamps, size = [0], max(1, min(4000, _BATCH_BYTES // (state.widest or 1)))
@@ -58,8 +60,9 @@ def erase_history(writer: Writer, scope: Scope) -> int:
 def count_live(view: View, scope: Scope) -> int:
     if scope.keys is None:
         return view.state.rows if scope.owners is None else sum(view.tally(owner).rows for owner in scope.owners)
-    found = (view.find(key, None) for key in scope.keys)
-    return sum(1 for version in found if version and not version.deleted and scope.covers(version))
+    owners: Collection[bytes | None] = scope.owners or (None,)
+    found = (view.find(key, owner) for key in scope.keys for owner in owners)
+    return sum(1 for version in found if version and not version.deleted)
 
 
 def drop(writer: Writer) -> None:

@@ -1,11 +1,16 @@
-"""Compares rows from the source with the store, and stamps and writes those that differ."""
+"""Compares rows from the source with the store, and stamps and writes those that differ.
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count, repeat
-from typing import TypeVar
+A row has a live version for each of its owners, all with the same content. One of its versions is its *main* one, which
+readers of all owners see. The others are outdated from the start.
+"""
 
-from gapless.config.spec import MAX_CHILDREN
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, count, repeat
+from typing import Any, TypeVar
+
+from gapless.config.readers import Owners
+from gapless.config.spec import MAX_CHILDREN, Spec
 from gapless.sequencer.passes.bad_rows import BadRows
 from gapless.sequencer.passes.bodies import Bodies
 from gapless.sequencer.passes.scratch import Scratch
@@ -18,13 +23,25 @@ T = TypeVar("T")
 _MOST_ROWS, _MOST_BYTES = 4000, 2**24  # of stored versions that are read at once
 
 
+class _Edits:
+    """What some rows need written."""
+
+    def __init__(self) -> None:
+        self.versions: list[NewVersion] = []
+        self.tallies: Counter[bytes | None] = Counter()  # how many more rows each owner has
+        self.kept: list[int] = []  # the stamps of live versions that stay
+        self.replaced: list[int] = []
+        self.outdated: list[int] = []
+
+
 class Diff:
     """First `put` the rows that the source has. Then delete, among the others, those that it should have had."""
 
     def __init__(
-        self, table: str, writer: Writer, bodies: Bodies, scratch: Scratch, bad_rows: BadRows, first_stamp: int
+        self, spec: Spec, writer: Writer, bodies: Bodies, scratch: Scratch, bad_rows: BadRows, first_stamp: int
     ) -> None:
-        self._table = table
+        self._table = spec.table
+        self._readers = spec.readers
         self._writer = writer
         self._bodies = bodies
         self._scratch = scratch
@@ -34,110 +51,157 @@ class Diff:
         self.rows = 0  # how many more are live than before
         self.found = 0  # how many that were live the source still has
         self.widest = writer.state.widest
-        self.changes = 0
+        self.changes = 0  # in versions
         self._deletions = 0
 
     def put(self, batch: Batch) -> None:
         keys, facets = self._bodies.read(batch.bodies)
         keys = keys or self._scratch.content_keys(batch.bodies, batch.owners)
-        if refused := self._refuse_unfit(keys, batch):
+        owners = self._readers.stored_under(batch.owners)
+        if refused := self._refuse_unfit(keys, owners, batch.bodies):
             if (fit := batch.only([key not in refused for key in keys])).bodies:
                 self.put(fit)
             return
         self.widest = max(self.widest, *map(len, batch.bodies))
         self._bad_rows.drop(keys)
         for part in self._parts(keys, self._writer.current_sizes):
-            self._put(keys[part], batch.owners[part], batch.bodies[part], [f[part] for f in facets], batch.may_repeat)
+            self._put(keys[part], owners[part], batch.bodies[part], [f[part] for f in facets], batch.may_repeat)
 
-    def _refuse_unfit(self, keys: list[bytes], batch: Batch) -> set[bytes]:
+    def _refuse_unfit(self, keys: list[bytes], owners: list[Owners], bodies: list[bytes]) -> set[bytes]:
         """Returns the keys to leave out. Each test is for the whole batch first, since nearly all pass."""
-        distinct, owners = set(keys), batch.owners
+        distinct = set(keys)
         if len(distinct) < len(keys) or b"" in distinct:
             counts = Counter(keys)
-            for key, owner in zip(keys, owners, strict=True):
+            for key, its_owners in zip(keys, owners, strict=True):
                 if counts[key] > 1 or not key:
-                    self._refuse_key(key, owner)
-        if max(map(len, batch.bodies)) > 2 * MAX_CHILDREN:
-            for key, owner, body in zip(keys, owners, batch.bodies, strict=True):
+                    self._refuse_key(key, its_owners)
+        if max(map(len, bodies)) > 2 * MAX_CHILDREN:
+            for key, its_owners, body in zip(keys, owners, bodies, strict=True):
                 if field := self._bodies.long_list(body):
                     problem = f"has more than {MAX_CHILDREN:,} children in {field!r}"
                     hint = "Serve them as a table of their own, and take the field out."
-                    self.refuse(key, owner, RowError(self._table, problem, hint))
+                    self._refuse(key, its_owners, RowError(self._table, problem, hint))
         for part, longest in self._writer.longest.items():
-            values = keys if part == "key" else owners
-            if max(map(len, filter(None, values)), default=0) > longest:
-                for key, owner, value in zip(keys, owners, values, strict=True):
-                    if value and len(value) > longest:
-                        problem = f"has {len(value):,} bytes in its {part}, and this store takes up to {longest:,}"
+            if _longest(keys if part == "key" else chain.from_iterable(owners)) > longest:
+                for key, its_owners in zip(keys, owners, strict=True):
+                    if (length := _longest([key] if part == "key" else its_owners)) > longest:
+                        problem = f"has {length:,} bytes in its {part}, and this store takes up to {longest:,}"
                         hint = f"Shorten it, choose other {part} columns, or use the SQLite store."
-                        self.refuse(key, owner, RowError(self._table, problem, hint))
+                        self._refuse(key, its_owners, RowError(self._table, problem, hint))
         return distinct & self._bad_rows.refused
 
-    def _refuse_key(self, key: bytes, owner: bytes | None) -> None:
+    def _refuse_key(self, key: bytes, owners: Owners) -> None:
         problem = "shares its key with another" if key else "has a key that is null"
         hint = 'Give each row a key of its own, or name columns that are unique with pk = ["…"].'
-        self.refuse(key, owner, RowError(self._table, problem, hint), is_one_row=False)
+        self._refuse(key, owners, RowError(self._table, problem, hint), is_one_row=False)
 
-    def refuse(self, key: bytes, owner: bytes | None, error: RowError, *, is_one_row: bool = True) -> None:
-        """Leave a row as the store has it. `owner` is the one that it has in the source."""
+    def refuse(self, bare: Batch, error: RowError) -> None:
+        """Leave these rows as the store has them."""
+        keys, _ = self._bodies.read(bare.bodies)
+        for key, owners in zip(keys, self._readers.stored_under(bare.owners), strict=True):
+            self._refuse(key, owners, error)
+
+    def _refuse(self, key: bytes, owners: Owners, error: RowError, *, is_one_row: bool = True) -> None:
+        """`owners` are those that it has in the source."""
         held = self._writer.current([key])
         live = [version.stamp for version in held if not version.deleted]
         readers = [version.owner for version in held if not version.deleted or version.stamp >= self._first]
-        self._bad_rows.refuse(key, [owner, *readers], error, unstored=1 - len(live) if is_one_row else None)
+        self._bad_rows.refuse(key, [*owners, *readers], error, unstored=int(not live) if is_one_row else None)
         self._scratch.see(live)
 
     def _put(
         self,
         keys: list[bytes],
-        owners: Sequence[bytes | None],
+        owners: list[Owners],
         bodies: list[bytes],
         facets: list[list[bytes | None]],
         may_repeat: bool,
     ) -> None:
         if held := self._writer.current(keys):
             self._compare(held, zip(keys, owners, bodies, *facets, strict=True), may_repeat)
-        else:  # all new, as in every batch of a first read
-            stamps = count(self.last_stamp + 1)
-            versions = zip(stamps, keys, owners, repeat(False), repeat(None), bodies, *facets, strict=False)
-            self._append(list(versions), Counter(owners))
+        else:  # as in every batch of a first read
+            self._add(keys, owners, bodies, facets)
+
+    def _add(
+        self, keys: list[bytes], owners: list[Owners], bodies: list[bytes], facets: list[list[bytes | None]]
+    ) -> None:
+        """Rows that are all new. Each one's versions are together, so no owner's order depends on the other readers."""
+        each_owner = list(chain.from_iterable(owners))
+        columns: list[Iterable[Any]] = [keys, bodies, *facets]
+        outdated: Iterable[int | None] = repeat(None)
+        if len(each_owner) > len(keys):
+            counts = list(map(len, owners))
+            columns = [chain.from_iterable(map(repeat, column, counts)) for column in columns]
+            marks = {n: [None] + [self._first] * (n - 1) for n in set(counts)}
+            outdated = chain.from_iterable(map(marks.__getitem__, counts))
+        stamps, (each_key, *content) = count(self.last_stamp + 1), columns
+        self.rows += len(keys)
+        versions = zip(stamps, each_key, each_owner, repeat(False), outdated, *content, strict=False)
+        self._append(list(versions), Counter(each_owner))
 
     def _compare(self, held: list[Version], rows: Iterator[NewVersion], may_repeat: bool) -> None:
-        newest = {version.key: version for version in held if version.outdated is None}
-        # Tombstones for owners that a row has left. They stay current until it comes back.
-        parked = {(version.key, version.owner): version.stamp for version in held if version.outdated is not None}
-        versions: list[NewVersion] = []
-        tallies: Counter[bytes | None] = Counter()
-        met = set(self._scratch.seen([version.stamp for version in newest.values()]))
-        unchanged, replaced, outdated = list[int](), list[int](), list[int]()
+        """Each row is its key, its owners, its body and its facets."""
+        mains = {version.key: version for version in held if version.outdated is None}
+        # Those of a row's other owners, and tombstones for the ones that it has left, which stay until it comes back.
+        others: defaultdict[bytes, list[Version]] = defaultdict(list)
+        for version in held if len(held) > len(mains) else ():
+            if version.outdated is not None:
+                others[version.key].append(version)
+        met = set(self._scratch.seen([version.stamp for version in mains.values()]))
+        edits = _Edits()
         for row in rows:
-            key, owner, body = row[:3]
-            old = newest.get(key)
-            if old and (old.stamp >= self._first or old.stamp in met):  # one row reads alike throughout a snapshot
-                if not (may_repeat and old.body == body and old.owner == owner):
-                    self._refuse_key(key, owner)
-                continue
-            if old and not old.deleted:
-                if old.body == body and old.owner == owner:
-                    unchanged.append(old.stamp)
-                    continue
+            key, owners, body = row[:3]
+            main, rest = mains.get(key), others.get(key, ())
+            if main and (main.stamp >= self._first or main.stamp in met):  # one row reads alike throughout a snapshot
+                if not (may_repeat and main.body == body and _live_owners([main, *rest]) == set(owners) - {None}):
+                    self._refuse_key(key, owners)
+            elif (
+                main and not rest and main.body == body and owners == (main.owner,) and not main.deleted
+            ):  # as most are
                 self.found += 1
-                tallies[old.owner] -= 1
-                if old.owner not in (owner, None):  # a deletion for that owner, which readers of all owners never see
-                    versions += self._tombstones([old], self.last_stamp + 1 + len(versions), outdated=self._first)
-            if old:
-                (outdated if old.deleted and old.owner not in (owner, None) else replaced).append(old.stamp)
-            if parked and (key, owner) in parked:
-                replaced.append(parked[key, owner])
-            versions.append((self.last_stamp + 1 + len(versions), key, owner, False, None, *row[2:]))
-            tallies[owner] += 1
+                edits.kept.append(main.stamp)
+            else:
+                self._change(row, main, rest, edits)
 
-        self.found += len(unchanged)
-        self._scratch.see(unchanged)
-        if replaced:
-            self._writer.replace(replaced, self._first)
-        if outdated:
-            self._writer.outdate(outdated, self._first)
-        self._append(versions, tallies)
+        self._scratch.see(edits.kept)
+        if edits.replaced:
+            self._writer.replace(edits.replaced, self._first)
+        if edits.outdated:
+            self._writer.outdate(edits.outdated, self._first)
+        self._append(edits.versions, edits.tallies)
+
+    def _change(self, row: NewVersion, main: Version | None, rest: Sequence[Version], edits: _Edits) -> None:
+        """An owner that had the row as it is now gets no new version, whatever happens to the other readers."""
+        key, owners, body = row[:3]
+        was_live = main is not None and not main.deleted
+        self.found += was_live
+        self.rows += not was_live
+        held = [main, *rest] if main else rest
+        staying = _live_owners(held).intersection(owners) if main and main.body == body else set()
+        new = [owner for owner in owners if owner is not None and owner not in staying]
+        keeps_main = (
+            main and was_live and main.body == body and (main.owner in staying or (main.owner is None and not new))
+        )
+        if not (keeps_main or new):  # readers of all owners need a version of their own
+            new = [None]
+
+        for old in held:
+            if old.owner in staying or (old is main and keeps_main):
+                edits.kept.append(old.stamp)
+            elif not old.deleted:
+                edits.replaced.append(old.stamp)
+                edits.tallies[old.owner] -= 1
+                if old.owner is not None and old.owner not in owners:  # readers of all owners never see this deletion
+                    edits.versions += self._tombstones([old], self.last_stamp + 1 + len(edits.versions), lives_on=True)
+            elif old.owner is None or old.owner in new:
+                edits.replaced.append(old.stamp)
+            elif old is main:
+                edits.outdated.append(old.stamp)
+        outdated = self._first if keeps_main else None
+        for owner in new:
+            edits.versions.append((self.last_stamp + 1 + len(edits.versions), key, owner, False, outdated, *row[2:]))
+            edits.tallies[owner] += 1
+            outdated = self._first
 
     def keep(self, keys: list[bytes]) -> None:
         """The source still has the rows with these key-only bodies. Put no row after this."""
@@ -163,10 +227,9 @@ class Diff:
         live_too = live_too or bool(unrendered)
         for stamps in self._batches(self._writer.stamps if live_too else self._writer.past_stamps, 0, self._first - 1):
             versions = self._writer.fetch(stamps)
+            past = set(self._writer.past_stamps(stamps[0] - 1, stamps[-1], len(stamps)))
             bodies = [
-                self._bodies.carry_over(v.body, deleted=v.deleted)
-                if v.deleted or v.outdated or v.key in unrendered
-                else v.body
+                self._bodies.carry_over(v.body, deleted=v.deleted) if v.stamp in past or v.key in unrendered else v.body
                 for v in versions
             ]
             new_facets = self._bodies.stored_facets(bodies, (version.deleted for version in versions))
@@ -216,15 +279,16 @@ class Diff:
             self._deletions += len(gone)
             tallies: Counter[bytes | None] = Counter()
             tallies.subtract(version.owner for version in gone)
+            self.rows -= sum(version.outdated is None for version in gone)
             self._writer.replace(stamps[part], self._first)
-            self._append(self._tombstones(gone, self.last_stamp + 1, outdated=None), tallies)
+            self._append(self._tombstones(gone, self.last_stamp + 1, lives_on=False), tallies)
 
-    def _tombstones(self, gone: list[Version], stamp: int, outdated: int | None) -> list[NewVersion]:
+    def _tombstones(self, gone: list[Version], stamp: int, *, lives_on: bool) -> list[NewVersion]:
         bodies = [self._bodies.tombstone(version.body) for version in gone]
         rows = zip(gone, bodies, self._bodies.tombstone_facets(bodies), strict=True)
         return [
-            (stamp + n, version.key, version.owner, True, outdated, body, *facets)
-            for n, (version, body, facets) in enumerate(rows)
+            (stamp + n, old.key, old.owner, True, self._first if lives_on or old.outdated else None, body, *facets)
+            for n, (old, body, facets) in enumerate(rows)
         ]
 
     def _append(self, versions: list[NewVersion], tallies: Counter[bytes | None]) -> None:
@@ -232,6 +296,13 @@ class Diff:
             self._writer.append(versions)
             self.last_stamp += len(versions)
             self.changes += len(versions)
-            self.rows += tallies.total()
             if owned := {owner: rows for owner, rows in tallies.items() if owner is not None}:
                 self._writer.add_tallies(owned, self._first)
+
+
+def _live_owners(versions: Iterable[Version]) -> set[bytes]:
+    return {version.owner for version in versions if version.owner is not None and not version.deleted}
+
+
+def _longest(values: Iterable[bytes | None]) -> int:
+    return max(map(len, filter(None, values)), default=0)

@@ -89,7 +89,8 @@ class Publisher:
             return state
 
         state = self._publish(read)
-        return replace(state, packed=state.horizon, complete=0)  # whole batches are compressed as they are written
+        # Whole batches are compressed as they are written, and leave no holes.
+        return replace(state, packed=state.horizon, churn_packed=state.changes - state.rows, complete=0)
 
     def _publish(self, read: Callable[[Reader, Linker, State], State]) -> State:
         spec, snapshot = self._spec, self._snapshot
@@ -104,7 +105,7 @@ class Publisher:
             self._writer.stays.clear()
         with closing(Scratch()) as scratch:
             bad_rows = BadRows(spec, snapshot.layout, state)
-            diff = Diff(spec.table, self._writer, bodies, scratch, bad_rows, first_stamp)
+            diff = Diff(spec, self._writer, bodies, scratch, bad_rows, first_stamp)
             linker = Linker(state.linked, self._writer.links, snapshot, scratch, self._check_stopped)
             state = read(Reader(snapshot, bodies, scratch, bad_rows, diff, self._check_stopped), linker, state)
             refuse_too_many(bad_rows.listed())
@@ -143,7 +144,9 @@ class Publisher:
         state, ahead = self._writer.state, self._snapshot.ahead
         if starts_over(state, self._spec, self._snapshot.layout):
             return horizon.expire(replace(state, rows=0), self._now(), ahead)
-        if not state.layout or ahead or self._writer.lineage != state.lineage:
+        # A checkpoint says nothing of the joinings and leavings in another ledger than its own.
+        has_new_ledger = state.spec and self._spec.ledger and state.spec.ledger not in ("", self._spec.ledger)
+        if not state.layout or ahead or self._writer.lineage != state.lineage or has_new_ledger:
             return horizon.expire(state, self._now(), ahead)
         return state
 
@@ -171,8 +174,8 @@ def starts_over(state: State, spec: Spec, layout: Layout) -> bool:
     """Whether the stored versions must all go."""
     if not (state.spec and state.layout):
         return False
-    # Under another owner column, the old tombstones would reach whoever has the same value in the new one.
-    return key_fields(state.layout) != key_fields(layout) or state.spec.owner_path != spec.owner_path
+    # Under other rules, old tombstones would reach the wrong callers, and a rule that has gone could send no deletion.
+    return key_fields(state.layout) != key_fields(layout) or not spec.has_rules_of(state.spec)
 
 
 def key_fields(layout: Layout) -> list[tuple[str, str]]:

@@ -98,8 +98,7 @@ class Reader:
                 self.look_up(keys[len(keys) // 2 :])
                 return
             for bare in self.snapshot.bare().rows_with(keys):
-                for key, owner in zip(self.bodies.read(bare.bodies)[0], bare.owners, strict=True):
-                    self.diff.refuse(key, owner, error)
+                self.diff.refuse(bare, error)
 
     def delete_missing(self, keys: list[bytes]) -> None:
         """Of these stored keys, which are not bodies, delete those that the source no longer has."""

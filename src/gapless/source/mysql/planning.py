@@ -59,6 +59,7 @@ class MySqlCatalog:
     """It describes each table once, so that all parts of a plan agree."""
 
     no_bytes = "x''"
+    native_text = NativeType("text")
 
     def __init__(self, db: Connection, spec: Spec) -> None:
         self._db = db
@@ -95,6 +96,9 @@ class MySqlCatalog:
 
     def owner_bytes(self, owner: Scalar) -> Scalar:
         return Scalar(rendering.owner_bytes(owner.sql, owner.native), "bytes", NativeType("bytes"))
+
+    def hexadecimal(self, sql: str) -> str:
+        return f"HEX({sql})"
 
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
         sql = f"({sql}\n)"

@@ -31,7 +31,7 @@ def select(plan: Plan, columns: Sequence[Column], rows: str, *, with_owner: bool
     """A query for the body of each of these rows, which go by t0, and perhaps its owner."""
     fallback = _object(plan, plan.layout.key, plan.values, f"'\"\":', {_TOO_LARGE_SQL}")
     selected = f"CAST(COALESCE({_object(plan, columns, plan.values)}, {fallback}) AS BINARY)"
-    if with_owner and plan.spec.owner_path:
+    if with_owner and plan.spec.readers.rules:
         selected += f", {owner_bytes(plan.owner, plan.owner_type)}"
     # Other engines lock a table against writes while it is read. A buffer lets go of it before we have all the rows.
     buffered = any(native(tap.relation).engine != "InnoDB" for tap in plan.taps)

@@ -49,6 +49,7 @@ def _refuse_long_names(columns: Iterable[Column]) -> None:
 
 class PostgresCatalog:
     no_bytes = "''::bytea"
+    native_text = None
 
     def __init__(self, db: Connection) -> None:
         self._db = db
@@ -90,6 +91,9 @@ class PostgresCatalog:
 
     def owner_bytes(self, owner: Scalar) -> Scalar:
         return Scalar(rendering.owner_bytes(owner.sql), "bytes", NativeType("bytea", "bytea", 0, "bytea", ()))
+
+    def hexadecimal(self, sql: str) -> str:
+        return f"encode({sql}, 'hex')"
 
     def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
         found = self._typed(relation, f"({sql}\n)")

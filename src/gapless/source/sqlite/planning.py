@@ -30,6 +30,7 @@ def _with_strict_names(query: str) -> str:
 
 class SqliteCatalog:
     no_bytes = "x''"
+    native_text = None
 
     def __init__(self, db: apsw.Connection, *, watching: bool) -> None:
         self._db = db
@@ -73,6 +74,9 @@ class SqliteCatalog:
 
     def owner_bytes(self, owner: Scalar) -> Scalar:
         return Scalar(rendering.owner_bytes(self._db, owner.sql), "bytes")
+
+    def hexadecimal(self, sql: str) -> str:
+        return f"trim(nullif(quote({sql}), 'NULL'), 'X''')"  # hex() would give no null
 
     def require_steady(self, sql: str) -> None:
         """Only SQLite's own functions are there, and `expressions.objection` knows those."""

@@ -9,7 +9,7 @@ import msgspec
 from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Frame, Selection, Tally
-from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay, Twin
 from gapless.store.pages import page_parts
 from gapless.store.postgres.database import Transaction
 from gapless.store.postgres.ranges import Index, Term, Values, array_text, facet_column, terms_of
@@ -113,7 +113,8 @@ class PostgresOwners:
         leading = [f"{term.least}::bytea" for term in terms[: scope.owned + bool(equal)]]
         entry, indexed = rank_index(scope, facet)
         first, end = _joined(*leading, "wanted.after"), _joined(*leading, r"'\xff'::bytea")
-        conditions = " AND ".join([f"{entry} > {first} AND {entry} < {end}", indexed, *map(str, terms)])
+        once = [] if scope.owned else ["outdated IS NULL"]
+        conditions = " AND ".join([f"{entry} > {first} AND {entry} < {end}", indexed, *once, *map(str, terms)])
         found = self._query(
             "SELECT ranks, stamps FROM unnest($1::bytea[], $2::bytea[], $3::bigint[]) AS wanted (whose, after, most),"
             " LATERAL (SELECT array_agg(rank) AS ranks, array_agg(stamp) AS stamps FROM ("
@@ -131,6 +132,21 @@ class PostgresOwners:
             replaced_after,
         )
         return [stamp for (stamp,) in found]
+
+    def twins(self, stamps: Sequence[int], at: int) -> list[Twin]:
+        columns = f"SELECT stamp, key, owner, deleted FROM {self._versions}"
+        found: list[Any] = self._query(
+            f"WITH one AS MATERIALIZED (SELECT stamp, key, owner {self._wanted} AND NOT deleted)"
+            " SELECT stamp, owner, twin_stamp, twin_owner FROM ("
+            f"  SELECT * FROM one, LATERAL ({columns} WHERE key = one.key AND replaced IS NULL OFFSET 0) AS twin"
+            f"  UNION ALL SELECT * FROM one JOIN ({columns} WHERE replaced > $2 ORDER BY replaced OFFSET 0) AS twin"
+            "   ON twin.key = one.key"
+            ") AS pairs (stamp, key, owner, twin_stamp, twin_key, twin_owner, deleted)"
+            " WHERE twin_owner <> owner AND twin_stamp <= $2 AND NOT deleted",
+            array_text(stamps),
+            at,
+        )
+        return found
 
     def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
         values = Values([array_text(stamps), at])

@@ -85,7 +85,7 @@ class PostgresView:
         terms = terms_of(selection, values)
         owner = None if selection.owner is None else terms[0]
         indexes = [Index(owner, "key", "replaced IS NULL"), *(Index(term, "stamp") for term in terms if term != owner)]
-        parts, count, more, last = self._page(indexes, [*terms, LIVE], "key", values, frame, limit)
+        parts, count, more, last = self._page(indexes, [*terms, _live(selection)], "key", values, frame, limit)
         return Page(parts=parts, count=count, more=more, last_key=last or b"")
 
     def count(self, selection: Selection) -> int:
@@ -94,7 +94,7 @@ class PostgresView:
         values = Values()
         terms = terms_of(selection, values)
         index = self._choose([Index(term, "stamp") for term in terms], *WHOLE, values)
-        walk = index.walk(self._versions, [*terms, LIVE], *WHOLE)
+        walk = index.walk(self._versions, [*terms, _live(selection)], *WHOLE)
         return int(self._query(f"SELECT count(*) FROM (SELECT {walk}) AS matching", *values)[0][0])
 
     def find(self, key: bytes, owner: bytes | None) -> Version | None:
@@ -135,6 +135,11 @@ class PostgresView:
             return [], 0, False, None
         [(places, endings, loose, last, more)] = found
         return page_parts(self._chunks, frame, places, loose or (), endings), len(places), bool(more), last
+
+
+def _live(selection: Selection) -> str:
+    """A reader of all owners has each row once."""
+    return f"{LIVE} AND outdated IS NULL" if selection.owner is None else LIVE
 
 
 def _current_at(selection: Selection, at: int, values: Values) -> tuple[list[Index], list[Term | str]]:

@@ -77,8 +77,8 @@ class PostgresWriter:
         return dict(self._query(query, [*keys])) if keys else {}
 
     def keys_after(self, after: bytes, limit: int) -> list[tuple[bytes, bool]]:
-        query = f"SELECT key, deleted FROM {self._versions} WHERE replaced IS NULL AND key > $1 ORDER BY key LIMIT $2"
-        return self._query(query, after, limit)
+        current = f"{self._versions} WHERE replaced IS NULL AND outdated IS NULL"
+        return self._query(f"SELECT key, deleted FROM {current} AND key > $1 ORDER BY key LIMIT $2", after, limit)
 
     def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
         # With OFFSET 0, only the keys can choose the index.

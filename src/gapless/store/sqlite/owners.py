@@ -10,7 +10,7 @@ import msgspec
 from gapless.store.chunks import Chunks
 from gapless.store.facets import ANY_VALUE
 from gapless.store.model import Frame, Selection, Tally
-from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay
+from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay, Twin
 from gapless.store.pages import page_parts
 from gapless.store.ranks import RankScope
 from gapless.store.sqlite.chunks import integers
@@ -74,9 +74,10 @@ class SqliteOwners:
     def ranks(self, ranges: Sequence[RankRange], facet: int, equal: Mapping[int, bytes]) -> list[list[Ranked]]:
         scope = RankScope(any(one.owner is not None for one in ranges), next(iter(equal), None))
         conditions = [f"f{facet} > ?2", *(f"f{other} = ?{n}" for n, other in enumerate(equal, 4))]
+        whose = "owner = ?1" if scope.owned else "outdated IS NULL"
         query = (
             f"SELECT f{facet}, stamp FROM versions INDEXED BY {scope.name} WHERE replaced IS NULL AND NOT deleted"
-            f" AND {'owner = ?1' if scope.owned else 'true'} AND {' AND '.join(conditions)} ORDER BY f{facet} LIMIT ?3"
+            f" AND {whose} AND {' AND '.join(conditions)} ORDER BY f{facet} LIMIT ?3"
         )
         found: list[Any] = [self._db.execute(query, (*one, *equal.values())).fetchall() for one in ranges]
         return found
@@ -90,6 +91,21 @@ class SqliteOwners:
             (apsw.carray(tuple(keys)), replaced_after),
         )
         return [stamp for (stamp,) in found]
+
+    def twins(self, stamps: Sequence[int], at: int) -> list[Twin]:
+        pair = "SELECT one.stamp, one.owner, twin.stamp, twin.owner"
+        ones = "carray(?1) CROSS JOIN versions AS one ON one.stamp = value AND NOT one.deleted"
+        is_twin = "twin.key = one.key AND twin.owner <> one.owner AND twin.stamp <= ?2 AND NOT twin.deleted"
+        query = (
+            f"{pair} FROM {ones} CROSS JOIN versions AS twin INDEXED BY by_key ON {is_twin} AND twin.replaced IS NULL"
+        )
+        if self._db.execute("SELECT 1 FROM versions INDEXED BY by_replaced WHERE replaced > ? LIMIT 1", (at,)).get:
+            # No index has the keys of replaced versions. SQLite makes one for this list.
+            gone = "SELECT stamp, key, owner, deleted FROM versions INDEXED BY by_replaced WHERE replaced > ?2"
+            gone += f" AND key IN (SELECT key FROM {ones})"
+            query = f"WITH twin AS MATERIALIZED ({gone}) {pair} FROM {ones} JOIN twin ON {is_twin} UNION ALL {query}"
+        found: list[Any] = self._db.execute(query, (integers(stamps), at)).fetchall()
+        return found
 
     def fetch(self, stamps: Sequence[int], filters: Selection, at: int, *, bodies: bool = True) -> list[Fetched]:
         if not stamps:

@@ -18,7 +18,6 @@ from gapless.store.sqlite.owners import SqliteOwners
 
 VERSION = "stamp, key, owner, deleted, outdated, body"
 SIZE = "coalesce(size, length(body))"
-_LIVE = "replaced IS NULL AND NOT deleted"
 _FEW = 2000  # entries of an index that are cheaper to sort than to look for in another order
 _SMALL_PAGE = 500  # rows that are not worth a second query
 
@@ -103,7 +102,7 @@ class SqliteView:
         filters = {index: term for index, term in terms.items() if index != "by_owner"}
         index = self._narrowest(filters, values) or ("by_key" if selection.owner is None else "by_owner_key")
         parts, count, more, last = self._page(
-            "key", index, [*terms.values(), _LIVE], {**values, "after": after}, frame, limit
+            "key", index, [*terms.values(), _live(selection)], {**values, "after": after}, frame, limit
         )
         return Page(parts=parts, count=count, more=more, last_key=last or b"")
 
@@ -112,7 +111,7 @@ class SqliteView:
             return self.tally(selection.owner).rows
         terms, values = _terms(selection)
         index = self._narrowest(terms, values) or next(iter(terms))
-        conditions = " AND ".join([*terms.values(), _LIVE])
+        conditions = " AND ".join([*terms.values(), _live(selection)])
         return int(self._db.execute(f"SELECT count(*) FROM versions INDEXED BY {index} WHERE {conditions}", values).get)
 
     def find(self, key: bytes, owner: bytes | None) -> Version | None:
@@ -202,6 +201,11 @@ def _terms(selection: Selection) -> tuple[dict[str, str], dict[str, Any]]:
         exact = f"f{facet} = :f{facet} AND " if facet in selection.equal else ""
         terms[f"by_f{facet}"] = f"{exact}f{facet} BETWEEN :least AND :greatest"
     return terms, values
+
+
+def _live(selection: Selection) -> str:
+    """A reader of all owners has each row once."""
+    return "replaced IS NULL AND NOT deleted" + (" AND outdated IS NULL" if selection.owner is None else "")
 
 
 def _current_for(owner: bytes | None) -> str:

@@ -42,7 +42,7 @@ class SqliteWriter:
         return dict(self._db.execute(query, (apsw.carray(tuple(keys)),))) if keys else {}
 
     def keys_after(self, after: bytes, limit: int) -> list[tuple[bytes, bool]]:
-        query = f"SELECT key, deleted FROM {_CURRENT} AND key > ? ORDER BY key LIMIT ?"
+        query = f"SELECT key, deleted FROM {_CURRENT} AND outdated IS NULL AND key > ? ORDER BY key LIMIT ?"
         return list(self._db.execute(query, (after, limit)))
 
     def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
