@@ -11,7 +11,7 @@ from typing import NamedTuple
 from simulator.kernel import kernel
 
 _ENGINES = ("gapless.source.sqlite", "gapless.store.sqlite")
-_INSTANT = ("now", "bookmark")  # which neither block nor fail
+_INSTANT = ("now", "bookmark", "listen")  # which neither block nor fail
 
 
 class Step(NamedTuple):

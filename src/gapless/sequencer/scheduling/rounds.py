@@ -198,7 +198,9 @@ class Round:
                     if ledger.name in self._known:  # it has only to hear of late tables, which it can do at any time
                         self._owed.add(ledger.name)
                 except Exception as error:
-                    for source in self._tables.among(sorted(ledger.sources)):
+                    # Its tables show the fault. Those that another ledger needs too are spared, if any are left.
+                    own = ledger.sources.difference(*(one.sources for one in self._shop.ledgers if one is not ledger))
+                    for source in self._tables.among(sorted(own or ledger.sources)):
                         self._tables.failed(source, error, attempt.began, attempt.took)
 
     def _tell(self, ledger: Ledger) -> None:
