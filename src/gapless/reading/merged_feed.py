@@ -1,6 +1,7 @@
 """Makes the stretches of a `Timeline` into what a caller with several owners is sent."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, chain
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from gapless.access.rules.memberships import Event
 from gapless.reading.repeats import repeats
-from gapless.reading.timeline import Stretch
+from gapless.reading.timeline import Stretch, Timeline
 from gapless.store.framing import ending, endings_of
 from gapless.store.interface import View
 from gapless.store.model import Departure, Frame, Page, Place, Selection, State, page_bytes
@@ -31,12 +33,20 @@ class MergedFeed:
     """One read at the horizon `at`. `owners` has the stamp at which the caller joined each."""
 
     def __init__(
-        self, view: View, owners: Mapping[bytes, int], selection: Selection, at: int, limit: int, batches: Iterator[int]
+        self,
+        view: View,
+        timeline: Timeline,
+        owners: Mapping[bytes, int],
+        selection: Selection,
+        at: int,
+        limit: int,
+        batches: Iterator[int],
     ) -> None:
         """`batches` says how many entries to look up with each statement."""
         self._state = view.state
         self._view = view.owners
         self._repeats = partial(repeats, view, owners, at=at)
+        self._timeline = timeline
         self._owners = owners
         self._selection = selection
         self._at = at
@@ -76,11 +86,11 @@ class MergedFeed:
         deleted = set(listing.deleted)
         keys = self._keys_of(listing.deleted if tombstones else [])
         last_word = self._last_word([*keys.values(), *_keys_in(batch)])
-        superseded = {stamp for stamp in deleted if not tombstones or last_word.get(keys[stamp], 0) > stamp}
+        superseded = {s for s in deleted if not (tombstones and last_word.allows(keys[s], _change(s)))}
 
         for stretch in batch:
             if stretch.kind == "left":
-                sent = [key for key in stretch.entries if last_word.get(key, 0) <= stretch.stamp]
+                sent: list[Any] = last_word.allowed_in(stretch)
                 its_places, its_sizes = [0] * len(sent), (len(key_only(self._state, key)) for key in sent)
             else:
                 unsent = deleted if stretch.kind == "joined" else superseded  # a joining mentions no deletion
@@ -106,33 +116,60 @@ class MergedFeed:
             found = self._view.fetch(_stamps_in(batch), self._selection, self._at, bodies=False)
             gone = {stamp: key for stamp, key, _, deleted, matches, _ in found if deleted or not matches}
             last_word = self._last_word([*gone.values(), *_keys_in(batch)])
-            gone = {stamp: key for stamp, key in gone.items() if last_word.get(key, 0) <= stamp}
+            gone = {stamp: key for stamp, key in gone.items() if last_word.allows(key, _change(stamp))}
             for stretch in batch:
                 if stretch.kind == "left":
-                    sent = (key for key in stretch.entries if last_word.get(key, 0) <= stretch.stamp)
+                    sent = last_word.allowed_in(stretch)
                     yield from (Departure(stretch.stamp, key, stretch.place_of(key).within) for key in sent)
                 else:
                     yield from (Departure(stamp, gone[stamp]) for stamp in stretch.entries if stamp in gone)
 
-    def _last_word(self, keys: list[bytes]) -> dict[bytes, int]:
-        """For each key, the stamp before which a deletion must not be sent.
+    def _last_word(self, keys: list[bytes]) -> "_LastWord":
+        """Of several deletions of one row, only the last is sent, and none if the caller still has the row.
 
-        A row that another of the caller's owners has is not deleted for the caller. Nor is one that is still there
-        when the caller has left and joined again.
+        It may have it through another owner, or because it has left and joined again.
         """
+        last_word, view, at = _LastWord(), self._view, self._at
         if not keys:
-            return {}
-        last_word: dict[bytes, int] = {}
-        view, at = self._view, self._at
+            return last_word
         stamps = [stamp for stamp in view.stamps_of(list(set(keys)), at) if stamp <= at]
+        by_owner: defaultdict[bytes, list[bytes]] = defaultdict(list)
         for stamp, key, owner, deleted, matches, _ in view.fetch(stamps, self._selection, at, bodies=False):
-            if owner is None or owner not in self._owners:
+            if owner is None:
                 continue
-            if matches and not deleted:
-                last_word[key] = FOR_EVER
-            elif stamp > self._owners[owner]:  # it is an entry of the feed itself
-                last_word[key] = max(last_word.get(key, 0), stamp)
+            by_owner[owner].append(key)
+            if owner in self._owners and matches and not deleted:
+                last_word.note(key, _change(FOR_EVER))
+            elif stamp > self._owners.get(owner, FOR_EVER):  # it is an entry of the feed itself
+                last_word.note(key, _change(stamp))
+        for owner, its_keys in by_owner.items():
+            if stamp := self._timeline.last_leaving(owner, at):
+                leaving = Event(stamp, False, owner)
+                for key in self._timeline.deleted_by(leaving, its_keys):
+                    last_word.note(key, leaving)
         return last_word
+
+
+class _LastWord:
+    """For each of some keys, the entry of the feed before which no deletion must be sent."""
+
+    def __init__(self) -> None:
+        self._entries: dict[bytes, Event] = {}
+
+    def note(self, key: bytes, entry: Event) -> None:
+        self._entries[key] = max(self._entries.get(key, entry), entry)
+
+    def allows(self, key: bytes, deletion: Event) -> bool:
+        return self._entries.get(key, deletion) <= deletion
+
+    def allowed_in(self, leaving: Stretch) -> list[bytes]:
+        deletion = Event(leaving.stamp, False, leaving.owner)
+        return [key for key in leaving.entries if self.allows(key, deletion)]
+
+
+def _change(stamp: int) -> Event:
+    """Where a version is among the leavings: after those of its own stamp."""
+    return Event(stamp, True, b"")
 
 
 def key_only(state: State, key: bytes) -> bytes:

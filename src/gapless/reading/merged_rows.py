@@ -125,7 +125,8 @@ class MergedRows:
         return list(islice(self._feed(selection, at, limit).departures(stretches), limit))
 
     def _feed(self, selection: Selection, at: int, limit: int) -> MergedFeed:
-        return MergedFeed(self._view, self._memberships.owners_at(at), selection, at, limit, self._batch_sizes(limit))
+        owners = self._memberships.owners_at(at)
+        return MergedFeed(self._view, self._timeline(limit), owners, selection, at, limit, self._batch_sizes(limit))
 
     def _timeline(self, limit: int) -> Timeline:
         batch = max(_SMALLEST_BATCH, min(limit + 1, _LARGEST_BATCH))

@@ -15,7 +15,7 @@ import msgspec
 from gapless.access.rules.memberships import Event, Memberships
 from gapless.store.ledger import Span
 from gapless.store.model import Place
-from gapless.store.owners import KeyRange, OwnersView, StampRange
+from gapless.store.owners import KeyRange, OwnersView, StampRange, Stay
 
 T = TypeVar("T", int, tuple[bytes, int], tuple[bytes, int, int])
 Owner = TypeVar("Owner")
@@ -153,16 +153,32 @@ class Timeline:
 
     def held(self, owner: bytes, spans: Sequence[Span], start: bytes) -> Iterator[bytes]:
         """From `start` on, the keys of the rows that an owner had at some time in these spans."""
-        # For an earlier span, the stays would include rows that were made after it had ended.
-        spans = [span for span in spans if span.until >= self._stays_since]
+        spans = self._told_by_stays(spans)
         after, previous, more = (start, -1), None, bool(spans)
         while more:
             stays = self._view.stays(owner, after, self._batch)
-            for key, came, went in stays:
-                if key != previous and any(came <= span.until and went > span.joined for span in spans):
-                    yield (previous := key)
-                after = key, came
+            for stay in stays:
+                if stay.key != previous and _is_during(stay, spans):
+                    yield (previous := stay.key)
+                after = stay.key, stay.came
             more = len(stays) == self._batch
+
+    def last_leaving(self, owner: bytes, at: int) -> int:
+        """Its stamp, if the caller has left this owner by the horizon `at`. Else 0."""
+        return max((span.left for span in self._memberships.spans.get(owner, ()) if span.left <= at), default=0)
+
+    def deleted_by(self, leaving: Event, keys: Sequence[bytes]) -> set[bytes]:
+        """Those of these keys that are among the entries of a leaving."""
+        spans = self._told_by_stays(s for s in self._memberships.spans[leaving.owner] if s.left <= leaving.stamp)
+        return {stay.key for stay in self._view.stays_of(leaving.owner, keys) if _is_during(stay, spans)}
+
+    def _told_by_stays(self, spans: Iterable[Span]) -> list[Span]:
+        """For an earlier span, the stays would include rows that were made after it had ended."""
+        return [span for span in spans if span.until >= self._stays_since]
+
+
+def _is_during(stay: Stay, spans: Iterable[Span]) -> bool:
+    return any(stay.came <= span.until and stay.went > span.joined for span in spans)
 
 
 def merged(

@@ -97,6 +97,8 @@ class OwnersView(Protocol):
     def stays(self, owner: bytes, after: tuple[bytes, int], limit: int) -> list[Stay]:
         """An owner's stays in the order of their key and start, beginning after this key and start."""
 
+    def stays_of(self, owner: bytes, keys: Sequence[bytes]) -> list[Stay]: ...
+
 
 class StaysWriter(Protocol):
     """Part of a `Writer`. Only a table that has members keeps stays."""

@@ -180,6 +180,16 @@ class PostgresOwners:
         )
         return list(starmap(Stay, found))
 
+    def stays_of(self, owner: bytes, keys: Sequence[bytes]) -> list[Stay]:
+        found = self._query(
+            f"SELECT key, came, coalesce(went, {FOR_EVER}) FROM unnest($3::bytea[]) AS wanted, LATERAL"
+            f" (SELECT * FROM {_STAYS} WHERE number = $1 AND owner = $2 AND key = wanted OFFSET 0) AS stay",
+            self._number,
+            owner,
+            [*keys],
+        )
+        return list(starmap(Stay, found))
+
 
 class PostgresStays:
     def __init__(self, transaction: Transaction, number: int) -> None:

@@ -140,6 +140,14 @@ class SqliteOwners:
         )
         return list(starmap(Stay, found))
 
+    def stays_of(self, owner: bytes, keys: Sequence[bytes]) -> list[Stay]:
+        found = self._db.execute(
+            f"SELECT key, came, coalesce(went, {FOR_EVER}) FROM carray(?) CROSS JOIN stays"
+            " ON owner = ? AND key = value",
+            (apsw.carray(tuple(keys)), owner),
+        )
+        return list(starmap(Stay, found))
+
 
 class SqliteStays:
     def __init__(self, db: apsw.Connection) -> None:
