@@ -38,6 +38,7 @@ class Relation:
     references: dict[str, tuple[str, str | None]]  # a column's parent table, and the column there if not its key
     watchable: bool  # whether triggers on it would tell every change
     obstacle: str | None = field(default=None, kw_only=True)  # if not, why not
+    not_null: Sequence[str] = field(default=(), kw_only=True, compare=False)  # as the database enforces it
 
     def compares_like(self, column: str, parent: "Relation", target: str) -> bool:
         """Whether a foreign key and its target agree on which values are equal."""
@@ -186,12 +187,18 @@ class Plan:
     def key(self) -> list[str]:
         return [f"t0.{self.table.searchable(column)}" for column in self.taps[0].columns]
 
-    def bare(self, *, with_conditions: bool = False) -> "Plan":
-        """For each stored row's key and readers, with none of the user's expressions but perhaps the rules' `when`."""
-        rows, owner = (self.stored, self.owner) if with_conditions else (f"{self.table.sql} AS t0", self.owner_at_most)
-        key = self.layout.key
+    def bare(self) -> "Plan":
+        """For each stored row's key and readers, with none of the user's expressions."""
+        return self._reading(f"{self.table.sql} AS t0", content=False, owner=self.owner_at_most)
+
+    def with_deleted(self, *, content: bool) -> "Plan":
+        """With no row counted as deleted. Without `content`, it is for keys and readers alone."""
+        return self._reading(self.stored, content=content, owner=self.owner)
+
+    def _reading(self, rows: str, *, content: bool, owner: str) -> "Plan":
+        layout = self.layout if content else Layout(self.layout.key, self.layout.key)
         joined = rows + self.joined.removeprefix(self.live)
-        return replace(self, layout=Layout(key, key), stored=rows, live=rows, joined=joined, owner=owner)
+        return replace(self, layout=layout, stored=rows, live=rows, joined=joined, owner=owner)
 
     def of_tap(self, n: int, native_types: Mapping[str, Any]) -> "Plan":
         """For a tap's own rows: the columns that are used, with the joining ones as the key."""

@@ -1,11 +1,13 @@
 """The OpenAPI description: the routes that one key has a use for, typed from the columns."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from itertools import count
 from urllib.parse import quote
 
+from cachetools.func import ttl_cache
 from starlette.responses import Response
 
 from gapless.api.admin import openapi_keys, openapi_styles, openapi_sync
@@ -26,17 +28,44 @@ from gapless.api.request.call import Call
 from gapless.api.request.errors import json_response
 from gapless.api.styles.served import Served
 from gapless.config import Config
+from gapless.errors import GaplessError
+from gapless.source.interface import Source
 from gapless.store.model import ApiKey
 
 
 async def describe(tables: list[Served], call: Call) -> Response:
     call.query()
     mounted_at, offered = quote(call.request.scope.get("root_path", "")), await offers(tables, call)
-    return json_response(await call.service.in_thread(document, call.service.config, call.key, offered, mounted_at))
+    service, states = call.service, call.service.sequencer.known_states()
+    not_null: dict[str, Sequence[str]] = {}
+    with suppress(GaplessError):  # with the source out of reach, the description promises less
+        for served, *_ in offered:
+            changes = states[served.name].changes if served.name in states else 0
+            not_null[served.name] = await service.in_thread(
+                _remembered, service.site.source, served.spec.relation, changes
+            )
+    return json_response(await service.in_thread(document, service.config, call.key, offered, not_null, mounted_at))
 
 
-def document(config: Config, key: ApiKey, offered: Sequence[Offer], mounted_at: str = "") -> Json:
-    rows = {offer.served.name: RowSchemas(offer.served.table.api_name, offer.layout, ()) for offer in offered}
+def not_null_in(source: Source, table: str) -> Sequence[str]:
+    """The store does not keep this, so that a migration which only changes a NOT NULL costs no rescan."""
+    relation = source.relation(table)
+    return relation.not_null if relation else ()
+
+
+@ttl_cache(maxsize=10_000, ttl=60)
+def _remembered(source: Source, table: str, changes: int) -> Sequence[str]:
+    """A first null can only come with one of the table's `changes`."""
+    return not_null_in(source, table)
+
+
+def document(
+    config: Config, key: ApiKey, offered: Sequence[Offer], not_null: Mapping[str, Sequence[str]], mounted_at: str = ""
+) -> Json:
+    rows = {
+        offer.served.name: RowSchemas(offer.served.table.api_name, offer.layout, not_null.get(offer.served.name, ()))
+        for offer in offered
+    }
     reading = [
         *((o.served.listed_name, openapi_styles.of_table(config, key, o, rows[o.served.name])) for o in offered),
         ("tables", openapi_styles.table_lists(config, key)),

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gapless.access.keys import api_keys
 from gapless.access.rules import permissions
 from gapless.api.admin.discovery import Offer, ways_for
-from gapless.api.admin.openapi import document
+from gapless.api.admin.openapi import document, not_null_in
 from gapless.api.admin.openapi_schemas import Json
 from gapless.api.styles.served import Served
 from gapless.config import Config
@@ -43,7 +43,8 @@ def for_customers(config: Config, scopes: Sequence[str], categories: Sequence[st
                 offered.append(Offer(served, ways, source.describe(fixed.get(served.name, served.spec))))
             else:
                 log.warning("Table %r is left out: it is not `shared` with keys that have an owner.", served.name)
-    return document(config, key, offered)
+        not_null = {offer.served.name: not_null_in(source, offer.served.spec.relation) for offer in offered}
+    return document(config, key, offered, not_null)
 
 
 def _with_fixed_columns(config: Config, specs: Sequence[Spec]) -> dict[str, Spec]:

@@ -197,6 +197,9 @@ class PostgresTableSnapshot:
     def bare(self) -> Self:
         return self._with(self._plan.bare(), self._entries)
 
+    def with_deleted(self, *, content: bool) -> Self:
+        return self._with(self._plan.with_deleted(content=content), self._entries)
+
     def _with(self, plan: Plan, entries: dict[int, str]) -> Self:
         self._watch()  # so that they share it
         other = copy(self)
