@@ -165,7 +165,8 @@ class Round:
         self.since = self._shop.site.store.now()
 
     def _move_horizon(self, table: Table, move: Callable[[State], State | None]) -> None:
-        if table.name in self._tables.attempts or not (table.name in self._horizons or table.polled):
+        attempt = self._tables.attempts.get(table.name)  # one that awaits its turn in a late round is no obstacle
+        if (attempt and attempt.began) or not (table.name in self._horizons or table.polled):
             return
         try:
             state = move(table.state)
