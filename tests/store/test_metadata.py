@@ -152,6 +152,9 @@ def test_sync_times_rise_whatever_the_clock_does(store, clock):
     assert store.syncs.after(NOON, 9) == {("birds", b"bob"): NOON + 2, ("fish", b"ann"): NOON + 1}
     assert len(store.syncs.after(0, 2)) == 2
 
+    store.syncs.record("birds", [b"bob"], not_before=NOON + 9)
+    assert store.syncs.latest() == NOON + 9
+
 
 def test_each_horizon_is_recorded_once(store):
     assert store.syncs.recorded("birds") == 0

@@ -30,6 +30,8 @@ def announce(store: Store, table: str, state: State) -> bool:
                 audiences = [EVERYONE]
             else:
                 audiences = [audience(owner) for owner in (None, *view.owners_changed(recorded))]
-        if store.syncs.record(table, audiences, (recorded, max(now.changed, now.renewed))):
+        # Even if the clock has gone back. A time from within a downtime would pass for a lost store's.
+        not_before = now.downtimes[-1].ended + 1 if now.downtimes else 0
+        if store.syncs.record(table, audiences, (recorded, max(now.changed, now.renewed)), not_before):
             return True
     return False

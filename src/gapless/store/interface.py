@@ -177,7 +177,9 @@ class Syncs(Protocol):
     Times rise strictly over all tables, in the order in which they become visible.
     """
 
-    def record(self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None) -> bool:
+    def record(
+        self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None, not_before: int = 0
+    ) -> bool:
         """Give these audiences a new time, and return whether that was done.
 
         With a span of horizons, it is done only if the span starts at `recorded(table)`, which becomes its end.

@@ -166,8 +166,10 @@ class PostgresSyncs:
     def _see(self, *times: int) -> None:
         self._seen = max((self._seen, *times))
 
-    def record(self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None) -> bool:
-        earliest = max(self._clock(), self._seen + 1)
+    def record(
+        self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None, not_before: int = 0
+    ) -> bool:
+        earliest = max(self._clock(), self._seen + 1, not_before)
         after, upto = span or (None, None)
         issued = self._run(_RECORD, table=table, audiences=[*{*audiences}], after=after, upto=upto, earliest=earliest)
         for (time,) in issued:

@@ -120,7 +120,9 @@ class SqliteSyncs:
         self._catalog = catalog
         self._clock = clock
 
-    def record(self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None) -> bool:
+    def record(
+        self, table: str, audiences: Sequence[bytes], span: tuple[int, int] | None = None, not_before: int = 0
+    ) -> bool:
         with self._catalog.connection() as db, transaction(db, write=True):
             if span:
                 db.execute(
@@ -130,7 +132,7 @@ class SqliteSyncs:
                 if not db.changes():
                     return False
             time = db.execute(
-                "UPDATE store SET last_sync = max(last_sync + 1, ?) RETURNING last_sync", (self._clock(),)
+                "UPDATE store SET last_sync = max(last_sync + 1, ?, ?) RETURNING last_sync", (self._clock(), not_before)
             ).get
             db.executemany("REPLACE INTO syncs VALUES (?, ?, ?)", ((table, audience, time) for audience in audiences))
         return True
