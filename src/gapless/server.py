@@ -22,7 +22,7 @@ from gapless.api.app import Application
 from gapless.config import Config
 from gapless.errors import ConfigError, GaplessError
 from gapless.logs import logging_settings
-from gapless.sequencer import Sequencer
+from gapless.sequencer import starting
 from gapless.site import Site
 
 log = logging.getLogger("gapless")
@@ -54,14 +54,9 @@ def serve(
     _allow_many_files()
     _keep_freed_memory()
     open_site = partial(Site, config, install=install, workers=workers)
-    # This one is closed before the workers are forked.
-    with closing(Sequencer(open_site(), take_over=take_over)) as sequencer:
-        sequencer.prepare()
+    with closing(open_site()) as site:  # before the workers are forked
+        starting.check(site, take_over=take_over)
     stopped, stopping = multiprocessing.Pipe(duplex=False)
-    # Only the first workers take over. One that is started again may find settings newer than ours, and must follow.
-    permits, granting = multiprocessing.Pipe(duplex=False)
-    for _ in range(workers if take_over else 0):
-        granting.send_bytes(b"")
     server = _Server(
         "gapless",
         address=address,
@@ -79,7 +74,7 @@ def serve(
     server.stopping = stopping
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     try:
-        server.serve(target_loader=partial(_Worker, config, open_site, permits, stopped), wrap_loader=False)
+        server.serve(target_loader=partial(_Worker, config, open_site, stopped), wrap_loader=False)
     except SystemExit:
         raise GaplessError("The server's workers keep failing.", hint="The lines above say why.") from None
 
@@ -116,10 +111,8 @@ def _keep_freed_memory() -> None:
 class _Worker(Application):
     """Granian's worker hangs if it is told to stop several times, so it takes that order from its parent alone."""
 
-    def __init__(self, config: Config, open_site: Callable[[], Site], permits: Connection, stopped: Connection) -> None:
-        if take_over := permits.poll():
-            permits.recv_bytes()
-        super().__init__(config, lambda: Sequencer(open_site(), take_over=take_over))
+    def __init__(self, config: Config, open_site: Callable[[], Site], stopped: Connection) -> None:
+        super().__init__(config, open_site)
         self._stopped = stopped
 
     async def __aenter__(self) -> None:

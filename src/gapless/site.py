@@ -1,10 +1,13 @@
 """One installation of Gapless: its configuration, its source and its store."""
 
+import copy
+
 from gapless.clock import Clock
 from gapless.config import Config
 from gapless.db import is_server
 from gapless.db.shares import share_out
 from gapless.source import open_source
+from gapless.source.interface import Source
 from gapless.source.without_ddl import SourceWithoutDdl
 from gapless.store import open_store
 from gapless.store.model import State
@@ -24,10 +27,20 @@ class Site:
         self.shares = share_out(
             config.max_connections, workers, to_source=is_server(config.source), to_store=is_server(config.store)
         )
-        self.source = open_source(config.source, guest=guest, shares=self.shares)
-        if not install:
-            self.source = SourceWithoutDdl(self.source)
+        self._guest, self._install = guest, install
+        self.source = self._open_source()
         self.store = open_store(config.store, clock, self.shares)
+
+    def _open_source(self) -> Source:
+        source = open_source(self.config.source, guest=self._guest, shares=self.shares)
+        return source if self._install else SourceWithoutDdl(source)
+
+    def under(self, config: Config) -> "Site":
+        """With other settings, and a source of its own. The store is shared: a closed one connects again."""
+        site = copy.copy(self)
+        site.config = config
+        site.source = site._open_source()
+        return site
 
     def state(self, table: str) -> State:
         with self.store.read(table) as view:

@@ -56,7 +56,7 @@ def test_a_mounted_app_starts_with_its_first_request_and_outlives_its_child(sqli
     with closing(Host(service)) as host:
         host.wait_for("/sync/_gapless/health")
         host.http.headers["X-API-Key"] = key
-        with closing(feeds._pipeline.service) as running:
+        with closing(feeds._keeper.pipeline.service) as running:
             running.sequencer.site.source._running[0]._process.kill()
             sqlite_site.source.execute("INSERT INTO trees VALUES (2, 'plum')")
 

@@ -231,7 +231,7 @@ def test_a_bad_body_is_refused_with_its_cause(sqlite_api):
 
 def waiting(api, threads, client):
     def held():
-        assert api.app._pipeline.long_polls._per_key.total() == 1
+        assert api.pipeline.long_polls._per_key.total() == 1
 
     client.sync()
     pages = threads.submit(client.sync, wait=50)

@@ -38,7 +38,7 @@ def idle_requests(api, key):
 
 def until_waiting(api, count):
     def check():
-        assert api.app._pipeline.long_polls._per_key.total() == count
+        assert api.pipeline.long_polls._per_key.total() == count
 
     eventually(check)
 

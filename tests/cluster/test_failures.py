@@ -90,6 +90,7 @@ def test_failover_to_a_lagging_standby_expires_the_checkpoints(pair, make_fleet,
     since = fleet.get(site, "/v1/raw/tables")[0]["last_sync_at"]
 
     pair.fall_behind()
+    lost_key = site.key("--type", "raw")
     fleet.source.execute("INSERT INTO birds VALUES (6, 'owl')")
     copy.catch_up()
     handle = fleet.get(site, "/v1/me/birds/items")["next_since"]
@@ -109,6 +110,7 @@ def test_failover_to_a_lagging_standby_expires_the_checkpoints(pair, make_fleet,
         assert fleet.get(site, "/v1/changes", since=f"{table['last_sync_at']}Z")
 
     eventually(expired)
+    assert site.get("/birds", lost_key).status_code == 401
     fresh = Copy(fleet, site)
     fresh.catch_up()
     assert sorted(fresh.rows) == [1, 2, 3, 4, 5]

@@ -3,6 +3,7 @@
 import argparse
 import faulthandler
 import gc
+import importlib
 import itertools
 import os
 import pickle
@@ -58,6 +59,7 @@ def _warm_up(folder, options):
     standins.install()
     sqlite.install()
     seams.install()
+    importlib.import_module("simulator.deploys").install()  # it imports Gapless, so it comes last
     gc.disable()  # so that nothing is finalized at a moment that the seed does not decide
     _play(0, folder / "warm", options)
     if options.fault:

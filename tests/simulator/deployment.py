@@ -36,8 +36,9 @@ class Answer(NamedTuple):
 
 
 class Worker:
-    def __init__(self, name):
+    def __init__(self, name, settings):
         self.process = Process(name)
+        self._settings = settings
         self.is_serving = False
         self.started = Signal()
         self._calls = 0  # under way
@@ -50,7 +51,7 @@ class Worker:
         kernel.kill(self.process)
 
     async def _serve(self):
-        self._app = gapless.create_app("gapless.toml")
+        self._app = gapless.create_app(self._settings)
         async with self._app:
             self.is_serving = True
             self.started.send()
@@ -95,7 +96,7 @@ class Deployment:
         self.workers = []
         self.operator = Lock()  # held by whoever starts and stops the workers, or needs the settings to stay
         self._names = (f"worker{n}" for n in range(1, 1000))
-        self._keys = {}
+        self.keys = {}
         self.configure()
 
     def configure(self):
@@ -109,14 +110,17 @@ class Deployment:
                 "scopes": [f"{table}:read" for table in self._run.world.tables],
                 "categories": ["operations"],
             }
-        if reader not in self._keys:
-            self._keys[reader] = gapless.Keys("gapless.toml").create(reader.name, rate_limit=None, **grants)
+        if reader not in self.keys:
+            self.keys[reader] = gapless.Keys("gapless.toml").create(reader.name, rate_limit=None, **grants)
+
+    def new_worker(self, settings="gapless.toml", suffix=""):
+        return Worker(next(self._names) + suffix, settings)
 
     def start(self):
         """As many workers as are missing."""
         self.workers = [worker for worker in self.workers if not worker.process.is_dead]
         with self._run.troubles.during(Kind.BROKEN), self._run.troubles.during(Kind.SCHEMA):
-            self.workers += [Worker(next(self._names)) for _ in range(self._run.world.workers - len(self.workers))]
+            self.workers += [self.new_worker() for _ in range(self._run.world.workers - len(self.workers))]
             for worker in self.workers:
                 if not worker.is_serving:
                     worker.started.wait()
@@ -146,13 +150,13 @@ class Deployment:
         self._run.note(f"gapless {words[0]} {'was killed' if code is None else f'exits with {code}'}")
         return code
 
-    def request(self, client, path, query, body=None, headers=None):
-        """Ask any worker. Raises ConnectionError if none answers."""
+    def request(self, client, path, query, body=None, headers=None, worker=None):
+        """Ask a worker, by default any. Raises ConnectionError if none answers."""
         serving = [worker for worker in self.workers if worker.is_serving and not worker.process.is_dead]
-        if not serving:
+        if not (worker or serving):
             raise ConnectionError
-        worker, sent, wall = client.rng.choice(serving), kernel.now, kernel.wall
-        headers = {"x-api-key": self._keys[client.reader], **(headers or {})}
+        worker, sent, wall = worker or client.rng.choice(serving), kernel.now, kernel.wall
+        headers = {"x-api-key": self.keys[client.reader], **(headers or {})}
         scope = {
             "type": "http",
             "method": "POST" if body else "GET",

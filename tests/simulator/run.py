@@ -16,6 +16,7 @@ from simulator import standins
 from simulator.checkers import Judge, ViolationError
 from simulator.clients import STYLES
 from simulator.deployment import Deployment
+from simulator.deploys import deploy
 from simulator.history import History
 from simulator.kernel import kernel
 from simulator.seams import seams
@@ -27,6 +28,7 @@ from simulator.world import ANN, BALLAST_ROWS, BALLAST_SECONDS, BOB, RAW, TEAM, 
 
 COMMITS = 190  # on average
 SECONDS = 20  # over which they are spread
+DEPLOYS = 0.0  # the share of runs that have one. It takes three times as long as the other upsets.
 
 
 class Run:
@@ -40,7 +42,8 @@ class Run:
         self.history = History(self.world)
         self.troubles = Troubles()
         self.judge = Judge(self, ignored)
-        self._upsets = {upset: weight for upset, weight in UPSETS.items() if upset.__name__ in upsets} or UPSETS
+        chosen = {upset: weight for upset, weight in {**UPSETS, deploy: 1}.items() if upset.__name__ in upsets}
+        self._upsets = chosen or UPSETS
         self.calm = threading.Event()
         self.migrating, self.setting_clock = threading.Lock(), threading.Lock()
         self._jumps = []  # of the wall clock: when, and by how much
@@ -112,6 +115,8 @@ class Run:
         upsets = rng.choices([*self._upsets], self._upsets.values(), k=rng.randint(1, 5))
         if self.world.large:
             upsets[:3] = [routine_rescan]
+        if self._upsets is UPSETS and self.rng("deploys").random() < DEPLOYS:
+            upsets.append(deploy)
         upsetting = _start(partial(self._upset, upset, self.rng(f"upset{n}")) for n, upset in enumerate(upsets))
         self.application.work(COMMITS, SECONDS)
         while any(thread.is_alive() for thread in upsetting):

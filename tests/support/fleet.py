@@ -3,10 +3,12 @@
 import itertools
 import os
 import signal
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 from support.database import Database
-from support.site import Site, eventually
+from support.site import GAPLESS, Site, eventually
 
 BIRDS = """
 [tables.birds]
@@ -29,11 +31,12 @@ class Fleet:
             "INSERT INTO birds SELECT n, 'wren', 'hidden in oak ' || n FROM generate_series(1, 5) AS n",
         )
 
-    def add(self, settings="", *, clock_error=0):
+    def add(self, settings="", *, top="", clock_error=0, command=GAPLESS):
         """A server in a folder of its own, not yet started. Its machine's clock is wrong by `clock_error` seconds."""
         folder = self.folder / f"server{len(self.sites)}"
         folder.mkdir()
-        site = Site(folder, self.source, store=self.store).configure(BIRDS.format(settings=settings))
+        site = Site(folder, self.source, store=self.store).configure(top + BIRDS.format(settings=settings))
+        site.command = command
         site.env["WRONG_CLOCK_SECONDS"] = str(clock_error)  # for startup/sitecustomize.py
         self.sites.append(site)
         self.key = self.key or site.key("--type", "raw")
@@ -55,6 +58,14 @@ class Fleet:
         with store.connect() as db, db.transaction():
             db.execute(f"LOCK TABLE {versions} IN EXCLUSIVE MODE")
             yield lambda: eventually(one_waits)
+
+    def freeze_outside_locks(self, site):
+        """Nobody can take a SQLite store's locks from a frozen server."""
+        while True:
+            freeze(site)
+            if not any(map(_is_locked, Path(self.store).glob("*.db"))):
+                return
+            thaw(site)
 
     def close(self):
         for site in self.sites:
@@ -88,6 +99,15 @@ class Copy:
     def catch_up(self, *sites):
         self.sync(*sites)
         assert self.rows == dict(self._fleet.source.query("SELECT id, name FROM birds"))
+
+
+def _is_locked(path):
+    with closing(sqlite3.connect(path, timeout=0.05)) as db:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
 
 
 def freeze(site):

@@ -18,7 +18,7 @@ from gapless.api.app import Application
 from gapless.clock import DAY, SECOND, micros, system_clock, to_datetime
 from gapless.config import read_config
 from gapless.errors import TryAgainError
-from gapless.sequencer import Sequencer
+from gapless.sequencer import starting
 from gapless.site import Site
 from gapless.store import open_store
 from support.database import Database
@@ -88,13 +88,22 @@ class Api:
             f"source = {json.dumps(self.source.url)}\nstore = {json.dumps(self.store_location)}\n{settings}"
         )
         self.config = read_config(self.file)
-        self.sequencer = Sequencer(Site(self.config, clock=self.now), take_over=True)
-        self.sequencer.prepare()
-        self.app = Application(self.config, lambda: self.sequencer)
+        site = Site(self.config, clock=self.now)
+        with closing(site):
+            starting.check(site, take_over=True)
+        self.app = Application(self.config, lambda: site)
         self.host = Host(self.app)
         self.http, self.url = self.host.http, self.host.url
         self.host.wait_for("/_gapless/health")
         return self
+
+    @property
+    def pipeline(self):
+        return self.app._keeper.pipeline
+
+    @property
+    def sequencer(self):
+        return self.pipeline.service.sequencer
 
     def close(self):
         if self.host:

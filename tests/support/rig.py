@@ -1,7 +1,7 @@
 """A sequencer in the test's own process, with a client that follows its store as a mirror would."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -9,7 +9,9 @@ import pytest
 
 from gapless.clock import micros, system_clock
 from gapless.config import read_config
-from gapless.sequencer import Sequencer
+from gapless.config.shared import Shared
+from gapless.errors import GaplessError
+from gapless.sequencer import Sequencer, starting
 from gapless.site import Site
 from gapless.source.interface import Watched
 from gapless.store.model import Frame, Selection
@@ -56,10 +58,14 @@ class Rig:
     def start(self, settings="[tables.birds.watermark]", *, take_over=False):
         """As `gapless serve` starts, but with no pass yet. The clients keep their copies over a restart."""
         self.stop()
-        self.sequencer = Sequencer(
-            Site(read_config(self.site.configure(settings).config), clock=self.now), take_over=take_over
-        )
-        self.sequencer.prepare()
+        site = Site(read_config(self.site.configure(settings).config), clock=self.now)
+        self.sequencer = Sequencer(site)
+        starting.check(site, take_over=take_over)
+        self.sequencer.note_start()
+        starting.install_capture(site)
+        specs = Shared.of(site.config).specs
+        with suppress(GaplessError):
+            site.source.keep_only(specs, [old for spec in specs if (old := self.state(spec.table).spec)], site.store.id)
         return self
 
     def follow(self, settings="[tables.birds.watermark]"):

@@ -70,8 +70,8 @@ class Site:
         assert code in (None, process.returncode), f"exit {process.returncode}: {out}{err}"
         return subprocess.CompletedProcess(args, process.returncode, out, err)
 
-    def start(self, *args, lifetime=600):
-        """Start `gapless serve` and wait until it is healthy. It is killed after `lifetime` seconds at the latest."""
+    def start(self, *args, lifetime=600, until=200):
+        """Start `gapless serve` and wait `until` its health has that status. It is killed after `lifetime` seconds."""
         with self.log.open("a") as log:
             self.server = self.spawn("serve", "--port", self.port, *args, stdout=log, stderr=log)
         self._watchdog = threading.Timer(lifetime, kill, [self.server])
@@ -79,7 +79,7 @@ class Site:
         self._watchdog.start()
         while self.server.poll() is None:
             with contextlib.suppress(httpx2.TransportError):
-                if self.http.get("/_gapless/health").status_code == 200:
+                if self.http.get("/_gapless/health").status_code == until:
                     return self
             time.sleep(0.05)
         raise AssertionError(f"the server did not come up:\n{self.log.read_text()[-3000:]}")

@@ -1,26 +1,25 @@
 """The ASGI application."""
 
-import asyncio
 import logging
 import os
-import threading
 from collections.abc import Callable
-from functools import partial
+from contextlib import closing
+from functools import lru_cache, partial
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gapless.api.admin import discovery, operating
+from gapless.api.keeper import Keeper
 from gapless.api.request.call import STALE_HEADER
 from gapless.api.request.errors import unavailable
-from gapless.api.request.pipeline import Pipeline, new_request_id, route_path
-from gapless.api.request.routes import Routes
-from gapless.api.request.service import Service
-from gapless.api.styles import shape
+from gapless.api.request.pipeline import new_request_id, route_path
+from gapless.api.styles import shape, sync
 from gapless.config import Config, checks, read_config
-from gapless.errors import GaplessError
-from gapless.sequencer import Sequencer
+from gapless.sequencer import starting
 from gapless.site import Site
 
 log = logging.getLogger("gapless")
@@ -28,6 +27,8 @@ log = logging.getLogger("gapless")
 _TRACING = ("X-Request-Id", "traceparent", "tracestate")
 _EXPOSED = ("ETag", "Retry-After", "X-Request-Id", "X-Snapshot-At", STALE_HEADER, "Date")
 _EXPOSED_RATE = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
+_PROBES = {"/_gapless/health": discovery.health_asleep, "/_gapless/metrics": operating.metrics_asleep}
+_TRIES = 3
 
 
 def create_app(config: str | os.PathLike[str] | None = None) -> "Application":
@@ -37,71 +38,81 @@ def create_app(config: str | os.PathLike[str] | None = None) -> "Application":
     starts with its first request.
     """
     settings = read_config(config)
-    return Application(settings, partial(_prepared, settings))
+    return Application(settings, partial(_checked_site, settings))
 
 
-def _prepared(config: Config) -> Sequencer:
-    sequencer = Sequencer(Site(config, guest=True))
-    try:
-        sequencer.prepare()
-    except BaseException:
-        sequencer.close()
-        raise
-    return sequencer
+def _checked_site(config: Config) -> Site:
+    with closing(Site(config, guest=True)) as site:
+        starting.check(site)
+    return site  # which connects again as it is used
 
 
 class Application:
-    def __init__(self, config: Config, open_sequencer: Callable[[], Sequencer]) -> None:
+    def __init__(self, config: Config, open_site: Callable[[], Site]) -> None:
         for warning in checks.warnings(config):
             log.warning("%s", warning)
-        self._open_sequencer = open_sequencer
-        self._routes = Routes(config)
-        self._pipeline: Pipeline | None = None
-        self._starting = threading.Lock()
+        self._new_keeper = partial(Keeper, config, open_site)
+        self._keeper = self._new_keeper()
         self._lifespan = Router(lifespan=lambda _: self)
-        self._http: ASGIApp = self._respond
-        if config.cors_origins:
-            self._http = CORSMiddleware(
-                self._respond,
-                allow_origins=config.cors_origins,
-                allow_methods=("GET", "HEAD", "PATCH", "POST"),
-                allow_headers=("Authorization", "X-API-Key", "If-None-Match", *_TRACING),
-                expose_headers=_EXPOSED + _EXPOSED_RATE + shape.HEADERS,
-            )
+        self._with_cors = lru_cache(maxsize=1)(partial(_with_cors, self._respond))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._http if scope["type"] == "http" else self._lifespan)(scope, receive, send)
+        if scope["type"] == "http":
+            await self._with_cors(*self._keeper.config.cors_origins)(scope, receive, send)
+        else:
+            await self._lifespan(scope, receive, send)
 
     def _release_waiting(self) -> None:
         """Answer every long poll now, since the server is about to stop."""
-        if self._pipeline:
-            self._pipeline.long_polls.release()
+        if pipeline := self._keeper.pipeline:
+            pipeline.long_polls.release()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        if pipeline := self._pipeline or await asyncio.to_thread(self._start):
-            response = await pipeline.respond(request)
+        request, keeper = Request(scope, receive), self._keeper
+        path = route_path(request)
+        if probe := _PROBES.get(path.removesuffix("/")):  # it neither wakes the server nor keeps it awake
+            response = None if keeper.is_asleep else await self._answer(request, path)
+            response = response or (probe() if keeper.is_asleep else None)
         else:
-            route, _ = self._routes.find(route_path(request))
+            with keeper.staying_awake():
+                response = await self._answer(request, path)
+        if not response:
+            route, _ = keeper.routes.find(path)
             response = route.wording(unavailable(), scope["path"], new_request_id())
         await response(scope, receive, send)
 
-    def _start(self) -> Pipeline | None:
-        with self._starting:
-            try:
-                if not self._pipeline:
-                    pipeline = Pipeline(Service(self._open_sequencer()), self._routes)
-                    pipeline.service.sequencer.start()
-                    self._pipeline = pipeline
-            except GaplessError as error:
-                log.error("Cannot start: %s", error)
-            return self._pipeline
+    async def _answer(self, request: Request, path: str) -> Response | None:
+        """A read is made again if other settings have come into force meanwhile, since those may hide what it shows."""
+        keeper, is_write = self._keeper, request.method not in ("GET", "HEAD") and path != sync.PATH
+        pipeline = await keeper.current()
+        for _ in range(_TRIES):
+            if not pipeline:
+                break
+            with keeper.borrowing(pipeline) as is_lent:
+                response = await pipeline.respond(request) if is_lent else None
+            if response and is_write:
+                return response
+            used, pipeline = pipeline, await keeper.current()
+            if pipeline is used:
+                return response
+        return None
 
     async def __aenter__(self) -> None:
-        await asyncio.to_thread(self._start)
+        with self._keeper.staying_awake():
+            await self._keeper.current()
 
     async def __aexit__(self, *_: object) -> None:
-        if pipeline := self._pipeline:
-            self._pipeline = None
-            pipeline.long_polls.close()
-            await asyncio.to_thread(pipeline.service.close)
+        await self._keeper.close()
+        self._keeper = self._new_keeper()  # a host's tests may enter it again
+
+
+def _with_cors(app: ASGIApp, *origins: str) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "HEAD", "PATCH", "POST"),
+        allow_headers=("Authorization", "X-API-Key", "If-None-Match", *_TRACING),
+        expose_headers=_EXPOSED + _EXPOSED_RATE + shape.HEADERS,
+    )

@@ -44,7 +44,7 @@ class _FromEnvironment(click.Option):
 @click.option(
     "--take-over",
     is_flag=True,
-    help="Take the source from another store, accept a copied store, and put this configuration in force.",
+    help="Take the source from another store, or accept a copied store.",
 )
 @click.option("--no-install", is_flag=True, help="Never run DDL on the source. `gapless install` does that instead.")
 @click.option("--access-log", is_flag=True, help="Log every request, and not only refusals and writes.")

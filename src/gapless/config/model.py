@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -252,6 +252,7 @@ class Config(Struct, kw_only=True, dict=True):
     source: Annotated[str, Meta(min_length=1)]
     store: Annotated[str, Meta(min_length=1)] = "gapless-store"
     max_connections: Annotated[int, Meta(ge=1)] | None = None
+    idle_after: Duration | None = None
     snapshot_ttl: Duration = Duration(3600)
     cors_origins: list[str] = []
     key_prefix: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{0,40}\Z")] = DEFAULT_KEY_PREFIX
@@ -270,6 +271,11 @@ class Config(Struct, kw_only=True, dict=True):
     def file(self) -> str:
         """Where it was read from, for messages. `read_config` fills it in."""
         return "the configuration"
+
+    @cached_property
+    def document(self) -> dict[str, Any]:
+        """What the file says, for other servers. `read_config` fills it in."""
+        return {}
 
     def select(self, names: Sequence[str]) -> list[str]:
         """The tables that a command was given, or all of them."""

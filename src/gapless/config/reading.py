@@ -22,8 +22,11 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
         raise ConfigError(
             f"There is no configuration at {str(file)!r}.", hint="Write one with `gapless init`, or pass --config."
         ) from None
+    return parse_config(expand(document), file)
 
-    document = expand(document)
+
+def parse_config(document: dict[str, Any], file: Path) -> Config:
+    """For a file's content, with the environment's values filled in."""
     _refuse_bare_references(document.get("references"))
     refuse_unknown(document, inspect.type_info(Config))
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
@@ -31,7 +34,7 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
             _check_fields(table, f"tables.{name}")
             convert(table, Table, f"[tables.{name}]")
     config: Config = convert(document, Config, str(file))
-    config.file = str(file.absolute())
+    config.file, config.document = str(file.absolute()), document
     config.source = _locate("source", config.source, file)
     config.store = _locate("store", config.store, file)
     for name, table in config.tables.items():

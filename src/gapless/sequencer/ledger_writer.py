@@ -18,7 +18,7 @@ one instant. A polled one was read earlier, and may have ended since, so a new l
 
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -92,7 +92,7 @@ def ledger_spec(table: Table) -> Spec:
 class Ledger:
     """The writer of one ledger."""
 
-    def __init__(self, store: Store, tables: Mapping[str, Table], *, adopt: bool) -> None:
+    def __init__(self, store: Store, tables: Mapping[str, Table], is_in_force: Callable[[], bool]) -> None:
         first = next(iter(tables.values()))  # all have the same members
         members = first.members
         self.spec = ledger_spec(first)
@@ -104,15 +104,15 @@ class Ledger:
         self._store = store
         self._members = members
         self._chained = chained(members)
-        self._adopt = adopt
+        self._is_in_force = is_in_force
 
     @classmethod
-    def all(cls, config: Config, store: Store, *, adopt: bool) -> "list[Ledger]":
+    def all(cls, config: Config, store: Store, is_in_force: Callable[[], bool]) -> "list[Ledger]":
         served: defaultdict[str, dict[str, Table]] = defaultdict(dict)
         for name, table in config.tables.items():
             if table.ledger:
                 served[table.ledger][name] = table
-        return [cls(store, tables, adopt=adopt) for tables in served.values()]
+        return [cls(store, tables, is_in_force) for tables in served.values()]
 
     @property
     def last_change(self) -> int:
@@ -147,8 +147,8 @@ class Ledger:
         try:
             with self._store.write(self.name, wait=0) as writer:
                 before = writer.state
-                if before.spec != self.spec and self.spec.digest in before.retired and not self._adopt:
-                    return Recorded(before, None)  # another server's settings are in force; this one refuses members
+                if before.spec != self.spec and not self._is_in_force():
+                    return Recorded(before, None)  # this server is about to hear of newer settings
                 if before.spec:
                     state, known, _ = self._plan(before, sighting)
                 else:  # the next round stamps after this
@@ -159,7 +159,6 @@ class Ledger:
                     writer.save(state)
         except _PrunedError:
             return Recorded(before, None)
-        self._adopt &= known is None
         return Recorded(state, known, announce(self._store, self.name, state))
 
     def _plan(self, before: State, sighting: Sighting) -> Recorded:
@@ -174,8 +173,7 @@ class Ledger:
             elif not before.spec or sighting.stamp < next_stamp(before):  # a later round has come first
                 return Recorded(before, None)
             else:
-                retired = sorted({*before.retired, before.spec.digest} - {self.spec.digest})
-                state = replace(before, spec=self.spec, retired=retired, bookmark=marks.decode())
+                state = replace(before, spec=self.spec, bookmark=marks.decode())
                 state.horizon = known = sighting.stamp
                 state.inherited = sorted(
                     {*before.inherited, *(one.member_name for one in self._members if one.inherit)}

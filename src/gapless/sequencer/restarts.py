@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gapless.errors import ConfigError, GaplessError
-from gapless.sequencer import horizon
+from gapless.sequencer import horizon, roll
 from gapless.store.interface import PassRunningError, Store
 from gapless.store.model import Downtime, State
 from gapless.store.webhooks import pause_webhook
@@ -35,6 +35,7 @@ def settle(store: Store, *, take_over: bool) -> None:
             )
         for key in store.keys.with_webhooks():
             pause_webhook(store.keys, key, "The store was copied from another database.")
+        roll.clear(store)
     with suppress(GaplessError):  # it takes no writes at present, and the next start will do
         store.settle()
 

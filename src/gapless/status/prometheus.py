@@ -56,7 +56,15 @@ class _Metrics(Collector):
 
 
 def render(report: Report, counts: Counter[Series]) -> bytes:
-    return generate_latest(_Metrics([*_of_report(report), *_of_requests(counts)]))
+    return generate_latest(_Metrics([_asleep(False), *_of_report(report), *_of_requests(counts)]))
+
+
+def render_asleep() -> bytes:
+    return generate_latest(_Metrics([_asleep(True)]))
+
+
+def _asleep(value: bool) -> Metric:
+    return GaugeMetricFamily("gapless_asleep", "1 if this server is idle, and so knows none of the rest.", value)
 
 
 def _of_report(report: Report) -> Iterator[Metric]:

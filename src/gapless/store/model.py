@@ -91,7 +91,6 @@ class State(Struct, kw_only=True):
     spec: Spec | None = None  # the settings that the rows were rendered under
     layout: Layout | None = None  # None until the table has been read in
     unfinished: Unfinished | None = None
-    retired: list[str] = []  # digests of the specs that it had before
     lost_columns: list[str] | None = None  # `Spec.known` as it was when the table's file in the store was lost
 
     horizon: int = 0  # every change is stamped up to here

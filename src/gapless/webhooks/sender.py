@@ -42,6 +42,9 @@ class Sender:
         self._thread = threading.Thread(target=self._loop, name="gapless webhooks", daemon=True)
         self._thread.start()
 
+    def has_receivers(self) -> bool:
+        return any(_may_call(key, self._store.now()) for key in self._store.keys.with_webhooks())
+
     def close(self) -> None:
         self._stopped.set()
         self._thread.join(timeout=2)

@@ -10,6 +10,7 @@ from gapless.api.request.errors import json_response, unavailable
 from gapless.api.request.service import Service
 from gapless.api.styles import sync, table_pages, watermark
 from gapless.api.styles.served import Served
+from gapless.config.members import is_hidden
 from gapless.config.spec import Layout
 from gapless.store.model import ApiKey
 
@@ -82,8 +83,29 @@ def _styles(call: Call, served: Served, ways: list[permissions.Way]) -> dict[str
 async def health(service: Service) -> Response:
     """200 for as long as this server can answer, since a load balancer must keep one that serves a last good state."""
     scheduler = service.sequencer.scheduler
-    if scheduler.is_starting and not scheduler.failure:
+    if service.opening.lacks_secret:
+        raise unavailable("Newer servers check tokens with another secret.")
+    if not service.has_started:
         raise unavailable("Tables are still being read in.")
+    if unfit := await _unfit_tables(service):
+        await service.freshen(unfit, advance=False)  # as a request for them would
+        if await _unfit_tables(service):
+            raise unavailable("Tables are being read in under new settings.")
     await service.lookup(service.store.syncs.latest)
     is_stale = scheduler.failure or any(scheduler.freshness.stale(scheduler.tables.all, None).values())
     return json_response({"status": "stale" if is_stale else "ok"})
+
+
+async def _unfit_tables(service: Service) -> list[str]:
+    """Those that could be served until the settings changed, and cannot yet under the new ones."""
+    sequencer, states = service.sequencer, service.sequencer.known_states()
+    unread = [name for name in sequencer.passes if name not in states and sequencer.is_reading_in([name])]
+    for name in unread:  # the scheduler may not have come to them
+        if (state := await service.lookup(service.site.state, name)).layout:
+            states[name] = state
+    memberships = [name for name in unread if is_hidden(name) and name not in states]
+    return memberships + [t.name for t in service.tables if t.name in states and not t.safe_layout(states[t.name])]
+
+
+def health_asleep() -> Response:
+    return json_response({"status": "asleep"}, {"Cache-Control": "no-store"})

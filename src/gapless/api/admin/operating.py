@@ -80,6 +80,13 @@ async def metrics(reports: Reports, call: Call) -> Response:
     return await call.service.in_thread(_metrics, call.service, await reports.fresh(call.service))
 
 
+def metrics_asleep() -> Response:
+    """It takes no key, since only the store could check one."""
+    from gapless.status import prometheus
+
+    return Response(prometheus.render_asleep(), headers={"Cache-Control": "no-store"}, media_type=prometheus.MEDIA_TYPE)
+
+
 def _require_raw(call: Call) -> None:
     if not call.key.raw:
         raise ApiError(403, "not_permitted", "This needs a raw key, since it shows every table and key.")

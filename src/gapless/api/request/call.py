@@ -148,7 +148,7 @@ class Call:
 
         `read` must check access each time, since the key may change meanwhile.
         """
-        deadline = time.monotonic() + wait
+        deadline = self.request.scope.setdefault("gapless.deadline", time.monotonic() + wait)  # if it is answered again
         await self.freshen(tables, advance=advance)
         if wait:
             self.log_entry.long_poll = True

@@ -1,6 +1,6 @@
 """Which handler answers a path. Paths are compared as plain text, since they hold users' names."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,7 @@ from gapless.api.styles import by_id, position, shape, sync, table_changes, tabl
 from gapless.api.styles.served import Served
 from gapless.api.styles.sync_tables import Directory
 from gapless.config import Config
+from gapless.config.spec import Spec
 
 Handler = Callable[[Call], Awaitable[Response]]
 
@@ -39,8 +40,8 @@ OPEN: dict[str, Callable[[Service], Awaitable[Response]]] = {
 
 
 class Routes:
-    def __init__(self, config: Config) -> None:
-        tables = [Served(config, name) for name in config.tables]
+    def __init__(self, config: Config, last_served: Mapping[str, Spec]) -> None:
+        self.tables = tables = [Served(config, name, last_served.get(name)) for name in config.tables]
         self._exact: dict[str, Route] = {}
         self._below = {"/v1/raw/": Route({"GET": table_pages.unknown_raw_table})}
         for served in tables:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,8 @@ from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
 from gapless.api.request.sending import room_for_a_page
 from gapless.api.styles.cursors import Cursors
+from gapless.api.styles.served import Served
+from gapless.config.spec import Spec
 from gapless.sequencer import Sequencer
 from gapless.sequencer.maintenance.open_runs import OpenRuns
 from gapless.sequencer.scheduling import freshness
@@ -26,6 +29,15 @@ T = TypeVar("T")
 log = logging.getLogger("gapless")
 
 _LITTLE_ROWS, _LITTLE_BYTES = 16, 2**16
+_WAKING = 30.0  # seconds for which requests wait for what was written while the server slept
+
+
+class Opening(NamedTuple):
+    """How a service comes to be opened. See `api.keeper`."""
+
+    was_healthy: bool  # the one before it
+    is_waking: bool
+    lacks_secret: bool  # the settings in force check tokens with a secret that this server does not have
 
 
 class _Fresh(NamedTuple):
@@ -60,8 +72,11 @@ def _have_little(view: View, polls: list[_Poll]) -> bool:
 
 
 class Service:
-    def __init__(self, sequencer: Sequencer) -> None:
+    def __init__(self, sequencer: Sequencer, tables: list[Served], opening: Opening) -> None:
         self.sequencer = sequencer
+        self.tables = tables
+        self.opening = opening
+        self._waking_until = time.monotonic() + _WAKING if opening.is_waking else 0
         self.freshness = sequencer.scheduler.freshness
         self.site = sequencer.site
         self.config = sequencer.site.config
@@ -139,10 +154,26 @@ class Service:
         return self._passes.join(_Fresh(frozenset(tables), advance, rescan), None)
 
     async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[int]:
+        while time.monotonic() < self._waking_until and self.sequencer.is_reading_in(wanted.tables):
+            await asyncio.sleep(0.02)
         self.sequencer.scheduler.ask(request := Request(*wanted))
         if not request.done.done():
             await asyncio.wait([asyncio.wrap_future(request.done)], timeout=2 * freshness.PATIENCE)
         return [request.needed] * len(callers)
+
+    @property
+    def has_started(self) -> bool:
+        return self.opening.was_healthy or not self.sequencer.is_reading_in(self.sequencer.passes)
+
+    def last_served(self) -> dict[str, Spec]:
+        """For each table, the settings of the stored rows that it last knew to be fit to serve."""
+        known = self.sequencer.known_states()
+        specs = {table.name: table.last_served(known.get(table.name)) for table in self.tables}
+        return {name: spec for name, spec in specs.items() if spec}
+
+    def has_duties(self) -> bool:
+        """Whether it must stay awake though no request comes."""
+        return self.sequencer.is_busy() or self._webhooks.has_receivers()
 
     def close(self) -> None:
         for threads in (self._threads, self._lookup_threads, self._write_threads, self._token_threads):

@@ -14,7 +14,9 @@ from gapless.store.model import Selection, State
 
 
 class Served:
-    def __init__(self, config: Config, name: str) -> None:
+    def __init__(self, config: Config, name: str, last_served: Spec | None = None) -> None:
+        """Rows that were rendered under `last_served` are what this server showed until these settings came."""
+        self._last_served = last_served
         self.name = name
         self.table = config.tables[name]
         self.spec = Spec.of(config, name)
@@ -30,9 +32,14 @@ class Served:
         safe = (
             self.spec.has_rules_of(spec)
             and (layout.key or not self.spec.needs_key)
-            and all(allows(self.spec, c) and c.field not in self.spec.reserved for c in layout.columns)
+            and all(c.field not in self.spec.reserved for c in layout.columns)
+            and (spec == self._last_served or all(allows(self.spec, c) for c in layout.columns))
         )
         return layout if safe else None
+
+    def last_served(self, state: State | None) -> Spec | None:
+        """For the next settings, by the table's state if that is known."""
+        return state.spec if state and self.safe_layout(state) else self._last_served
 
     def layout(self, state: State) -> Layout:
         if layout := self.safe_layout(state):

@@ -124,7 +124,6 @@ class Publisher:
         return replace(
             horizon.advance(replace(state, spec=spec.after(spec, snapshot.layout)), end, now),
             layout=snapshot.layout,
-            retired=sorted({*state.retired, before.digest} - {spec.digest}) if before != spec else state.retired,
             packed=state.packed if state.layout else end,
             bare_after=_bare_after(self._writer.state, spec),
             changed=end if diff.changes else state.changed,

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
@@ -49,14 +48,6 @@ class LongRescanError(Exception):
         self.reason = reason
 
 
-class Adopt(Enum):
-    """When this process's settings replace those that the store has."""
-
-    ALWAYS = "always"
-    IF_NEWER = "if newer"  # so in a rolling deploy the old servers render as the new ones do, and nobody rescans twice
-    NEVER = "never"  # for commands: a running server could not serve what they would make
-
-
 class Passed(NamedTuple):
     state: State
     read: TableSnapshot | None = None  # if rows were read, so that there is a queue to let go
@@ -83,25 +74,23 @@ _NO_TURN = Turn(threading.Event(), lambda *_: None)
 class Passes:
     """All that changes one table in the store."""
 
-    def __init__(self, site: Site, spec: Spec, poll: float | None, adopt: Adopt) -> None:
+    def __init__(self, site: Site, spec: Spec, poll: float | None, is_in_force: Callable[[], bool] | None) -> None:
+        """A command has no `is_in_force`. It keeps the stored settings, since a server could not serve others."""
         self.table = spec.table
         self.spec = spec
         self.poll = poll
         self._site = site
         self._store = site.store
-        self._adopt = adopt
+        self._is_in_force = is_in_force
 
     def spec_for(self, state: State) -> Spec:
         """The settings for the next pass."""
-        if state.spec is None:
-            return state.fitted(self.spec)
-        superseded = self._adopt is Adopt.IF_NEWER and state.spec != self.spec and self.spec.digest in state.retired
-        return state.spec if superseded or self._adopt is Adopt.NEVER else state.fitted(self.spec)
+        return state.spec if state.spec and not self._is_in_force else state.fitted(self.spec)
 
-    def note_in_force(self, state: State) -> None:
-        """Once our settings have been in force, another server's may supersede them."""
-        if self._adopt is Adopt.ALWAYS and state.spec == self.spec:
-            self._adopt = Adopt.IF_NEWER
+    def _require_in_force(self) -> None:
+        """Under the table's lock, so that a server which has yet to hear of newer settings cannot undo them."""
+        if self._is_in_force and not self._is_in_force():
+            raise PassRunningError(self.table)
 
     def run(self, *, wait: float, forced: str | None = None, quick: bool = False, turn: Turn = _NO_TURN) -> State:
         """Make a pass alone, in a snapshot of its own. It raises if it fails, after noting the fault in the store.
@@ -119,13 +108,14 @@ class Passes:
         except GaplessError as error:
             self.note_fault(error)
             raise
-        self.note_in_force(passed.state)
         return passed.state
 
     def _run_alone(self, wait: float, forced: str | None, quick: bool, turn: Turn) -> Passed:
         with TableLock(self._store, self.table, wait) as lock, ExitStack() as stack:
             writer, state, began = lock.writer, lock.writer.state, self._store.now()
             spec = self.spec_for(lock.stored)
+            if spec != lock.stored.spec:
+                self._require_in_force()
             reason = rescans.reason(lock.stored, spec, writer.lineage, self.poll, began, forced)
             if spec.apart and not reason:
                 return self._save(writer, Passed(horizon.unread(state, began)))
@@ -177,6 +167,7 @@ class Passes:
                     stack.push(attempt.pop_all())
                     return table
             if broken:
+                self._require_in_force()
                 self._site.source.repair(spec, self._store.id)
             else:
                 time.sleep(pause)

@@ -49,15 +49,13 @@ class _Look(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, site: Site, passes: Iterable[Passes], *, adopt: bool = False) -> None:
-        """With `adopt`, this configuration's [[members]] replace any that the store has."""
+    def __init__(self, site: Site, passes: Iterable[Passes], ledgers: list[Ledger]) -> None:
         self._site = site
         self.tables = tables = Tables(site, passes)
-        self._ledgers = Ledger.all(site.config, site.store, adopt=adopt)
+        self._ledgers = ledgers
         self._history = CutHistory([*tables.all, *(ledger.name for ledger in self._ledgers)])
         self.freshness = Freshness(site, tables, self._history)
         self.failure: str | None = None  # why the last step failed
-        self.is_starting = True  # until a step has ended with every table in a cut or reported
         self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
         self._cleaner = Cleaner(site, tables, self._history)
         self._requests = Requests(tables, self._ledgers, self.freshness)
@@ -214,7 +212,6 @@ class Scheduler:
         number = before.round if before and is_quiet and not self._has_work(began) else self._run_round(began, to_clean)
         self.freshness.note_look(began, number)
         self._look = _Look(pulse, began.time // SECOND, self._last_sync, number)
-        self.is_starting = bool(tables.unreported)
         if self.failure:
             self.failure = None
             log.info("The source and the store can be used again.")

@@ -121,7 +121,6 @@ class Tables:
 
     def remember(self, table: Table, state: State) -> None:
         name, table.state = table.name, state
-        table.passes.note_in_force(state)
         self._unplanned.add(name)
         if table.polled != (name in self.polled):
             self.polled = self.polled ^ {name}  # a new set, since a request may be reading the old one
