@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from gapless.config import read_config
 from gapless.sequencer import Sequencer
+from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.passes import rescans
 from gapless.sequencer.passes.table import Passes
 from gapless.sequencer.scheduling import decide
-from gapless.sequencer.scheduling.freshness import CutHistory
 from gapless.sequencer.scheduling.requests import Request
 from gapless.site import Site
 from gapless.status.collecting import collect

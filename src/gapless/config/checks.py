@@ -19,10 +19,13 @@ _DATE_PARAMETERS = {"start_date", "end_date"}
 
 
 def check(config: Config) -> None:
+    if config.poll:
+        raise ConfigError("There is no `poll` at the top level yet.", hint="Give each table its own.")
     check_fields(config)
     for name, table in config.tables.items():
-        _check_table(name, table)
-        check_rules(name, table)
+        is_polled = bool(table.poll or config.poll)
+        _check_table(name, table, is_polled=is_polled)
+        check_rules(name, table, is_polled=is_polled)
         _check_columns(name, table)
         if table.load:
             try:
@@ -69,7 +72,7 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _check_table(name: str, table: Table) -> None:
+def _check_table(name: str, table: Table, *, is_polled: bool) -> None:
     if table.category in ("raw", "me"):
         raise ConfigError(f"Table {name!r} has the category {table.category!r}, which is reserved.", "Pick another.")
     segments = {"category": table.category, "list_name": table.position.list_name if table.position else None}
@@ -79,7 +82,7 @@ def _check_table(name: str, table: Table) -> None:
     if isinstance(table.columns, list) and table.hidden:
         raise ConfigError(f"Table {name!r} has both `columns` and `hidden`.", hint="Keep one of them.")
     # No trigger fires when such a condition comes true, so the row would be served until the daily rescan.
-    if table.deleted_when is not None and table.poll is None and (reason := objection(table.deleted_when)):
+    if table.deleted_when is not None and not is_polled and (reason := objection(table.deleted_when)):
         raise ConfigError(
             f"Table {name!r} has a `deleted_when` that {reason}.",
             hint="Use only that table's own columns, and `deleted_with` for a parent's. "

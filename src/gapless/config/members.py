@@ -50,13 +50,14 @@ def membership_spec(config: Config, members: Members) -> Spec:
         unique=declared_keys(config) if joins else {},
         references=config.references if joins else {},
         deleted_when=members.deleted_when,
-        polled=members.poll is not None,
+        polled=bool(members.poll or config.poll),
+        together=bool(config.poll and not members.poll),
         retention=_RETENTION,
     )
 
 
 def followed(config: Config) -> dict[str, tuple[Spec, float | None]]:
-    """Every table that the store follows, served or hidden, with its spec and the seconds between its polls."""
+    """Every table that the store follows, served or hidden, with its spec and the seconds of its own `poll`."""
     served = {name: (Spec.of(config, name), table.poll) for name, table in config.tables.items()}
     return served | {members.name: (membership_spec(config, members), members.poll) for members in config.members}
 
@@ -66,7 +67,7 @@ def link_members(config: Config) -> None:
     owners = sorted({name for table in config.tables.values() for name in table.owner_names})
     names = set(config.tables)
     for members in config.members:
-        _check(members)
+        _check(members, is_polled=bool(members.poll or config.poll))
         if members.name in names:
             raise ConfigError(
                 f"Two [[members]] name the same columns of table {members.table!r}.",
@@ -86,7 +87,7 @@ def _which(members: Members) -> str:
     return f"The [[members]] in table {members.table!r}"
 
 
-def _check(members: Members) -> None:
+def _check(members: Members, *, is_polled: bool) -> None:
     which = _which(members)
     if "" in members.member_column.split("."):
         raise ConfigError(f"{which} have an incomplete member_column.", 'Write "column" or "fk.column".')
@@ -99,7 +100,7 @@ def _check(members: Members) -> None:
                 hint=f'Say what keys call it, as in {setting} = "user_id".',
             )
     # No trigger fires when such a condition comes true, so the member would keep its access until the daily rescan.
-    if members.deleted_when is not None and members.poll is None and (reason := objection(members.deleted_when)):
+    if members.deleted_when is not None and not is_polled and (reason := objection(members.deleted_when)):
         raise ConfigError(
             f"{which} have a `deleted_when` that {reason}.",
             hint="Use only that table's own columns, and paths from them like `user_id.is_banned`. "

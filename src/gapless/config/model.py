@@ -253,6 +253,7 @@ class Config(Struct, kw_only=True, dict=True):
     store: Annotated[str, Meta(min_length=1)] = "gapless-store"
     max_connections: Annotated[int, Meta(ge=1)] | None = None
     idle_after: Duration | None = None
+    poll: Duration | None = None
     snapshot_ttl: Duration = Duration(3600)
     cors_origins: list[str] = []
     key_prefix: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{0,40}\Z")] = DEFAULT_KEY_PREFIX

@@ -7,11 +7,11 @@ from gapless.errors import ConfigError
 MAX_RULES = 8
 
 
-def check_rules(name: str, table: Table) -> None:
+def check_rules(name: str, table: Table, *, is_polled: bool) -> None:
     if table.visible_to is None:
         _check_owner(table.rules[0] if table.rules else Rule(owner=table.owner), f"table {name!r}")
     else:
-        _check_list(name, table)
+        _check_list(name, table, is_polled=is_polled)
     if table.shared and table.rules:
         article, setting = ("a", "visible_to") if table.visible_to else ("an", "owner_column")
         raise ConfigError(
@@ -20,7 +20,7 @@ def check_rules(name: str, table: Table) -> None:
         )
 
 
-def _check_list(name: str, table: Table) -> None:
+def _check_list(name: str, table: Table, *, is_polled: bool) -> None:
     if table.owner_column is not None or table.owner:
         setting = "owner" if table.owner_column is None else "owner_column"
         raise ConfigError(
@@ -48,7 +48,7 @@ def _check_list(name: str, table: Table) -> None:
         if "=" in rule.owner_name:
             raise ConfigError(f"The owner of {place} has an equals sign in its name.", "Give it another with `owner`.")
         # No trigger fires when such a condition stops being true, so the row would be served until the daily rescan.
-        if rule.when is not None and table.poll is None and (reason := objection(rule.when)):
+        if rule.when is not None and not is_polled and (reason := objection(rule.when)):
             raise ConfigError(
                 f"{_opening(place)} has a `when` that {reason}.",
                 hint="Use the table's own columns, and paths such as repo_id.is_public. "

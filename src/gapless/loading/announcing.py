@@ -40,7 +40,7 @@ def announce_success(config: Config, loads: Sequence[TableLoad]) -> None:
 
 def note_load(site: Site, table: str) -> None:
     """A load moves `last_sync_at` even if no row changed. A polled table has no triggers, so it is read first."""
-    if site.config.tables[table].poll:
+    if site.config.tables[table].poll or site.config.poll:
         from gapless.sequencer import Sequencer  # slow to import, and few loads need it
 
         Sequencer(site, serving=False).rescan(table)

@@ -189,7 +189,7 @@ class Ledger:
         for name in sorted(before.lags.keys() | self.served):  # also those that have left the settings
             lag = self._lag(before, name, sighting)
             if name in self.served and (table := sighting.shown.get(name)) and table.spec:
-                if table.spec.polled:
+                if table.spec.apart:
                     next_lag = Lag(
                         max(lag.joinings, table.members_known), state.horizon, table.horizon, table.rescanned
                     )
@@ -305,7 +305,7 @@ def next_stamp(ledger: State) -> int:
 
 
 def _is_polled(table: State) -> bool:
-    return bool(table.spec and table.spec.polled)
+    return bool(table.spec and table.spec.apart)
 
 
 def _last_polls(sighting: Sighting, sources: Iterable[str]) -> dict[str, int]:

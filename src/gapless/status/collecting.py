@@ -11,7 +11,7 @@ from gapless.clock import SECOND, micros, to_datetime
 from gapless.config.members import followed
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError
-from gapless.sequencer.scheduling.freshness import CutHistory
+from gapless.sequencer.cuts import CutHistory
 from gapless.site import Site
 from gapless.source.interface import Source
 from gapless.source.plan import MissingTableError
@@ -73,6 +73,9 @@ def collect(site: Site) -> Report:
 
 def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
     last_round = cuts.newest_with([name])  # which vouches for an idle table without writing to it
+    last_pass = max(state.clock, last_round.time if last_round else 0)
+    if last_round and last_round.poll:  # between polls, its clock moves with no look at the source
+        last_pass = last_round.time
     return TableStatus(
         name=name,
         state="ok",
@@ -80,7 +83,7 @@ def _as_stored(name: str, state: State, cuts: CutHistory) -> TableStatus:
         changes=state.changes,
         bad_rows=list(map(_bad_row, state.bad_rows)),
         last_change=_moment(state.changed),
-        last_pass=_moment(max(state.clock, last_round.time if last_round else 0)),
+        last_pass=_moment(last_pass),
         last_rescan=Rescan(to_datetime(state.rescanned), state.rescan_reason) if state.rescanned else None,
         awaits_rescan=cuts.last.rescans.get(name) if state.rescanned < cuts.last.time and state.layout else None,
     )
@@ -104,6 +107,8 @@ def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float
         return
     if poll:
         overdue = (now - state.rescanned - micros(poll)) / SECOND
+    elif table.last_pass and site.config.poll:
+        overdue = (to_datetime(now) - table.last_pass).total_seconds() - site.config.poll
     elif table.last_pass and (table.backlog or table.awaits_rescan):
         overdue = (to_datetime(now) - table.last_pass).total_seconds()
     else:

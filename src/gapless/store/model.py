@@ -175,6 +175,15 @@ class Wait(NamedTuple):
     took: int  # microseconds, for its last pass
 
 
+class Poll(NamedTuple):
+    """A round that read the source, under the top-level `poll`. Those that follow it show the same instant."""
+
+    round: int
+    took: int  # microseconds, so far
+    began: int
+    time: int  # as in its cut. On a replica, that can be well before it began.
+
+
 class Cut(Struct, kw_only=True, omit_defaults=True):
     """What a round leaves: read at these horizons, its tables show one instant of the source."""
 
@@ -187,6 +196,7 @@ class Cut(Struct, kw_only=True, omit_defaults=True):
     rescans: dict[str, str] = {}  # the tables that are left out for a rescan, and why
     late: dict[int, LateRound] = {}
     waiting: dict[str, Wait] = {}
+    poll: Poll | None = None
 
     @property
     def is_late(self) -> bool:

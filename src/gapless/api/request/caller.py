@@ -72,7 +72,7 @@ class Caller:
         if behind:
             self.behind[ledger] = min(behind.values())
         for members in service.config.tables[table].members:
-            longest = _LONGEST_UNRECORDED + micros(members.poll or 0)
+            longest = _LONGEST_UNRECORDED + micros(members.poll or service.config.poll or 0)
             if members.name in behind and service.store.now() - behind[members.name] > longest:
                 raise memberships_unknown()
 

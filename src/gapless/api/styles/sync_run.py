@@ -86,7 +86,7 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
             wanted.selection(state)  # refuses a bad value, even if the table has nothing to read
         if (
             instant.stale
-            and not wanted.served.spec.polled
+            and not wanted.served.spec.apart
             and checkpoint < at
             and not (can_follow(state, at) and state.is_whole_at(at))
         ):
@@ -94,7 +94,7 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
         at = max(at, checkpoint)  # a client that is ahead of the instant is not taken back
         spans.append(TableSpan(checkpoint, checkpoint if checkpoint < state.changed else at, at))
     if not reachable:  # that instant is pruned or unknown, so a client stays at its own while a table is behind
-        is_one_table = sum(not wanted.served.spec.polled for wanted in tables) == 1  # which is always at one instant
+        is_one_table = sum(not wanted.served.spec.apart for wanted in tables) == 1  # which is always at one instant
         if not (instant.stale and (is_one_table or all(span.held for span in spans))):
             raise unavailable("These tables have no instant in common at present. Please retry, or ask for fewer.")
         spans = [TableSpan(span.held, span.held, span.held) if span.held else span for span in spans]

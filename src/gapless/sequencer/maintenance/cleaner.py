@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from gapless.config.spec import Spec
 from gapless.errors import GaplessError
+from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.maintenance.open_runs import OpenRuns, Period
 from gapless.sequencer.maintenance.packing import needs_upgrade, pack
 from gapless.sequencer.maintenance.pruning import batch_size, prune
 from gapless.sequencer.passes.table import Turn
 from gapless.sequencer.scheduling import decide
-from gapless.sequencer.scheduling.freshness import CutHistory
 from gapless.sequencer.scheduling.state import Table, Tables
 from gapless.site import Site
 from gapless.store.interface import PassRunningError, RoundRunningError, Writer

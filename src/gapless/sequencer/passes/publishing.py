@@ -163,6 +163,8 @@ def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
         return rescans.NEW_COLUMNS
     if snapshot.whole and not can_tell(state.linked, snapshot.taps):
         return snapshot.whole
+    if snapshot.taps.loses_rows and any(row.unstored is None for row in state.bad_rows):
+        return "rows with no key of their own may have been deleted"
     if not state.sweep:
         return None
     has_null_key = any(row.key is None for row in state.bad_rows)  # no walk would meet it

@@ -1,7 +1,6 @@
 """The scheduler's choices. They are pure functions of what is known and of the time, in seconds or microseconds."""
 
 from collections.abc import Mapping
-from enum import Enum
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,22 +8,14 @@ from msgspec.structs import replace
 from gapless.clock import SECOND, micros
 from gapless.config.spec import Spec
 from gapless.sequencer.passes import rescans
-from gapless.store.model import Cut, LateRound, State, Wait
+from gapless.sequencer.pools import Lane
+from gapless.store.model import Cut, LateRound, Poll, State, Wait
 
 QUICK = 0.5  # seconds for which a round is waited for. What is left of it then goes on in the background.
 SLOW = 0.1  # seconds. A table whose last pass took this long goes last in its round, and is not waited for.
 
 _SILENCE = 3 * SECOND  # after which the worker of a late round is taken for dead
 _RENEWAL = 30 * SECOND  # after which a cut is recorded again though nothing changed, to show that a server is running
-
-
-class Lane(Enum):
-    """Where a pass runs. Each has its own threads, so that one kind of slow work holds up no other."""
-
-    ROUND = "rounds"
-    QUICK = "quick passes"  # repairs, new settings for a small table, and polls that were quick last time
-    RESCANS = "rescans"  # first reads, and the rescans of large tables that a round cannot make
-    POLLS = "polls"
 
 
 class Due(NamedTuple):
@@ -50,20 +41,27 @@ def due(state: State, spec: Spec, lineage: str, poll: float | None, recent: Rece
     reason = rescans.reason(state, spec, lineage, poll, now, recent.forced)
     needs_retry = recent.failed or state.fault is not None
 
-    if spec.polled:
+    if spec.apart:
         if reason or needs_retry:
             return Due(Lane.QUICK if 0 < recent.took < 1 else Lane.POLLS, reason or rescans.AFTER_FAILURE)
         return None
     if recent.handed_over:
         return recent.handed_over
-    if reason in rescans.BEYOND_ROWS:
+    if reason in rescans.BEYOND_ROWS or (spec.polled and needs_retry):  # or each try would poll all the others
         return alone(state, reason)
     return Due(Lane.ROUND, reason) if reason or needs_retry else None
 
 
-def alone(state: State, reason: str) -> Due:
-    """A rescan that needs a snapshot of its own."""
+def alone(state: State, reason: str | None) -> Due:
+    """A pass that needs a snapshot of its own."""
     return Due(Lane.QUICK if rescans.is_small(state) else Lane.RESCANS, reason)
+
+
+def poll_is_due(last: Poll | None, interval: float, now: int) -> bool:
+    """However short the interval, a poll is followed by a rest as long as itself, up to five minutes."""
+    if not last or now < last.began - SECOND:
+        return True
+    return now >= last.began + max(micros(interval), last.took + min(last.took, 300 * SECOND))
 
 
 def must_wait(table: str, last: Cut, now: int) -> bool:
@@ -76,7 +74,7 @@ def must_wait(table: str, last: Cut, now: int) -> bool:
     if not (wait := last.waiting.get(table)):
         return False
     patience = 1.5 * max(wait.took, micros(QUICK))
-    return any(number >= wait.round and now - late.since < patience for number, late in _alive(last, now).items())
+    return any(number >= wait.round and now - late.since < patience for number, late in alive(last, now).items())
 
 
 def with_late_rounds(
@@ -86,7 +84,7 @@ def with_late_rounds(
 
     `ours` says when the present pass of each of this worker's began. None there, or in `waits`, ends an entry.
     """
-    late = _alive(last, now)
+    late = alive(last, now)
     for number, since in ours.items():
         late.pop(number, None)
         if since is not None:
@@ -96,7 +94,7 @@ def with_late_rounds(
     return replace(cut, late=late, waiting=waiting)
 
 
-def _alive(last: Cut, now: int) -> dict[int, LateRound]:
+def alive(last: Cut, now: int) -> dict[int, LateRound]:
     return {number: late for number, late in last.late.items() if abs(now - late.seen) < _SILENCE}
 
 
@@ -109,7 +107,7 @@ def says_the_same(cut: Cut, last: Cut) -> bool:
     is_complete = not (last.is_late or last.round in last.late)
     if not (cut.round == last.round or (is_complete and not cut.is_late and abs(cut.time - last.time) < _RENEWAL)):
         return False
-    return (cut.horizons, cut.rescans, cut.late, cut.waiting) == (last.horizons, last.rescans, last.late, last.waiting)
+    return replace(cut, number=last.number, round=last.round, time=last.time, stamp=last.stamp) == last
 
 
 def pause_after_failure(seconds_spent: float, seconds_failing: float, *, cheap: bool) -> float:

@@ -1,59 +1,23 @@
-"""The cuts that this process knows of, and the one rule of freshness. Any thread may ask.
+"""The one rule of freshness. Any thread may ask.
 
 A request is given the number of a round whose snapshot has every write committed before it came. An answer is fresh
 if a cut of that round, or of a later one, has all its tables. Otherwise it is stale since the newest cut that has them.
+Under the top-level `poll`, a round has only the writes that the last poll saw, so that must also be recent.
 """
 
 import sys
-import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gapless.clock import micros
+from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.scheduling.state import Moment, Tables
 from gapless.site import Site
 from gapless.store.model import Cut, State
 
 PATIENCE = 2.0  # seconds that a request waits for its tables, before it is answered from their last good state
 NO_ROUND = sys.maxsize  # for a request that the scheduler has not reached
-
-_MOST_KEPT = 16
-
-
-class CutHistory:
-    """The newest cut, and each earlier one that is the last to have some of these tables together."""
-
-    def __init__(self, tables: Collection[str]) -> None:
-        self.tables = frozenset(tables)
-        self._guard = threading.Lock()
-        self.cuts: list[Cut] = []  # the newest instant first. The list is replaced, never changed.
-        self.last = Cut(number=0, time=0, horizons={})  # to have been recorded, which may be of an earlier round
-
-    def add(self, cuts: Iterable[Cut]) -> None:
-        with self._guard:
-            if newer := [cut for cut in cuts if cut.number > self.last.number]:
-                self.cuts, self.last = self.worth_keeping(newer), newer[-1]
-
-    def start_again(self, cuts: Iterable[Cut]) -> None:
-        with self._guard:
-            self.cuts, self.last = [], Cut(number=0, time=0, horizons={})
-        self.add(cuts)
-
-    def worth_keeping(self, newer: list[Cut]) -> list[Cut]:
-        """A late round's cut stays too, since it is about to gain tables."""
-        kept: list[Cut] = []
-        for cut in sorted([*self.cuts, *newer], key=lambda cut: (cut.round, cut.number), reverse=True):
-            tables = self.tables.intersection(cut.horizons)
-            is_growing = cut.round in newer[-1].late and not (kept and kept[-1].round == cut.round)
-            if is_growing or not any(later.horizons.keys() >= tables for later in kept):
-                kept.append(cut)
-        del kept[_MOST_KEPT - 1 : -1]  # the oldest is the likeliest to have every table
-        return kept
-
-    def newest_with(self, tables: Collection[str]) -> Cut | None:
-        wanted = set(tables)
-        return next((cut for cut in self.cuts if cut.horizons.keys() >= wanted), None)
 
 
 class Instant(NamedTuple):
@@ -135,6 +99,8 @@ class Freshness:
         now, polled = self._site.store.now(), self._tables.polled
         polls = self._tables.among(polled.intersection(names))
         overdue = {one.name for one in polls if now > one.state.rescanned + micros((one.passes.poll or 0) + PATIENCE)}
+        if (interval := self._site.config.poll) and (cut := self._history.newest_with(together := set(names) - polled)):
+            overdue |= together if now > cut.time + micros(interval + PATIENCE) else set()
         return [table.name for table in self._tables.among(names) if table.failure or table.name in overdue]
 
     def holding_back(self, names: Collection[str], needed: int | None, beside: Collection[str] = ()) -> list[str]:

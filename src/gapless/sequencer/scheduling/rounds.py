@@ -2,9 +2,12 @@
 
 Each table that it passes, or finds idle, shows that one instant at its horizon. The scheduler waits only briefly, and
 records a cut of what is done by then. If more is to come the round is *late*, and adds to that cut as it goes on.
+
+Under the top-level `poll`, only some rounds take a snapshot. The others go on as if nothing had been committed since.
 """
 
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, closing, suppress
@@ -17,15 +20,14 @@ from gapless.sequencer import horizon
 from gapless.sequencer.ledger_writer import Ledger, Recorded, Sighting, next_stamp
 from gapless.sequencer.maintenance.cleaner import Cleaner
 from gapless.sequencer.passes.table import Passed
+from gapless.sequencer.pools import Attempt, Lane, Pools
 from gapless.sequencer.scheduling import decide
-from gapless.sequencer.scheduling.decide import Lane
-from gapless.sequencer.scheduling.pools import Attempt, Pools
 from gapless.sequencer.scheduling.requests import Requests
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
 from gapless.site import Site
 from gapless.source.interface import Snapshot
 from gapless.store.interface import PassRunningError
-from gapless.store.model import Cut, State, Wait
+from gapless.store.model import Cut, Poll, State, Wait
 
 
 class Workshop(NamedTuple):
@@ -53,6 +55,7 @@ class Round:
         self.since = began.time  # when the present one began
         self.has_news = False  # for a member
         self._is_late = False
+        self._poll: Poll | None = None
         self._horizons = dict(tables.horizons)  # of the tables and ledgers that show this instant so far
         self._waits: dict[str, Wait | None] = {}  # for its next cut to say
 
@@ -65,6 +68,11 @@ class Round:
         self._owed = {ledger.name for ledger in shop.ledgers}  # those that have yet to hear of some of their tables
 
     @property
+    def time(self) -> int:
+        """It shows every write that was committed before this."""
+        return self._poll.time if self._poll else self._began.time
+
+    @property
     def is_running(self) -> bool:
         return bool(self.attempts or self._owed)
 
@@ -72,10 +80,11 @@ class Round:
     def has_outcomes(self) -> bool:
         return not self.attempts or any(attempt.outcome.done() for attempt in self.attempts.values())
 
-    def run(self, routine: Mapping[str, str], to_clean: Collection[str], may_be_late: Callable[[], bool]) -> None:
-        """Do the quick part. It makes the `routine` rescans too, and moves the horizons of the tables in `to_clean`."""
-        tables, requests, ledgers = self._tables, self._shop.requests, self._shop.ledgers
-        if tables.watched:
+    def read(self, routine: Mapping[str, str], may_be_late: Callable[[], bool], last_poll: Poll | None) -> None:
+        """Make the quick passes, and the `routine` rescans too."""
+        if self._shop.site.config.poll:
+            self._poll = Poll(self.number, 0, self._began.time, last_poll.time if last_poll else 0)
+        if self._tables.watched:
             quick = self._start_passes(routine, may_be_late())
             wait([attempt.outcome for attempt in quick[-1:]], decide.QUICK)
         if not may_be_late():  # the pass that is running starts again alone
@@ -84,6 +93,14 @@ class Round:
                 attempt.outcome.cancel()
         self._collect_passes()
 
+    def repeat(self, poll: Poll | None, unpolled: Collection[str]) -> None:
+        """Instead of reading, show the last poll's instant again, with the tables that are still at it."""
+        self._poll = poll
+        self._leave_out(unpolled)
+
+    def settle(self, to_clean: Collection[str]) -> None:
+        """Then tell the ledgers, and move the horizons that requests need, and those of the tables in `to_clean`."""
+        tables, requests, ledgers = self._tables, self._shop.requests, self._shop.ledgers
         advance = {*to_clean, *(name for request in requests.waiting if request.advance for name in request.tables)}
         for table in tables.among(sorted(advance)):
             if table.lags(self._began.time):
@@ -106,7 +123,9 @@ class Round:
         site, requests = self._shop.site, self._shop.requests
         with ExitStack() as stack:
             snapshot = stack.enter_context(closing(site.source.snapshot(site.store.id)))
-            work = self._find_work(snapshot) | dict(routine)
+            if poll := self._poll:  # a replica that has fallen behind still has what it had
+                self._poll = poll._replace(time=min(poll.began, max(poll.time, poll.began - micros(snapshot.lag))))
+            work = self._leave_out(snapshot.with_work([*self._tables.watched.values()])) | dict(routine)
             line = [table for table in self._tables.among(sorted(work)) if self._is_free(table)]
             line.sort(key=lambda table: (table.slowness, requests.urgency(table.name), table.state.rows))
             for table in line:
@@ -117,10 +136,10 @@ class Round:
                 self._shop.pools.submit(Lane.ROUND, partial(pass_all, [*self.attempts.values()], stack.pop_all()))
         return [self.attempts[table.name] for table in line if not (may_be_late and table.slowness)]
 
-    def _find_work(self, snapshot: Snapshot) -> dict[str, str | None]:
-        """The tables that are not up to date, which it leaves out of the cut. Each has its reason for a rescan."""
+    def _leave_out(self, changed: Collection[str]) -> dict[str, str | None]:
+        """Of the cut: these, and all others that are not up to date. Returns those to pass, with reasons to rescan."""
         tables = self._tables
-        work: dict[str, str | None] = dict.fromkeys(snapshot.with_work(list(tables.watched.values())))
+        work: dict[str, str | None] = dict.fromkeys(changed)
         for name, due in tables.due.items():
             # A table that is always late would never be chosen for a routine rescan, so its passes take that along.
             is_late = name in work and due.lane is Lane.ROUND and tables.all[name].slowness
@@ -208,7 +227,7 @@ class Round:
         shown = {name: self._states[name] for name in ledger.tables if name in self._horizons or name in self._polled}
         if not shown.keys() >= ledger.sources:
             return
-        sighting = Sighting(self._began.time, self._stamp, self._known.get(ledger.name), shown, self._before)
+        sighting = Sighting(self.time, self._stamp, self._known.get(ledger.name), shown, self._before)
         if recorded := ledger.recorded_already(sighting):
             self._note_recorded(ledger, recorded)
         elif self._is_late or not decide.must_wait(ledger.name, self._last, self._began.time):
@@ -226,7 +245,9 @@ class Round:
     def cut(self, last: Cut, now: int) -> tuple[Cut, dict[str, Wait | None]]:
         """What it shows so far, and who has begun or ceased to wait. The scheduler is woken whenever more has ended."""
         tables, waits, self._waits = self._tables, self._waits, {}
-        cut = Cut(number=self.number, round=self.number, time=self._began.time, horizons=dict(self._horizons))
+        if self._poll and self._poll.round == self.number:
+            self._poll = self._poll._replace(took=micros(time.monotonic() - self._began.ticks))
+        cut = Cut(number=self.number, round=self.number, time=self.time, horizons=dict(self._horizons), poll=self._poll)
         cut.stamp = max(self._stamp, last.stamp)
         if self._is_late:
             cut.number, cut.rescans = max(last.number + 1, now), last.rescans

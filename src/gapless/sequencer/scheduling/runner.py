@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from gapless.clock import SECOND
 from gapless.errors import GaplessError
+from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.ledger_writer import Ledger
 from gapless.sequencer.maintenance.cleaner import Cleaner
 from gapless.sequencer.passes.table import Passed, Passes
+from gapless.sequencer.pools import Attempt, Lane, Pools
 from gapless.sequencer.scheduling import decide, freshness
-from gapless.sequencer.scheduling.decide import Lane
-from gapless.sequencer.scheduling.freshness import CutHistory, Freshness
-from gapless.sequencer.scheduling.pools import Attempt, Pools
+from gapless.sequencer.scheduling.freshness import Freshness
 from gapless.sequencer.scheduling.requests import Request, Requests
 from gapless.sequencer.scheduling.rounds import Round, Workshop
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
@@ -140,7 +140,8 @@ class Scheduler:
         try:
             if self._reads_our_states(request) and not (store.local and look.last_sync == store.syncs.latest()):
                 return False
-            return self.tables.polled >= names or look.pulse == self._site.source.quick_pulse()
+            is_polled = look.pulse is None or self.tables.polled >= names
+            return is_polled or look.pulse == self._site.source.quick_pulse()
         except GaplessError:
             return False
 
@@ -157,7 +158,8 @@ class Scheduler:
             self._step_began = self._step_began or began.ticks
             self._requests.waiting += new
             for table in self.tables.among(name for request in new if request.rescan for name in request.tables):
-                self.tables.ask_for_rescan(table)
+                if table.polled:
+                    self.tables.ask_for_rescan(table)
             try:
                 self._step(began)
             except RoundRunningError:  # the step has not ended, so requests stop waiting if this goes on
@@ -181,7 +183,8 @@ class Scheduler:
         has_more = self._cleaner.backlog or tables.unacknowledged or next(tables.routine_rescans(), None)
         is_busy = is_awaited or has_more or self.failure or self._late or self._left_out
         self._is_told = self._site.source.listen(self._captured, self._on_commit) and not is_busy
-        idle_tick = min([_TICK, *((table.passes.poll or math.inf) / 10 for table in tables.among(tables.polled))])
+        polls = [self._site.config.poll, *(table.passes.poll for table in tables.among(tables.polled))]
+        idle_tick = min([_TICK, *(poll / 10 for poll in polls if poll)])
         with self._changed:
             if self.failure:
                 tick = _BRIEF_FAILURE / 10 if is_awaited else _TICK
@@ -210,14 +213,16 @@ class Scheduler:
         # A late round must be heard from every second, or other workers would stop waiting for it.
         is_quiet = before and before.pulse == pulse and not to_clean and not (is_new_second and self._late)
         number = before.round if before and is_quiet and not self._has_work(began) else self._run_round(began, to_clean)
-        self.freshness.note_look(began, number)
+        poll = self._history.poll if self._site.config.poll else None
+        self.freshness.note_look(began._replace(time=poll.time) if poll else began, number)
         self._look = _Look(pulse, began.time // SECOND, self._last_sync, number)
         if self.failure:
             self.failure = None
             log.info("The source and the store can be used again.")
 
         for request in self._requests.waiting:
-            request.needed = min(request.needed, number)
+            if not (request.rescan and poll and poll.began != began.time):  # which waits for a poll
+                request.needed = min(request.needed, number)
         self._requests.release(began)
         if not self.listeners:  # else it would slow their answers, and the next step comes soon
             tables.acknowledge()
@@ -225,7 +230,23 @@ class Scheduler:
             self._cleaner.take_turns(to_clean, seconds=max(0.02, time.monotonic() - began.ticks))
 
     def _pulse(self) -> object:
-        return self._site.source.pulse() if len(self.tables.polled) < len(self.tables.all) else None
+        is_all_polled = self._site.config.poll or len(self.tables.polled) == len(self.tables.all)
+        return None if is_all_polled else self._site.source.pulse()
+
+    def _poll_is_due(self, began: Moment) -> bool:
+        """It comes early at a start, after a PATCH, and for a table that only a poll can bring back."""
+        if not (interval := self._site.config.poll):
+            return False
+        tables = self.tables
+        is_asked = any(request.rescan and request.needed == freshness.NO_ROUND for request in self._requests.waiting)
+        unpolled = self._unpolled(self._left_out - tables.awaiting_pass_alone() - tables.attempts.keys())
+        is_behind = any(not table.failure for table in tables.among(unpolled))
+        is_wanted = not self._look or is_asked or is_behind or self._routine_rescan(began.ticks)
+        return decide.poll_is_due(self._history.poll, 0 if is_wanted else interval, began.time)
+
+    def _unpolled(self, names: Iterable[str]) -> set[str]:
+        watched = self.tables.among(self.tables.watched.keys() & names)
+        return {table.name for table in watched if not self._history.is_as_polled(table.name, table.state)}
 
     def _collect(self) -> None:
         """Take in what has ended in the background."""
@@ -284,7 +305,7 @@ class Scheduler:
     def _has_work(self, began: Moment) -> bool:
         """Whether there is any for a round, though nothing was committed."""
         tables, requests, left_out = self.tables, self._requests, self._left_out
-        if tables.has_changed or self._routine_rescan(began.ticks):
+        if tables.has_changed or self._routine_rescan(began.ticks) or self._poll_is_due(began):
             return True
         if any(requests.horizons_lag(request, left_out, began.time) for request in requests.waiting):
             return True
@@ -305,7 +326,12 @@ class Scheduler:
             self._start_passes_alone(began)
             before, routine = self._history.last, self._routine_rescan(began.ticks)
             round_ = Round(self._shop, began, before)
-            round_.run(routine, to_clean, self._may_be_late)
+            # Polls do not overlap, so that each ends with a cut of all its tables.
+            if not self._site.config.poll or (self._poll_is_due(began) and not decide.alive(before, began.time)):
+                round_.read(routine, self._may_be_late, self._history.poll)
+            else:
+                round_.repeat(self._history.poll, self._unpolled(tables.all))
+            round_.settle(to_clean)
             tables.plan(began.time)
             cut = self._record(writer, round_)
         if routine:  # it gets half of the time at most

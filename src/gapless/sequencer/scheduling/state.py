@@ -12,9 +12,9 @@ from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.sequencer import horizon, sync_times
 from gapless.sequencer.passes import rescans
 from gapless.sequencer.passes.table import LongRescanError, Passed, Passes, StoppedError
+from gapless.sequencer.pools import Attempt, Lane
 from gapless.sequencer.scheduling import decide
-from gapless.sequencer.scheduling.decide import Due, Lane, Recent
-from gapless.sequencer.scheduling.pools import Attempt
+from gapless.sequencer.scheduling.decide import Due, Recent
 from gapless.site import Site
 from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
 from gapless.source.plan import MissingTableError
@@ -48,7 +48,7 @@ class Table:
 
     @property
     def polled(self) -> bool:
-        return self.passes.spec_for(self.state).polled
+        return self.passes.spec_for(self.state).apart
 
     @property
     def is_sound(self) -> bool:
@@ -74,7 +74,7 @@ class Tables:
         self.all = {one.table: Table(one) for one in passes}
         self.lineage: str | None = None  # the store's, as the last round saw it
         self.polled = {name for name, table in self.all.items() if table.polled}
-        self.watched: dict[str, Watched] = {}  # those with triggers that have been read in
+        self.watched: dict[str, Watched] = {}  # those that have been read in, and have no `poll` of their own
         self.horizons: dict[str, int] = {}  # of the same
         self.due: dict[str, Due] = {}
         self.attempts: dict[str, Attempt[Passed]] = {}  # the passes that have not been collected
@@ -124,7 +124,7 @@ class Tables:
         self._unplanned.add(name)
         if table.polled != (name in self.polled):
             self.polled = self.polled ^ {name}  # a new set, since a request may be reading the old one
-        if state.spec and state.layout and not (state.spec.polled or table.polled):
+        if state.spec and state.layout and not (state.spec.apart or table.polled):
             self.watched[name], self.horizons[name] = Watched(state.spec, state.bookmark), state.horizon
         elif name in self.watched:
             del self.watched[name], self.horizons[name]
@@ -136,12 +136,12 @@ class Tables:
         for table in self.among(self.all if everything else sorted(self._unplanned | self.polled)):
             spec, recent = table.passes.spec_for(table.state), table.recent
             if table.rescan_asked:
-                recent = recent._replace(forced=rescans.REQUESTED)
+                recent = recent._replace(forced=recent.forced or rescans.POLL)
             if due := decide.due(table.state, spec, self.lineage, table.passes.poll, recent, now):
                 self.due[table.name] = due
             else:
                 self.due.pop(table.name, None)
-                if spec.polled:  # another worker may have made the poll that it waited for
+                if spec.apart:  # another worker may have made the poll that it waited for
                     table.busy_since = None
                     self.unreported.discard(table.name)
         self._unplanned = set()
@@ -152,7 +152,7 @@ class Tables:
 
     def begin(self, table: Table, attempt: Attempt[Passed]) -> None:
         if table.rescan_asked:  # it stays owed if this pass fails. One that is asked for meanwhile is another.
-            table.recent, table.rescan_asked = table.recent._replace(forced=rescans.REQUESTED), False
+            table.recent, table.rescan_asked = table.recent._replace(forced=table.recent.forced or rescans.POLL), False
         self.attempts[table.name] = attempt
 
     def collect(self, table: Table, attempt: Attempt[Passed]) -> State | None:

@@ -4,12 +4,21 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from enum import Enum
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from gapless.sequencer.scheduling.decide import Lane
-
 T = TypeVar("T")
+
+
+class Lane(Enum):
+    """Where a pass runs. Each has its own threads, so that one kind of slow work holds up no other."""
+
+    ROUND = "rounds"
+    QUICK = "quick passes"  # repairs, new settings for a small table, and polls that were quick last time
+    RESCANS = "rescans"  # first reads, and the rescans of large tables that a round cannot make
+    POLLS = "polls"
+
 
 # They bound a process's memory, and each may hold a connection to the source and to the store.
 _MOST_ALONE = {Lane.QUICK: 2, Lane.RESCANS: 2, Lane.POLLS: 3}
