@@ -52,6 +52,32 @@ def test_a_parents_paths_reach_the_rows_that_are_deleted_with_it(forge):
     assert after(forge, "UPDATE person SET banned = 1 WHERE id = 1") == [2, 3, 4]
 
 
+def test_fields_follow_paths(forge):
+    forge.follow(
+        '[tables.person]\ncolumns = ["id"]\n'
+        """fields.repos = { children = "repo.maker", columns = [], fields = { a = { sql = "stars + maker.org" },"""
+        """ b = { children = "issue.repo_id", sql = "max(id * repo_id.stars)" },"""
+        """ c = { children = "issue.repo_id", value = "id", deleted_when = "repo_id.private = 1" } } }"""
+    )
+    assert after(forge, table="person") == [[{"a": 17, "b": 10, "c": [1]}], [{"a": 27, "b": 40, "c": []}]]
+    assert after(forge, "UPDATE repo SET stars = 1, private = 0", table="person")[1] == [{"a": 8, "b": 2, "c": [2]}]
+
+
+def test_sql_shows_nothing_of_a_parent_that_its_own_feed_hides(forge):
+    others = f'[tables.person]\n{OWNED}deleted_when = "banned = 1"\n[tables.repo]\n{OWNED}'
+    field = """fields.by = { sql = "coalesce(repo_id.maker.name, 'nobody')" }\n"""
+    total = 'fields.maker_id = { children = "issue.repo_id", sql = "coalesce(max(repo_id.maker.id), 0)" }\n'
+    forge.follow(others + total + ISSUES + OWNED + field)
+    assert after(forge) == ["Ann", "Bob", "nobody", "nobody"]
+    assert after(forge, "UPDATE person SET banned = 1 WHERE id = 1") == ["nobody", "Bob", "nobody", "nobody"]
+    assert after(forge, table="repo") == [0, 2, 0]
+    assert after(forge, "UPDATE person SET org = 8") == ["nobody", None, "nobody", "nobody"]
+    assert after(forge, table="repo") == [0, 0, 0]
+
+    forge.follow(others + ISSUES + OWNED + field.replace(" }", ", all_rows = true }"))
+    assert after(forge) == ["Ann", "Bob", "nobody", "nobody"]
+
+
 def test_a_membership_can_end_by_a_path(forge):
     forge.follow(
         '[references]\n"issue.org" = "person.id"\n'

@@ -35,8 +35,9 @@ def field_examples(relations: Mapping[str, Relation], hidden: Mapping[str, list[
     links = [
         (child, column, parent)
         for child, relation in relations.items()
-        for column, (target, _) in sorted(relation.references.items())
-        if (parent := by_spelling.get(target.lower())) and column not in hidden[child]
+        for column, reference in sorted(relation.references.items())
+        if column == reference.columns[-1]  # a key of several columns may go by each
+        if (parent := by_spelling.get(reference.to.lower())) and column not in hidden[child]
     ]
     for child, column, parent in links:
         add(child, re.sub(r"(?<=.)(_id|Id|_ID)$", "", column), "parent", column, parent)

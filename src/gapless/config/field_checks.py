@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from gapless.config.expressions import dotted_names, objection
 from gapless.config.model import Config, Field, Table
+from gapless.config.references import check_reference, is_qualified
 from gapless.errors import ConfigError
 
 MAX_DEPTH = 4
@@ -18,20 +19,11 @@ def bad_field(table: str, name: str, problem: str, hint: str | None = None) -> C
 
 
 def check_fields(config: Config) -> None:
-    for column, target in config.references.items():
-        if not (_is_column(column) and _is_column(target)):
-            raise ConfigError(
-                f"The reference from {column!r} to {target!r} is incomplete.",
-                hint='Write it like "lines.account_id" = "accounts.id".',
-            )
+    for name, given in config.references.items():
+        check_reference(name, given)
     for name, table in config.tables.items():
         _check_each(name, table.fields, ())
         _check_uses(name, table)
-
-
-def _is_column(text: str) -> bool:
-    table, _, column = text.rpartition(".")
-    return bool(table and column)
 
 
 def _check_each(table: str, fields: Mapping[str, str | Field], above: tuple[str, ...]) -> None:
@@ -51,7 +43,7 @@ def _check_field(table: str, name: str, field: Field) -> None:
 
     if field.parent and field.children:
         raise refuse("has both `parent` and `children`", "Keep one, and nest the other in its `fields`.")
-    if field.children and not _is_column(field.children):
+    if field.children and not is_qualified(field.children):
         raise refuse(f"has the children {field.children!r}", 'Name their foreign key too, like "lines.invoice_id".')
     contents = [setting for setting in ("columns", "value", "sql") if getattr(field, setting) is not None]
     if len(contents) > 1:

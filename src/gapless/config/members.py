@@ -48,7 +48,7 @@ def membership_spec(config: Config, members: Members) -> Spec:
         columns=[members.owner_column],
         owner_path=members.member_column.split("."),
         unique=declared_keys(config) if joins else {},
-        references=config.references if joins else {},
+        references={**config.references} if joins else {},
         deleted_when=members.deleted_when,
         polled=bool(members.poll or config.poll),
         together=bool(config.poll and not members.poll),

@@ -13,6 +13,7 @@ from gapless.config.expressions import may_follow_paths
 from gapless.config.model import ColumnType as ColumnType
 from gapless.config.model import Config, Field, Table
 from gapless.config.readers import Readers, RuleSpec
+from gapless.config.references import Reference
 
 MAX_CHILDREN = 100_000  # in one list
 
@@ -110,15 +111,16 @@ def renamed(config: Config) -> dict[str, str]:
     return {name: table.source_table for name, table in config.tables.items() if table.source_table != name}
 
 
-def declared_keys(config: Config) -> dict[str, str]:
-    """By source table, a column that its `pk` says is unique."""
+def declared_keys(config: Config) -> dict[str, str | list[str]]:
+    """By source table, what its `pk` says is unique. Several columns matter only to a whole reference."""
     keys = {members.table: members.pk for members in config.members}
     for name, table in config.tables.items():
         if name == table.source_table:
             keys[name] = table.pk
         elif not (table.deleted_when or table.deleted_with):  # issue 7 and pull request 7 may be rows of one table
             keys[table.source_table] = keys.get(table.source_table) or table.pk
-    return {name: pk[0] for name, pk in keys.items() if pk and len(set(pk)) == 1}
+    has_whole = any(isinstance(reference, Reference) for reference in config.references.values())
+    return {name: pk if len({*pk}) > 1 else pk[0] for name, pk in keys.items() if pk and (has_whole or len({*pk}) == 1)}
 
 
 class Spec(Struct, kw_only=True, omit_defaults=True):
@@ -145,8 +147,8 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     source_tables: dict[str, str] = {}  # of those that have a `from`
     deletions: dict[str, Deletion] = {}
     owners: dict[str, Owner] = {}
-    unique: dict[str, str] = {}
-    references: dict[str, str] = {}
+    unique: dict[str, str | list[str]] = {}
+    references: dict[str, str | Reference] = {}
     prefixes: dict[str, str] = {}
     strings: list[str] = []
     fields: list[FieldSpec] = []
@@ -196,7 +198,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             deletions=Deletion.of_all(config) if table.deleted_with or table.fields else {},
             owners=Owner.of_all(config) if table.fields else {},
             unique=declared_keys(config) if joins else {},
-            references=config.references if joins else {},
+            references={**config.references} if joins else {},
             prefixes=table.prefixes,
             strings=sorted(set(table.strings)),
             fields=FieldSpec.of_all(table.fields),

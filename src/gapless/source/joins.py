@@ -1,18 +1,24 @@
 """Grows the tree of a plan: follows foreign keys, and notes which columns are read in each table on the way."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import cache, cached_property
 from itertools import count
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from gapless.config.expressions import columns_in, dotted_names, objection, reads_whole_row, tokens, unqualified
+from gapless.config.load import listed
+from gapless.config.references import Reference
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import nearest
 from gapless.source.layout import MisfitError
-from gapless.source.paths import Compiled, Paths, Restrict
+from gapless.source.paths import Paths, Restrict
 from gapless.source.plan import BadSqlError, Catalog, Join, Relation, Route, Scalar, Tap
+from gapless.source.references import bare_name, means, references_of, targets_of
 
 T = TypeVar("T")
 
@@ -37,10 +43,13 @@ class Node:
         self.link = ""  # ties it to the node before
         self.required: list[str] = []  # what else must hold for a row to be joined
         self._tree = tree
-        self._paths = Paths(self)
+        self._paths = Paths(self, tree)
         self._selected: dict[str, str] = {}  # the SQL of each name that its alias must offer
         self._computes = False
         self._kept: list[str] = []  # conditions on its own rows
+        self._conditions: dict[tuple[str, bool], str] = {}  # what `holds` has given
+        self._for_links: list[str] = []  # those of them that say which parent a row refers to
+        self._following: set[str] = set()  # the references whose `when` is being planned
 
     @property
     def condition(self) -> str:
@@ -48,10 +57,10 @@ class Node:
 
     @cached_property
     def bare_name(self) -> str:
-        return _bare_name(self.relation.sql)
+        return bare_name(self.relation)
 
     @cached_property
-    def references(self) -> dict[str, tuple[str, str | None]]:
+    def references(self) -> dict[str, Reference]:
         return self._tree.references_of(self.relation)
 
     @property
@@ -67,9 +76,9 @@ class Node:
         native = self._tree.catalog.native_type(self.relation, name)
         return Scalar(f"{self.alias}.{quote(name)}", self.relation.columns[name], native)
 
-    def expression(self, sql: str, declared: ColumnType | None, restrict: Restrict | None = None) -> Scalar:
+    def expression(self, sql: str, declared: ColumnType | None, restrict: Restrict) -> Scalar:
         """An expression on one row. It is null if one of its paths reaches a parent that the reader must not see."""
-        compiled = self._restricted(sql, restrict)
+        compiled = self._paths.compile(sql, restrict)
         self._try(sql, f"SELECT 1 FROM {self._from} WHERE ({compiled.sql}\n) IS NULL LIMIT 0")  # so it is no aggregate
         if self._tree.spec.fixes_columns and reads_whole_row(compiled.sql, self.bare_name, self.relation.columns):
             raise MisfitError(
@@ -80,9 +89,9 @@ class Node:
         value = self._computed(typed.sql)
         return typed._replace(sql=f"CASE WHEN NOT ({compiled.hidden}) THEN {value} END" if compiled.hidden else value)
 
-    def aggregate(self, sql: str, declared: ColumnType | None, restrict: Restrict | None = None) -> Scalar:
+    def aggregate(self, sql: str, declared: ColumnType | None, restrict: Restrict) -> Scalar:
         """An expression on all the rows, to select from `rows`. It leaves out those for which the above is null."""
-        compiled = self._restricted(sql, restrict)
+        compiled = self._paths.compile(sql, restrict)
         total = unqualified(compiled.sql, self.bare_name)  # there, the table goes by its alias
         for name in self._columns_in(total):
             self.column(name)
@@ -97,7 +106,10 @@ class Node:
 
     def holds(self, condition: str) -> str:
         """Whether a user's condition is true of a row, to select from `rows`. It is never null."""
-        return self._computed(f"({self._checked(condition).sql}\n) IS TRUE")
+        key = condition, self._tree.is_deleting
+        if key not in self._conditions:
+            self._conditions[key] = self._computed(f"({self._checked(condition)}\n) IS TRUE")
+        return self._conditions[key]
 
     def rows(self, deleted_when: str | None = None) -> str:
         """For FROM. Call it last, when all that is wanted of this node is known."""
@@ -106,6 +118,17 @@ class Node:
             return f"{self.relation.sql} AS {self.alias}"
         where = f" WHERE {' AND '.join(dict.fromkeys(kept))}" if kept else ""
         return f"(SELECT {', '.join(self._selected.values())} FROM {self._from}{where}) AS {self.alias}"
+
+    def bare_rows(self) -> str:
+        """The same with no row left out, and with no expression that its joins can do without."""
+        if not self._for_links:
+            return f"{self.relation.sql} AS {self.alias}"
+        needed = (
+            sql
+            for name, sql in self._selected.items()
+            if name in self.relation.columns or f"{self.alias}.{name}" in self._for_links
+        )
+        return f"(SELECT {', '.join(needed)} FROM {self._from}) AS {self.alias}"
 
     def leave_out(self, deleted_when: str) -> None:
         """From all later `rows`."""
@@ -120,41 +143,32 @@ class Node:
         """Where its expressions are evaluated. No other table's columns are in sight there."""
         return self.relation.sql + self._paths.joins()
 
-    def _restricted(self, sql: str, restrict: Restrict | None) -> Compiled:
-        compiled = self._paths.compile(sql, restrict)
-        if compiled.names and not restrict:
-            raise MisfitError(f"{sql!r} follows a foreign key", "Use `parent`.")
-        return compiled
-
     def _computed(self, sql: str) -> str:
         name = f"gapless_{len(self._selected)}"
         self._selected[name], self._computes = f"{sql} AS {name}", True
         return f"{self.alias}.{name}"
 
     def _unless(self, deleted_when: str) -> str:
-        compiled = self._checked(deleted_when)
-        if not self.route or self.route in self.tap.hiding:  # then a write on the way can delete the root's rows
-            for parent in compiled.parents:
-                parent.tap.hiding += [] if parent.route in parent.tap.hiding else [parent.route]
-        return f"({compiled.sql}\n) IS NOT TRUE"
+        return f"({self._checked(deleted_when)}\n) IS NOT TRUE"
 
-    def _checked(self, condition: str) -> Compiled:
-        """Its paths see every parent, also one that counts as deleted."""
-        compiled = self._paths.compile(condition)
-        self._try(condition, f"SELECT 1 FROM {self._from} WHERE ({compiled.sql}\n) IS NOT TRUE LIMIT 0")
-        self._use(self._columns_in(compiled.sql))
-        if not self._tree.spec.polled:
-            try:
-                if reason := objection(compiled.sql):
-                    raise BadSqlError(f"it {reason}")
-                self._tree.catalog.require_steady(compiled.sql)
-            except BadSqlError as error:
+    def _checked(self, condition: str) -> str:
+        """As it can be evaluated. Its paths see every parent, also one that counts as deleted."""
+        sql = self._paths.compile(condition).sql
+        self._try(condition, f"SELECT 1 FROM {self._from} WHERE ({sql}\n) IS NOT TRUE LIMIT 0")
+        self._use(self._columns_in(sql))
+        try:
+            if reason := objection(sql):
+                raise BadSqlError(f"it {reason}")
+            self._tree.catalog.require_steady(sql)
+        except BadSqlError as error:
+            self._tree.is_unsteady = True
+            if not self._tree.spec.polled:
                 raise MisfitError(
                     f"no trigger would tell when a row of {self.name!r} comes to meet {condition!r}: {error}",
                     "Use only that table's own columns, and paths from them like `repo_id.is_private`. "
                     f'Or give {self._tree.spec.table!r} a poll = "1m".',
                 ) from None
-        return compiled
+        return sql
 
     def has_other_spellings(self, column: str) -> bool:
         """Whether it is a foreign key that could be followed, to a value that is equal and yet spelled otherwise."""
@@ -162,28 +176,46 @@ class Node:
         if self.relation.columns[column] == "integer":  # as most are, and it saves describing the parent
             return False
         try:
-            _, parent, target = tree.target_of(self.name, self.relation, column)
+            reference, parent = tree.target_of(self.name, self.relation, column)
         except MisfitError:
             return False
-        is_new = (parent.sql, target) not in ((j.relation.sql, j.column) for j in self.route if not j.to_children)
+        if reference.columns != [column] or reference.when:
+            return False
+        [target] = reference.targets
+        is_new = (parent.sql, (target,)) not in ((j.relation.sql, j.columns) for j in self.route if not j.to_children)
         return is_new and bool(tree.catalog.collation(parent, target)) and (parent.watchable or tree.spec.polled)
 
-    def parent(self, column: str) -> "Node":
-        name, relation, target = self._tree.target_of(self.name, self.relation, column)
-        return self._step(
-            name, Join(column, relation, target, False, self.relation.compares_like(column, relation, target))
-        )
+    def parent(self, name: str) -> "Node":
+        reference, relation = self._tree.target_of(self.name, self.relation, name)
+        node = self._step(reference.to, Join.of(name, reference, self.relation, relation, to_children=False))
+        if reference.when:
+            if name in self._following:
+                raise MisfitError(f"the `when` of the reference {name!r} goes through that very reference")
+            self._following.add(name)
+            self._for_links.append(self.holds(reference.when))
+            self._following.remove(name)
+            node.link += f" AND {self._for_links[-1]}"
+        return node
+
+    def refers_to_nothing(self, parent: "Node") -> str:
+        """Holds for a row that names no parent by that node's reference, as opposed to one that is missing."""
+        join = parent.route[-1]
+        nulls = [f"{self.column(column).sql} IS NULL" for column in join.from_columns]
+        return " OR ".join([*nulls, *([f"NOT {self.holds(join.when)}"] if join.when else [])])
 
     def children(self, foreign_key: str) -> "Node":
-        name, _, column = foreign_key.rpartition(".")
-        relation = self._tree.relation(name)
-        parent_name, parent, target = self._tree.target_of(name, relation, column)
+        table, _, name = foreign_key.rpartition(".")
+        relation = self._tree.relation(table)
+        reference, parent = self._tree.target_of(table, relation, name)
         if parent.sql != self.relation.sql:
             raise MisfitError(
-                f"{foreign_key!r} leads to {parent_name!r}, not to {self.name!r}",
+                f"{foreign_key!r} leads to {reference.to!r}, not to {self.name!r}",
                 f"Name a foreign key to {self.name!r}.",
             )
-        return self._step(name, Join(target, relation, column, True, relation.compares_like(column, parent, target)))
+        node = self._step(table, Join.of(name, reference, relation, parent, to_children=True))
+        if reference.when:  # as it was typed, so that an index can serve it
+            node._kept.append(f"({node._checked(reference.when)}\n)")
+        return node
 
     def follow(self, path: str, each_step: "Callable[[Node], object]" = lambda _: None) -> Scalar:
         """A column, or foreign keys to follow and then a column. It is null if any step is."""
@@ -202,32 +234,33 @@ class Node:
         if len(self.route) >= MAX_STEPS:
             raise MisfitError(f"it goes through more than {MAX_STEPS} foreign keys")
         node = self._tree.add(name, (*self.route, join))
-        node.link = join.on(self.alias, node.alias)
-        self.column(join.from_column)
-        node.column(join.column)
+        node.link = join.condition(lambda column: self.column(column).sql, lambda column: node.column(column).sql)
         try:
             self._try_join(node, join)
         except BadSqlError as error:
             raise MisfitError(
-                f"{join.from_column!r} cannot be joined to table {name!r}: {error}",
+                f"{', '.join(map(repr, join.from_columns))} cannot be joined to table {name!r}: {error}",
                 "Give both columns the same type and collation, or serve a view that joins them, with `poll`.",
             ) from None
         return node
 
     def _try_join(self, node: "Node", join: Join) -> None:
-        catalog, ends = self._tree.catalog, [(self.relation, join.from_column), (join.relation, join.column)]
-        types = {relation.columns[column] for relation, column in ends}
-        if len(types) == 1 and types != {"text"}:
-            return
-        both = f"{self.relation.sql} AS {self.alias}, {join.relation.sql} AS {node.alias}"
-        # PostgreSQL minds a clash of collations in a comparison only once it has rows, but in an order at once.
-        either = f"COALESCE({self.column(join.from_column).sql}, {node.column(join.column).sql})"
-        trial = f"ORDER BY {either}" if types == {"text"} else f"WHERE {node.link}"
-        catalog.evaluate(f"SELECT 1 FROM {both} {trial} LIMIT 0")
-        # A change is followed back by one column's collation, which would miss rows that the other's joins.
-        is_followed_back = types == {"text"} and join.exact and not self._tree.spec.polled
-        if is_followed_back and len({catalog.collation(*end) for end in ends}) > 1:
-            raise BadSqlError("the two columns disagree on which values are equal")
+        catalog = self._tree.catalog
+        both = f"SELECT 1 FROM {self.relation.sql} AS {self.alias}, {join.relation.sql} AS {node.alias}"
+        is_plain = not join.matching
+        for ours, theirs, exact in zip(join.from_columns, join.columns, join.exact, strict=True):
+            ends = [(self.relation, ours), (join.relation, theirs)]
+            types = {relation.columns[column] for relation, column in ends}
+            is_plain &= len(types) == 1
+            if types != {"text"}:
+                continue
+            # PostgreSQL minds a clash of collations in a comparison only once it has rows, but in an order at once.
+            catalog.evaluate(f"{both} ORDER BY COALESCE({self.column(ours).sql}, {node.column(theirs).sql}) LIMIT 0")
+            # A change is followed back by one column's collation, which would miss rows that the other's joins.
+            if exact and not self._tree.spec.polled and len({catalog.collation(*end) for end in ends}) > 1:
+                raise BadSqlError("the two columns disagree on which values are equal")
+        if not is_plain:
+            catalog.evaluate(f"{both} WHERE {node.link} LIMIT 0")
 
     def _use(self, columns: Iterable[str]) -> None:
         self.tap.used += [column for column in columns if column not in self.tap.used]
@@ -239,7 +272,7 @@ class Node:
         self._use(self._columns_in(sql))
         try:
             self._tree.catalog.require_steady(sql)
-            return self._tree.catalog.expression(replace(self.relation, sql=self._from), sql, declared)
+            return self._tree.catalog.expression(self._from, sql, declared)
         except BadSqlError as error:
             raise MisfitError(f"{as_typed!r} cannot be used: {error}") from None
 
@@ -273,15 +306,26 @@ class Tree:
         self.root = Node(self, spec.relation, table, "t0", (), self.taps[0])
         self._describe = cache(catalog.describe)
         self._numbers = count(1)
+        self.is_deleting = False
+        self.is_unsteady = False  # see `Plan`
+
+    @contextmanager
+    def deleting(self) -> Iterator[None]:
+        """Wrap the planning of when the root's rows count as deleted. A write on any route it takes may delete some."""
+        self.is_deleting = True
+        yield
+        self.is_deleting = False
 
     def add(self, name: str, route: Route) -> Node:
-        """Routes that end at the same column share a tap, so that the application's write is queued once."""
-        relation, columns = route[-1].relation, [route[-1].column]
+        """Routes that end at the same columns share a tap, so that the application's write is queued once."""
+        relation, columns = route[-1].relation, [*route[-1].columns]
         tap = next((tap for tap in self.taps[1:] if (tap.relation.sql, tap.columns) == (relation.sql, columns)), None)
         if tap is None:
             self.taps.append(tap := Tap(relation, columns))
         if route not in tap.routes:
             tap.routes.append(route)
+        if self.is_deleting and route not in tap.hiding:
+            tap.hiding.append(route)
         return Node(self, name, relation, f"t{next(self._numbers)}", route, tap)
 
     def relation(self, name: str) -> Relation:
@@ -291,11 +335,7 @@ class Tree:
 
     def names_for(self, relation: Relation, names: Iterable[str]) -> Iterator[str]:
         """Those of a configuration's table names that mean this relation: `orders` may be `public.orders`."""
-        for name in names:
-            if name.lower().endswith(_bare_name(relation.sql)):
-                found = self._describe(name)
-                if found and found.sql == relation.sql:
-                    yield name
+        return (name for name in names if means(name, relation, self._describe))
 
     def setting(self, relation: Relation, by_table: Mapping[str, T]) -> T | None:
         """What the tables that are served from a relation say. If only some of them hide rows, those are obeyed.
@@ -314,49 +354,56 @@ class Tree:
             )
         return by_table[shapes[0]] if shapes else None
 
-    def references_of(self, relation: Relation) -> dict[str, tuple[str, str | None]]:
-        foreign_keys = dict(relation.references)
-        for source, given in self.spec.references.items():
-            for column in relation.columns:
-                if source.endswith(f".{column}") and any(self.names_for(relation, [source.removesuffix(f".{column}")])):
-                    parent_name, _, parent_column = given.rpartition(".")
-                    foreign_keys[column] = parent_name, parent_column
-        return foreign_keys
+    def references_of(self, relation: Relation) -> dict[str, Reference]:
+        return references_of(relation, self.spec.references, self._describe)
 
-    def target_of(self, table: str, relation: Relation, column: str) -> tuple[str, Relation, str]:
-        """The table that a foreign key leads to, by name and described, and the column there."""
-        if column not in relation.columns:
-            raise MisfitError(f"table {table!r} has no column {column!r}", nearest(column, relation.columns))
-        foreign_keys = self.references_of(relation)
-        if column not in foreign_keys:
-            declare = f'Name its target under [references], like "{table}.{column}" = "TABLE.id".'
+    def target_of(self, table: str, relation: Relation, name: str) -> tuple[Reference, Relation]:
+        """One of a table's references, with its `targets` filled in, and the table that it leads to."""
+        references = self.references_of(relation)
+        if name not in references:
+            raise _no_reference(table, relation, name, references)
+        reference = references[name]
+        parent = self.relation(reference.to)
+        declared = [listed(self.spec.unique[other]) for other in self.names_for(parent, self.spec.unique)]
+        targets = targets_of(reference, parent, next(iter(declared), []))
+        for holder, found, columns in (
+            (table, relation, reference.columns),
+            (reference.to, parent, [*targets, *reference.matching]),
+        ):
+            for column in columns:
+                if column not in found.columns:
+                    raise MisfitError(f"table {holder!r} has no column {column!r}", nearest(column, found.columns))
+        if len(targets) != len(reference.columns):
             raise MisfitError(
-                f"it goes through {column!r} of {table!r}, which is no foreign key",
-                f"{nearest(column, foreign_keys)} {declare}" if foreign_keys else declare,
+                f"{name!r} of {table!r} has the columns {reference.columns}, and the key of {reference.to!r} {targets}",
+                "Under [references], name as many `targets` as `columns`.",
             )
-        name, target = foreign_keys[column]
-        parent = self.relation(name)
-        target = target or next(iter(parent.primary_key), "")
-        if target not in parent.columns:  # SQLite keeps a foreign key's target as it was typed
-            target = next((known for known in parent.columns if known.lower() == target.lower()), target)
-        if target not in parent.columns:
-            raise MisfitError(f"table {name!r} has no column {target!r}", nearest(target, parent.columns))
-        if not self._is_unique(parent, target):
-            raise MisfitError(
-                f"{column!r} of {table!r} leads to {target!r} of {name!r}, which is not known to be unique, "
-                "so it could join another owner's rows",
-                f'If it is unique, add a unique index, or serve {name!r} with pk = ["{target}"]. '
-                "If it takes several columns to name a row, serve a view that joins on them all, with `poll`.",
-            )
-        return name, parent, target
+        self._require_unique(f"{name!r} of {table!r}", reference.to, parent, [*targets, *reference.matching], declared)
+        return replace(reference, targets=targets), parent
 
-    def _is_unique(self, relation: Relation, column: str) -> bool:
-        declared = [self.spec.unique[name] for name in self.names_for(relation, self.spec.unique)]
-        if relation.primary_key == [column] or column in declared:
-            return True
-        return self.catalog.indexed(relation).get(column, False)
+    def _require_unique(
+        self, subject: str, table: str, relation: Relation, columns: list[str], declared: list[list[str]]
+    ) -> None:
+        if any(key and set(key) <= set(columns) for key in (relation.primary_key, *declared)):
+            return
+        if any(index.unique and set(index.columns) <= set(columns) for index in self.catalog.indexes(relation)):
+            return
+        raise MisfitError(
+            f"{subject} leads to {', '.join(map(repr, columns))} of {table!r}, which is not known to be unique, "
+            "so it could join another owner's rows",
+            f"If it is unique, add a unique index, or serve {table!r} with pk = {json.dumps(columns)}. If it takes "
+            f'more columns to name a row, give them all under [references]: {{ columns = […], to = "{table}" }}.',
+        )
 
 
-def _bare_name(quoted: str) -> str:
-    """A table's name without its schema, in lower case."""
-    return tokens(quoted)[-1].value
+def _no_reference(table: str, relation: Relation, name: str, references: Mapping[str, Reference]) -> MisfitError:
+    if name not in relation.columns:
+        return MisfitError(f"table {table!r} has no column {name!r}", nearest(name, {**relation.columns, **references}))
+    declare = (
+        f'Name its target under [references], like "{table}.{name}" = "TABLE.id", '
+        'or with several columns = { columns = […], to = "TABLE" }.'
+    )
+    return MisfitError(
+        f"it goes through {name!r} of {table!r}, which is no foreign key",
+        f"{nearest(name, references)} {declare}" if references else declare,
+    )

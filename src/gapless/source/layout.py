@@ -26,7 +26,7 @@ def lay_out(
     named = (*(spec.pk or ()), *(spec.columns or ()), *spec.hidden, *spec.rename)
     field_names = {field.name for field in fields}
     or_fields = [name for name in (*indexed, *spec.prefixes, *spec.strings) if name not in field_names]
-    require_columns(spec.table, (*named, *spec.owner_path[:1], *or_fields), found, field_names)
+    require_columns(spec.table, (*named, *or_fields), found, field_names)
 
     try:
         published = _published(spec, found, fields)

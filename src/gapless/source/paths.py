@@ -14,7 +14,7 @@ from gapless.config.expressions import Token, dotted_names, tokens
 from gapless.db import quote
 
 if TYPE_CHECKING:
-    from gapless.source.joins import Node
+    from gapless.source.joins import Node, Tree
 
 Restrict = Callable[["Node"], object]  # keeps a node to the rows that the reader may see
 
@@ -22,7 +22,6 @@ Restrict = Callable[["Node"], object]  # keeps a node to the rows that the reade
 class Compiled(NamedTuple):
     sql: str
     names: list[str]  # that stand for its paths
-    parents: "list[Node]"  # all that are on the way
     hidden: str  # if it is not empty: holds for a row whose paths reach a parent that the reader must not see
 
 
@@ -38,6 +37,9 @@ class _Step:
     def offer(self, value: str) -> str:
         """The name under which the expression sees a value of this parent."""
         return self._offered.setdefault(value, f"gapless_{self.node.alias}_{len(self._offered)}")
+
+    def column(self, name: str) -> str:
+        return self.offer(self.node.column(name).sql)
 
     def join(self) -> str:
         offered = ", ".join(f"{value} AS {name}" for value, name in self._offered.items())
@@ -58,18 +60,20 @@ def _any_hidden(steps: dict[str, _Step]) -> str:
 class Paths:
     """Those of all the expressions on one node."""
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: "Node", tree: "Tree") -> None:
         self._node = node
+        self._tree = tree
         self._steps: list[_Step] = []  # each comes after those that it needs
-        self._unrestricted: dict[str, _Step] = {}  # the first steps that conditions share
+        # The first steps that conditions share. Those of `Tree.deleting` are apart, since it must see each route taken.
+        self._shared: dict[bool, dict[str, _Step]] = {False: {}, True: {}}
 
     def joins(self) -> str:
         """For FROM, after the node's table under its own name."""
         return "".join(step.join() for step in self._steps)
 
     def compile(self, sql: str, restrict: Restrict | None = None) -> Compiled:
-        first = {} if restrict else self._unrestricted
-        compiled, copied, names, parents = "", 0, [], []
+        first = {} if restrict else self._shared[self._tree.is_deleting]
+        compiled, copied, names = "", 0, []
         for start, (*foreign_keys, last) in self._paths_in(sql):
             step, following = None, first
             for token in foreign_keys:
@@ -78,20 +82,20 @@ class Paths:
                     following[name] = self._add(step, name, restrict)
                 step = following[name]
                 following = step.next
-                parents.append(step.node)
             assert step
-            names.append(step.offer(step.node.column(_meant(sql, last, step.node.names)).sql))
+            names.append(step.column(_meant(sql, last, step.node.names)))
             compiled, copied = f"{compiled}{sql[copied:start]} {names[-1]} ", last.end
-        return Compiled(compiled + sql[copied:], names, parents, _any_hidden(first) if restrict else "")
+        return Compiled(compiled + sql[copied:], names, _any_hidden(first) if restrict else "")
 
     def _add(self, before: _Step | None, foreign_key: str, restrict: Restrict | None) -> _Step:
         step = _Step((before.node if before else self._node).parent(foreign_key))
         join = step.node.route[-1]
         if restrict:
             restrict(step.node)
-        theirs = step.offer(step.node.column(join.column).sql)
-        ours = before.offer(before.node.column(join.from_column).sql) if before else quote(join.from_column)
-        step.on = f"{theirs} = {'' if join.exact else '+'}{ours}"
+        step.on = join.condition(before.column if before else quote, step.column)
+        if join.when:
+            holds = before.offer(before.node.holds(join.when)) if before else f"({self.compile(join.when).sql}\n)"
+            step.on += f" AND {holds}"
         self._steps.append(step)
         return step
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from gapless.config.references import Reference
 from gapless.config.spec import Column, ColumnType, Layout, Spec
-from gapless.db import quote
+from gapless.db import literal, quote
 from gapless.errors import GaplessError
 
 
@@ -35,7 +36,7 @@ class Relation:
     sql: str  # its quoted name
     columns: dict[str, ColumnType]
     primary_key: list[str]
-    references: dict[str, tuple[str, str | None]]  # a column's parent table, and the column there if not its key
+    references: dict[str, Reference]  # its foreign keys, by the columns that they go by
     watchable: bool  # whether triggers on it would tell every change
     obstacle: str | None = field(default=None, kw_only=True)  # if not, why not
     not_null: Sequence[str] = field(default=(), kw_only=True, compare=False)  # as the database enforces it
@@ -50,12 +51,17 @@ class Relation:
 
 
 class ForeignKey(NamedTuple):
-    """Of any number of columns. A `Relation` has those of one, which are all that a join can follow."""
+    """As a writer must know it."""
 
     columns: list[str]
     parent: str
     targets: list[str]  # the parent's columns
     acts_on_delete: bool  # whether deleting the parent deletes or changes this row
+
+
+class Index(NamedTuple):
+    columns: list[str]  # an expression has no name
+    unique: bool
 
 
 class Scalar(NamedTuple):
@@ -89,10 +95,10 @@ class Catalog(Protocol):
 
     def describe(self, name: str) -> Relation | None: ...
 
-    def indexed(self, relation: Relation) -> dict[str, bool]:
-        """The columns by which an index can find rows, each with whether an index keeps it unique."""
+    def indexes(self, relation: Relation) -> list[Index]:
+        """Those that hold every row that a join could look for."""
 
-    def index_statement(self, relation: Relation, column: str) -> str: ...
+    def index_statement(self, relation: Relation, columns: Sequence[str]) -> str: ...
 
     def native_type(self, relation: Relation, column: str) -> Any: ...
 
@@ -108,44 +114,75 @@ class Catalog(Protocol):
     def require_steady(self, sql: str) -> None:
         """Raises BadSqlError if an expression calls a function that could give another value for the same row."""
 
-    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
-        """A user's expression over this relation, with its type. Raises BadSqlError."""
+    def expression(self, rows: str, sql: str, declared: ColumnType | None) -> Scalar:
+        """A user's expression over these rows, with its type. Raises BadSqlError."""
 
     def evaluate(self, query: str) -> Any:
         """The first value of a query, or None. Raises BadSqlError, after which the catalog can still be used."""
 
 
 class Join(NamedTuple):
-    """A step away from the root: the rows of `relation` whose `column` equals `from_column` of the row before."""
+    """A step away from the root: the rows of `relation` whose `columns` equal the `from_columns` of the row before."""
 
-    from_column: str
+    name: str  # of the reference, in the child's table
+    from_columns: tuple[str, ...]
     relation: Relation
-    column: str
+    columns: tuple[str, ...]
     to_children: bool  # else to a parent
-    exact: bool  # if not, the two columns compare differently, and no index on the foreign key can be used
+    exact: tuple[bool, ...]  # where not, two columns compare differently, and no index on the foreign key can be used
+    when: str | None  # the child's. A change is followed back without these two, which only leads to more rows.
+    matching: tuple[tuple[str, str | int | bool], ...]  # the parent's
+
+    @classmethod
+    def of(cls, name: str, reference: Reference, child: Relation, parent: Relation, *, to_children: bool) -> "Join":
+        columns, targets = tuple(reference.columns), tuple(reference.targets)
+        exact = tuple(child.compares_like(c, parent, target) for c, target in zip(columns, targets, strict=True))
+        ends = (targets, child, columns) if to_children else (columns, parent, targets)
+        return cls(name, *ends, to_children, exact, reference.when, tuple(reference.matching.items()))
+
+    def condition(self, before: Callable[[str], str], after: Callable[[str], str]) -> str:
+        """All but its `when`, given the SQL for a column at each end."""
+        ends = [*map(before, self.from_columns)], [*map(after, self.columns)]
+        targets, foreign_keys = ends if self.to_children else reversed(ends)
+        terms = [*map("{} = {}".format, targets, self._plain(foreign_keys))]
+        for column, value in self.matching:
+            constant = literal(value) if isinstance(value, str) else value
+            terms.append(f"{(before if self.to_children else after)(column)} = {constant}")
+        return " AND ".join(terms)
 
     def on(self, before: str, after: str) -> str:
-        """The condition between two aliases."""
-        ends = f"{before}.{quote(self.from_column)}", f"{after}.{quote(self.column)}"
-        target, foreign_key = ends if self.to_children else reversed(ends)
-        return f"{target} = {self._plus}{foreign_key}"
+        """The same between two aliases."""
+        return self.condition(lambda column: f"{before}.{quote(column)}", lambda column: f"{after}.{quote(column)}")
+
+    def _plain(self, values: Sequence[str]) -> list[str]:
+        """Unary + removes a column's type affinity, so that in SQLite the parent's type decides."""
+        return [value if exact else f"+{value}" for value, exact in zip(values, self.exact, strict=True)]
 
     @property
-    def _plus(self) -> str:
-        """Unary + removes a column's type affinity, so that in SQLite the parent's type decides."""
-        return "" if self.exact else "+"
+    def finds_by_value(self) -> bool:
+        """Whether the rows before can be found from the joining values alone."""
+        return self.to_children or all(self.exact)
 
     def leads_to(self, before: str, after: str, condition: str) -> str:
         """Holds for the rows before this step that join a row which meets the condition."""
-        selected = f"{self._plus}{after}.{quote(self.column)}"
-        if self.exact or self.to_children:
-            rows = f"SELECT {selected} FROM {self.relation.sql} AS {after} WHERE {condition}"
-            return f"{before}.{quote(self.from_column)} IN ({rows})"
+        ours, rows = _in_alias(before, self.from_columns), f"{self.relation.sql} AS {after}"
+        if self.finds_by_value:
+            theirs = ", ".join(self._plain(_in_alias(after, self.columns)))
+            return _among(f"SELECT {theirs} FROM {rows} WHERE {condition}")(ours)
         # No index can find these children: ask each row's parent, and take every orphan too.
-        return (
-            f"{before}.{quote(self.from_column)} IS NOT NULL AND NOT EXISTS (SELECT 1 FROM {self.relation.sql}"
-            f" AS {after} WHERE {self.on(before, after)} AND ({condition}) IS NOT TRUE)"
-        )
+        unchanged = f"SELECT 1 FROM {rows} WHERE {self.on(before, after)} AND ({condition}) IS NOT TRUE"
+        return " AND ".join([*(f"{column} IS NOT NULL" for column in ours), f"NOT EXISTS ({unchanged})"])
+
+
+Among = Callable[[Sequence[str]], str]  # gives the condition under which some columns hold one of a tap's entries
+
+
+def _among(query: str) -> Among:
+    return lambda columns: f"({', '.join(columns)}) IN ({query})"
+
+
+def _in_alias(alias: str, columns: Sequence[str]) -> list[str]:
+    return [f"{alias}.{quote(column)}" for column in columns]
 
 
 Route = tuple[Join, ...]  # from the root
@@ -156,7 +193,7 @@ class Tap:
     """A relation whose writes are queued, each with the old and new values of `columns`.
 
     The first tap is the table itself. It queues the key, and a null there stands for the whole table. Every other
-    queues one joining column, where a null joins nothing, and passes over an update that changes no `used` column.
+    queues its joining columns, where a null joins nothing, and passes over an update that changes no `used` column.
     """
 
     relation: Relation
@@ -178,6 +215,8 @@ class Plan:
     owner: str  # the row's readers, as `config.readers` has them. It selects from `joined`.
     owner_type: Any  # as in `Scalar.native`
     owner_at_most: str = "NULL"  # the same, as if every rule's `when` held
+    bare_rows: str = ""  # as `stored`, with only what `owner_at_most` needs
+    is_unsteady: bool = False  # whether a condition may read the clock, or tables that are no taps. It needs `poll`.
 
     @property
     def table(self) -> Relation:
@@ -189,7 +228,7 @@ class Plan:
 
     def bare(self) -> "Plan":
         """For each stored row's key and readers, with none of the user's expressions."""
-        return self._reading(f"{self.table.sql} AS t0", content=False, owner=self.owner_at_most)
+        return self._reading(self.bare_rows, content=False, owner=self.owner_at_most)
 
     def with_deleted(self, *, content: bool) -> "Plan":
         """With no row counted as deleted. Without `content`, it is for keys and readers alone."""
@@ -210,7 +249,8 @@ class Plan:
         }
         layout, rows = Layout([*columns.values()], [columns[name] for name in tap.columns]), f"{tap.relation.sql} AS t0"
         spec = msgspec.structs.replace(self.spec, owner_path=[], rules=[])
-        return Plan(spec, layout, [Tap(tap.relation, tap.columns)], values, rows, rows, rows, "NULL", None)
+        taps = [Tap(tap.relation, tap.columns)]
+        return Plan(spec, layout, taps, values, rows, rows, rows, "NULL", None, bare_rows=rows)
 
     def shape(self, type_of: Callable[[Relation, str], tuple[object, object]]) -> str:
         """A digest of all that turns rows into objects, but for the settings. It is empty if there is no use for it.
@@ -237,29 +277,29 @@ class Plan:
         `entries` is a subquery of those values. They are followed back through the rows as they are now. If a link on
         the way has changed too, then the change nearest to the root was queued, and that one leads back to the row.
         """
-        queued = f"(SELECT * FROM {entries} AS entries)"
-        return [f"({', '.join(self.key)}) IN {queued}"] if tap == 0 else self.joining(tap, queued)
+        among = _among(f"SELECT * FROM {entries} AS entries")
+        return [among(self.key)] if tap == 0 else self.joining(tap, among)
 
     def hidden(self, tap: int, entries: str) -> list[str]:
-        """Likewise, the rows of `stored` that may have been deleted with a parent."""
-        return self.hidden_by(tap, f"(SELECT * FROM {entries} AS entries)")
+        """Likewise, the rows of `stored` that may have come to count as deleted."""
+        return self.hidden_by(tap, _among(f"SELECT * FROM {entries} AS entries"))
 
-    def joining(self, tap: int, values: str) -> list[str]:
-        """As `changed` for any tap but the first, with values in any form that can follow IN."""
-        return [_back_to_root(route, values) for route in self.taps[tap].routes]
+    def joining(self, tap: int, among: Among) -> list[str]:
+        """As `changed` for any tap but the first, with entries in any form."""
+        return [*dict.fromkeys(_back_to_root(route, among) for route in self.taps[tap].routes)]
 
-    def hidden_by(self, tap: int, values: str) -> list[str]:
+    def hidden_by(self, tap: int, among: Among) -> list[str]:
         """As `hidden`, in the same way."""
-        return [_back_to_root(route, values) for route in self.taps[tap].hiding]
+        return [*dict.fromkeys(_back_to_root(route, among) for route in self.taps[tap].hiding)]
 
 
-def _back_to_root(route: Route, queued: str) -> str:
+def _back_to_root(route: Route, among: Among) -> str:
     aliases = ["t0", *(f"step{n}" for n in range(len(route)))]
     *steps, last = route
-    if last.exact or last.to_children:  # the row that was written may be gone, so it is not looked up
-        condition = f"{aliases[-2]}.{quote(last.from_column)} IN {queued}"
+    if last.finds_by_value:  # the row that was written may be gone, so it is not looked up
+        condition = among(_in_alias(aliases[-2], last.from_columns))
     else:
-        condition = last.leads_to(aliases[-2], aliases[-1], f"{aliases[-1]}.{quote(last.column)} IN {queued}")
+        condition = last.leads_to(aliases[-2], aliases[-1], among(_in_alias(aliases[-1], last.columns)))
     for n, join in reversed(list(enumerate(steps))):
         condition = join.leads_to(aliases[n], aliases[n + 1], condition)
     return condition

@@ -24,7 +24,7 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
     tree = Tree(spec, catalog, table)
     root, visibility = tree.root, Visibility(tree, spec)
     readers = _plan_readers(tree, spec)
-    with _blaming(spec, "deleted_with"):
+    with _blaming(spec, "deleted_with"), tree.deleting():
         parent_lives = spec.deleted_with and visibility.parent_lives(root, spec.deleted_with)
 
     if spec.is_memberships:
@@ -34,7 +34,7 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
     layout = lay_out(spec, table.columns, table.primary_key, list(fields))
     values = _values(root, layout.columns, fields)
     root.tap.columns = [column.name for column in layout.key]
-    with _blaming(spec, "deleted_when"):
+    with _blaming(spec, "deleted_when"), tree.deleting():
         live = root.rows(spec.deleted_when)
     if parent_lives:
         live = f"(SELECT * FROM {live} WHERE {parent_lives}) AS t0"
@@ -46,9 +46,19 @@ def make_plan(spec: Spec, catalog: Catalog) -> Plan:
                 f"{tap.relation.obstacle or 'it is a view or a virtual table'}.",
                 hint=f'Rescan {spec.table!r} on a schedule instead, with poll = "5m".',
             )
-    joined, owner = live + readers.joins, readers.value
     return Plan(
-        spec, layout, tree.taps, values, root.rows(), live, joined, owner.sql, owner.native, readers.at_most.sql
+        spec,
+        layout,
+        tree.taps,
+        values,
+        stored=root.rows(),
+        live=live,
+        joined=live + "".join(f" LEFT JOIN {node.rows()} ON {node.condition}" for node in readers.parents),
+        owner=readers.value.sql,
+        owner_type=readers.value.native,
+        owner_at_most=readers.at_most.sql,
+        bare_rows=root.bare_rows(),
+        is_unsteady=tree.is_unsteady,
     )
 
 
@@ -65,25 +75,25 @@ def _blaming(spec: Spec, setting: str) -> Iterator[None]:
 class _Readers(NamedTuple):
     value: Scalar  # see `config.readers`
     at_most: Scalar  # the same if every `when` held
-    joins: str  # that they need
+    parents: list[Node]  # that must be joined for them
 
 
 def _plan_readers(tree: Tree, spec: Spec) -> _Readers:
     """It comes first, so all that the tree has read by the end is what the rules read."""
-    owners, conditions, joins = list[Scalar | None](), list[str | None](), ""
+    owners, conditions = list[Scalar | None](), list[str | None]()
+    reached: dict[tuple[str, ...], Node] = {}  # by path, so that rules share their joins
     for number, rule in enumerate(spec.readers.rules, 1):
         place = f" in rule {number} of `visible_to`" if spec.rules else ""
         with _blaming(spec, f"owner_column{place}"):
             node = tree.root
-            for foreign_key in rule.path[:-1]:
-                node = node.parent(foreign_key)
-                joins += f" LEFT JOIN {node.rows()} ON {node.condition}"
+            for steps, foreign_key in enumerate(rule.path[:-1], 1):
+                node = reached[rule.path[:steps]] = reached.get(rule.path[:steps]) or node.parent(foreign_key)
             owners.append(None if rule.is_public else owner_of(node, [rule.path[-1]]))
         with _blaming(spec, f"`when`{place}"):
             conditions.append(rule.when and tree.root.holds(rule.when))
         _refuse_writable(tree, spec, number)
     value = readers_value(spec.readers, owners, conditions, tree.catalog)
-    return _Readers(value, readers_value(spec.readers, owners, [None] * len(owners), tree.catalog), joins)
+    return _Readers(value, readers_value(spec.readers, owners, [None] * len(owners), tree.catalog), [*reached.values()])
 
 
 def _refuse_writable(tree: Tree, spec: Spec, rule: int) -> None:

@@ -33,7 +33,7 @@ def owner_of(node: Node, path: _Path) -> Scalar:
     if not node.has_other_spellings(column):
         return own
     parent = node.parent(column)
-    spelled = parent.look_up(owner_of(parent, [parent.route[-1].column]))
+    spelled = parent.look_up(owner_of(parent, [*parent.route[-1].columns]))
     return own._replace(sql=f"COALESCE({spelled.sql}, {own.sql})")
 
 
@@ -57,14 +57,11 @@ class Visibility:
     def __init__(self, tree: Tree, spec: Spec) -> None:
         self._tree = tree
         self._spec = spec
-        self._holds = cache(tree.root.holds)
         self._own = cache(lambda path: owner_of(tree.root, [*path]))
 
     def parent_lives(self, node: Node, foreign_key: str, *, chain: tuple[Node, ...] = ()) -> str:
         """The condition under which a row is not deleted with its parent. A row with a null foreign key has none."""
         parent, chain = node.parent(foreign_key), (*chain, node)
-        if chain[0] is self._tree.root:
-            parent.tap.hiding.append(parent.route)
         if any(parent.relation.sql == earlier.relation.sql for earlier in chain):
             raise MisfitError(f"it leads back to {parent.name!r}, and such a chain has no end")
         if not (deletion := self._tree.setting(parent.relation, self._spec.deletions)):
@@ -75,7 +72,7 @@ class Visibility:
         if deletion.with_parent:
             parent.require(self.parent_lives(parent, deletion.with_parent, chain=chain))
         exists = f"EXISTS (SELECT 1 FROM {parent.rows(deletion.when)} WHERE {parent.condition})"
-        return f"({node.column(foreign_key).sql} IS NULL OR {exists})"
+        return f"({node.refers_to_nothing(parent)} OR {exists})"
 
     def restrict(self, node: Node) -> list[Deletion | Owner]:
         """Keep a parent or children to what their own feed shows the object's reader. Returns the rules it took."""
@@ -91,7 +88,7 @@ class Visibility:
     def _delete(self, node: Node, deletion: Deletion) -> bool:
         join = node.route[-1]
         # Children that go with the very row that lists them need no check.
-        with_parent = None if join.to_children and deletion.with_parent == join.column else deletion.with_parent
+        with_parent = None if join.to_children and deletion.with_parent == join.name else deletion.with_parent
         try:
             if deletion.when:
                 node.leave_out(deletion.when)
@@ -116,7 +113,7 @@ class Visibility:
         paths = [[*rule.path]]
         for join in node.route:
             paths = [same for path in paths for same in _from_next(path, join)]
-        ways = [f"NOT {self._holds(rule.when)}"] if rule.when else []  # in which it may be so
+        ways = [f"NOT {self._tree.root.holds(rule.when)}"] if rule.when else []  # in which it may be so
         if not (rule.is_public or is_only_rule):
             ways.append(f"{self._own(rule.path).sql} IS NULL")
         for other in theirs:
@@ -147,7 +144,7 @@ def _other_readers(table: str, ours: RuleSpec, theirs: Sequence[RuleSpec]) -> st
 
 def _from_next(path: _Path, join: Join) -> list[_Path]:
     """The paths that lead to the same value from the other end of a join."""
-    same = [[join.column]] if path == [join.from_column] else []
+    same = [[theirs] for ours, theirs in zip(join.from_columns, join.columns, strict=True) if path == [ours]]
     if join.to_children:
-        return [*same, [join.column, *path]]
-    return [*same, path[1:]] if path[1:] and path[0] == join.from_column else same
+        return [*same, [join.name, *path]]
+    return [*same, path[1:]] if path[1:] and path[0] == join.name else same

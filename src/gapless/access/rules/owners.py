@@ -82,15 +82,15 @@ def _origin(table: Table, rule: Rule, relation: Callable[[str], Relation | None]
     *steps, column = rule.path
     found = relation(table.source_table)
     for step in steps:
-        found = relation(found.references[step][0]) if found and step in found.references else None
+        found = relation(found.references[step].to) if found and step in found.references else None
     if not found:
         return _guess(table, rule)
     if [column] not in (found.primary_key, None if steps else table.pk):
         return None
     # A key that is also a foreign key holds its parent's values. Keys may refer to each other in a circle.
     trail = [_Column(found.sql, column)]
-    while column in found.references and (parent := relation(found.references[column][0])):
-        found, column = parent, found.references[column][1] or "".join(parent.primary_key[:1])
+    while (key := found.references.get(column)) and key.columns == [column] and (parent := relation(key.to)):
+        found, column = parent, "".join((key.targets or parent.primary_key)[:1])
         if (reached := _Column(found.sql, column)) in trail:
             return min(trail[trail.index(reached) :])
         trail.append(reached)

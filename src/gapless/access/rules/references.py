@@ -81,7 +81,7 @@ def _lookups(config: Config, source: Source, name: str, column: str) -> list[_Lo
     if not parent or not (key := [target] if target else parent.primary_key):
         return []
     spec = partial(Spec, table=f"{parent_name}, for {name}", source_table=parent_name, pk=key, columns=key, polled=True)
-    spec = partial(spec, references=config.references, unique=declared_keys(config))
+    spec = partial(spec, references={**config.references}, unique=declared_keys(config))
     shapes, owned = _shapes(config, source, parent_name, parent), []
     for served_as, served in shapes.items():
         if served.rules:
@@ -101,7 +101,8 @@ def _reference(config: Config, source: Source, relation: Relation, column: str) 
             parent, _, key = target.rpartition(".")
             if found.sql == relation.sql:
                 return parent, key
-    return relation.references.get(column)
+    found_key = relation.references.get(column)
+    return (found_key.to, "".join(found_key.targets)) if found_key and len(found_key.columns) == 1 else None
 
 
 def _shapes(config: Config, source: Source, name: str, relation: Relation) -> dict[str, Table]:

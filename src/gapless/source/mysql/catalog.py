@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import pymysql
 
+from gapless.config.references import Reference
 from gapless.db import literal, quote
 from gapless.db.mysql import Connection, is_transient
 from gapless.db.mysql_rows import Row
 from gapless.source.mysql import replication
 from gapless.source.mysql.types import NativeType, column_type
 from gapless.source.plan import Relation
+from gapless.source.references import by_column
 
 OURS = "_gapless_"  # begins the name of each of our tables and triggers
 
@@ -148,7 +150,7 @@ def _relation(db: Connection, name: str, results: list[list[Row]], of_server: st
         sql=quote(name),
         columns={column: type_.published for column, type_ in types.items()},
         primary_key=primary_key,
-        references={c.columns[0]: (c.parent, c.targets[0]) for c in constraints if c.is_local and len(c.columns) == 1},
+        references=by_column(Reference(c.columns, c.parent, c.targets) for c in constraints if c.is_local),
         watchable=not obstacle,
         obstacle=obstacle,
         name=name,

@@ -26,7 +26,7 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
     taken = Taken(capture.queues, len(plan.taps))
     taken.read(db)
     for entries in taken.entries[1:]:
-        entries.discard(b"[null]")  # it joins nothing
+        entries.difference_update([*filter(queue.has_null, entries)])  # those join nothing
     whole, unwatched = _what_was_missed(capture, before, now, taken, alters)
 
     witnesses, may_be_truncated = [], before.loads != now.loads

@@ -1,7 +1,7 @@
 """MySQL's answers to the planner."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,7 @@ from gapless.db.mysql import DENIED, SQL_MODE, Connection, backticked, code, is_
 from gapless.source.mysql import catalog, rendering
 from gapless.source.mysql.catalog import MySqlRelation, native
 from gapless.source.mysql.types import NativeType
-from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
+from gapless.source.plan import BadSqlError, Index, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
 
 _KINDS = {
@@ -73,15 +73,11 @@ class MySqlCatalog:
         relation = self.as_declared(name)
         return relation and relation.with_key(self._spec.pk or []) if name == self._spec.relation else relation
 
-    def indexed(self, relation: Relation) -> dict[str, bool]:
-        found: dict[str, bool] = {}
-        for index in native(relation).indexes:
-            first = index.columns[0]
-            found[first] = found.get(first, False) or (index.unique and len(index.columns) == 1)
-        return found
+    def indexes(self, relation: Relation) -> list[Index]:
+        return [Index(index.columns, index.unique) for index in native(relation).indexes]
 
-    def index_statement(self, relation: Relation, column: str) -> str:
-        return f"ALTER TABLE {backticked(native(relation).name)} ADD INDEX ({backticked(column)})"
+    def index_statement(self, relation: Relation, columns: Sequence[str]) -> str:
+        return f"ALTER TABLE {backticked(native(relation).name)} ADD INDEX ({', '.join(map(backticked, columns))})"
 
     def native_type(self, relation: Relation, column: str) -> NativeType:
         return native(relation).native[column]
@@ -100,9 +96,9 @@ class MySqlCatalog:
     def hexadecimal(self, sql: str) -> str:
         return f"HEX({sql})"
 
-    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
+    def expression(self, rows: str, sql: str, declared: ColumnType | None) -> Scalar:
         sql = f"({sql}\n)"
-        type_ = self._type_of(relation, sql)
+        type_ = self._type_of(rows, sql)
         if (declared, type_.published) == ("decimal", "integer"):
             type_ = NativeType("decimal")
         if declared and declared not in ("any", type_.published):
@@ -110,8 +106,8 @@ class MySqlCatalog:
             sql = conversion.format(sql)
         return Scalar(sql, type_.published, type_)
 
-    def _type_of(self, relation: Relation, sql: str) -> NativeType:
-        query = f"SELECT {sql} FROM {relation.sql} LIMIT 0"
+    def _type_of(self, rows: str, sql: str) -> NativeType:
+        query = f"SELECT {sql} FROM {rows} LIMIT 0"
         with _blaming_the_query():
             _, type_code, *_, places, _ = self._db.describe(query)
         if type_code in _KINDS:

@@ -1,6 +1,6 @@
 """The entries of the queues: how triggers write them, and how they are read and deleted.
 
-An entry is the JSON array of a row's key or joining value, rendered as it is published, beside the number of its tap.
+An entry is the JSON array of a row's key or joining values, rendered as it is published, beside the number of its tap.
 NULL stands for the whole table. Ids say nothing about the order of commits, so a pass takes all the entries that its
 snapshot shows, and deletes just those.
 """
@@ -65,6 +65,13 @@ def entry(tap: Tap, row: str) -> str:
     return f"CONCAT('[', {separated}, ']')" if values else "NULL"
 
 
+def has_null(entry: bytes) -> bool:
+    try:
+        return b"null" in entry and None in _decode(entry)
+    except ValueError:
+        return False
+
+
 def is_usable(tap: Tap, entry: bytes | None) -> bool:
     """Whether rows can be looked up by it. One from an outdated trigger may have any shape."""
     try:
@@ -85,16 +92,11 @@ def constants(tap: Tap, entry: bytes) -> list[str]:
     return values
 
 
-def as_list(tap: Tap, entries: Iterable[bytes]) -> str:
-    """For IN, where the tap has one column."""
-    return f"({', '.join(constants(tap, entry)[0] for entry in entries)})"
-
-
-def matching(tap: Tap, entries: Iterable[bytes]) -> str:
-    """The condition under which t0 has one of these entries."""
-    names = [f"t0.{quote(column)}" for column in tap.columns]
+def matching(tap: Tap, entries: Iterable[bytes], names: Sequence[str] = ()) -> str:
+    """The condition under which these columns, or else the tap's own in t0, hold one of these entries."""
+    names = names or [f"t0.{quote(column)}" for column in tap.columns]
     if len(names) == 1:
-        return f"{names[0]} IN {as_list(tap, entries)}"
+        return f"{names[0]} IN ({', '.join(constants(tap, entry)[0] for entry in entries)})"
     # Not (a, b) IN (…), in which both servers compare some types wrongly, and miss rows.
     rows = (" AND ".join(map("{} = {}".format, names, constants(tap, entry))) for entry in entries)
     return f"({' OR '.join(rows)})"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
+from functools import partial
 from typing import NamedTuple, Self
 
 import msgspec
@@ -80,8 +81,8 @@ class MySqlTableSnapshot:
 
     def queued_rows(self) -> Iterator[Batch]:
         for place, (n, entries) in enumerate(self._entries()):
-            tap = self._plan.taps[n]
-            conditions = self._plan.joining(n, queue.as_list(tap, entries)) if n else [queue.matching(tap, entries)]
+            among = partial(queue.matching, self._plan.taps[n], entries)
+            conditions = self._plan.joining(n, among) if n else [among(())]
             for condition in conditions:
                 for batch in self._read(f"{self._all} WHERE {condition}"):
                     yield batch._replace(may_repeat=n > 0 or place > 0)  # entries 'a' and 'A' can find one row
@@ -93,7 +94,7 @@ class MySqlTableSnapshot:
                 yield [queue.as_body(plan.layout.key, entry) for entry in entries]
             elif plan.taps[n].hiding:
                 stored_keys = rendering.select(plan, plan.layout.key, plan.stored, with_owner=False)
-                for condition in plan.hidden_by(n, queue.as_list(plan.taps[n], entries)):
+                for condition in plan.hidden_by(n, partial(queue.matching, plan.taps[n], entries)):
                     yield from (batch.bodies for batch in self._read(f"{stored_keys} WHERE {condition}"))
 
     def surviving_keys(self, expected: int) -> None:

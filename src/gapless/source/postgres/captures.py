@@ -16,7 +16,7 @@ from gapless.errors import GaplessError
 from gapless.source.capturing import Capture
 from gapless.source.interface import SnapshotOutdatedError, Watched
 from gapless.source.plan import Plan
-from gapless.source.postgres import catalog, planning, rendering
+from gapless.source.postgres import catalog, planning, rendering, row_security
 from gapless.source.postgres.fingerprint import changed_since_snapshot
 from gapless.source.postgres.queue import Moment
 from gapless.source.watchdog import GaveWayError, Watchdog
@@ -159,7 +159,8 @@ def selecting_nothing(plan: Plan) -> str:
     LOCK TABLE would need a grant on every column.
     """
     names = dict.fromkeys(tap.relation.sql for tap in plan.taps)
-    return f"SELECT FROM {', '.join(f'{name} AS t{n}' for n, name in enumerate(names))} LIMIT 0"
+    tables = ", ".join(f"{name} AS t{n}" for n, name in enumerate(names))
+    return f"{row_security.allowing(plan)} SELECT FROM {tables} LIMIT 0"
 
 
 def read_error(error: psycopg.Error) -> GaplessError:
@@ -170,5 +171,5 @@ def read_error(error: psycopg.Error) -> GaplessError:
     return GaplessError(
         ours.message,
         hint="Gapless must see every row: it needs SELECT, which `gapless install --role` grants, "
-        "and BYPASSRLS where row security applies to it.",
+        "and where row security applies to it, BYPASSRLS or a policy FOR SELECT with USING (true).",
     )

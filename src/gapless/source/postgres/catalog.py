@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gapless.config.references import Reference
 from gapless.config.spec import ColumnType
 from gapless.db import quote
 from gapless.db.postgres import Connection
 from gapless.source.interface import SnapshotOutdatedError
 from gapless.source.plan import ForeignKey, Relation
+from gapless.source.references import by_column
 
 _TYPES: dict[str, ColumnType] = {
     "int2": "integer",
@@ -58,7 +60,7 @@ _RELATION = """
         FROM pg_class JOIN pg_namespace AS n ON n.oid = relnamespace
         WHERE pg_class.oid = ANY (ARRAY(SELECT oid FROM below))
     )
-    SELECT c.oid, nspname, relname, relkind, pg_has_role(relowner, 'USAGE'), pg_is_in_recovery(),
+    SELECT c.oid, nspname, relname, relkind, pg_has_role(relowner, 'USAGE'), pg_is_in_recovery(), relrowsecurity,
         EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid), EXISTS (SELECT FROM members WHERE relkind = 'f'),
         ARRAY(SELECT ARRAY[nspname, relname] FROM members WHERE NOT relispartition ORDER BY 1)
     FROM named LEFT JOIN pg_class AS c USING (oid) LEFT JOIN pg_namespace AS n ON n.oid = relnamespace
@@ -73,14 +75,17 @@ _PRIMARY_KEY = """
     WHERE conrelid = $1 AND contype = 'p' AND attrelid = conrelid AND attnum = number ORDER BY place
 """
 
-# Newest first: a reference to a partitioned table comes before its copies for each partition, and so wins.
+# Newest first. A reference to a partitioned table has a copy for each partition, which is left out.
 _REFERENCES = """
-    SELECT own.attname, nspname || '.' || relname, target.attname
-    FROM pg_constraint AS c
-    JOIN pg_attribute AS own ON own.attrelid = conrelid AND own.attnum = conkey[1]
-    JOIN pg_attribute AS target ON target.attrelid = confrelid AND target.attnum = confkey[1]
+    SELECT array_agg(own.attname::text ORDER BY place), nspname || '.' || relname,
+        array_agg(target.attname::text ORDER BY place)
+    FROM pg_constraint AS c CROSS JOIN unnest(conkey, confkey) WITH ORDINALITY AS pair (own, target, place)
+    JOIN pg_attribute AS own ON own.attrelid = conrelid AND own.attnum = pair.own
+    JOIN pg_attribute AS target ON target.attrelid = confrelid AND target.attnum = pair.target
     JOIN pg_class AS parent ON parent.oid = confrelid JOIN pg_namespace AS n ON n.oid = relnamespace
-    WHERE conrelid = $1 AND contype = 'f' AND cardinality(conkey) = 1 ORDER BY c.oid DESC
+    WHERE conrelid = $1 AND contype = 'f'
+        AND NOT EXISTS (SELECT FROM pg_constraint WHERE oid = c.conparentid AND conrelid = c.conrelid)
+    GROUP BY c.oid, nspname, relname ORDER BY c.oid DESC
 """
 
 _FOREIGN_KEYS = """
@@ -135,6 +140,7 @@ class PostgresRelation(Relation):
     kind: str  # table, view, materialized view or foreign table
     native: dict[str, NativeType]
     owned: bool  # by this role, or one that it is a member of
+    has_row_security: bool  # for some roles, at least
     is_partitioned: bool
     has_parent: bool  # as a partition, or by inheritance
     children: list[str]  # the quoted names of the tables that inherit from it, which partitions are not among
@@ -163,7 +169,7 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
     found = db.execute(_RELATION, (quote(name), quote(*name.split(".", 1)))).fetchone()
     if not found:
         return None
-    oid, schema, table, kind, owned, standby, has_parent, has_foreign_member, children = found
+    oid, schema, table, kind, owned, standby, has_row_security, has_parent, has_foreign_member, children = found
     if oid is None:  # names are looked up in the present, and this one was made after our snapshot
         raise SnapshotOutdatedError(name)
     if kind not in _KINDS:
@@ -180,7 +186,7 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
         sql=quote(schema, table),
         columns={column: type_.published for column, type_ in native.items()},
         primary_key=[column for (column,) in db.execute(_PRIMARY_KEY, (oid,))],
-        references={column: (parent, target) for column, parent, target in db.execute(_REFERENCES, (oid,))},
+        references=by_column(Reference(*key) for key in db.execute(_REFERENCES, (oid,))),
         watchable=not obstacle,
         obstacle=obstacle,
         oid=oid,
@@ -188,6 +194,7 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
         kind=_KINDS[kind],
         native=native,
         owned=owned,
+        has_row_security=has_row_security,
         is_partitioned=kind == "p",
         has_parent=has_parent,
         children=[quote(*child) for child in children],

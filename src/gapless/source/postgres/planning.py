@@ -1,6 +1,6 @@
 """PostgreSQL's answers to the planner."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import psycopg
@@ -10,9 +10,9 @@ from gapless.config.spec import Column, ColumnType, Spec
 from gapless.db import quote
 from gapless.db.postgres import LONGEST_NAME, Connection, constant
 from gapless.errors import ConfigError
-from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
+from gapless.source.plan import BadSqlError, Index, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
-from gapless.source.postgres import catalog, rendering
+from gapless.source.postgres import catalog, rendering, row_security
 from gapless.source.postgres.catalog import NativeType
 
 _CASTS: dict[ColumnType, str] = {"integer": "bigint", "float": "float8", "decimal": "numeric", "bytes": "bytea"}
@@ -21,7 +21,7 @@ _CASTS: dict[ColumnType, str] = {"integer": "bigint", "float": "float8", "decima
 def plan(db: Connection, spec: Spec) -> Plan:
     made = make_plan(spec, PostgresCatalog(db))
     _refuse_long_names(made.layout.columns)
-    db.execute(finding_operators(made))
+    db.execute(f"{row_security.STRICT}; {row_security.allowing(made)} {finding_operators(made)}")
     return made
 
 
@@ -58,23 +58,25 @@ class PostgresCatalog:
         return catalog.names(self._db)
 
     def describe(self, name: str) -> Relation | None:
-        return catalog.describe(self._db, name)
+        relation = catalog.describe(self._db, name)
+        if relation and relation.has_row_security:
+            self._db.execute(row_security.FOR_TRIALS)
+        return relation
 
-    def indexed(self, relation: Relation) -> dict[str, bool]:
+    def indexes(self, relation: Relation) -> list[Index]:
         found = self._db.execute(
-            "SELECT attname, bool_or(indisunique AND indnkeyatts = 1)"
-            " FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]"
-            " WHERE indrelid = $1 AND indisvalid AND (indpred IS NULL"
-            " OR pg_get_expr(indpred, indrelid) = format('(%I IS NOT NULL)', attname)) GROUP BY attname",
-            (catalog.native(relation).oid,),
+            "SELECT array_agg(coalesce(attname::text, '') ORDER BY place), indisunique"
+            " FROM pg_index CROSS JOIN unnest(indkey::int2[]) WITH ORDINALITY AS part (number, place)"
+            " LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = number"
+            " WHERE indrelid = $1 AND indisvalid AND place <= indnkeyatts GROUP BY indexrelid, indisunique"
+            " HAVING bool_or(indpred IS NULL OR pg_get_expr(indpred, indrelid) = '(' || quote_ident(attname) || $2)",
+            (catalog.native(relation).oid, " IS NOT NULL)"),
         )
-        return dict(found.fetchall())
+        return [Index(*index) for index in found]
 
-    def index_statement(self, relation: Relation, column: str) -> str:
-        [(partitioned,)] = self._db.execute(
-            "SELECT relkind = 'p' FROM pg_class WHERE oid = $1", (catalog.native(relation).oid,)
-        )
-        return f"CREATE INDEX {'' if partitioned else 'CONCURRENTLY '}ON {relation.sql} ({quote(column)})"
+    def index_statement(self, relation: Relation, columns: Sequence[str]) -> str:
+        how = "" if catalog.native(relation).is_partitioned else "CONCURRENTLY "
+        return f"CREATE INDEX {how}ON {relation.sql} ({', '.join(map(quote, columns))})"
 
     def native_type(self, relation: Relation, column: str) -> NativeType:
         return catalog.native(relation).native[column]
@@ -95,16 +97,16 @@ class PostgresCatalog:
     def hexadecimal(self, sql: str) -> str:
         return f"encode({sql}, 'hex')"
 
-    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
-        found = self._typed(relation, f"({sql}\n)")
+    def expression(self, rows: str, sql: str, declared: ColumnType | None) -> Scalar:
+        found = self._typed(rows, f"({sql}\n)")
         if declared in (None, "any", found.type):
             return found
         if declared == "json" and found.type != "text":
-            return self._typed(relation, f"to_json{found.sql}")
-        return self._typed(relation, f"{found.sql}::{_CASTS.get(declared, declared)}")
+            return self._typed(rows, f"to_json{found.sql}")
+        return self._typed(rows, f"{found.sql}::{_CASTS.get(declared, declared)}")
 
-    def _typed(self, relation: Relation, sql: str) -> Scalar:
-        oid = self.evaluate(f"SELECT pg_typeof((SELECT {sql} FROM {relation.sql} LIMIT 0))::oid")
+    def _typed(self, rows: str, sql: str) -> Scalar:
+        oid = self.evaluate(f"SELECT pg_typeof((SELECT {sql} FROM {rows} LIMIT 0))::oid")
         native = catalog.type_of(self._db, oid)
         return Scalar(sql, native.published, native)
 

@@ -146,18 +146,19 @@ def _updated_rows(columns: _Columns) -> str:
     """There is no join here: a session keeps the plan that it made for its first statement, however small that was."""
     queries = []
     for value in columns.values("r"):
-        if columns.compared:  # then there is only one value
+        if columns.compared:
             old = f"SELECT {value}, {columns.content('r')}, -1 FROM old_rows AS r"
             new = f"SELECT {value}, {columns.content('r')}, 1 FROM new_rows AS r"
             sides = f"({old} UNION ALL {new}) AS sides (value, content, side)"
-            queries.append(f"SELECT value FROM {sides} GROUP BY content, value HAVING sum(side) <> 0")
+            order = " ORDER BY content" if len(columns.keys) > 1 else ""  # which holds all the joining values
+            queries.append(f"SELECT value FROM {sides} GROUP BY content, value HAVING sum(side) <> 0{order}")
         else:
             queries.append(f"SELECT {value} FROM old_rows AS r UNION ALL SELECT {value} FROM new_rows AS r")
     return _collecting(columns, queries, count="(cardinality(k0) + 1) / 2")  # each row comes twice
 
 
 def _collecting(columns: _Columns, queries: list[str], count: str = "cardinality(k0)") -> str:
-    """Sets `written` and `queued` from a query for each key column. They all list the rows in the order written.
+    """Sets `written` and `queued` from a query for each key column. They all list the rows in the same order.
 
     ARRAY() takes far less time to set up than an aggregate. OFFSET 0 has each array made only once.
     """

@@ -26,7 +26,8 @@ def queue_name(table: str) -> str:
 
 
 def width(plan: Plan) -> int:
-    return max(1, len(plan.layout.key))
+    """How many values an entry has room for, on each side."""
+    return max(1, *(len(tap.columns) for tap in plan.taps))
 
 
 def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
@@ -37,7 +38,7 @@ def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
     queue, objects = queue_name(plan.spec.table), {}
     for event, rows in {"insert": ("NEW", "NEW"), "update": ("OLD", "NEW"), "delete": ("OLD", "OLD")}.items():
         # A null, as from a keyless table, queues the whole table.
-        values = ", ".join(f"{row}.{quote(column)}" for row in rows for column in plan.taps[0].columns) or "NULL, NULL"
+        values = ", ".join(value for row in rows for value in _key_of(row, plan))
         name = f"{queue}_0_{event}"
         # A plain append, since the outer statement's OR IGNORE would override any conflict clause here.
         objects[name] = (
@@ -53,6 +54,11 @@ def _objects(db: apsw.Connection, plan: Plan) -> dict[str, str]:
         f" BEGIN DELETE FROM {queue} WHERE seq <= NEW.seq - {RING}; END",
     }
     return objects | evictions.triggers(plan, queue) | ring
+
+
+def _key_of(row: str, plan: Plan) -> list[str]:
+    key = [f"{row}.{quote(column)}" for column in plan.taps[0].columns]
+    return key + ["NULL"] * (width(plan) - len(key))
 
 
 def is_sound(db: apsw.Connection, plan: Plan) -> bool:

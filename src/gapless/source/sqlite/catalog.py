@@ -1,14 +1,17 @@
 """What a SQLite database says about its tables."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import apsw
 
+from gapless.config.references import Reference
 from gapless.config.spec import ColumnType
 from gapless.db import quote
 from gapless.source.plan import ForeignKey, Relation
+from gapless.source.references import by_column
 from gapless.source.sqlite import collations
 
 # In the order of SQLite's own rules of affinity. A type is only what the column tends to hold.
@@ -150,9 +153,6 @@ def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRela
     columns: list[Any] = db.execute(
         "SELECT name, upper(type), pk FROM pragma_table_xinfo(?) WHERE hidden <> 1", (name,)
     ).fetchall()
-    references = db.execute(
-        'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?) GROUP BY id HAVING count(*) = 1', (name,)
-    )
     # A rowid that is not the key shows in the key's index, as column -1. With no key, there is no such index.
     own_rowid = db.execute(
         "SELECT 1 FROM pragma_index_list(?) AS list, pragma_index_xinfo(list.name) WHERE origin = 'pk' AND cid = -1",
@@ -163,7 +163,7 @@ def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRela
         sql=quote(name),
         columns={column: _type(declared) for column, declared, _ in columns},
         primary_key=[column for column, _, place in sorted(columns, key=lambda column: column[2]) if place],
-        references={column: (parent, target) for column, parent, target in references},
+        references=by_column(_references(db, name)),
         watchable=stored,
         name=name,
         comparisons={
@@ -174,6 +174,17 @@ def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRela
         },
         rowid_names=[alias for alias in ("_rowid_", "rowid", "oid") if own_rowid and alias not in taken],
     )
+
+
+def _references(db: apsw.Connection, table: str) -> Iterable[Reference]:
+    found: dict[int, Reference] = {}
+    listed = 'SELECT id, "table", "from", "to" FROM pragma_foreign_key_list(?) ORDER BY id, seq'
+    parts: list[Any] = db.execute(listed, (table,)).fetchall()
+    for number, parent, column, target in parts:
+        key = found.setdefault(number, Reference([], parent, []))
+        key.columns.append(column)
+        key.targets.extend([target] if target else [])
+    return found.values()
 
 
 def declaration(db: apsw.Connection, relation: SqliteRelation, schema: str) -> Declaration:

@@ -73,7 +73,8 @@ class Filling:
 
     def may_have_been_reset(self, db: apsw.Connection, before: int, entries: str | None) -> bool:
         """Whether the rows that these entries do not lead to have lost their last filled column."""
-        others = f"{quote(self._tap.columns[0])} NOTNULL AND NOT {self._among(entries)}" if entries else "true"
+        joins = " AND ".join(f"{quote(column)} NOTNULL" for column in self._tap.columns)
+        others = f"{joins} AND NOT {self._among(entries)}" if entries else "true"
         return not self._any(db, f"{others} AND {self._filled} >= {before}") and self._any(db, others)
 
     def _among(self, entries: str) -> str:

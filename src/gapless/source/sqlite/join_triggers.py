@@ -24,32 +24,34 @@ class _UniqueKey(NamedTuple):
 
 def triggers(db: apsw.Connection, queue: str, number: int, tap: Tap) -> dict[str, str]:
     """The statement that creates each trigger, by its name."""
-    [joining] = tap.columns
-    made = {}
+    joining, made = tap.columns, {}
+    slots = ", ".join(f"{side}{place}" for side in ("old", "new") for place in range(len(joining)))
+    nulls = ["NULL"] * len(joining)
 
-    def add(suffix: str, event: str, when: str, old: str, new: str) -> None:
+    def add(suffix: str, event: str, when: str, old: list[str], new: list[str]) -> None:
         name = f"{queue}_{number}_{suffix}"
         made[name] = (
             f"CREATE TRIGGER {name} {event} ON {tap.relation.sql}{when and ' WHEN '}{when}"
-            f" BEGIN INSERT INTO {queue} (tag, tap, old0, new0) VALUES (random(), {number}, {old}, {new}); END"
+            f" BEGIN INSERT INTO {queue} (tag, tap, {slots}) VALUES (random(), {number}, {', '.join(old + new)}); END"
         )
 
-    old, new = (_droppable(f"{row}.{quote(joining)}", [joining]) for row in ("OLD", "NEW"))
-    add("insert", "AFTER INSERT", "", "NULL", new)
+    old, new = ([_droppable(f"{row}.{quote(column)}", [column]) for column in joining] for row in ("OLD", "NEW"))
+    add("insert", "AFTER INSERT", "", nulls, new)
     add("update", "AFTER UPDATE", _differs(tap.used), old, new)
-    add("delete", "AFTER DELETE", "", old, "NULL")
+    add("delete", "AFTER DELETE", "", old, nulls)
 
     # REPLACE removes the rows in its way with no trigger, and afterwards nothing says what they were joined to.
     for n, key in enumerate(_unique_keys(db, tap)):
-        if key.terms == [(quote(joining), "BINARY")]:  # the row that takes its place is joined to the same
-            continue
-        columns = [joining, *key.columns]
-        in_the_way = _in_the_way(tap, key)
-        evicted = _droppable(in_the_way, columns)
-        # A row with the same joining value is left to the insert's own trigger, which fires only if it is written.
-        elsewhere = _droppable(f"{in_the_way} IS NOT NEW.{quote(joining)} COLLATE BINARY", columns)
-        add(f"insert_over_{n}", "BEFORE INSERT", f"{evicted} IS NOT NULL AND {elsewhere}", evicted, "NULL")
-        add(f"update_over_{n}", "BEFORE UPDATE", f"{_differs(key.columns)} AND {evicted} IS NOT NULL", evicted, "NULL")
+        if sorted(key.terms) == sorted((quote(column), "BINARY") for column in joining):
+            continue  # the row that takes its place is joined to the same
+        columns = [*joining, *key.columns]
+        in_the_way = {column: _in_the_way(tap, key, column) for column in joining}
+        evicted = [_droppable(value, columns) for value in in_the_way.values()]
+        # A row with the same joining values is left to the insert's own trigger, which fires only if it is written.
+        differences = (f"{value} IS NOT NEW.{quote(column)} COLLATE BINARY" for column, value in in_the_way.items())
+        is_elsewhere, is_there = _droppable(" OR ".join(differences), columns), f"{evicted[0]} IS NOT NULL"
+        add(f"insert_over_{n}", "BEFORE INSERT", f"{is_there} AND {is_elsewhere}", evicted, nulls)
+        add(f"update_over_{n}", "BEFORE UPDATE", f"{_differs(key.columns)} AND {is_there}", evicted, nulls)
     return made
 
 
@@ -69,15 +71,15 @@ def _differs(columns: list[str]) -> str:
     return _droppable(f"1 IN ({', '.join(tests)})", columns)
 
 
-def _in_the_way(tap: Tap, key: _UniqueKey) -> str:
-    """The joining value of the row that has the new row's unique key."""
+def _in_the_way(tap: Tap, key: _UniqueKey, joining: str) -> str:
+    """A joining value of the row that has the new row's unique key."""
     new_row = ", ".join(f"NEW.{quote(column)} AS {quote(column)}" for column in key.columns)
     tests = [
         f"{term} COLLATE {quote(collation)} = (SELECT {term} FROM (SELECT {new_row}))" for term, collation in key.terms
     ]
     if key.where:
         tests.append(f"({key.where})")
-    return f"(SELECT {quote(tap.columns[0])} FROM {tap.relation.sql} WHERE {' AND '.join(tests)})"
+    return f"(SELECT {quote(joining)} FROM {tap.relation.sql} WHERE {' AND '.join(tests)})"
 
 
 def _unique_keys(db: apsw.Connection, tap: Tap) -> Iterator[_UniqueKey]:

@@ -1,5 +1,6 @@
 """SQLite's answers to the planner."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import apsw
@@ -8,7 +9,7 @@ from gapless.config.expressions import tokens
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
 from gapless.errors import ConfigError
-from gapless.source.plan import BadSqlError, Plan, Relation, Scalar
+from gapless.source.plan import BadSqlError, Index, Plan, Relation, Scalar
 from gapless.source.planner import make_plan
 from gapless.source.sqlite import catalog, rendering
 
@@ -48,21 +49,21 @@ class SqliteCatalog:
             )
         return catalog.describe(self._db, name)
 
-    def indexed(self, relation: Relation) -> dict[str, bool]:
-        found = self._db.execute(
-            'SELECT info.name, max("unique" AND (SELECT count(*) FROM pragma_index_info(list.name)) = 1)'
-            " FROM pragma_index_list(?) AS list, pragma_index_info(list.name) AS info"
-            " WHERE seqno = 0 AND NOT partial GROUP BY info.name",
+    def indexes(self, relation: Relation) -> list[Index]:
+        parts: list[Any] = self._db.execute(
+            'SELECT list.name, "unique", info.name FROM pragma_index_list(?) AS list,'
+            " pragma_index_info(list.name) AS info WHERE NOT partial ORDER BY seqno",
             (catalog.native(relation).name,),
-        )
-        indexed = {name: bool(unique) for name, unique in found}
-        if len(relation.primary_key) == 1:  # an INTEGER PRIMARY KEY is the rowid, which no index lists
-            indexed[relation.primary_key[0]] = True
-        return indexed
+        ).fetchall()
+        found: dict[str, Index] = {}
+        for name, unique, column in parts:
+            found.setdefault(name, Index([], bool(unique))).columns.append(column or "")
+        # An INTEGER PRIMARY KEY is the rowid, which no index lists.
+        return [*found.values(), *([Index(relation.primary_key, True)] if relation.primary_key else [])]
 
-    def index_statement(self, relation: Relation, column: str) -> str:
-        name = quote(f"{catalog.native(relation).name}_{column}_index")
-        return f"CREATE INDEX {name} ON {relation.sql} ({quote(column)})"
+    def index_statement(self, relation: Relation, columns: Sequence[str]) -> str:
+        name = quote("_".join([catalog.native(relation).name, *columns, "index"]))
+        return f"CREATE INDEX {name} ON {relation.sql} ({', '.join(map(quote, columns))})"
 
     def native_type(self, relation: Relation, column: str) -> None:
         """Each value says what it is."""
@@ -81,7 +82,7 @@ class SqliteCatalog:
     def require_steady(self, sql: str) -> None:
         """Only SQLite's own functions are there, and `expressions.objection` knows those."""
 
-    def expression(self, relation: Relation, sql: str, declared: ColumnType | None) -> Scalar:
+    def expression(self, rows: str, sql: str, declared: ColumnType | None) -> Scalar:
         return Scalar(f"({sql}\n)", declared or "any")
 
     def evaluate(self, query: str) -> Any:

@@ -181,7 +181,7 @@ class SqliteTableSnapshot:
             unwatched = {n for n, digest in enumerate(now.taps) if digest != before.taps[n]}
         if db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag:
             return whole or "its queue overflowed, or the database was restored", {0}
-        null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(capture.width(self._plan)))
+        null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(len(self.layout.key)))
         keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
         if db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get:
             return whole or "a row with no key was written", {0}
@@ -198,7 +198,8 @@ class SqliteTableSnapshot:
         differ = " OR ".join(f"new{n} IS NOT old{n} OR typeof(new{n}) <> typeof(old{n})" for n in places)
         sides = (
             f"SELECT {', '.join(f'+{side}{n} AS k{n}' for n in places)} FROM {self._queue}"
-            f" WHERE seq > {self._before.seq} AND tap = {tap} AND {side}0 IS NOT NULL AND ({condition})"
+            f" WHERE seq > {self._before.seq} AND tap = {tap} AND ({condition})"
+            + "".join(f" AND {side}{n} IS NOT NULL" for n in places)
             for side, condition in (("old", "true"), ("new", differ))
         )
         return f"({' UNION ALL '.join(sides)})"
