@@ -26,6 +26,7 @@ from gapless.source.postgres import queue, rendering
 from gapless.source.postgres.captures import Changes, Session, giving_way
 from gapless.source.postgres.catalog import native
 from gapless.source.postgres.keys import following, index_order, key_values, matching
+from gapless.source.postgres.read_ahead import read_ahead
 from gapless.source.watchdog import Watchdog
 
 # Rows arrive in pieces of this many bytes, so a batch has a bound even when huge rows follow small ones.
@@ -113,12 +114,12 @@ class PostgresTableSnapshot:
     def all_rows(self, skip: int = 0) -> Iterator[Batch]:
         self._progress = self._progress.after_rescan()
         settings = "SET LOCAL enable_seqscan = on; SET LOCAL synchronize_seqscans = off"  # start at the first row
-        return self._read(self._rows(), first=settings, skip=skip)
+        return read_ahead(self._read(self._rows(), first=settings, skip=skip), self._release)
 
     def queued_rows(self) -> Iterator[Batch]:
         for n, entries in self._entries.items():
             for condition in self._plan.changed(n, entries):
-                for batch in self._read(f"{self._rows()} WHERE {condition}"):
+                for batch in read_ahead(self._read(f"{self._rows()} WHERE {condition}"), self._release):
                     self._found_by_key += len(batch.bodies) if n == 0 else 0
                     yield batch._replace(may_repeat=n > 0)
 
