@@ -9,6 +9,7 @@ SETTINGS = """
     members = [{ table = "seats", owner_column = "team", member_column = "person" }]
     [tables.mail]
     owner_column = "team"
+    category = "operations"
     fields.size = { sql = "abs(bytes)" }
     watermark = {}
     [tables.pings]
@@ -31,7 +32,9 @@ def office(api):
 
 
 def key_for(api, **owners):
-    return api.key(owners={name: str(value) for name, value in owners.items()}, scopes=["*:read"])
+    return api.key(
+        owners={name: str(value) for name, value in owners.items()}, scopes=["*:read"], categories=["operations"]
+    )
 
 
 def is_stale(api, key):
@@ -64,6 +67,29 @@ def test_a_checkpoint_from_meanwhile_gets_the_row_once_it_is_mended(office):
 
     office.source.execute("UPDATE mail SET bytes = 20 WHERE id = 2")
     assert client.sync()[0]["changes"]["mail"]["rows"] == [{"id": 2, "team": 2, "bytes": 20, "size": 20}]
+
+
+@pytest.mark.parametrize(("mending", "size"), [("bytes = 20", 20), ("bytes = 2", 2)])
+def test_a_new_member_waits_for_it_and_never_gets_what_was_overwritten(office, mending, size):
+    old, new = key_for(office, person=20), key_for(office, person=10)
+    client = SyncClient(office, new, mail={}, pings={})
+    client.sync()
+    office.source.execute(f"{SPOIL} WHERE id = 2", "INSERT INTO pings VALUES (1, 2)")
+    office.source.execute("INSERT INTO seats VALUES (2, 10)")
+
+    assert client.sync()[0]["stale"] == ["mail"]
+    assert [*client.rows["mail"]] == [1]
+    assert office.read("/mail/2", old)["size"] == 2
+    assert office.get("/mail/2", new).status_code == 404
+    for path in ("/mail", "/mail?updated_after=0", "/v1/operations/mail"):
+        answer = office.get(path, new)
+        assert "Gapless-Stale-Since" in answer.headers
+        assert [row["id"] for row in answer.json()["data"]] == [1]
+
+    office.source.execute(f"UPDATE mail SET {mending} WHERE id = 2")
+    assert client.sync()[0]["stale"] == []
+    assert {id_: row["size"] for id_, row in client.rows["mail"].items()} == {1: 1, 2: size, 3: 3}
+    assert [*client.rows["pings"]] == [1]
 
 
 def test_status_names_it(office):

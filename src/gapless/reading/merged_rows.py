@@ -15,7 +15,7 @@ from gapless.reading.repeats import may_repeat, repeats
 from gapless.reading.timeline import Timeline
 from gapless.store.framing import joined
 from gapless.store.interface import View
-from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
+from gapless.store.model import OWNER_BYTES, Departure, Frame, Page, Place, Selection, State, Version, page_bytes
 from gapless.store.owners import FOR_EVER
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class MergedRows:
         self._view = view
         self._memberships = memberships
         self.state = seen_by_member(view.state, memberships, ledger) if ledger else view.state
-        self.members_known = ledger.horizon if ledger else 0
+        self.members_known = _readable_until(view.state, memberships, ledger) if ledger else 0
         self.newest_shown = 0
 
     def pin(self, members_known: int) -> int:
@@ -144,9 +144,20 @@ class MergedRows:
             size = min(2 * size, most)
 
 
+def _readable_until(table: State, memberships: Memberships, ledger: State) -> int:
+    """A member reads no further than the memberships are known: a later row may be from after it left.
+
+    It also stops short of a joining that would bring the last good version of a bad row, overwritten before then.
+    """
+    newest_first = sorted((row for row in table.bad_rows if row.outdated), key=lambda row: -row.outdated)
+    outdated = {owner: row.outdated for row in newest_first for owner in row.owners}  # each one's oldest
+    joinings = memberships.present.items() if outdated else ()
+    held_up = (joined - 1 for owner, joined in joinings if joined >= outdated.get(owner[:OWNER_BYTES], FOR_EVER))
+    return min([ledger.horizon, *held_up])
+
+
 def seen_by_member(table: State, memberships: Memberships, ledger: State) -> State:
-    """A member reads no further than the memberships are known: a later row may be from after it left."""
-    horizon = min(table.horizon, ledger.horizon)
+    horizon = min(table.horizon, _readable_until(table, memberships, ledger))
     downtime = table.downtime_around(horizon, horizon)  # a checkpoint from within one would be refused
     follows_ledger = table.spec and ledger.spec and table.spec.ledger == ledger.spec.table
     return replace(

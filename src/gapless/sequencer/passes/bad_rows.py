@@ -3,6 +3,8 @@
 Such a row keeps its last good version, and is listed in its table's state. Its readers' answers are stale for as long
 as it is. It leaves the list when a pass meets it again and can publish it, or finds it gone. Either is a change with a
 new stamp, so no checkpoint can have passed it by.
+
+That version is not for a member who joins meanwhile: see `reading.merged_rows`.
 """
 
 import hashlib
@@ -31,8 +33,10 @@ class BadRows:
         self._staying: dict[bytes, BadRow] = {}
         self.refused: set[bytes] = set()  # in this pass
 
-    def refuse(self, key: bytes, owners: Iterable[bytes | None], error: RowError, *, unstored: int | None) -> None:
-        """Raises if the whole table must stop. `unstored` is as in `BadRow`."""
+    def refuse(
+        self, key: bytes, owners: Iterable[bytes | None], error: RowError, *, unstored: int | None, outdated: int
+    ) -> None:
+        """Raises if the whole table must stop. The last two are as in `BadRow`."""
         if not self._has_key:
             raise GaplessError(error.message, error.hint)
         name, digest = key_json(key).decode()[:_LONGEST_NAME] if key else None, _digest(key)
@@ -46,7 +50,8 @@ class BadRows:
         state, before = self._state, self._before.get(digest)
         since = before.since if before else max(state.complete, state.rescanned) or state.clock
         sweep = state.sweep.began if state.sweep else 0
-        self._staying[digest] = BadRow(digest, name, sorted(readers), problem, since, sweep, unstored)
+        outdated = (before and before.outdated) or outdated
+        self._staying[digest] = BadRow(digest, name, sorted(readers), problem, since, sweep, unstored, outdated)
         self._unmet.pop(digest, None)
         self.refused.add(key)
         refuse_too_many(self._staying.values())

@@ -106,7 +106,8 @@ class Diff:
         held = self._writer.current([key])
         live = [version.stamp for version in held if not version.deleted]
         readers = [version.owner for version in held if not version.deleted or version.stamp >= self._first]
-        self._bad_rows.refuse(key, [*owners, *readers], error, unstored=int(not live) if is_one_row else None)
+        unstored = int(not live) if is_one_row else None
+        self._bad_rows.refuse(key, [*owners, *readers], error, unstored=unstored, outdated=self._first if live else 0)
         self._scratch.see(live)
 
     def _put(
