@@ -40,6 +40,11 @@ def _options():
     parser.add_argument("--keep-going", action="store_true", help="print one line for each failure, and go on")
     parser.add_argument("--ignore", default="", metavar="NAME,...", help="guarantees or checkers to look past")
     parser.add_argument("--upsets", default="", metavar="NAME,...", help="pick only from these, of upsets.py")
+    parser.add_argument(
+        "--rules",
+        action=argparse.BooleanOptionalAction,
+        help="give every seed chains and rules, or none (default: half of them)",
+    )
     parser.add_argument("--fault", help="put in one of the deliberate faults of faults.py")
     return parser.parse_args()
 
@@ -49,7 +54,7 @@ def _play(seed, folder, options):
 
     folder.mkdir()
     with chdir(folder):
-        run = Run(seed, options.ignore.split(","), options.upsets.split(","))
+        run = Run(seed, options.ignore.split(","), options.upsets.split(","), options.rules)
         failure = run.play()
     return Outcome(failure, run.journal if failure or options.journal else [], run.digest(), run.tally)
 
@@ -111,6 +116,7 @@ def _report(seed, outcome, options):
     if not options.journal:
         print(*(event[:240] for event in outcome.journal[-options.events :]), sep="\n")
     flags = "".join(f" --{name} {value}" for name in ("ignore", "upsets", "fault") if (value := getattr(options, name)))
+    flags += {None: "", True: " --rules", False: " --no-rules"}[options.rules]
     print(f"\nSeed {seed} fails. {outcome.failure}\n\nTo repeat it, with all its events:")
     print(f'  make simulate SEED={seed} SEEDS=1 ARGS="--journal{flags}"')
 

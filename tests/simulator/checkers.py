@@ -10,7 +10,7 @@ import msgspec
 
 from simulator.kernel import kernel
 from simulator.troubles import Kind
-from simulator.world import BALLAST_SECONDS, MEMBERSHIPS, SECRET, TEAMS
+from simulator.world import BALLAST_SECONDS, SECRET
 
 POLL_GRACE = 2  # seconds for which a poll may be overdue before its table is called stale
 MEMBERS_GRACE = 60  # seconds for which members are served while their memberships cannot be read
@@ -62,10 +62,17 @@ class Judge:
             raise ViolationError(guarantee, checker, complaint())
 
     def _needs(self, client, tables):
-        return {*tables, *[MEMBERSHIPS] * bool(client.reader.user)}
+        return {*tables, *(link for table in tables for link in self._world.links_for(client.reader, table))}
+
+    def is_member(self, client, table):
+        return bool(self._world.links_for(client.reader, table))
 
     def _poll_lag(self, table):
         return self._world.polls[table] + POLL_GRACE if table in self._world.polls else 0
+
+    @property
+    def _links_lag(self):
+        return sum(map(self._poll_lag, self._world.links))
 
     def _work(self, since):
         """Seconds that one pass over each table may have taken since then."""
@@ -85,7 +92,7 @@ class Judge:
         return bool(self._troubles.since(since - self.recovery(), *kinds, tables=tables))
 
     def window(self, client, table, answer):
-        history, is_member = self._history, bool(client.reader.user)
+        history, is_member = self._history, self.is_member(client, table)
         lag = sum(map(self._poll_lag, self._needs(client, [table])))
         earliest, complete = history.state_at(answer.sent - lag), answer.wall - lag
         if stale := bool(answer.stale_since):
@@ -105,26 +112,29 @@ class Judge:
     def one_table_window(self, client, answer):
         """Unlike sync, the other styles may drop an owner that a member leaves during the request: a limit of G3."""
         window = self.window(client, client.table, answer)
-        return window._replace(mixed=window.mixed or self._has_left(client, TEAMS, window))
+        return window._replace(mixed=window.mixed or self._has_left(client, None, window))
 
     def _shows(self, client, copy, state, window):
         """Whether a client's tables are those of one state."""
         history, reader = self._history, client.reader
         first, last = (window.earliest, window.latest) if window.mixed else (state, state)
         for table, rows in copy.items():
-            true = [row for row in history.rows(table, state) if self._passes_filter(client, table, row)]
-            held = [row for row in true if rows.get(row.id) == row.content]
-            others = rows.keys() - {row.id for row in held}
+            true = [row for row in history.rows(table, state) if self._passes_filter(client, table, row[1])]
+            held = {  # each with the owners through which the reader may have it
+                id_: reasons
+                for id_, content, owners in true
+                if rows.get(id_) == content
+                and (reasons := [owner for owner in owners if history.had_access(reader, owner, first, last)])
+            }
+            others = rows.keys() - held.keys()
             if not all(window.mixed and self._is_left_over(client, table, id_, rows[id_], window) for id_ in others):
                 return False
-            owners = {row.owner for row in held}
-            missing = {row.owner for row in true if row.id not in rows}
+            missing = {owner for id_, _, owners in true if id_ not in rows for owner in owners}
             if window.mixed:
                 missing = {owner for owner in missing if not self._has_left(client, [owner], window)}
-            if (
-                owners & missing
-                or not all(history.had_access(reader, owner, first, last) for owner in owners)
-                or any(history.kept_access(reader, owner, first, last) for owner in missing)
+            # An owner's rows come all together, or not at all.
+            if any(map(missing.issuperset, held.values())) or any(
+                history.kept_access(reader, owner, first, last) for owner in missing
             ):
                 return False
         return True
@@ -135,7 +145,7 @@ class Judge:
 
     def _passes_filter(self, client, table, row):
         wanted = client.filters.get(table)
-        return not wanted or wanted.items() <= msgspec.json.decode(row.content).items()
+        return not wanted or wanted.items() <= msgspec.json.decode(row).items()
 
     def _newest_shown(self, client, copy, window):
         return next((n for n in range(window.latest, -1, -1) if self._shows(client, copy, n, window)), None)
@@ -149,8 +159,7 @@ class Judge:
                 lines.append(f"  has {[one for one in history.versions(table, id_) if one.content == row] or row}")
             absent = (one for one in history.versions(table) if one.id not in rows)
             lines.append(f"  lacks {[one for one in absent if one.meets(window.earliest, window.latest)]}")
-        if reader.user:
-            lines += [f"{reader} was in team {team} in {history.access(reader, team)}" for team in TEAMS]
+        lines += [f"{reader} had {owner} in {history.access(reader, owner)}" for owner in history.owners(reader)]
         return "".join(f"\n  {line}" for line in lines)
 
     def _is_one_state(self, guarantee, checker, client, copy, window):
@@ -176,10 +185,11 @@ class Judge:
 
         def shows(state):
             first, last = (window.earliest, window.latest) if window.mixed else (state, state)
-            true = next((one for one in history.rows(table, state) if one.id == id_), None)
+            true, owners = next((one[1:] for one in history.rows(table, state) if one[0] == id_), (None, ()))
             if row is None:
-                return not (true and history.kept_access(reader, true.owner, first, last))
-            return true and true.content == row and history.had_access(reader, true.owner, first, last)
+                kept = (owner for owner in owners if history.kept_access(reader, owner, first, last))
+                return all(self._may_have_lapsed(client, owner, window) for owner in kept)
+            return true == row and any(history.had_access(reader, owner, first, last) for owner in owners)
 
         holds = any(map(shows, range(window.earliest, window.latest + 1)))
         self._require("G2", "fresh_row", holds, lambda: f"{client} read row {id_} as {row}, in {window}")
@@ -195,7 +205,7 @@ class Judge:
     def may_have_lost_its_instant(self, client, began):
         """The limits of G3, for a run whose first page had this window."""
         return (
-            self._has_left(client, TEAMS, began)
+            self._has_left(client, None, began)
             or self._run.clock_moved(began.sent) > self._world.snapshot_ttl - 1
             or self._troubles.since(began.sent, Kind.ERASURE, tables=client.tables)
             or self._may_expire(client, client.tables, began)
@@ -213,18 +223,52 @@ class Judge:
         )
         self._require("G3", "needed_restart", holds, lambda: f"{client} lost its run of {began}")
 
-    def _has_changed(self, client, table, id_, since, window):
+    def _routes_to(self, client, table, id_, since, window):
+        """Each version that the reader may have had in that time, with the spans in which it had that one's owner."""
         history, reader, first, last = self._history, client.reader, since.earliest, window.latest
-        for row in history.versions(table, id_):
-            if row.meets(first, last) and history.had_access(reader, row.owner, first, last):
-                spans = (row, *history.access(reader, row.owner))
-                if any(span.has_an_end_in(first, last) for span in spans):
-                    return True
-        return False
+        rows = (row for row in history.versions(table, id_) if row.meets(first, last))
+        return [
+            (row, history.access(reader, row.owner))
+            for row in rows
+            if history.had_access(reader, row.owner, first, last)
+        ]
+
+    def _has_changed(self, client, table, id_, since, window):
+        """In its content, or in the owners through which the reader has it."""
+        return any(
+            any(span.has_an_end_in(since.earliest, window.latest) for span in (row, *access))
+            or self._may_have_lapsed(client, row.owner, since)
+            for row, access in self._routes_to(client, table, id_, since, window)
+        )
+
+    def _has_only_gained_owners(self, client, table, id_, since, window):
+        """The reader has had it all along, and has lost no way to it."""
+        first, last, routes = since.earliest, window.latest, self._routes_to(client, table, id_, since, window)
+        return (
+            client.reader.kind is not None
+            and any(
+                row.first <= first and self._history.kept_access(client.reader, row.owner, first, last)
+                for row, _ in routes
+            )
+            and not any(row.last < last or self._has_left(client, [row.owner], since) for row, _ in routes)
+        )
 
     def _has_left(self, client, owners, since):
-        spans = (span for owner in owners for span in self._history.access(client.reader, owner))
-        return any(since.earliest <= span.last < math.inf for span in spans)
+        """One of these, or with None any owner."""
+        return any(
+            any(since.earliest <= span.last < math.inf for span in self._history.access(client.reader, owner))
+            or self._may_have_lapsed(client, owner, since)
+            for owner in (self._history.owners(client.reader) if owners is None else owners)
+        )
+
+    def _may_have_lapsed(self, client, owner, since):
+        """Where a link is polled, one route's end may be known before another's beginning counts."""
+        history, reader = self._history, client.reader
+        if not (
+            self._world.has_rules and self._links_lag and owner != reader.owner and owner in history.owners(reader)
+        ):
+            return False
+        return any(since.earliest <= span.last < math.inf for span in history.links(reader))
 
     def only_real_changes(self, client, table, ids, deleted, since, window):
         """G4. Each row or deletion that is sent has changed, for that reader, since its checkpoint.
@@ -234,6 +278,7 @@ class Judge:
         versions = self._history.versions
         deleted = [id_ for id_ in deleted if not self._has_left(client, {v.owner for v in versions(table, id_)}, since)]
         same = [id_ for id_ in (*ids, *deleted) if not self._has_changed(client, table, id_, since, window)]
+        same += [id_ for id_ in ids if self._has_only_gained_owners(client, table, id_, since, window)]
         self._require(
             "G4", "only_real_changes", not same, lambda: f"{client} got {table} {same}, unchanged since {since}"
         )
@@ -271,7 +316,7 @@ class Judge:
     def _could_see(self, reader, version):
         """Leaving takes effect at the next poll, if that is how memberships are read."""
         history, first = self._history, version.first
-        if lag := self._poll_lag(MEMBERSHIPS):
+        if lag := self._links_lag:
             first = history.state_at(history.times[first] - lag - MEMBERS_GRACE)
         if history.had_access(reader, version.owner, first, version.last):
             return True
@@ -282,7 +327,7 @@ class Judge:
         if left is None or back is None:
             return False
         unread = self._troubles.since(
-            history.times[back] - self.recovery(), Kind.SLOW, Kind.BROKEN, tables=[MEMBERSHIPS]
+            history.times[back] - self.recovery(), Kind.SLOW, Kind.BROKEN, tables=self._world.links
         )
         return any(trouble.began <= history.times[left] for trouble in unread)
 
@@ -305,7 +350,7 @@ class Judge:
                     "G7",
                     "nothing_after_leaving",
                     any(history.had_access(reader, one.owner, window.earliest, window.latest) for one in versions),
-                    lambda row=row: f"{client} got {table} {row} in {window}, of a team that it is not in",
+                    lambda row=row: f"{client} got {table} {row} in {window}, of no owner that it has",
                 )
                 self._stays_erased(client, table, row, answer)
 
@@ -314,7 +359,7 @@ class Judge:
         self._require("G7", "own_count", total == len(rows), lambda: f"{client} got {total} for {len(rows)} rows")
 
     def own_change_time(self, client, table, since, window):
-        """G7. A table's sync time moves for the reader's own rows and memberships, or for an expiry.
+        """G7. A table's sync time moves for the reader's own rows and the links of its routes, or for an expiry.
 
         A change of membership moves it again as it takes effect in a table that was behind.
         """
@@ -322,7 +367,7 @@ class Judge:
         behind = self._troubles.since(then - self.recovery(), Kind.SLOW, Kind.BROKEN)
         polls = sum(map(self._poll_lag, self._world.polls))
         first = history.state_at(min([then, *(trouble.began for trouble in behind)]) - polls)
-        spans = (span for team in TEAMS for span in history.access(client.reader, team))
+        spans = history.links(client.reader)
         holds = (
             self._has_changed(client, table, None, since, window)
             or any(span.has_an_end_in(first, window.latest) for span in spans)
@@ -330,12 +375,17 @@ class Judge:
         )
         self._require("G7", "own_change_time", holds, lambda: f"{client} heard of no change of its own since {since}")
 
-    def forgets(self, table, is_in_scope, began):
+    def forgets(self, tables, is_in_scope, began):
         """G9. An erasure that began in this state has ended. No file holds a note that only its rows had had."""
         gone, kept = set(), set()
-        for one in self._history.versions(table):
-            (gone if is_in_scope(one) and one.last < began else kept).add(msgspec.json.decode(one.content)["note"])
-        self._erased |= {(table, note): (began, kernel.now) for note in gone - kept}
+        for table in tables:  # the shapes of one
+            versions = self._history.versions(table)
+            erased = [one for one in versions if is_in_scope(table, one) and one.last < began]
+            for one in versions:  # another owner's copy of the same row goes too
+                alike = (other for other in erased if other.content == one.content)
+                is_erased = any(other.first <= one.first and one.last <= other.last for other in alike)
+                (gone if is_erased else kept).add(msgspec.json.decode(one.content)["note"])
+        self._erased |= {(table, note): (began, kernel.now) for table in tables for note in gone - kept}
         for path in sorted(Path("store").iterdir()):
             data = path.read_bytes()
             found = sorted(note for note in gone - kept if note.encode() in data)

@@ -1,10 +1,11 @@
-"""Deliberate faults, one for each guarantee, to show that the checkers can fail. `--fault NAME` puts one in."""
+"""Deliberate faults, one or more for each guarantee, to show that the checkers can fail. `--fault NAME` puts one in."""
 
 from contextlib import closing, suppress
 from pathlib import Path
 
 import apsw
 
+from gapless.access.rules import chains
 from simulator.kernel import kernel
 from simulator.seams import seams
 from simulator.sqlite import Connection
@@ -78,6 +79,21 @@ def mix_up_two_owners():
             yield batch._replace(owners=[b"1" if owner == b"2" else owner for owner in batch.owners])
 
     seams.tampering["source", "queued_rows"] = queued_rows
+
+
+def ignore_conditions():
+    """G7, with rules. A changed row is public if its table has a rule for everyone, whatever that says."""
+
+    def queued_rows(real, *args):
+        for batch in real(*args):
+            yield batch._replace(owners=[owner and owner.replace(b"-", b"") for owner in batch.owners])
+
+    seams.tampering["source", "queued_rows"] = queued_rows
+
+
+def inherit_for_ever():
+    """G7, with rules. Whoever has once been in a team keeps all that the team has."""
+    chains._overlaps = lambda while_member, spans: spans
 
 
 def commit_when_killed():

@@ -6,7 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from simulator.kernel import kernel
-from simulator.world import RAW, TRUE_MEMBERSHIPS
+from simulator.rules import EVERYONE, routes
+from simulator.world import RAW
 
 
 @dataclass(repr=False)
@@ -28,12 +29,14 @@ class Span:
 
 @dataclass(kw_only=True, repr=False)
 class Version(Span):
+    """A row has one for each of its owners. A public row has only that of EVERYONE."""
+
     id: int
-    owner: int
+    owner: str | None  # such as "team_id=1"
     content: str  # JSON
 
     def __repr__(self):
-        return f"row {self.id} of team {self.owner} in {super().__repr__()}"
+        return f"row {self.id} of {self.owner} in {super().__repr__()}"
 
 
 _ALWAYS = [Span(0)]
@@ -43,14 +46,16 @@ class History:
     """States are numbered from 0."""
 
     def __init__(self, world):
-        self._queries = {name: table.truth for name, table in world.tables.items()}
+        self._queries = {name: table.truth() for name, table in world.tables.items()}
+        self._routes_query = routes(world.links.values())
         self.times = []  # monotonic, of each state
         self._walls = []  # the latest that the wall clock had shown by each commit
-        self._rows = {name: [] for name in world.tables}  # in each state, the versions by id
+        self._rows = {name: [] for name in world.tables}  # in each state, the versions by id and then by owner
         self._last_read = {}
         self._versions = {name: defaultdict(list) for name in world.tables}  # by id
-        self._memberships = defaultdict(list)  # spans, by user and team
-        self._pairs = set()
+        self._memberships = defaultdict(list)  # spans, by caller and owner
+        self._links = defaultdict(list)  # spans, by caller, member and owner
+        self._routes = set()
 
     @property
     def latest(self):
@@ -63,21 +68,28 @@ class History:
             states, read = self._rows[table], db.execute(query).fetchall()
             states.append(states[-1] if read == self._last_read.get(table) else self._next_state(table, read))
             self._last_read[table] = read
-        pairs = set(db.execute(TRUE_MEMBERSHIPS))
-        for pair in pairs - self._pairs:
-            self._memberships[pair].append(Span(self.latest))
-        for pair in self._pairs - pairs:
-            self._memberships[pair][-1].last = self.latest - 1
-        self._pairs = pairs
+        before, self._routes = self._routes, set(db.execute(self._routes_query))
+        if before != self._routes:
+            self._note(self._links, before, self._routes)
+            self._note(self._memberships, *({(c, owner) for c, _, owner in one} for one in (before, self._routes)))
+
+    def _note(self, spans, before, now):
+        for key in now - before:
+            spans[key].append(Span(self.latest))
+        for key in before - now:
+            spans[key][-1].last = self.latest - 1
 
     def _next_state(self, table, read):
-        before, now = dict(self._rows[table][-1]) if self.latest else {}, {}
-        for id_, owner, content in read:
-            if (old := before.get(id_)) and (old.owner, old.content) == (owner, content):
-                now[id_] = before.pop(id_)
-            else:
-                now[id_] = Version(self.latest, id=id_, owner=owner, content=content)
-                self._versions[table][id_].append(now[id_])
+        rows, now = self._rows[table][-1] if self.latest else {}, {}
+        before = {(id_, owner): one for id_, versions in rows.items() for owner, one in versions.items()}
+        for id_, content, *owners in read:
+            now[id_] = versions = {}
+            for owner in [EVERYONE] if EVERYONE in owners else dict.fromkeys(filter(None, owners)) or [None]:
+                if (old := before.get((id_, owner))) and old.content == content:
+                    versions[owner] = before.pop((id_, owner))
+                else:
+                    versions[owner] = Version(self.latest, id=id_, owner=owner, content=content)
+                    self._versions[table][id_].append(versions[owner])
         for ended in before.values():
             ended.last = self.latest - 1
         return now
@@ -90,7 +102,8 @@ class History:
         return max(0, bisect_left(self._walls, wall) - 1)
 
     def rows(self, table, state):
-        return self._rows[table][state].values()
+        """Each row's id, content and owners."""
+        return [(id_, next(iter(by.values())).content, by.keys()) for id_, by in self._rows[table][state].items()]
 
     def versions(self, table, id_=None):
         """That a row has had, or any row."""
@@ -99,9 +112,17 @@ class History:
 
     def access(self, reader, owner):
         """The spans in which a reader could see an owner's rows."""
-        if reader.user:
-            return self._memberships[reader.user, owner]
-        return _ALWAYS if reader == RAW or reader.team == owner else ()
+        if reader == RAW or owner in (reader.owner, EVERYONE):
+            return _ALWAYS
+        return self._memberships.get((reader.owner, owner), ())
+
+    def owners(self, reader):
+        """Those that it has ever been a member of."""
+        return sorted(owner for caller, owner in self._memberships if caller == reader.owner)
+
+    def links(self, reader):
+        """The spans in which each link has been on one of its routes."""
+        return [span for (caller, _, _), spans in self._links.items() if caller == reader.owner for span in spans]
 
     def had_access(self, reader, owner, first, last):
         """In any of these states."""

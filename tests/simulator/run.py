@@ -32,13 +32,16 @@ DEPLOYS = 0.0  # the share of runs that have one. It takes three times as long a
 
 
 class Run:
-    def __init__(self, seed, ignored=(), upsets=()):
+    def __init__(self, seed, ignored=(), upsets=(), rules=None):
+        """Unless `rules` says, the seed decides whether there are any."""
         kernel.reset()
         standins.seed(seed)
         self.seed = seed
         self.journal = []
         self.tally = Counter()
         self.world = World(self.rng("world"))
+        if self.rng("has rules").random() < 0.5 if rules is None else rules:
+            self.world.add_rules(self.rng("rules"))
         self.history = History(self.world)
         self.troubles = Troubles()
         self.judge = Judge(self, ignored)
@@ -135,6 +138,8 @@ class Run:
     def _pick_clients(self, rng):
         tables, readers = [*self.world.tables], [TEAM if self.world.large else RAW, TEAM, ANN, ANN, BOB]
         likely = [*tables, "tasks", self.world.plain[0]]
+        if self.world.has_rules:
+            likely += [table for table in tables if table != "projects"]
         kinds = [Sync, rng.choice([Sync, NewSync]), *rng.sample([*STYLES, Shape], 3)]
         clients = []
         for n, kind in enumerate(kinds):

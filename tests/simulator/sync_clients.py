@@ -39,7 +39,7 @@ class Sync(Client):
         if answer.stale_since and not page["changes"]:
             windows = {table: self.judge.stayed_at(self, table, answer) for table in named}
         if self._cursor and page["stale"]:  # it may have gone on to a newer instant, which is not fresh
-            windows = {name: one._replace(stale=True, mixed=bool(self.reader.user)) for name, one in windows.items()}
+            windows = {n: one._replace(stale=True, mixed=self.judge.is_member(self, n)) for n, one in windows.items()}
         if not self._cursor:
             self._begin(page, windows)
         for table, changes in page["changes"].items():
@@ -73,7 +73,7 @@ class Sync(Client):
         for table, window in windows.items():
             self.judge.no_gaps(self, {table: self._copy[table]}, window)
         if watched := [table for table in windows if table not in self.run.world.polls]:
-            window = windows[watched[0]]
+            window = min(windows[table] for table in watched)._replace(mixed=any(windows[t].mixed for t in watched))
             self._is_uneven &= window.stale
             if not self._is_uneven:
                 self.judge.one_instant(self, {table: self._copy[table] for table in watched}, window)

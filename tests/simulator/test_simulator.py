@@ -14,10 +14,13 @@ FAULTS = {
     "never_repair_triggers": "G5",
     "write_to_the_source": "G6",
     "mix_up_two_owners": "G7",
+    "ignore_conditions": "G7",
+    "inherit_for_ever": "G7",
     "commit_when_killed": "G8",
     "erase_nothing": "G9",
     "never_prune": "G10",
 }
+FAULTS_IN_RULES = ("ignore_conditions", "inherit_for_ever")
 # The upsets that bring a fault to light, where it takes one. Other seeds would only cost time.
 UPSETS = {"G5": "lose_trigger", "G8": "crash", "G9": "erase", "G10": "overload"}
 FINDINGS = [
@@ -37,16 +40,16 @@ def simulate(*arguments):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize("first", [1, 11])
-def test_fixed_seeds_keep_every_guarantee(first):
-    run = simulate("--seed", first, "--seeds", 10)
+@pytest.mark.parametrize(("first", "rules"), [(1, "--no-rules"), (11, "--rules")])
+def test_fixed_seeds_keep_every_guarantee(first, rules):
+    run = simulate("--seed", first, "--seeds", 10, rules)
     assert run.returncode == 0, run.stdout
     assert "10 seeds" in run.stdout
 
 
 @pytest.mark.parametrize("seed", FINDINGS)
 def test_a_seed_that_found_a_fault_passes(seed):
-    run = simulate("--seed", seed)
+    run = simulate("--seed", seed, "--no-rules")
     assert run.returncode == 0, run.stdout
 
 
@@ -55,6 +58,7 @@ def test_a_deliberate_fault_is_caught(fault, guarantee):
     """By that guarantee's own checkers. G8 has none: it says that the others hold through a crash."""
     others = [] if guarantee == "G8" else [other for other in FAULTS.values() if other != guarantee]
     options = ("--fault", fault, "--ignore", ",".join(others), "--upsets", UPSETS.get(guarantee, ""))
+    options += ("--rules" if fault in FAULTS_IN_RULES else "--no-rules",)
     run = simulate("--seed", 1, "--seeds", 100, "--processes", 1, *options)  # it ends at the first catch
 
     assert run.returncode == 1

@@ -7,14 +7,16 @@ import apsw
 
 from gapless import GaplessError, TryAgainError
 from simulator.kernel import kernel
+from simulator.rules import MEMBERSHIPS
 from simulator.seams import seams
 from simulator.troubles import Kind
-from simulator.world import DAY, MEMBERSHIPS, TEAMS
+from simulator.world import DAY, TEAMS
 
 
 def _some_table(run, rng):
     """Half of a run's upsets hit the same one, since faults hide where two meet."""
-    return rng.choice([run.rng("unlucky"), rng]).choice([*run.world.tables, "tasks", run.world.plain[0], MEMBERSHIPS])
+    world = run.world
+    return rng.choice([run.rng("unlucky"), rng]).choice([*world.sources, "tasks", world.plain[0], *world.links])
 
 
 @contextmanager
@@ -34,7 +36,7 @@ def _slow(run, rng, tables, seconds):
             kernel.pause(seconds)
 
     run.note(f"passes over {tables} take {seconds} s")
-    with run.troubles.during(Kind.SLOW, tables, seconds), _at_each_step(hook):
+    with run.troubles.during(Kind.SLOW, run.world.served_from(tables), seconds), _at_each_step(hook):
         yield
     run.note(f"passes over {tables} are quick again")
 
@@ -47,8 +49,8 @@ def slow_passes(run, rng):
 
 def overload(run, rng):
     """Writes come faster than passes end, for long enough to tell whether anything moves on."""
-    everything = [*run.world.tables]
-    tables = rng.choice([everything, [*everything, MEMBERSHIPS], ["tasks"], rng.sample(everything, 2)])
+    everything = run.world.sources
+    tables = rng.choice([everything, [*everything, *run.world.links], ["tasks"], rng.sample(everything, 2)])
     work = rng.choice([0.9, 1.3, 2.5])
     with _slow(run, rng, tables, round(work / len(tables), 2)):
         end = kernel.now + 3 * work + rng.uniform(8, 14)
@@ -70,7 +72,7 @@ def failing_steps(run, rng):
 
     run.note(f"{chance:.0%} of the steps in the {side} fail, for {table or 'all tables'}")
     is_for_all = not table or (side, table) == ("store", MEMBERSHIPS)  # each pass looks up how far those are recorded
-    with run.troubles.during(Kind.BROKEN, None if is_for_all else [table]), _at_each_step(hook):
+    with run.troubles.during(Kind.BROKEN, None if is_for_all else run.world.served_from([table])), _at_each_step(hook):
         kernel.pause(rng.uniform(0.1, 6))
     run.note(f"the {side} works again")
 
@@ -144,11 +146,6 @@ def _migrate(run, tables, script):
         run.troubles.note(Kind.BROKEN, tables)
 
 
-def _readers_of(table):
-    """The served tables that are made from one."""
-    return [table, "tasks"] if table in ("projects", "labels") else [table]
-
-
 def unrelated_migration(run, rng):
     name = f"scratch{rng.getrandbits(32)}"
     for script in (f"CREATE TABLE {name} (id)", f"DROP TABLE IF EXISTS {name}"):  # a restore may take it
@@ -158,7 +155,7 @@ def unrelated_migration(run, rng):
 
 def column_goes_missing(run, rng, table=None):
     table = table or _some_table(run, rng)
-    with run.migrating, run.troubles.during(Kind.BROKEN, _readers_of(table)):
+    with run.migrating, run.troubles.during(Kind.BROKEN, run.world.made_from(table)):
         _migrate(run, (), f"ALTER TABLE {table} RENAME spare TO renamed")
         kernel.pause(rng.uniform(0.1, 8))
         _migrate(run, (), f"ALTER TABLE {table} RENAME renamed TO spare")
@@ -169,7 +166,7 @@ def lose_trigger(run, rng, table=None):
     with run.migrating:
         query = "SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ?"
         if names := sorted(name for (name,) in run.application.db.execute(query, (table,))):
-            _migrate(run, _readers_of(table), f'DROP TRIGGER IF EXISTS "{rng.choice(names)}"')
+            _migrate(run, run.world.made_from(table), f'DROP TRIGGER IF EXISTS "{rng.choice(names)}"')
 
 
 def break_a_slow_table(run, rng):
@@ -184,18 +181,18 @@ def break_a_slow_table(run, rng):
 
 def rebuild_table(run, rng):
     """As migration tools do on SQLite. The triggers go with the old table."""
-    table = rng.choice([*run.world.plain, MEMBERSHIPS, "labels"])
+    table = rng.choice([*run.world.plain, *run.world.links, "labels"])
     with run.migrating:
         _migrate(
             run,
-            _readers_of(table),
+            run.world.made_from(table),
             f"CREATE TABLE rebuilt ({run.world.columns()[table]}); INSERT INTO rebuilt SELECT * FROM {table}"
             f" WHERE id <> {rng.randint(1, 6)}; DROP TABLE {table}; ALTER TABLE rebuilt RENAME TO {table}",
         )
 
 
 def empty_and_refill(run, rng):
-    table, db = rng.choice([*run.world.plain, MEMBERSHIPS, "labels"]), run.application.db
+    table, db = rng.choice([*run.world.plain, *run.world.links, "labels"]), run.application.db
     with run.application.transaction(f"empties and refills {table}"):
         rows = db.execute(f"DELETE FROM {table} RETURNING *").fetchall()
         for row in rows:
@@ -272,17 +269,21 @@ def erase(run, rng):
     table, id_, team = rng.choice([*run.world.tables]), rng.randint(1, 4), rng.choice(TEAMS)
     words, is_in_scope = rng.choice(
         [
-            ((), lambda version: True),
-            (("--key", str(id_)), lambda version: version.id == id_),
-            (("--owner", f"team_id={team}"), lambda version: version.owner == team),
+            ((), lambda shape, version: True),
+            (("--key", str(id_)), lambda shape, version: version.id == id_),
+            (
+                ("--owner", f"team_id={team}"),
+                lambda shape, version: shape == table and version.owner == f"team_id={team}",
+            ),
         ]
     )
+    shapes = run.world.served_from([run.world.tables[table].source])
     with run.deployment.operator, ExitStack() as stack:
         for kind in (Kind.ERASURE, Kind.BROKEN):  # it holds up the table's passes
-            stack.enter_context(run.troubles.during(kind, [table]))
+            stack.enter_context(run.troubles.during(kind, shapes))
         began = run.history.latest
         if _command(run, rng, "erase", table, *words) == 0:
-            run.judge.forgets(table, is_in_scope, began)
+            run.judge.forgets(shapes, is_in_scope, began)
 
 
 # With how often each is picked.

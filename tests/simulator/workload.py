@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import apsw
 
 from simulator.kernel import Signal, kernel
+from simulator.rules import MEMBERSHIPS, RULED_COLUMNS
 from simulator.standins import Lock
-from simulator.world import BALLAST_ROWS, MEMBERSHIPS, STATES, TEAMS, USERS
+from simulator.world import BALLAST_ROWS, STATES, TEAMS, USERS
 
 _IDS = {"projects": 4, "tasks": 12, "labels": 8}  # the greatest in each table
 _OTHER_IDS = 6
@@ -24,17 +25,20 @@ class Application:
         self._notes = (f"<{n}>" for n in itertools.count())
         self._data_version = None
         self._last_commit = kernel.now
-        self._weights = [self._rng.choice([1, 3]) * weight for weight in self._WRITES.values()]
+        self._writes = self._WRITES | (self._WRITES_FOR_RULES if self._world.has_rules else {})
+        self._weights = [self._rng.choice([1, 3]) * weight for weight in self._writes.values()]
         with self.transaction("creates its tables"):
             for name, columns in self._world.columns().items():
                 self.db.execute(f"CREATE TABLE {name} ({columns})")
             self.db.execute("CREATE INDEX by_project ON tasks (project_id); CREATE INDEX by_task ON labels (task_id)")
         with self.transaction("fills them"):
-            for table in self._world.tables:
+            for table in self._world.sources:
                 for _ in range(_IDS.get(table, _OTHER_IDS)):
                     self.upsert(table)
             for _ in range(3):
                 self.join()
+            for _ in range(4 * self._world.has_rules):
+                self.link()
             if large := self._world.large:
                 self.db.executemany(f"INSERT INTO {large} (id, team_id) VALUES (?, 9)", zip(range(-BALLAST_ROWS, 0)))
                 if large == MEMBERSHIPS:
@@ -86,7 +90,7 @@ class Application:
         rng = self._rng
         with self.transaction(None) as done:
             self.db.execute("SAVEPOINT start")
-            done += [write(self) for write in rng.choices([*self._WRITES], self._weights, k=rng.choice([1, 1, 2, 4]))]
+            done += [write(self) for write in rng.choices([*self._writes], self._weights, k=rng.choice([1, 1, 2, 4]))]
             if rng.random() < 0.02:
                 kernel.pause(rng.uniform(0, 1))
             if rng.random() < 0.03:
@@ -96,7 +100,7 @@ class Application:
     def touch(self, tables):
         """One transaction that changes each of these tables."""
         with self.transaction(None) as done:
-            done += [self.join() if table == MEMBERSHIPS else self.upsert(table) for table in tables]
+            done += [self.link(table) if table in self._world.links else self.upsert(table) for table in tables]
 
     def _write(self, sql, *values):
         self.db.execute(sql, values)
@@ -124,6 +128,8 @@ class Application:
             row["team_id"] = self._rng.choice(TEAMS)
         if table == "projects":
             row["title"] = next(self._notes)
+        if self._world.has_rules:
+            row |= {column: self._rng.choice(values) for column, values in self._ruled_columns(table).items()}
         updates = ", ".join(f"{column} = excluded.{column}" for column in row)
         marks = ", ".join("?" * len(row))
         sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({marks}) ON CONFLICT DO UPDATE SET {updates}"
@@ -159,13 +165,39 @@ class Application:
         return self._write(f"UPDATE {self._table()} SET note = note, secret = secret || '!' WHERE id >= 0")
 
     def join(self):
-        values = self._rng.choice(TEAMS), self._rng.choice(USERS)
-        return self._write(f"INSERT INTO {MEMBERSHIPS} (team_id, user_id) VALUES (?, ?)", *values)
+        return self.link(MEMBERSHIPS)
 
     def leave(self):
-        how = self._rng.choice([f"DELETE FROM {MEMBERSHIPS}", f"UPDATE {MEMBERSHIPS} SET revoked = 1"])
-        values = self._rng.choice(TEAMS), self._rng.choice(USERS)
-        return self._write(f"{how} WHERE team_id = ? AND user_id = ?", *values)
+        return self.unlink(MEMBERSHIPS)
+
+    def _some_link(self, table):
+        """A table of memberships, its two columns and a value for each."""
+        link = self._world.links[table or self._rng.choice([*self._world.links])]
+        values = self._rng.choice(TEAMS), self._rng.choice(USERS if link.member == "user_id" else TEAMS)
+        return link.table, link.owner_column, link.member, values
+
+    def link(self, table=None):
+        table, owner, member, values = self._some_link(table)
+        return self._write(f"INSERT INTO {table} ({owner}, {member}) VALUES (?, ?)", *values)
+
+    def unlink(self, table=None):
+        how = self._rng.choice(["DELETE FROM {}", "UPDATE {} SET revoked = 1"])
+        table, owner, member, values = self._some_link(table)
+        return self._write(f"{how.format(table)} WHERE {owner} = ? AND {member} = ?", *values)
+
+    def relink(self):
+        return f"{self.unlink()}; {self.unlink()}; {self.link()}"
+
+    def _ruled_columns(self, table):
+        return RULED_COLUMNS | ({"project_id": (1, 2, 3, 4, None)} if table in self._world.plain else {})
+
+    def change_readers(self):
+        """Half of the time the content changes too, so that those who lose the row could be shown too much."""
+        rng, table = self._rng, self._table()
+        column, values = rng.choice([*self._ruled_columns(table).items(), ("level", RULED_COLUMNS["level"])])
+        note = rng.choice([None, next(self._notes)])
+        sql = f"UPDATE {table} SET {column} = ?, note = coalesce(?, note) WHERE id = ?"
+        return self._write(sql, rng.choice(values), note, self._id(table))
 
     _WRITES = {  # noqa: RUF012
         upsert: 6,
@@ -180,3 +212,4 @@ class Application:
         join: 0.7,
         leave: 0.7,
     }
+    _WRITES_FOR_RULES = {link: 0.7, unlink: 0.7, relink: 0.7, change_readers: 5}  # noqa: RUF012
