@@ -273,4 +273,5 @@ def test_a_standby_and_a_view_are_named_as_the_cause_and_init_polls_them(site, r
     site.config.unlink()
     site.run("init", site.source.url)
     site.run("rescan")
-    assert site.config.read_text().count('\npoll = "5m"') == 2
+    assert site.config.read_text().count("\npoll = ") == 2  # for all, and the view's own
+    assert "primary" in site.run("init", site.source.url, "--capture", "log", "--config", "log.toml", code=None).stderr

@@ -93,12 +93,17 @@ class Pair:
         hosts = f"127.0.0.1:{self.primary.port},127.0.0.1:{self.standby.port}"
         self.url = f"postgresql://app@{hosts}/{self.name}?target_session_attrs=read-write"
 
-    def fall_behind(self):
-        """The standby gets all that has been written so far, and nothing after."""
+    def catch_up(self):
+        """Wait until the standby shows all that has been written so far."""
         with psycopg.connect(self.primary.url("postgres", "postgres"), autocommit=True) as db:
             [(written,)] = db.execute("SELECT pg_current_wal_flush_lsn()")
             while not db.execute("SELECT FROM pg_stat_replication WHERE replay_lsn >= %s", [written]).rowcount:
                 time.sleep(0.02)
+
+    def fall_behind(self):
+        """The standby gets all that has been written so far, and nothing after."""
+        self.catch_up()
+        with psycopg.connect(self.primary.url("postgres", "postgres"), autocommit=True) as db:
             self.standby.admin("ALTER SYSTEM SET primary_conninfo = ''")
             self.standby.admin("SELECT pg_reload_conf()")
             while db.execute("SELECT FROM pg_stat_replication").rowcount:

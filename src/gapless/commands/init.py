@@ -11,10 +11,10 @@ from urllib.parse import quote, unquote
 
 from gapless.commands.init_fields import Example, field_examples
 from gapless.commands.init_secrets import is_secret_table, secret_columns
-from gapless.db import is_mysql, is_server
+from gapless.db import is_mysql, is_postgres, is_server
 from gapless.errors import ConfigError
 from gapless.source import open_source
-from gapless.source.plan import Relation
+from gapless.source.plan import ON_STANDBY, Relation
 
 _TAKEN_PATHS = {"v1", "_gapless", "openapi.json", ".", ".."}
 
@@ -24,7 +24,7 @@ _HEAD = """\
 
 {password}source = {source}
 # store = "gapless-store"   # a folder, or postgresql://… for several servers
-
+{capture}
 # Each table publishes only its `columns`, so one that is added later stays private. A table can also have:
 #   owner_column = "company_id"   each key sees only its own owner's rows
 #   filters = ["status"]          columns that lists can be narrowed by
@@ -32,6 +32,11 @@ _HEAD = """\
 #   category = "sales"            serves it in the tables style, to keys with that category
 #   [tables.NAME.position]        serves it in the position style
 """
+_CAPTURES = {
+    "triggers": "",
+    "log": 'capture = "log"   # no triggers: changes are read from the write-ahead log\n',
+    "poll": 'poll = "{seconds}s"   # no triggers: all tables are read in one snapshot, this often\n',
+}
 _SECRET_TABLE = "# This table looks as if it holds credentials or sessions."
 _PASSWORD = "# The password is not kept here. Put it in the environment as {}.\n"
 
@@ -42,14 +47,23 @@ class Written(NamedTuple):
     password_variable: str | None  # where to put the password, if the source's URL had one. The file does not.
 
 
-def write_config(source: str, file: Path, *, everything: bool = False) -> Written:
-    """Unless `everything` is asked for, what looks like credentials or sessions is commented out."""
+def write_config(source: str, file: Path, *, everything: bool = False, capture: str | None = None) -> Written:
+    """Unless `everything` is asked for, what looks like credentials or sessions is commented out.
+
+    `capture` is "triggers", "log" or "poll". With none, a standby is polled, and any other source gets triggers.
+    """
     if file.exists():
         raise ConfigError(f"{file} exists already.", hint="Remove it, or name another file with --config.")
     if "://" in source and not is_server(source):
         raise ConfigError("The source is neither a path nor a postgresql:// or mysql:// URL.")
+    if capture == "log" and not is_postgres(source):
+        raise ConfigError("--capture log is only for a PostgreSQL source.", hint="Use triggers or poll.")
     with closing(open_source(source)) as database:
         relations = database.relations()
+    if any(relation.obstacle == ON_STANDBY for relation in relations.values()):
+        if capture not in (None, "poll"):
+            raise ConfigError(f"--capture {capture} needs a primary, and {ON_STANDBY}.", hint="Use --capture poll.")
+        capture = "poll"
     if is_server(source):
         location, had_password = _without_password(source)
     else:
@@ -72,7 +86,10 @@ def write_config(source: str, file: Path, *, everything: bool = False) -> Writte
     variable = None
     if had_password:
         variable = "MYSQL_PWD" if is_mysql(source) else "PGPASSWORD"
-    head = _HEAD.format(source=_text(location), password=_PASSWORD.format(variable) if variable else "")
+    setting = _CAPTURES[capture or "triggers"].format(seconds=10 if is_mysql(source) else 2)  # MySQL is read whole
+    head = _HEAD.format(
+        source=_text(location), password=_PASSWORD.format(variable) if variable else "", capture=setting
+    )
     file.write_text("\n".join([head, *sections]), encoding="utf-8")
     return Written(served, left_out, variable)
 
@@ -97,8 +114,8 @@ def _section(name: str, relation: Relation, secrets: list[str]) -> Iterator[str]
         yield "]"
     else:
         yield f"columns = [{listed}]"
-    if not relation.watchable:
-        yield 'poll = "5m"   # it can have no triggers, so it is rescanned on this schedule'
+    if not (relation.watchable or relation.obstacle == ON_STANDBY):
+        yield 'poll = "5m"   # its changes cannot be followed, so it is read whole on this schedule'
     if name == "tables":
         yield 'category = "data"   # its raw route is taken by the list of tables'
     if not relation.primary_key:

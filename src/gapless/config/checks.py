@@ -19,8 +19,6 @@ _DATE_PARAMETERS = {"start_date", "end_date"}
 
 
 def check(config: Config) -> None:
-    if config.poll:
-        raise ConfigError("There is no `poll` at the top level yet.", hint="Give each table its own.")
     check_fields(config)
     for name, table in config.tables.items():
         is_polled = bool(table.poll or config.poll)

@@ -19,6 +19,8 @@ from gapless.config.spec import Column, ColumnType, Layout, Spec
 from gapless.db import literal, quote
 from gapless.errors import GaplessError
 
+ON_STANDBY = "the source is a read-only standby"  # an obstacle to triggers, and not to scans
+
 
 class MissingTableError(GaplessError):
     def __init__(self, table: str) -> None:

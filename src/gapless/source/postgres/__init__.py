@@ -39,7 +39,7 @@ class PostgresSource(Captures):
     def __init__(self, url: str, shares: Shares = UNCAPPED) -> None:
         self._connections = connections = Connections(url, shares)
         self._connection, self._reading = connections.connection, connections.reading
-        self._captures = {"triggers": Triggers(connections), "scans": Scans(), "log": Log(connections)}
+        self._captures = {"triggers": Triggers(connections), "scans": Scans(connections), "log": Log(connections)}
 
     def _plans(self, specs: Sequence[Spec]) -> dict[str, list[Plan]]:
         """By their kind of capture."""

@@ -39,7 +39,7 @@ _FROM_THE_LOG = "log"  # a bookmark's note, if the log will tell what happens af
 class Log(PostgresCapture):
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._scans = Scans()
+        self._scans = Scans(connections)
         self._follower: Follower | None = None  # only a server has one. A command scans.
         self._starting = threading.Lock()
         self._is_closed = False

@@ -19,11 +19,11 @@ from gapless.config.spec import Spec
 from gapless.db import quote
 from gapless.db.postgres import Connection, constant, results
 from gapless.errors import ConfigError, GaplessError
-from gapless.source.interface import Watched
-from gapless.source.plan import Plan, Relation, Tap
+from gapless.source.interface import Review, Watched
+from gapless.source.plan import ON_STANDBY, Plan, Relation, Tap
 from gapless.source.planner import make_plan
-from gapless.source.postgres import catalog, planning
-from gapless.source.postgres.captures import Changes, PostgresCapture, Session, giving_way
+from gapless.source.postgres import planning
+from gapless.source.postgres.captures import Changes, Connections, PostgresCapture, Session, giving_way
 from gapless.source.postgres.catalog import native
 from gapless.source.postgres.changes import roots
 from gapless.source.postgres.fingerprint import CATALOG_VERSION, families, families_query
@@ -90,10 +90,30 @@ class _Finding(NamedTuple):
 
 
 class Scans(PostgresCapture):
-    def __init__(self) -> None:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         # These two only save work.
         self._known: dict[str, _Known] = {}
         self._idle: dict[str, tuple[Mark, Moment]] = {}  # when a scan from this mark last found nothing
+
+    def review(self, specs: Collection[Spec]) -> Review:
+        """Names the tables that cost far more than a scan."""
+        warnings = []
+        for spec in specs:
+            with self._connections.reading() as db:
+                known = _learn(db, spec, version="")
+            if known.obstacle and spec.together:
+                warnings.append(
+                    f"Table {spec.table!r} is read whole at each poll, because {known.obstacle}. "
+                    "If that is slow, give it a longer `poll` of its own, so that the others need not wait."
+                )
+            taps = [] if known.obstacle else known.plan.taps
+            if names := sorted({tap.relation.sql for n, tap in enumerate(taps) if n not in known.scannable}):
+                warnings.append(
+                    f"Table {spec.table!r} is read whole at each poll, because this role may not read the column xmin "
+                    f"of {', '.join(names)}. `gapless install --role` grants that."
+                )
+        return Review([], warnings)
 
     def script(self, plans: Sequence[Plan]) -> list[str]:
         return []
@@ -139,7 +159,7 @@ class Scans(PostgresCapture):
         self, session: Session, spec: Spec, bookmark: str, told: Told | None = None, note: str = ""
     ) -> tuple[Plan, Changes]:
         """What is `told` needs no scan. The `note` is kept in the next bookmark."""
-        known = self._recall(session, spec) or _learn(session, spec)
+        known = self._recall(session, spec) or _learn(session.db, spec, catalog_version(session))
         self._known.pop(spec.table, None)  # if this fails, the planner too may have seen some of the present
         session.lock(known.plan)
         before = Mark.parse(bookmark)
@@ -178,12 +198,11 @@ class _EvenOnStandby(planning.PostgresCatalog):
 
     def describe(self, name: str) -> Relation | None:
         found = super().describe(name)
-        return replace(found, watchable=True) if found and found.obstacle == catalog.ON_STANDBY else found
+        return replace(found, watchable=True) if found and found.obstacle == ON_STANDBY else found
 
 
-def _learn(session: Session, spec: Spec) -> _Known:
+def _learn(db: Connection, spec: Spec, version: str) -> _Known:
     """A scan sees the writes that triggers would. So it can follow exactly those tables that they could."""
-    db, version = session.db, catalog_version(session)
     plan = planning.plan(db, spec)
     if spec.polled:
         try:

@@ -9,7 +9,7 @@ from gapless.config.spec import ColumnType
 from gapless.db import quote
 from gapless.db.postgres import Connection
 from gapless.source.interface import SnapshotOutdatedError
-from gapless.source.plan import ForeignKey, Relation
+from gapless.source.plan import ON_STANDBY, ForeignKey, Relation
 from gapless.source.references import by_column
 
 _TYPES: dict[str, ColumnType] = {
@@ -67,7 +67,6 @@ _RELATION = """
     WHERE named.oid IS NOT NULL
 """
 
-ON_STANDBY = "the source is a read-only standby"
 _KINDS = {"r": "table", "p": "table", "v": "view", "m": "materialized view", "f": "foreign table"}
 
 _PRIMARY_KEY = """
