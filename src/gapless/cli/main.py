@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from gapless.cli import demo, erase, init, install, key, load, mirror, openapi, serve, status
+from gapless.cli import demo, erase, explain, init, install, key, load, mirror, openapi, serve, status
 from gapless.cli.common import say
 from gapless.errors import ConfigError, GaplessError
 
@@ -35,6 +35,7 @@ class _Commands(click.Group):
         key.group,
         openapi.openapi,
         status.status,
+        explain.explain,
         serve.rescan,
         serve.expire,
         erase.erase,

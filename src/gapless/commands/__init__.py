@@ -1,1 +1,1 @@
-"""What `init`, `check`, `install` and `erase` do, as library calls. `cli/` only parses their options and prints."""
+"""What `init`, `check`, `install`, `explain` and `erase` do, as library calls. `cli/` only parses and prints."""

@@ -281,13 +281,11 @@ class Ledger:
     def _links_of(self, batch: Mapping[bytes, _Who | None], sighting: Sighting) -> dict[bytes, Links]:
         """What the membership tables say at the round's instant. A member may have several rows for one owner."""
         links: dict[bytes, Links] = {member: {} for member in batch}
-        began = _last_polls(sighting, self.sources)
         for members in self._members:
             kind = members.member_name, members.inherit
             ids = {who.value: member for member, who in batch.items() if who and who[:2] == kind}
             name = "" if members.owner_name == usual_owner(self.name) else members.owner_name
-            # Polls that began together read one snapshot.
-            polls = tuple(n for n in self._chained[members.name] if n in began and began[n] != began.get(members.name))
+            polls = tuple(one for one in self._chained[members.name] if _is_polled(sighting.shown[one]))
             at = sighting.shown[members.name].horizon
             with self._store.read(members.name) as view:
                 if not (view.state.is_whole_at(at) and view.state.expired <= at <= view.state.horizon):
@@ -302,6 +300,12 @@ class Ledger:
 def next_stamp(ledger: State) -> int:
     """The least that a round can reserve for this ledger."""
     return ledger.horizon + 1
+
+
+def has_recorded(ledger: State, name: str, table: State) -> bool:
+    """Whether a ledger has read all that the store has of one of its membership tables."""
+    mark = _decode_marks(ledger.bookmark or "{}").get(name)
+    return mark is not None and mark.changed >= table.changed
 
 
 def _is_polled(table: State) -> bool:

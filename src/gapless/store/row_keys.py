@@ -5,6 +5,7 @@ Values are as `decode_json` gives them: a number with a fraction or an exponent 
 """
 
 import re
+from base64 import b64decode
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import ROUND_FLOOR, Decimal
@@ -14,6 +15,7 @@ import msgspec
 from msgspec import Raw
 
 from gapless.config.spec import Layout
+from gapless.config.spelling import to_source
 
 _FALSE, _TRUE, _TEXT, _NESTED = b"\x02", b"\x03", b"\x50", b"\x60"
 _ZERO = 0x20  # an integer's tag is this, plus or minus its length in bytes
@@ -21,6 +23,7 @@ _LONG = 9  # from this length on, the length follows the tag
 _FRACTION = b"\xfe"  # above every tag, so that 1.5 comes after any composite key that starts with 1
 
 decode_json = msgspec.json.Decoder(float_hook=Raw).decode
+_decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
 def encode_key(values: Iterable[Any]) -> bytes:
@@ -96,6 +99,16 @@ def key_json(key: bytes) -> bytes:
     """The one value that stands for a key: an array if it is composite."""
     parts = key_parts(key)
     return parts[0] if len(parts) == 1 else b"[%s]" % b",".join(parts)
+
+
+def source_values(layout: Layout, key: bytes) -> list[Any]:
+    """By which the source finds the row. Raises ValueError if the key lacks its prefix."""
+    parts = zip(layout.key, key_parts(key), strict=True)
+    values = [to_source(column, _decode_exactly(part)) for column, part in parts]
+    with suppress(ValueError, TypeError):  # in SQLite, a column of blobs may hold anything
+        pairs = zip(layout.key, values, strict=True)
+        return [b64decode(value, validate=True) if column.source_type == "bytes" else value for column, value in pairs]
+    return values
 
 
 def _take_number(signed_size: int, data: bytes) -> tuple[bytes, bytes]:

@@ -59,8 +59,7 @@ def follow(ledger: View, caller: Collection[Named], spellings: Callable[[str], l
             reach.is_too_large = True
             break
         for member, entry in entries_of(ledger, list(tallies)):
-            values = [bytes.fromhex(entry.owner[1:])] if entry.owner.startswith("\0") else spellings(entry.owner)
-            reach.entries.setdefault(member, []).append(([(entry.name or usual, value) for value in values], entry))
+            reach.entries.setdefault(member, []).append((owners_in(entry, usual, spellings), entry))
 
         further: defaultdict[bytes, list[Span]] = defaultdict(list)
         for member, while_member in gained.items():
@@ -73,6 +72,12 @@ def follow(ledger: View, caller: Collection[Named], spellings: Callable[[str], l
         reach.is_too_large = max(owners_now.values(), default=0) > MAX_OWNERS
         gained = {} if reach.is_too_large else {member: united(spans) for member, spans in further.items()}
     return reach
+
+
+def owners_in(entry: Entry, usual_name: str, spellings: Callable[[str], list[bytes]]) -> list[Named]:
+    """Its owner, in each spelling."""
+    values = [bytes.fromhex(entry.owner[1:])] if entry.owner.startswith("\0") else spellings(entry.owner)
+    return [(entry.name or usual_name, value) for value in values]
 
 
 def _extend(known: dict[Named, list[Span]], owners: Iterable[Named], spans: list[Span]) -> Iterator[Named]:

@@ -1,9 +1,7 @@
 """Single rows of the watermark style: ids as text, reading by id, and PATCH."""
 
 import asyncio
-from base64 import b64decode
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -20,12 +18,11 @@ from gapless.api.styles import patches
 from gapless.api.styles.served import Served
 from gapless.clock import SECOND
 from gapless.config.readers import PUBLIC
-from gapless.config.spelling import to_source
 from gapless.reading.rows import Rows
 from gapless.sequencer.row_json import split_fields
 from gapless.source.interface import RejectedChangeError
 from gapless.store.model import Frame, State, Version
-from gapless.store.row_keys import key_json, key_parts, keys_meant
+from gapless.store.row_keys import key_json, keys_meant, source_values
 
 
 def frame(served: Served) -> Frame:
@@ -83,11 +80,7 @@ async def patch_row(served: Served, call: Call) -> Response:
         raise memberships_unknown()
     layout, service = served.layout(state), call.service
     values = patches.values_for(document, served.table, layout)
-    key: list[Any] = list(map(to_source, layout.key, map(patches.decode, key_parts(version.key))))
-    with suppress(ValueError, TypeError):  # in SQLite, a column of blobs may hold anything
-        key = [
-            b64decode(v, validate=True) if c.source_type == "bytes" else v for v, c in zip(key, layout.key, strict=True)
-        ]
+    key = source_values(layout, version.key)
     try:
         readers = await _own_readers(served, call, state, key) if grant.identity is not None else None
         if not call.key.raw:
