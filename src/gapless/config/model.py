@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from gapless.config.references import Reference
 from gapless.errors import ConfigError, nearest
 from gapless.settings import Duration as Duration
 
@@ -260,7 +261,7 @@ class Config(Struct, kw_only=True, dict=True):
     auth: Auth = field(default_factory=Auth)
     api: Api = field(default_factory=Api)
     webhooks: Webhooks = field(default_factory=Webhooks)
-    references: dict[str, str] = {}
+    references: dict[str, str | Reference] = {}
     tables: dict[str, Table] = {}
     members: list[Members] = []
 

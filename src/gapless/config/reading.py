@@ -9,6 +9,7 @@ from msgspec import inspect
 from gapless.config.checks import check
 from gapless.config.members import link_members
 from gapless.config.model import DEFAULT_RETENTION, Config, Field, Table
+from gapless.config.references import Reference
 from gapless.db import is_mysql, is_server
 from gapless.errors import ConfigError
 from gapless.settings import convert, expand, read_toml, refuse_unknown
@@ -27,7 +28,7 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
 
 def parse_config(document: dict[str, Any], file: Path) -> Config:
     """For a file's content, with the environment's values filled in."""
-    _refuse_bare_references(document.get("references"))
+    _check_references(document.get("references"))
     refuse_unknown(document, inspect.type_info(Config))
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
@@ -44,12 +45,15 @@ def parse_config(document: dict[str, Any], file: Path) -> Config:
     return config
 
 
-def _refuse_bare_references(references: Any) -> None:
+def _check_references(references: Any) -> None:
     """Without quotes, TOML takes lines.account_id for a section."""
     for table, given in references.items() if isinstance(references, dict) else ():
-        if isinstance(given, dict):
+        if isinstance(given, dict) and "." not in table and not isinstance(given.get("columns"), list):
             column = next(iter(given), "COLUMN")
             raise ConfigError("A name in [references] has no quotes.", hint=f'Write it like "{table}.{column}" = "…".')
+        if isinstance(given, dict):
+            refuse_unknown(given, inspect.type_info(Reference), ("references", f'"{table}"'))
+            convert(given, Reference, f"the reference {table!r}")
 
 
 def _check_fields(holder: Any, section: str) -> None:

@@ -11,12 +11,18 @@ Describe = Callable[[str], Relation | None]
 
 
 def by_column(foreign_keys: Iterable[Reference]) -> dict[str, Reference]:
-    """A key of several columns goes by each that is in no other. Of a column's own keys, the last counts."""
+    """A key of several columns goes by each that is in no other, or else by them all.
+
+    Of a column's own keys, the last counts.
+    """
     keys = list(foreign_keys)
     distinct = {(*key.columns, key.to): key for key in keys}.values()
     uses = Counter(column for key in distinct for column in key.columns)
     named = {column: key for key in distinct for column in key.columns if uses[column] == 1}
-    return named | {key.columns[0]: key for key in keys if len(key.columns) == 1}
+    named |= {key.columns[0]: key for key in keys if len(key.columns) == 1}
+    return named | {
+        ", ".join(key.columns): key for key in distinct if len(key.columns) > 1 and key not in named.values()
+    }
 
 
 def references_of(
@@ -39,13 +45,13 @@ def targets_of(reference: Reference, parent: Relation, declared_key: list[str]) 
     return [name if name in parent.columns else spelled.get(name.lower(), name) for name in reference.targets or key]
 
 
-def columns_read(name: str, relation: Relation, references: Mapping[str, Reference]) -> set[str]:
-    """The columns of a row that decide what it refers to by one reference."""
-    reference = references[name]
-    columns = {*reference.columns, *columns_in(reference.when or "", bare_name(relation), relation.columns)}
+def columns_in_when(name: str, relation: Relation, references: Mapping[str, Reference]) -> set[str]:
+    """The columns of a row that decide whether a reference's `when` holds."""
+    when = references[name].when or ""
+    columns = set(columns_in(when, bare_name(relation), relation.columns))
     others = {other: references[other] for other in references if other != name}
-    for other in columns_in(reference.when or "", "", others):  # where its paths start
-        columns |= columns_read(other, relation, others)
+    for other in columns_in(when, "", others):  # where its paths start
+        columns.update(others[other].columns, columns_in_when(other, relation, others))
     return columns
 
 
