@@ -94,7 +94,7 @@ class Field(Struct, kw_only=True):
         return self.sql is not None or (self.value is not None and self.children is None)
 
 
-class Members(Struct, kw_only=True):
+class Members(Struct, kw_only=True, dict=True):
     """One `[[members]]` section: a table of the source that says who belongs to which owner."""
 
     table: _Text
@@ -115,9 +115,9 @@ class Members(Struct, kw_only=True):
     def member_name(self) -> str:
         return self.member or self.member_column.rpartition(".")[2]
 
-    @property
+    @cached_property
     def name(self) -> str:
-        """Of its hidden table, in the store, the log and `status`."""
+        """Of its hidden table, in the store, the log and `status`. `Config` adds to those that would be alike."""
         return f"[[members]] {self.table}({self.owner_column}, {self.member_column})"
 
 
@@ -268,6 +268,10 @@ class Config(Struct, kw_only=True, dict=True):
     def __post_init__(self) -> None:
         for name, table in self.tables.items():
             table.source_table = table.source_table or name
+        names = [members.name for members in self.members]
+        for members in self.members:
+            if names.count(members.name) > 1:  # a team may have a repository's issues, or its code
+                members.name += f" for {members.owner_name}, {members.member_name}"
 
     @cached_property
     def file(self) -> str:

@@ -198,7 +198,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             deletions=Deletion.of_all(config) if table.deleted_with or table.fields else {},
             owners=Owner.of_all(config) if table.fields else {},
             unique=declared_keys(config) if joins else {},
-            references={**config.references} if joins else {},
+            references=config.references if joins else {},
             prefixes=table.prefixes,
             strings=sorted(set(table.strings)),
             fields=FieldSpec.of_all(table.fields),
