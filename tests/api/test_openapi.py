@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import duckdb
+import jsonschema_rs
+import pytest
 
 from gapless.clock import SECOND
 from support.site import GAPLESS
@@ -57,6 +59,37 @@ def test_the_published_description_is_the_one_that_a_customer_gets(api):
     assert "Gapless-Stale-Since" in served["paths"]["/bills"]["get"]["responses"]["200"]["headers"]
     ids = [operation["operationId"] for path in served["paths"].values() for operation in path.values()]
     assert len(set(ids)) == len(ids)
+
+
+@pytest.mark.parametrize("api", ["sqlite", "postgres", "mariadb"], indirect=True)
+def test_what_it_promises_of_nulls_and_fields_holds_through_migrations_and_for_tombstones(api):
+    api.source.execute(
+        "CREATE TABLE payers (id integer PRIMARY KEY, name text NOT NULL)",
+        "CREATE TABLE bills (id int PRIMARY KEY, rate float NOT NULL, note text, payer int REFERENCES payers (id))",
+        "INSERT INTO bills VALUES (1, 0.5, NULL, NULL), (2, 1, NULL, NULL)",
+    )
+    key = api.serve('[tables.bills]\ntombstones = "row"\nfields.name = "payer.name"\nwatermark = {}').key(raw=True)
+
+    def nullable_fields():
+        """It also checks the feed against the description."""
+        described, page = api.get("/openapi.json", key).json(), api.get("/bills", key, updated_after=0).json()
+        schema = described["paths"]["/bills"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+        jsonschema_rs.validate({**schema, "components": described["components"]}, page)
+        live = described["components"]["schemas"]["BillsRecord"]
+        assert live["required"] == list(live["properties"])
+        return [name for name, field in live["properties"].items() if "null" in str(field)]
+
+    assert nullable_fields() == ["note", "payer", "name"]
+    api.source.execute("DELETE FROM bills WHERE id = 2")
+    nullable_fields()
+    api.source.execute("ALTER TABLE bills ADD COLUMN kind int NOT NULL DEFAULT 0")  # which the tombstone lacks
+    assert api.read("/bills/1", key)["kind"] == 0
+    assert nullable_fields() == ["note", "payer", "name"]
+    if api.source.engine == "postgres":
+        changes = api.sequencer.site.state("bills").changes
+        api.source.execute("ALTER TABLE bills ALTER kind DROP NOT NULL", "UPDATE bills SET kind = NULL, rate = 'NaN'")
+        assert nullable_fields() == ["note", "payer", "kind", "name"]
+        assert api.sequencer.site.state("bills").changes == changes + 1
 
 
 def test_each_kind_of_key_is_shown_only_its_own_routes(sqlite_api):

@@ -185,6 +185,9 @@ class TableSnapshot(Protocol):
     def bare(self) -> "TableSnapshot":
         """The same, with only each row's key and owner, and no row counted as deleted. So no read raises RowError."""
 
+    def with_deleted(self, *, content: bool) -> "TableSnapshot":
+        """The same, with no row counted as deleted. Without `content`, each has only its key and its true readers."""
+
     def close(self) -> None:
         """Let go of the table, and of any lock on it. The two methods below are for afterwards."""
 

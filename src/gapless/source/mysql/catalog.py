@@ -24,7 +24,8 @@ _DEFINITIONS = """
     SELECT table_name, table_type, engine, CONCAT(create_time), DATABASE()
     FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name {named};
 
-    SELECT table_name, column_name, data_type, column_type, collation_name, COALESCE(generation_expression, '')
+    SELECT table_name, column_name, data_type, column_type, collation_name, COALESCE(generation_expression, ''),
+        is_nullable
     FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name {named} ORDER BY ordinal_position;
 
     SELECT table_name, index_name, column_name, non_unique FROM information_schema.statistics
@@ -137,9 +138,9 @@ def describe_all(db: Connection, names: Collection[str]) -> dict[str, MySqlRelat
 def _relation(db: Connection, name: str, results: list[list[Row]], of_server: str | None) -> MySqlRelation:
     tables, columns, index_parts, key_parts, rules, partitions, triggers, json_columns = results
     kind, engine, created, database = tables[0]
-    types = {column: column_type(*rest, holds_json=(column,) in json_columns) for column, *rest in columns}
+    types = {column: column_type(*rest, holds_json=(column,) in json_columns) for column, *rest, _ in columns}
     # Each key of a system-versioned table ends in a column, perhaps hidden, that is the same for all rows that we see.
-    ending = {column for column, *_, expression in columns if expression == "ROW END"}
+    ending = {column for column, *_, expression, _ in columns if expression == "ROW END"}
     indexes = _indexes([part for part in index_parts if not (part[1] in ending and int(part[2]) == 0)])
     primary_key = [c for index in indexes if index.name == "PRIMARY" for c in index.columns if c in types]
     if key_parts and not rules:
@@ -153,6 +154,7 @@ def _relation(db: Connection, name: str, results: list[list[Row]], of_server: st
         references=by_column(Reference(c.columns, c.parent, c.targets) for c in constraints if c.is_local),
         watchable=not obstacle,
         obstacle=obstacle,
+        not_null=[column for column, *_, nullable in columns if engine and nullable == "NO"],
         name=name,
         engine=engine,
         created=created,

@@ -142,6 +142,9 @@ class MySqlTableSnapshot:
     def bare(self) -> Self:
         return self._with(self._plan.bare(), self._queued)
 
+    def with_deleted(self, *, content: bool) -> Self:
+        return self._with(self._plan.with_deleted(content=content), self._queued)
+
     def _with(self, plan: Plan, queued: dict[int, Collection[bytes]]) -> Self:
         other = copy(self)
         other._plan, other.layout, other._queued = plan, plan.layout, queued

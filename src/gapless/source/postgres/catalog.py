@@ -62,7 +62,13 @@ _RELATION = """
     )
     SELECT c.oid, nspname, relname, relkind, pg_has_role(relowner, 'USAGE'), pg_is_in_recovery(), relrowsecurity,
         EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid), EXISTS (SELECT FROM members WHERE relkind = 'f'),
-        ARRAY(SELECT ARRAY[nspname, relname] FROM members WHERE NOT relispartition ORDER BY 1)
+        ARRAY(SELECT ARRAY[nspname, relname] FROM members WHERE NOT relispartition ORDER BY 1),
+        ARRAY(
+            SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attnotnull AND NOT EXISTS (
+                SELECT FROM pg_constraint
+                WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = attnum AND NOT convalidated
+            )
+        )
     FROM named LEFT JOIN pg_class AS c USING (oid) LEFT JOIN pg_namespace AS n ON n.oid = relnamespace
     WHERE named.oid IS NOT NULL
 """
@@ -168,7 +174,9 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
     found = db.execute(_RELATION, (quote(name), quote(*name.split(".", 1)))).fetchone()
     if not found:
         return None
-    oid, schema, table, kind, owned, standby, has_row_security, has_parent, has_foreign_member, children = found
+    oid, schema, table, kind, owned, standby, has_row_security, has_parent, has_foreign_member, children, not_null = (
+        found
+    )
     if oid is None:  # names are looked up in the present, and this one was made after our snapshot
         raise SnapshotOutdatedError(name)
     if kind not in _KINDS:
@@ -188,6 +196,8 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
         references=by_column(Reference(*key) for key in db.execute(_REFERENCES, (oid,))),
         watchable=not obstacle,
         obstacle=obstacle,
+        # A foreign table's constraints are not enforced, and a child may do without its parent's.
+        not_null=[] if kind == "f" or has_foreign_member or children else not_null,
         oid=oid,
         schema=schema,
         kind=_KINDS[kind],

@@ -165,6 +165,7 @@ def describe(db: apsw.Connection, name: str, schema: str = "main") -> SqliteRela
         primary_key=[column for column, _, place in sorted(columns, key=lambda column: column[2]) if place],
         references=by_column(_references(db, name)),
         watchable=stored,
+        not_null=[column for column, _, _ in columns if stored and db.column_metadata(schema, name, column)[2]],
         name=name,
         comparisons={
             column: Comparison(

@@ -302,6 +302,9 @@ class SqliteTableSnapshot:
     def bare(self) -> Self:
         return self._with(self._plan.bare(), self._queued)
 
+    def with_deleted(self, *, content: bool) -> Self:
+        return self._with(self._plan.with_deleted(content=content), self._queued)
+
     def _with(self, plan: Plan, queued: dict[int, _Query]) -> Self:
         other = copy(self)
         other._plan, other.layout, other._queued = plan, plan.layout, queued
