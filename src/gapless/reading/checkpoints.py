@@ -28,12 +28,15 @@ def can_follow_watermark(state: State, second: int, reached: int) -> bool:
 
     A run from 0 has no deletion to miss.
     """
+    if state.taken_over is not None and state.taken_over <= reached + 1:
+        reached = max(reached, state.born)  # it is another API's, and stands for all that we have recorded
     return not second or (state.floor <= reached and not _is_lost_second(state, second))
 
 
 def can_follow_time(state: State, time: int) -> bool:
-    """A time from before the table was first read in asks for all of it, and no deletion has been forgotten."""
-    return state.floor <= max(time - 1, state.born) and not _is_lost_second(state, time // SECOND)
+    """A time from before the table was first read in asks for all of it, unless `complete_since` says it is too old."""
+    reached = max(time - 1, state.born) if time >= (state.taken_over or 0) else time - 1
+    return state.floor <= reached and not _is_lost_second(state, time // SECOND)
 
 
 def last_sync_for(state: State, last_sync: int, since: int) -> int:

@@ -167,6 +167,7 @@ def seen_by_member(table: State, memberships: Memberships, ledger: State) -> Sta
         # Nothing says which rows it held in an owner that it left before there were stays, so it must start again.
         floor=max(table.floor, ledger.floor, memberships.last_left_before(table.stays_since)),
         born=max(table.born, ledger.born),
+        taken_over=table.taken_over and max(table.born, ledger.born) + 1,  # nothing says whose member it was before
         changed=max(table.changed, memberships.changed),
     )
 

@@ -98,6 +98,7 @@ class State(Struct, kw_only=True):
     floor: int = 0  # deletions stamped up to here may be forgotten
     born: int = 0  # the floor when the table was first read in
     expired: int = 0  # the floor that the last expiry set; 0 if there has been none
+    taken_over: int | None = None  # another API's checkpoints from this time on can be followed; see `deleted_rows`
     downtimes: list[Downtime] = []  # oldest first
     pruned: int = 0  # snapshots before here may lack versions
     gaps: list[Gap] = []  # and so may those within these
