@@ -27,6 +27,7 @@ from bench.sections import (
     mysql,
     polls,
     release,
+    rules,
     scale,
     size,
     triggers,
@@ -47,6 +48,7 @@ USUAL = (
     size,
     fields,
     members,
+    rules,
     mysql,
     scale,
 )

@@ -5,7 +5,8 @@ puts the owner's name first, as in `team_id=7`, so that team 7 and user 7 stay a
 of its owners. A row that everyone may see is stored only under `PUBLIC`, which every caller has.
 """
 
-from collections.abc import Sequence
+from binascii import unhexlify
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ PUBLIC = b"*"
 
 # With several rules, the source gives one part for each, between commas: the owner in hexadecimal, or this.
 NOBODY = "-"
+_NOBODY = NOBODY.encode()
 
 Owners = tuple[bytes | None, ...]  # under which a row is stored. A row that has none is stored under None.
 
@@ -66,7 +68,7 @@ class Readers(NamedTuple):
         """From what the source gives for a row, each rule's owner: None if it does not hold, and empty for everyone."""
         if not self.are_named:
             return [given] * len(self.rules)
-        return [None if part == NOBODY else bytes.fromhex(part) for part in _parts(given)]
+        return [None if part == _NOBODY else unhexlify(part) for part in _parts(given)]
 
     def owners(self, given: bytes | None) -> set[tuple[str, bytes]]:
         """A row's owners, each as its name and its value. A public row has them too."""
@@ -74,19 +76,22 @@ class Readers(NamedTuple):
         return {(rule.name, value) for rule, value in found if value is not None and not rule.is_public}
 
     def stored_under(self, rows: Sequence[bytes | None]) -> list[Owners]:
-        """For each of some rows, from what the source gives for it."""
-        if not self.are_named:
+        """For each of some rows, from what the source gives for it. It goes rule by rule, which is much faster."""
+        if not (self.are_named and rows):
             return list(zip(rows))
-        distinct = list(set(rows))
-        by_rule = []  # a batch has far fewer owners than ways to combine them, so each is decoded once
-        for rule, parts in zip(self.rules, zip(*map(_parts, distinct), strict=True), strict=True):
-            owner_in = {
-                part: PUBLIC if rule.is_public else self.stored(rule.name, bytes.fromhex(part))
-                for part in set(parts) - {NOBODY}
-            }
-            by_rule.append(map(owner_in.get, parts))
-        known = dict(zip(distinct, map(_kept_under, zip(*by_rule, strict=True)), strict=True))
-        return [known[given] for given in rows]
+        parts, step = _parts(b",".join([given or b"" for given in rows])), len(self.rules)
+        owners, is_public = [], [False] * len(rows)
+        for first, rule in enumerate(self.rules):
+            its_parts = parts[first::step]
+            if rule.is_public:
+                is_public = [was or part != _NOBODY for was, part in zip(is_public, its_parts, strict=True)]
+            else:
+                prefix = self.stored(rule.name, b"")
+                owners.append([None if part == _NOBODY else prefix + unhexlify(part) for part in its_parts])
+        each: Iterable[Owners] = zip(*owners, strict=True) if owners else [(None,)] * len(rows)
+        if len(owners) > len(self.names) or any(None in some for some in owners):
+            each = (some if all(some) and len({*some}) == len(some) else _distinct(some) for some in each)
+        return [(PUBLIC,) if public else some for public, some in zip(is_public, each, strict=True)]
 
     def group_of(self, owner: bytes) -> bytes:
         """No row is stored under two owners of the same group."""
@@ -94,11 +99,9 @@ class Readers(NamedTuple):
         return name if [rule.name.encode() for rule in self.rules].count(name) == 1 else owner
 
 
-def _parts(given: bytes | None) -> list[str]:
-    return (given or b"").decode().split(",")
+def _parts(given: bytes | None) -> list[bytes]:
+    return (given or b"").split(b",")
 
 
-def _kept_under(by_rule: Owners) -> Owners:
-    if PUBLIC in by_rule:
-        return (PUBLIC,)
-    return tuple(dict.fromkeys(filter(None, by_rule))) or (None,)
+def _distinct(owners: Owners) -> Owners:
+    return tuple(dict.fromkeys(filter(None, owners))) or (None,)

@@ -21,6 +21,7 @@ from gapless.store.model import NewVersion, Version
 T = TypeVar("T")
 
 _MOST_ROWS, _MOST_BYTES = 4000, 2**24  # of stored versions that are read at once
+_MOST_TALLIES = 20_000  # that wait to be written
 
 
 class _Edits:
@@ -28,14 +29,16 @@ class _Edits:
 
     def __init__(self) -> None:
         self.versions: list[NewVersion] = []
-        self.tallies: Counter[bytes | None] = Counter()  # how many more rows each owner has
         self.kept: list[int] = []  # the stamps of live versions that stay
         self.replaced: list[int] = []
         self.outdated: list[int] = []
 
 
 class Diff:
-    """First `put` the rows that the source has. Then delete, among the others, those that it should have had."""
+    """First `put` the rows that the source has. Then delete, among the others, those that it should have had.
+
+    End with `save_tallies`.
+    """
 
     def __init__(
         self, spec: Spec, writer: Writer, bodies: Bodies, scratch: Scratch, bad_rows: BadRows, first_stamp: int
@@ -53,6 +56,7 @@ class Diff:
         self.widest = writer.state.widest
         self.changes = 0  # in versions
         self._deletions = 0
+        self._tallies: Counter[bytes | None] = Counter()  # how many more rows each owner has than the store says
 
     def put(self, batch: Batch) -> None:
         keys, facets = self._bodies.read(batch.bodies)
@@ -138,7 +142,8 @@ class Diff:
         stamps, (each_key, *content) = count(self.last_stamp + 1), columns
         self.rows += len(keys)
         versions = zip(stamps, each_key, each_owner, repeat(False), outdated, *content, strict=False)
-        self._append(list(versions), Counter(each_owner))
+        self._tallies.update(each_owner)
+        self._append(list(versions))
 
     def _compare(self, held: list[Version], rows: Iterator[NewVersion], may_repeat: bool) -> None:
         """Each row is its key, its owners, its body and its facets."""
@@ -169,7 +174,7 @@ class Diff:
             self._writer.replace(edits.replaced, self._first)
         if edits.outdated:
             self._writer.outdate(edits.outdated, self._first)
-        self._append(edits.versions, edits.tallies)
+        self._append(edits.versions)
 
     def _change(self, row: NewVersion, main: Version | None, rest: Sequence[Version], edits: _Edits) -> None:
         """An owner that had the row as it is now gets no new version, whatever happens to the other readers."""
@@ -191,7 +196,7 @@ class Diff:
                 edits.kept.append(old.stamp)
             elif not old.deleted:
                 edits.replaced.append(old.stamp)
-                edits.tallies[old.owner] -= 1
+                self._tallies[old.owner] -= 1
                 if old.owner is not None and old.owner not in owners:  # readers of all owners never see this deletion
                     edits.versions += self._tombstones([old], self.last_stamp + 1 + len(edits.versions), lives_on=True)
             elif old.owner is None or old.owner in new:
@@ -201,7 +206,7 @@ class Diff:
         outdated = self._first if keeps_main else None
         for owner in new:
             edits.versions.append((self.last_stamp + 1 + len(edits.versions), key, owner, False, outdated, *row[2:]))
-            edits.tallies[owner] += 1
+            self._tallies[owner] += 1
             outdated = self._first
 
     def keep(self, keys: list[bytes]) -> None:
@@ -278,11 +283,10 @@ class Diff:
         for part in self._parts(stamps, self._writer.sizes) if stamps else ():
             gone = self._writer.fetch(stamps[part])
             self._deletions += len(gone)
-            tallies: Counter[bytes | None] = Counter()
-            tallies.subtract(version.owner for version in gone)
+            self._tallies.subtract(version.owner for version in gone)
             self.rows -= sum(version.outdated is None for version in gone)
             self._writer.replace(stamps[part], self._first)
-            self._append(self._tombstones(gone, self.last_stamp + 1, lives_on=False), tallies)
+            self._append(self._tombstones(gone, self.last_stamp + 1, lives_on=False))
 
     def _tombstones(self, gone: list[Version], stamp: int, *, lives_on: bool) -> list[NewVersion]:
         bodies = [self._bodies.tombstone(version.body) for version in gone]
@@ -292,13 +296,18 @@ class Diff:
             for n, (old, body, facets) in enumerate(rows)
         ]
 
-    def _append(self, versions: list[NewVersion], tallies: Counter[bytes | None]) -> None:
+    def _append(self, versions: list[NewVersion]) -> None:
         if versions:
             self._writer.append(versions)
             self.last_stamp += len(versions)
             self.changes += len(versions)
-            if owned := {owner: rows for owner, rows in tallies.items() if owner is not None}:
-                self._writer.add_tallies(owned, self._first)
+        if len(self._tallies) > _MOST_TALLIES:
+            self.save_tallies()
+
+    def save_tallies(self) -> None:
+        if owned := {owner: rows for owner, rows in self._tallies.items() if owner is not None}:
+            self._writer.add_tallies(owned, self._first)
+        self._tallies.clear()
 
 
 def _live_owners(versions: Iterable[Version]) -> set[bytes]:

@@ -108,6 +108,7 @@ class Publisher:
             diff = Diff(spec, self._writer, bodies, scratch, bad_rows, first_stamp)
             linker = Linker(state.linked, self._writer.links, snapshot, scratch, self._check_stopped)
             state = read(Reader(snapshot, bodies, scratch, bad_rows, diff, self._check_stopped), linker, state)
+            diff.save_tallies()
             refuse_too_many(bad_rows.listed())
             for row in bad_rows.new():
                 log.warning("%s", row.problem)
