@@ -89,17 +89,15 @@ def _value_of(found: re.Match[str], encode: Callable[[str], str]) -> str:
     return encode(os.environ[name])
 
 
-def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = ()) -> None:
-    if isinstance(shape, inspect.ListType) and isinstance(shape.item_type, inspect.StructType):
-        if isinstance(value, dict):
-            raise ConfigError(f"There may be several [{section[-1]}].", hint=f"Head each one [[{section[-1]}]].")
-        for item in value if isinstance(value, list) else ():
-            refuse_unknown(item, shape.item_type, (*section[:-1], f"[{section[-1]}]"))
-    if not isinstance(value, dict):
-        return
+def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = (), place: str = "") -> None:
+    """`place` says where the value is, if its section does not."""
     if isinstance(shape, inspect.UnionType):
         for option in shape.types:
             refuse_unknown(value, option, section)
+    elif isinstance(shape, inspect.ListType) and isinstance(shape.item_type, inspect.StructType):
+        _refuse_unknown_in_list(value, shape.item_type, section)
+    elif not isinstance(value, dict):
+        return
     elif isinstance(shape, inspect.DictType):
         for name, item in value.items():
             refuse_unknown(item, shape.value_type, (*section, name))
@@ -107,7 +105,7 @@ def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = (
         known = {setting.encode_name: setting.type for setting in shape.fields}
         for name, item in value.items():
             if name not in known:
-                where = f" in [{'.'.join(section)}]" if section else ""
+                where = f" in {place or '[' + '.'.join(section) + ']'}" if section else ""
                 hint = nearest(name, known)
                 if section[:-1] == ("tables",) and "columns" in known and isinstance(item, dict):
                     hint += f' A table in another schema is written [tables."{section[-1]}.{name}"].'
@@ -116,6 +114,17 @@ def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = (
                 hint = nearest(item, words) + (f' Or write a list, like ["{item}"].' if name == "columns" else "")
                 raise ConfigError(f"Unknown {name} {item!r} in [{'.'.join(section)}].", hint)
             refuse_unknown(item, known[name], (*section, name))
+
+
+def _refuse_unknown_in_list(value: Any, shape: inspect.StructType, section: tuple[str, ...]) -> None:
+    *above, name = section
+    setting = f"`{name}` in [{'.'.join(above)}]" if above else ""
+    if isinstance(value, dict) and above:
+        raise ConfigError(f"The setting {setting} is a list.", hint=f"Write it like {name} = [{{ … }}].")
+    if isinstance(value, dict):
+        raise ConfigError(f"There may be several [{name}].", hint=f"Head each one [[{name}]].")
+    for number, item in enumerate(value if isinstance(value, list) else (), 1):
+        refuse_unknown(item, shape, (*above, f"[{name}]"), setting and f"item {number} of {setting}")
 
 
 def _words_of(shape: inspect.Type) -> list[str]:

@@ -101,11 +101,14 @@ class Visibility:
     def _keep_to_readers(self, node: Node, theirs: Sequence[RuleSpec]) -> bool:
         """An object is the same for all its readers, so each of its rules must be matched by one of the node's."""
         ours, before = self._spec.owners.get(self._spec.table), node.condition
+        to_children, names = node.route[-1].to_children, Readers(theirs).names
+        is_plain = not (ours and ours.rules)
         for rule in ours.as_rules if ours else [RuleSpec()]:  # whoever reads a table with no owner sees all of it
-            if any(other.name == rule.name for other in theirs):
-                self._require_reader(node, rule, theirs, is_only_rule=not (ours and ours.rules))
-            elif node.route[-1].to_children:  # a parent is named by the object itself, as an issue names its author
-                raise MisfitError(_other_readers(node.name, rule, theirs), _ALL_ROWS)
+            # Children with owners are refused in such a table, which could show only the public ones.
+            if any(other.name == rule.name for other in theirs) and (ours or not (to_children and names)):
+                self._require_reader(node, rule, theirs, is_only_rule=is_plain)
+            elif to_children:  # a parent is named by the object itself, as an issue names its author
+                raise MisfitError(_other_readers(node.name, rule, names if is_plain else []), _ALL_ROWS)
         return node.condition != before
 
     def _require_reader(self, node: Node, rule: RuleSpec, theirs: Sequence[RuleSpec], *, is_only_rule: bool) -> None:
@@ -135,9 +138,9 @@ class Visibility:
         return f"COALESCE({catalog.owner_bytes(owner).sql}, {catalog.no_bytes})"
 
 
-def _other_readers(table: str, ours: RuleSpec, theirs: Sequence[RuleSpec]) -> str:
-    if len(theirs) == 1 and not theirs[0].is_public:
-        return f"the rows of {table!r} have the owner {theirs[0].name!r}, and this table's do not"
+def _other_readers(table: str, ours: RuleSpec, their_owners: list[str]) -> str:
+    if their_owners:
+        return f"the rows of {table!r} have the owner {' or '.join(map(repr, their_owners))}, and this table's do not"
     readers = "everyone" if ours.is_public else f"the owner {ours.name!r}"
     return f"this table's rows are visible to {readers}, and those of {table!r} have no such rule"
 

@@ -1,0 +1,182 @@
+"""`visible_to`: rows that several may read, each on a condition."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gapless.commands.erase import erase_from
+from support.open_mail import RULES, open_mail, settings
+from support.post_office import EXACT_FEEDS, GRANTS, SyncFollower, join, leave
+
+STALE = "Gapless-Stale-Since"
+
+
+def listed(api, key):
+    return [row["id"] for row in api.read("/mail", key)["data"]]
+
+
+def following(api, key):
+    """Gives a function that commits statements, and returns what every feed then brings. Deleted ids are negated."""
+    clients = [style(api, key) for style in EXACT_FEEDS]
+
+    def news_after(*statements):
+        api.source.execute("BEGIN", *statements, "COMMIT")
+        [news] = {tuple(sorted(client.sync())) for client in clients}
+        return list(news)
+
+    news_after()
+    return news_after
+
+
+def patch(api, key, id_, path="/mail", **values):
+    return api.http.patch(f"{path}/{id_}", json=values or {"body": "x"}, headers={"X-API-Key": key}).status_code
+
+
+def test_a_row_arrives_once_and_goes_when_the_last_rule_lets_go(api):
+    key = open_mail(api)
+    after = following(api, key)
+    assert listed(api, key) == [10, 11, 21, 30] and api.read("/v1/post/mail", key)["total"] == 4
+
+    assert after("UPDATE mail SET body = 'new' WHERE id = 11") == [11]
+    assert after("UPDATE mail SET recipient = 5 WHERE id IN (10, 30)") == []
+    assert after(join(2)) == [20]  # she had 21 already
+    assert after(leave(1), leave(2)) == [-20]
+    assert after("UPDATE mail SET recipient = NULL WHERE id IN (10, 11)") == [-10]
+    assert after(join(1)) == [10]
+    assert after("UPDATE mail SET secret = NULL WHERE id = 10", "DELETE FROM mail WHERE id = 11") == [-11, -10]
+
+
+def test_a_public_row_that_turns_private_stays_with_its_owners_alone(api):
+    key, stranger = open_mail(api), api.key(**GRANTS)
+    api.source.execute(join(3))
+    after, client = following(api, key), SyncFollower(api, stranger)
+    assert client.sync() == [30]
+    assert after("UPDATE boxes SET is_public = 0", "UPDATE mail SET body = 'NEVER' WHERE id = 30") == [30]
+    assert client.sync() == [-30] and api.get("/mail/30", stranger).status_code == 404
+    assert "NEVER" not in api.get("/mail", stranger, updated_after=0).text
+
+
+def test_the_shape_and_discovery_know_the_callers_rules(sqlite_api):
+    api, key = sqlite_api, open_mail(sqlite_api)
+    messages = api.read("/_gapless/shape", key, table="mail", offset=-1)
+    assert sorted(int(message["value"]["id"]) for message in messages if "value" in message) == [10, 11, 21, 30]
+    labels = [api.read("/_gapless/feeds", one)["tables"][0]["owner"] for one in (key, api.key(**GRANTS))]
+    assert labels == ["user_id=5", "everyone"]
+    assert list(api.read("/openapi.json", api.key(**GRANTS))["paths"]["/mail/{id}"]) == ["get"]
+
+
+def test_names_keep_owners_apart_and_two_may_have_members(sqlite_api):
+    api = sqlite_api
+    api.source.execute(
+        "CREATE TABLE deputies (boss integer, deputy integer, PRIMARY KEY (boss, deputy))",
+        "INSERT INTO deputies VALUES (1, 9)",
+    )
+    deputies = '[[members]]\ntable = "deputies"\nowner_column = "boss"\nowner = "user_id"\nmember_column = "deputy"'
+    open_mail(api, more=deputies + '\n[tables.plain]\nfrom = "mail"\nowner_column = "box"\nwatermark = {}')
+    seen = {owner: listed(api, api.key(owners={owner: "1"}, **GRANTS)) for owner in ("box", "user_id", "other")}
+    assert seen == {"box": [10, 11, 30], "user_id": [20, 30], "other": [30]}
+
+    both = api.key(owners={"deputy": "9", "user_id": "5"}, **GRANTS)
+    answer = api.http.post("/_gapless/sync", json={"tables": {"mail": {}, "plain": {}}}, headers={"X-API-Key": both})
+    ids = {name: sorted(row["id"] for row in table["rows"]) for name, table in answer.json()["changes"].items()}
+    assert ids == {"mail": [10, 11, 20, 21, 30], "plain": [10, 11, 12]}
+
+
+def test_a_caller_that_no_rule_could_match_is_refused(sqlite_api):
+    api = sqlite_api
+    open_mail(api, rules=RULES.replace("{ everyone", "# "))
+    assert api.get("/mail", api.key(owners={"other": "5"}, **GRANTS)).status_code == 403
+    assert api.get("/mail", api.key(**GRANTS)).status_code == 403
+    api.serve(settings())
+    assert api.get("/mail", api.key(owners={"user_id": "5"}, scopes=["other:read"])).status_code == 403
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres", "mariadb"])
+def test_only_an_owner_may_patch_though_everyone_may_read(make_api, engine):
+    api = make_api(engine)
+    key, sender = open_mail(api), api.key(owners={"user_id": "6"}, **GRANTS)
+    assert [patch(api, key, id_) for id_ in (10, 21, 30, 12, 20)] == [200, 200, 403, 404, 404]
+    assert patch(api, api.key(**GRANTS), 30) == 403
+    assert api.source.query("SELECT id FROM mail WHERE body = 'x' ORDER BY id") == [(10,), (21,)]
+    assert patch(api, sender, 30) == 200
+
+
+def test_a_patch_points_only_at_a_row_that_the_caller_sees_and_that_shares_an_owner(sqlite_api):
+    api = sqlite_api
+    key = open_mail(api)
+    api.source.execute(
+        "ALTER TABLE mail ADD reply_to integer REFERENCES mail (id)",
+        "INSERT INTO mail (id, box, sender) VALUES (31, 3, 8)",
+    )
+    api.serve(settings().replace('"body"]', '"body", "reply_to"]'))
+    outcomes = {target: patch(api, key, 10, reply_to=target) for target in (11, 30, 12, 20, 31, 99)}
+    assert outcomes == {11: 200, 30: 200, 12: 400, 20: 400, 31: 400, 99: 400}
+
+
+def test_a_long_poll_sleeps_through_other_readers_and_wakes_for_a_public_row(sqlite_api):
+    api, key = sqlite_api, open_mail(sqlite_api)
+    since = api.read("/v1/me/mail/items", key)["next_since"]
+    with ThreadPoolExecutor(1) as threads:
+        held = threads.submit(api.read, "/v1/me/mail/changes", key, since=since, wait=50)
+        api.source.execute("UPDATE mail SET recipient = 8 WHERE id = 10")
+        assert listed(api, api.key(owners={"user_id": "8"}, **GRANTS)) == [10, 30] and not held.done()
+        api.source.execute("UPDATE boxes SET is_public = 1 WHERE id = 5")
+        assert [row["id"] for row in held.result(30)["data"]["updated"]] == [50]
+
+
+@pytest.mark.parametrize(
+    ("rules", "left"),
+    [
+        (RULES.replace("{ everyone", "# "), [10, 11, 21]),
+        (RULES.replace('"secret = 0"', '"secret = 1"'), [11, 12, 21, 30]),
+        ('[{ owner_column = "sender", owner = "user_id" }]', [11]),
+    ],
+)
+def test_other_rules_make_every_client_start_again(sqlite_api, rules, left):
+    api, key = sqlite_api, open_mail(sqlite_api)
+    watermark, position, sync = clients = [style(api, key) for style in EXACT_FEEDS]
+    for client in clients:
+        client.sync()
+    api.serve(settings(rules))
+    assert listed(api, key) == left
+    assert "sync_window_expired" in api.get("/mail", key, **watermark.checkpoint).text
+    assert "sync_window_expired" in api.get("/mail", key, updated_after=watermark.checkpoint["updated_after"]).text
+    assert "sync_window_expired" in api.get("/v1/me/mail/changes", key, since=position.checkpoint).text
+    body = {"tables": {"mail": {"checkpoint": sync.checkpoint}}}
+    assert api.http.post("/_gapless/sync", json=body, headers={"X-API-Key": key}).json()["reset"] == ["mail"]
+
+
+def test_to_reorder_rules_or_to_write_an_owner_as_one_expires_nothing(sqlite_api):
+    api, one, other = sqlite_api, '{ owner_column = "box" }', '{ everyone = true, when = "box = 3" }'
+    client = SyncFollower(api, open_mail(api, rules=f"[{one}, {other}]"))
+    assert sorted(client.sync()) == [10, 11, 12, 30]
+    api.serve(settings(f"[{other}, {one}]"))
+    assert client.sync() == []
+
+    api.serve(settings(f"[{one}]").replace(f"visible_to = [{one}]", 'owner_column = "box"'))
+    client = SyncFollower(api, client.key)
+    assert sorted(client.sync()) == [10, 11, 12]
+    api.serve(settings(f"[{one}]"))
+    assert client.sync() == []
+
+
+def test_erasing_an_owner_takes_its_content_from_under_every_reader(sqlite_api):
+    api, key = sqlite_api, open_mail(sqlite_api, more='tombstones = "row"')
+    for statement in ("UPDATE mail SET body = 'JANE' WHERE sender = 6", "DELETE FROM mail WHERE sender = 6"):
+        api.source.execute(statement)
+        assert "JANE" in api.get("/mail", key, updated_after=0).text
+    result = erase_from(api.config, None, None, "user_id=6", guest=False)
+    assert "cannot tell whose" in result.warnings[0]
+    with api.sequencer.site.store.write("mail", wait=30) as writer:
+        assert not any(b"JANE" in version.body for version in writer.fetch(writer.stamps(0, 2**62, 1000)))
+
+
+def failing_on_zero(column):
+    return f"abs({column} - {2**63 - 1} - 1)"
+
+
+def test_a_row_whose_condition_fails_is_given_to_nobody_new(api):
+    key = open_mail(api, rules=RULES.replace('"secret = 0"', f'"{failing_on_zero("sender")} > 0"'))
+    api.source.execute("UPDATE mail SET box = 1, sender = 0 WHERE id = 20", "UPDATE mail SET box = 1 WHERE id = 50")
+    answer = api.get("/mail", key)
+    assert [row["id"] for row in answer.json()["data"]] == [10, 11, 12, 21, 30, 50] and STALE in answer.headers
