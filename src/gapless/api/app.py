@@ -92,7 +92,8 @@ class Application:
                 response = await pipeline.respond(request) if is_lent else None
             if response and is_write:
                 return response
-            used, pipeline = pipeline, await keeper.current()
+            # Another server may have heard of newer settings first, and read the table in under those.
+            used, pipeline = pipeline, await keeper.current(in_doubt=bool(response and response.status_code == 503))
             if pipeline is used:
                 return response
         return None

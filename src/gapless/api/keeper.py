@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from gapless.api.request.pipeline import Pipeline
@@ -20,12 +20,14 @@ from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError
 from gapless.sequencer import Sequencer
 from gapless.sequencer.roll import LOOK, Roll
+from gapless.sequencer.scheduling.requests import Request
 from gapless.sequencer.starting import CaptureRemover, install_capture
 from gapless.site import Site
 
 log = logging.getLogger("gapless")
 
 _DRAIN = 5.0  # seconds that the requests under way have, before their service is closed
+_BRIEFLY = 0.5  # seconds for which all requests may be held up for the sake of a round
 
 
 class Keeper:
@@ -63,10 +65,10 @@ class Keeper:
             with self._guard:
                 self._requests, self._needed_at = self._requests - 1, time.monotonic()
 
-    async def current(self) -> Pipeline | None:
+    async def current(self, *, in_doubt: bool = False) -> Pipeline | None:
         """The pipeline, once it is known that its settings are in force. None if there can be none at present."""
         asked = time.monotonic()
-        if not self._is_current(asked) and not self._stopped.is_set():
+        if (in_doubt or not self._is_current(asked)) and not self._stopped.is_set():
             await asyncio.shield(asyncio.wrap_future(self._ask_for_change()))
         return self.pipeline if self._is_current(asked) else None
 
@@ -145,6 +147,9 @@ class Keeper:
             pipeline = Pipeline(service, routes)
             on_failure.pop_all()
         sequencer.start()
+        # A run's later pages wait for no round, so before the first they would all be called stale.
+        sequencer.scheduler.ask(first := Request(frozenset(sequencer.passes), advance=False))
+        wait([first.done], _BRIEFLY)
         if digest not in (self._digest, self._shared.digest):
             log.info("Another server has newer settings. This one answers by those, for as long as that one lives.")
         elif self._digest not in ("", digest):
@@ -165,13 +170,18 @@ class Keeper:
             pipeline, self.pipeline = self.pipeline, None
         if not pipeline:
             return
+        service = pipeline.service
         pipeline.long_polls.release()
-        deadline = time.monotonic() + _DRAIN
+        self._wait_for_borrowers(_BRIEFLY)
+        self._was_healthy, self._last_served = service.has_started, service.last_served()
+        service.sequencer.scheduler.stop()  # some may be waiting for a pass that only the next settings can make
+        self._wait_for_borrowers(_DRAIN)
+        service.close()
+
+    def _wait_for_borrowers(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while self._borrowers and time.monotonic() < deadline and not self._stopped.is_set():
             time.sleep(0.01)
-        service = pipeline.service
-        self._was_healthy, self._last_served = service.has_started, service.last_served()
-        service.close()
 
     def _is_idle(self) -> bool:
         limit = self._own.idle_after

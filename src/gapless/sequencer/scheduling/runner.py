@@ -81,7 +81,7 @@ class Scheduler:
         self._thread.start()
 
     def stop(self) -> None:
-        """Each pass stops at its next batch."""
+        """Each pass stops at its next batch, and no request waits any longer."""
         self._stopped = True
         self.wake()
         deadline = time.monotonic() + 2
@@ -123,7 +123,7 @@ class Scheduler:
         if look and not request.rescan and self._stands_for(look, request):
             request.needed = look.round
             request.done.set_result(None)
-        elif began and request.asked - began > freshness.PATIENCE and not request.rescan:
+        elif self._stopped or (began and request.asked - began > freshness.PATIENCE and not request.rescan):
             request.done.set_result(None)  # the source or the store is not answering
         else:
             with self._changed:
@@ -168,6 +168,8 @@ class Scheduler:
                 self._step_failed(error)
             self._step_began = None
             self._rest(time.monotonic() - began.ticks)
+        self._requests.waiting += self._new_requests
+        self._requests.release(None)
 
     def _step_failed(self, error: Exception) -> None:
         if self.failure != str(error) and not self._stopped:
