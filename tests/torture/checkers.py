@@ -32,6 +32,7 @@ class Moment(NamedTuple):
     forward: int
     expiries: int
     out_of_reach: bool = False
+    said_stale: bool = False
     mixed: bool = False  # stale, for a member that has just joined or left: see the limits of G1
 
 
@@ -41,7 +42,9 @@ def _difference(held, true):
 
 
 class Judge:
-    def __init__(self, clock, enforced=GUARANTEES):
+    def __init__(self, clock, enforced=GUARANTEES, lateness=0):
+        """`lateness` is the seconds by which a fresh answer may be behind, under the top-level `poll`."""
+        self.lateness = lateness
         self.history = History()
         self.tally = Counter()
         self.journal = deque(maxlen=60)
@@ -69,11 +72,16 @@ class Judge:
         if reader == MEMBER:  # who reads no further than its memberships are known, whatever the table's passes
             self.was_put_off()
             mixed = self.history.has_joined_or_left(after=last_fresh)
-            return Moment(0, latest, 0, 0, 0, self.expiries, out_of_reach, mixed=mixed)
-        return self._last_pass[table]._replace(latest=latest, expiries=self.expiries, out_of_reach=out_of_reach)
+            return Moment(0, latest, 0, 0, 0, self.expiries, out_of_reach, said_stale=True, mixed=mixed)
+        last = self._last_pass[table]
+        return last._replace(latest=latest, expiries=self.expiries, out_of_reach=out_of_reach, said_stale=True)
 
     def now(self, asked):
-        return self._exactly(self.history.latest, asked)
+        return self._exactly(self.history.latest, asked)._replace(earliest=self.due(asked))
+
+    def due(self, asked):
+        """The state that a fresh answer must have reached."""
+        return self.history.at(asked - self.lateness) if self.lateness else self.history.latest
 
     def last_seen_passes(self):
         """A sync does not move an idle table's horizon, so its checkpoints may be as old as these."""
@@ -120,7 +128,7 @@ class Judge:
         if state is not None:
             self._require("G2", state >= moment.earliest, self._complaint(client, rows, moment, f"saw state {state}"))
             self.tally["stale while out of reach" if moment.out_of_reach else "stale after 2 s"] += (
-                state < moment.latest
+                moment.said_stale and state < moment.latest
             )
 
     def was_put_off(self):
@@ -148,7 +156,8 @@ class Judge:
 
     def one_instant(self, client, rows, began, *, always=False):
         """G3. A run shows the state at its first page. A column that is dropped meanwhile leaves that state too."""
-        if began.mixed or (self.history.has_left(client.reader, began.latest) and not always):
+        shown = began.earliest if self.lateness else began.latest
+        if began.mixed or (self.history.has_left(client.reader, shown) and not always):
             self.tally["runs in which a member left"] += not began.mixed
             return
         if self._outlasted_snapshot(began) and not always:
@@ -231,15 +240,15 @@ class Judge:
         ids = [*ids, *(row["id"] for row in rows if len(row) == 1)]  # a tombstone that has only its key
         rows = [row for row in rows if len(row) > 1]
         if client.reader == MEMBER and "Gapless-Stale-Since" not in response.headers:
-            self.nothing_after_leaving(client, rows)
+            self.nothing_after_leaving(client, rows, asked=time.monotonic() - response.elapsed.total_seconds())
         for sent in (*rows, *ids):
             seen = self.history.could_see(client.table, client.reader, sent)
             self._require("G7", seen, lambda sent=sent: f"{client} got {sent}, which was never its to see")
 
-    def nothing_after_leaving(self, client, rows):
+    def nothing_after_leaving(self, client, rows, asked):
         """G7. No page, not even a later one of an earlier run, shows a row of a company that the member has left."""
         for row in rows:
-            holds = self.history.is_of_a_present_company(client.table, row)
+            holds = self.history.is_of_a_present_company(client.table, row, since=self.due(asked))
             self._require("G7", holds, lambda row=row: f"{client} got {row}, of a company that it is not in")
             self.tally["rows sent to a member"] += 1
 

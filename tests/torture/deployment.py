@@ -14,6 +14,9 @@ WORKERS = 2
 SNAPSHOT_TTL = 4  # seconds, so that old versions are pruned all the time
 RETENTION = {"accounts": 45 * DAY, "entries": 15}
 
+POLL, PATIENCE = 0.05, 2  # seconds
+
+_CAPTURES = {"triggers": "", "poll": f'poll = "{POLL}s"'}
 _CONFIG = f"""
 snapshot_ttl = "{SNAPSHOT_TTL}s"
 
@@ -54,7 +57,10 @@ splits = {{ children = "splits.entry_id", columns = ["id", "share"], order = ["-
 class Deployment:
     """One server on a SQLite store or, given a store's URL, two whose machines disagree about the time."""
 
-    def __init__(self, folder, source, cluster=None, store_url=None, tampering=("shrink_thresholds",)):
+    def __init__(
+        self, folder, source, cluster=None, store_url=None, tampering=("shrink_thresholds",), capture="triggers"
+    ):
+        self.lateness = POLL + PATIENCE if capture == "poll" else 0
         self.cluster = cluster
         self.clock = Clock(folder, store_url)
         self.sites = []
@@ -64,7 +70,8 @@ class Deployment:
         self._turns = {}
         for n in range(2 if store_url else 1):
             (folder / f"server{n}").mkdir()
-            site = Site(folder / f"server{n}", source, store_url or str(self._store_folder)).configure(_CONFIG)
+            site = Site(folder / f"server{n}", source, store_url or str(self._store_folder))
+            site.configure(_CAPTURES[capture] + _CONFIG)
             site.env = self.clock.environment(error=-3600 * n) | {"TORTURE_TAMPERING": " ".join(tampering)}
             self.sites.append(site)
         self.keys = {reader: self._key(reader) for reader in READERS}

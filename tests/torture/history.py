@@ -1,5 +1,6 @@
 """Every state that the source has committed, read from it with plain SQL. All answers are judged against this."""
 
+import time
 from bisect import bisect_right
 from collections import defaultdict
 
@@ -41,6 +42,7 @@ class History:
 
     def __init__(self):
         self._states = []
+        self._times = []  # by which each had been committed
         self._changes = defaultdict(list)  # (table, reader, id or None for any): the states that changed it
         self._shown = defaultdict(set)  # (table, reader): every id and content that it could ever see
         self._companies = []  # the member's, in each state
@@ -51,6 +53,10 @@ class History:
     @property
     def latest(self):
         return len(self._states) - 1
+
+    def at(self, when):
+        """The last state that had surely been committed by a time."""
+        return max(0, bisect_right(self._times, when) - 1)
 
     def record(self, db, tables=TABLES):
         state = dict(self._states[-1]) if self._states else {}
@@ -77,6 +83,7 @@ class History:
             state.setdefault(table, now)
         self._note_memberships(state, joined=are - were, left=were - are)
         self._states.append(state)
+        self._times.append(time.monotonic())
 
     def _note_memberships(self, state, joined, left):
         """Joining shows the member a company's rows as they are now. Leaving deletes each that it could have held."""
@@ -119,8 +126,8 @@ class History:
     def could_see(self, table, reader, id_or_row):
         return (lasting(id_or_row) if isinstance(id_or_row, dict) else id_or_row) in self._shown[table, reader]
 
-    def is_of_a_present_company(self, table, row):
-        return any(self.could_see(table, company, row) for company in self._companies[-1])
+    def is_of_a_present_company(self, table, row, since):
+        return any(self.could_see(table, company, row) for company in set().union(*self._companies[since:]))
 
     def reshaped(self, table, after):
         return self._reshaped[table] > after

@@ -90,7 +90,8 @@ def drop_triggers(app):
         found = app.source.query(
             "SELECT tgname || ' ON ' || tgrelid::regclass FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
         )
-    app.migrate(*(f"DROP TRIGGER {name}" for (name,) in app.random.sample(found, 2)), *_unseen_writes(app))
+    dropped = app.random.sample(found, 2) if found else ()
+    app.migrate(*(f"DROP TRIGGER {name}" for (name,) in dropped), *_unseen_writes(app))
 
 
 def write_behind_the_triggers(app):

@@ -26,7 +26,7 @@ class Torture:
     def __init__(self, source, servers, seed, *, stretch, pace=None):
         """`stretch` is the mean number of steps between upsets, and `pace` the most to take in a second."""
         self.servers, self.seed, self.random = servers, seed, Random(seed)
-        self.judge = Judge(servers.clock)
+        self.judge = Judge(servers.clock, lateness=servers.lateness)
         self.app = Application(source, self.judge, self.random)
         self.clients = [
             style(servers, self.judge, table, reader) for style in STYLES for table in TABLES for reader in READERS
@@ -75,6 +75,7 @@ class Torture:
         self.judge.seldom_slow()
 
     def _catch_up(self):
+        time.sleep(self.judge.lateness)  # so that only the latest state will do
         for client in self.clients:
             with suppress(PutOffError):
                 while not client.turn(limit=100):

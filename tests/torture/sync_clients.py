@@ -70,9 +70,9 @@ class Sync:
             return False
         if self.reader == MEMBER and page["stale"]:
             self._was_fresh = False
-        last_fresh = self._since.latest if self._since else 0
+        last_fresh = self._since.earliest if self._since else 0
         if self._was_fresh or self.reader != MEMBER or not judge.history.has_joined_or_left(after=last_fresh):
-            judge.same_instant(self, self.tables, self._began.latest if self._was_fresh else 0)
+            judge.same_instant(self, self.tables, self._began.earliest if self._was_fresh else 0)
         if self._was_fresh:
             self._since, self._passes_since = self._began, self._passes
         else:

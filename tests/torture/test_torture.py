@@ -13,15 +13,27 @@ MINUTES = float(os.environ.get("TORTURE_MINUTES") or 0)
 SEED = int(os.environ.get("TORTURE_SEED") or 1)
 PACE = float(os.environ.get("TORTURE_PACE") or 0)
 
+# The source's engine, whether two servers share a PostgreSQL store, and the kind of capture.
+KINDS = {
+    "sqlite": ("sqlite", False, "triggers"),
+    "postgres": ("postgres", False, "triggers"),
+    "two_servers": ("postgres", True, "triggers"),
+    "mariadb": ("mariadb", False, "triggers"),
+    "polls": ("postgres", False, "poll"),
+}
+if MINUTES:
+    KINDS |= {"polls_of_two": ("postgres", True, "poll"), "polls_of_a_file": ("sqlite", False, "poll")}
+
 
 @pytest.mark.timeout(MINUTES * 60 + 600)
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "two_servers", "mariadb"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_guarantee_holds(kind, make_database, request, tmp_path):
-    source = make_database("postgres" if kind == "two_servers" else kind)
-    cluster = request.getfixturevalue("cluster") if source.engine == "postgres" else getattr(source, "server", None)
-    store_url = make_database("postgres").url if kind == "two_servers" else None
+    engine, is_shared, capture = KINDS[kind]
+    source = make_database(engine)
+    cluster = request.getfixturevalue("cluster") if engine == "postgres" else getattr(source, "server", None)
+    store_url = make_database("postgres").url if is_shared else None
 
-    with closing(Deployment(tmp_path, source, cluster, store_url)) as servers:
+    with closing(Deployment(tmp_path, source, cluster, store_url, capture=capture)) as servers:
         torture = Torture(source, servers, SEED, stretch=70 if MINUTES else 16, pace=PACE)
         with closing(torture.app):
             figures = torture.run(MINUTES * 60)

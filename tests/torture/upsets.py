@@ -78,12 +78,12 @@ def race_the_memberships(run):
 
 
 def _race_a_sync_client(run, reader):
-    client, history, done = Sync(run.servers, run.judge, reader), run.judge.history, threading.Event()
+    client, done = Sync(run.servers, run.judge, reader), threading.Event()
     held = []  # to be judged once the history is complete
 
     def sync_again_and_again():
         while not done.is_set():
-            committed = history.latest
+            committed = run.judge.due(time.monotonic())
             if first_page := client.run_unjudged():
                 held.append((client.tables, 0 if first_page["stale"] else committed))
 
