@@ -169,6 +169,8 @@ class Tables:
             return None
         if table.failure or (table.name in self.unreported and not table.recent.took):
             log.info("Table %r is up to date, with %d rows.", table.name, passed.state.rows)
+        if table.name in self.polled:  # it is in no cut, and may be due again already
+            self.unreported.discard(table.name)
         table.recent, table.failure = Recent(took=attempt.took), None
         table.retry_at = attempt.began + 2 * attempt.took if table.polled else 0  # or a slow view is read without end
         table.tried_at, table.busy_since, table.locked_since = attempt.began, None, None
