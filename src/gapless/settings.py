@@ -142,4 +142,6 @@ def convert(value: Any, model: Any, where: str) -> Any:
         hint = None
         if wanted := re.match(r"Expected `(int|bool)\b.*got `str`", reason):
             hint = "Write true or false." if wanted[1] == "bool" else "Write a whole number, in digits alone."
+        elif "datetime" in reason:
+            hint = 'Write a time and its zone, like "2026-01-01T00:00:00Z".'
         raise ConfigError(f"Bad setting in {where}: {reason}.", hint) from None

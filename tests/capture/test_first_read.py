@@ -8,7 +8,7 @@ import gapless
 from gapless.sequencer.passes import first_read
 from gapless.sequencer.passes.table import StoppedError, Turn
 from gapless.store.interface import PassRunningError
-from support.rig import only
+from support.rig import ids, only
 
 ROWS = 14_000
 SETTINGS = '[tables.birds]\npk = ["id"]\n[tables.birds.watermark]'
@@ -27,7 +27,12 @@ class AfterBatches(threading.Event):
 
 
 @pytest.fixture
-def cut_off(source, rig, monkeypatch):
+def settings():
+    return SETTINGS
+
+
+@pytest.fixture
+def cut_off(source, rig, settings, monkeypatch):
     """A rig whose first read stopped after a few parts, of one batch each."""
     monkeypatch.setattr(first_read, "SHORTEST_PART", 0)
     source.execute(
@@ -36,7 +41,7 @@ def cut_off(source, rig, monkeypatch):
         f"WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {ROWS})"
         " INSERT INTO birds SELECT i, 'wren' FROM n",
     )
-    rig.start(SETTINGS)
+    rig.start(settings)
     with pytest.raises(StoppedError):
         rig.sequencer.passes["birds"].run(wait=1, turn=Turn(AfterBatches(3), tidy=None))
     assert rig.state().layout is None
@@ -79,6 +84,19 @@ def test_it_is_exact_though_the_table_has_changed_past_recognition(source, cut_o
     source.execute(upset)
     cut_off.sync()
     assert_exact(cut_off, source)
+
+
+@only("sqlite")
+@pytest.mark.parametrize(
+    "settings",
+    [SETTINGS.replace("\n", '\ndeleted_when = "id % 1000 = 0"\ncomplete_since = 2020-01-01T00:00:00Z\n', 1)],
+    ids=["complete_since"],
+)
+def test_with_complete_since_it_ends_with_a_tombstone_for_each_deleted_row(source, cut_off):
+    source.execute("INSERT INTO birds VALUES (0, 'gone'), (-1, 'new')")
+    assert ids(cut_off.sync().deleted) == list(range(0, ROWS + 1, 1000))
+    assert cut_off.rows() == source.query("SELECT * FROM birds WHERE id % 1000 <> 0 ORDER BY id")
+    assert cut_off.state().taken_over and cut_off.state().floor == cut_off.state().born
 
 
 @only("sqlite")

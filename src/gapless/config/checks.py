@@ -77,6 +77,8 @@ def _check_table(name: str, table: Table, *, is_polled: bool) -> None:
     for setting, segment in segments.items():
         if segment is not None and (segment in ("", ".", "..") or "/" in segment):
             raise ConfigError(f"The {setting} of table {name!r} must be one part of a path, not {segment!r}.")
+    if table.complete_since and not (table.watermark or table.position):
+        raise ConfigError(f"Table {name!r} has `complete_since`, and no watermark or position feed.", "Remove it.")
     if isinstance(table.columns, list) and table.hidden:
         raise ConfigError(f"Table {name!r} has both `columns` and `hidden`.", hint="Keep one of them.")
     # No trigger fires when such a condition comes true, so the row would be served until the daily rescan.

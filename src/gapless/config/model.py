@@ -1,6 +1,7 @@
 """The settings. `read_config` fills in every default that depends on another setting."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -162,6 +163,7 @@ class Table(Struct, kw_only=True, dict=True):
     deleted_with: _Text | None = None
     poll: Duration | None = None
     retention: Duration | None = None
+    complete_since: Annotated[datetime, Meta(tz=True)] | None = None
     tombstones: Literal["row", "key"] | None = None
     watermark: WatermarkFeed | None = None
     position: PositionFeed | None = None

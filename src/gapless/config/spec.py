@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
+from gapless.clock import micros
 from gapless.config.expressions import may_follow_paths
 from gapless.config.model import ColumnType as ColumnType
 from gapless.config.model import Config, Field, Table
@@ -161,6 +162,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     retention: float | None = None  # seconds; None for ever; 0 if nothing sets it (see State.retention)
     needs_key: bool = False
     whole_tombstones: bool = False
+    complete_since: int | None = None
     withholds: bool = False  # new tombstones have only a key, but earlier ones keep their content, which nobody is sent
     reserved: list[str] = []  # fields that the feeds add to each row
     ledger: str = ""  # if its owners have members, the table of the store that records them
@@ -210,6 +212,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             retention=float(table.retention) if table.retention else default_retention,
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed) and table.tombstones == "row",
+            complete_since=max(1, micros(table.complete_since.timestamp())) if table.complete_since else None,
             withholds=bool(feed) and table.tombstones is None,
             ledger=table.ledger,
             reserved=[*(["deleted", feed.changed_field] if feed else []), *(["object"] if table.position else [])],

@@ -209,6 +209,30 @@ class Diff:
             self._tallies[owner] += 1
             outdated = self._first
 
+    def unknown(self, batch: Batch) -> Batch:
+        """The rows of which the store has no version. One with a null in its key is no row."""
+        keys, _ = self._bodies.read(batch.bodies)
+        held = self._writer.current_sizes(keys)
+        return batch.only([key and key not in held for key in keys])
+
+    def bury(self, batch: Batch) -> None:
+        """Add tombstones with these bodies, for the rows that are unknown."""
+        batch, longest = self.unknown(batch), self._writer.longest
+        keys, _ = self._bodies.read(batch.bodies)
+        owned, facets = self._readers.stored_under(batch.owners), self._bodies.tombstone_facets(batch.bodies)
+        rows = dict(zip(keys, zip(owned, batch.bodies, facets, strict=True), strict=True))
+        stamps = count(self.last_stamp + 1)
+        versions: list[NewVersion] = [
+            (next(stamps), key, owner, True, self._first if n else None, body, *its_facets)
+            for key, (owners, body, its_facets) in rows.items()
+            if all(_longest([key] if part == "key" else owners) <= most for part, most in longest.items())
+            for n, owner in enumerate(owners)
+        ]
+        self.widest = max([self.widest, *map(len, batch.bodies)])
+        self._deletions += len(versions)
+        self._tallies.update({version[2]: 0 for version in versions})  # they have changed all the same
+        self._append(versions)
+
     def keep(self, keys: list[bytes]) -> None:
         """The source still has the rows with these key-only bodies. Put no row after this."""
         stored, _ = self._bodies.read(keys)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gapless.clock import Clock
 from gapless.config.spec import Layout, Spec
 from gapless.sequencer import horizon
-from gapless.sequencer.passes import rescans
+from gapless.sequencer.passes import deleted_rows, rescans
 from gapless.sequencer.passes.bad_rows import BadRows, refuse_too_many
 from gapless.sequencer.passes.bodies import Bodies
 from gapless.sequencer.passes.diff import Diff
@@ -52,6 +52,7 @@ class Publisher:
     def _read_all(self, reader: Reader, linker: Linker, state: State, *, may_repeat: bool = False) -> State:
         with closing(self._snapshot):
             reader.all_rows(may_repeat=may_repeat)
+            state = deleted_rows.record(reader, self._spec, state, whole=True)
             linker.renew(reader.diff.found + reader.diff.rows)
         if may_repeat or reader.diff.found < state.rows:
             self._finish(reader.diff.delete_all_unseen())
@@ -65,6 +66,7 @@ class Publisher:
                     reader.queued_rows(queue)
             except LinksFailedError:
                 return self._read_all(reader, linker, state, may_repeat=True)
+            state = deleted_rows.record(reader, self._spec, state, whole=False)
             if sweep and slice_seconds is not None:
                 queued = diff.changes
                 sweep = compare_slice(sweep, self._writer, reader, steps_within(slice_seconds, self._now))
@@ -85,6 +87,7 @@ class Publisher:
             for batch in reader.unless_stopped(batches):
                 reader.diff.put(batch)
             if has_ended():
+                state = deleted_rows.record(reader, self._spec, state, whole=True)
                 linker.renew(state.rows + reader.diff.rows)
             return state
 

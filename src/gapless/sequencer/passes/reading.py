@@ -33,7 +33,7 @@ class Reader:
         self.bodies = bodies
         self.bad_rows = bad_rows
         self.diff = diff
-        self._scratch = scratch
+        self.scratch = scratch
         self._check_stopped = check_stopped
 
     def unless_stopped(self, batches: Iterable[T]) -> Iterator[T]:
@@ -68,7 +68,7 @@ class Reader:
                 raise
             try:
                 listed = map(self._keys_in, self.unless_stopped(read(snapshot.bare())))
-                for keys in self._scratch.set_aside(listed):
+                for keys in self.scratch.set_aside(listed):
                     self.look_up(keys)
             except OddKeyError:
                 raise error from None
