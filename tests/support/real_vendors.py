@@ -1,4 +1,4 @@
-"""Throwaway Gitea and CouchDB servers on loopback, for the descriptions in examples/feeds. Neither calls out."""
+"""Throwaway Gitea and CouchDB servers on loopback, for the examples. Neither calls out."""
 
 import base64
 import os
@@ -95,8 +95,11 @@ class _Server:
             self.close()
             raise
 
+    def request(self, method, path, body=None, headers=None):
+        return self._http.request(method, path, json=body, headers=headers)
+
     def call(self, method, path, body=None):
-        answer = self._http.request(method, path, json=body)
+        answer = self.request(method, path, body)
         assert answer.is_success, answer.text
         return answer.json() if answer.content else None
 
