@@ -4,6 +4,7 @@ import pytest
 
 import gapless
 from gapless.commands.check import check
+from gapless.commands.erase import erase_from
 from gapless.errors import ConfigError, GaplessError
 
 SHAPES = """
@@ -90,6 +91,24 @@ def test_shapes_that_show_different_rows_leave_a_field_to_say_which_it_means(sql
         api.serve(SHAPES + REPOS + LIST)
     api.serve(SHAPES + REPOS + LIST.replace(" }", ', all_rows = true, deleted_when = "is_pull = 0" }'))
     assert listed(api, reader(api), "repos", "issues") == [[], [2]]
+
+
+def test_an_erasure_reaches_every_shape(sqlite_api):
+    api = forge(sqlite_api)
+    others = (
+        '[tables.v2]\nfrom = "issue"\nprefixes = { id = "is_" }\n[tables.by_title]\nfrom = "ISSUE"\npk = ["title"]\n'
+    )
+    api.serve(ISSUES + others + REPOS).source.execute("UPDATE issue SET repo = 2")
+    api.close()
+
+    def erased(*table, **scope):
+        result = erase_from(api.config, *table, scope.get("ids"), scope.get("owner"), guest=False)
+        return {table.name: table.erased for table in result.tables}, " ".join(result.warnings)
+
+    counts, warnings = erased("v2", ids=["is_1"])
+    assert counts == {"v2": 1, "issues": 1, "by_title": 4} and "'by_title' serves the same rows" in warnings
+    counts, warnings = erased(None, owner="org=8")
+    assert counts == {"issues": 1, "repos": 0, "v2": 3, "by_title": 0} and "rules of table 'v2'" in warnings
 
 
 def test_a_missing_source_table_is_named(sqlite_api):

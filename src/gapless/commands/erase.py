@@ -85,14 +85,18 @@ def erase_from(
             for name in names:
                 _refuse_published_owner(site, name, owner_name, owners[0].decode())
         result, failures = EraseResult(warnings=_warnings(site, table)), list[GaplessError]()
+        scopes = {name: _scope(site, name, ids, owner_name, owners) for name in names}
         for name in names:
-            layout = site.state(name).layout
-            readers = Spec.of(config, name).readers
-            scope = Scope(
-                None if ids is None or not layout else _row_keys(name, layout, ids),
-                owners and [readers.stored(owner_name or "", value) for value in owners],
-            )
-            if owners and not readers.stores_by_owner:
+            for other in _other_shapes(site, name):
+                if other not in scopes:
+                    same_ids = None if ids is None else _ids_in(site, name, other, ids)
+                    scopes[other] = _scope(site, other, same_ids, owner_name, owners)
+        for name, scope in scopes.items():
+            if ids is not None and scope.keys is None and name not in names:
+                result.warnings.append(
+                    f"Table {name!r} serves the same rows under other ids, so the history of others was erased too."
+                )
+            if owners and not (scope.owners and Spec.of(config, name).readers.stores_by_owner):
                 result.warnings.append(
                     f"Under the rules of table {name!r}, the store cannot tell whose every row was. So the history of "
                     "other owners' rows was erased too, and the count of live rows may leave out some of this owner's."
@@ -109,6 +113,40 @@ def erase_from(
         if failures:
             raise GaplessError("\n".join(map(str, failures)), hint="Mend that, and erase again.")
         return result
+
+
+def _scope(
+    site: Site, name: str, ids: Sequence[str] | None, owner_name: str | None, owners: list[bytes] | None
+) -> Scope:
+    layout, readers = site.state(name).layout, Spec.of(site.config, name).readers
+    keys = None if ids is None or not layout else _row_keys(name, layout, ids)
+    if not (owners and owner_name and owner_name in site.config.tables[name].owner_names):
+        return Scope(keys, None)
+    return Scope(keys, [readers.stored(owner_name, value) for value in owners])
+
+
+def _other_shapes(site: Site, name: str) -> list[str]:
+    """The tables that are served from the same one. The store has its content under each of them."""
+    tables, own = site.config.tables, site.config.tables[name].source_table
+
+    def is_same(other: str) -> bool:
+        if other == own:
+            return True
+        ours, theirs = site.source.relation(own), site.source.relation(other)  # `orders` may be `public.orders`
+        return bool(ours and theirs and ours.sql == theirs.sql)
+
+    return [other for other in site.config.shapes_of(own) if other != name and is_same(tables[other].source_table)]
+
+
+def _ids_in(site: Site, name: str, other: str, ids: Sequence[str]) -> Sequence[str] | None:
+    """What another shape calls these rows, if that can be told."""
+    ours, theirs = ((layout.key if (layout := site.state(table).layout) else []) for table in (name, other))
+    if not ours or [column.name for column in ours] != [column.name for column in theirs]:
+        return None
+    if len(ours) > 1:
+        return ids if [column.spelling for column in ours] == [column.spelling for column in theirs] else None
+    before, after = (column.spelling.prefix if column.spelling else "" for column in (*ours, *theirs))
+    return [after + text.removeprefix(before) for text in ids]
 
 
 def _erase_table(sequencer: Sequencer, name: str, scope: Scope) -> ErasedTable:
