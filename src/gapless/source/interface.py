@@ -10,6 +10,7 @@ from gapless.config.spec import Column, Layout, Spec
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.source.layout import require_columns
 from gapless.source.plan import Relation
+from gapless.source.references import columns_in_when, references_of
 
 T = TypeVar("T")
 
@@ -294,15 +295,20 @@ class Writing(Protocol):
     def check_writable(self, spec: Spec, columns: Sequence[str]) -> None:
         """Raise ConfigError if the database could never carry out an `update` of these columns."""
 
-    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
-        """Write to a row if it is there, and is this owner's unless that is None. Returns its new body."""
+    def update(
+        self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any], *, trial: bool = False
+    ) -> bytes | None:
+        """Write to a row if it is there, and is this owner's unless that is None. Returns its new body.
+
+        A trial is taken back.
+        """
 
 
 class Source(Describing, Reading, Capturing, Writing, Protocol):
     def close(self) -> None: ...
 
 
-def require_writable(source: Writing, spec: Spec, layout: Layout, columns: Sequence[str]) -> None:
+def require_writable(source: Source, spec: Spec, layout: Layout, columns: Sequence[str]) -> None:
     """Raise ConfigError unless PATCH could write these columns."""
     require_columns(spec.table, columns, (column.name for column in layout.columns))
     for column in layout.key:
@@ -310,7 +316,18 @@ def require_writable(source: Writing, spec: Spec, layout: Layout, columns: Seque
             raise ConfigError(f"Column {column.name!r} of table {spec.table!r} is its key, so it cannot be writable.")
     if columns:
         with suppress(TryAgainError):
+            for name in sorted(_leading_to_owner(source, spec).intersection(columns)):
+                raise ConfigError(
+                    f"Column {name!r} of table {spec.table!r} leads to its owner, so it cannot be writable."
+                )
             source.check_writable(spec, columns)
+
+
+def _leading_to_owner(source: Source, spec: Spec) -> set[str]:
+    if not (spec.owner_path[1:] and (relation := source.relation(spec.relation))):
+        return set()
+    first, references = spec.owner_path[0], references_of(relation, spec.references, source.relation)
+    return columns_in_when(first, relation, references).union(references[first].columns)
 
 
 def persistently(work: Callable[[], T]) -> T:

@@ -48,7 +48,7 @@ def check_references(
     before = guard.decode(source.update(guard.spec, key, None, {}))
     after = {**before, **values}
     if any(not link.in_when.isdisjoint(values) for link in guard.links):  # only the database can say what it means now
-        raise RejectedChangeError
+        after = guard.decode(source.update(guard.spec, key, None, values, trial=True))
     ours = cache(lambda: _owners_of_row(config, source, name, key))
     for link in guard.links:
         given = [after[column] for column in link.reference.columns]

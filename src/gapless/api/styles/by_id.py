@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 from starlette.responses import Response
 
 from gapless.access.rules import permissions
@@ -84,10 +83,7 @@ async def patch_row(served: Served, call: Call) -> Response:
     try:
         readers = await _own_readers(served, call, state, key) if grant.identity is not None else None
         if not call.key.raw:
-            before = split_fields(version.body)
-            # A client may send back what it read, whatever that refers to.
-            changed = {field: value for field, value in document.items() if before.get(field) != Raw(encode(value))}
-            await _check_references(served, call, key, patches.values_for(changed, served.table, layout))
+            values |= await _check_references(served, call, key, values)
         # The source checks the readers again, in the transaction that writes: the row may have moved since.
         while not (written := await service.writing(service.site.source.update, state.spec, key, readers, values)):
             tried, readers = readers, None if readers is None else await _own_readers(served, call, state, key)
@@ -121,7 +117,7 @@ async def _own_readers(served: Served, call: Call, state: State, key: list[Any])
     raise _missing()
 
 
-async def _check_references(served: Served, call: Call, key: list[Any], changes: dict[str, Any]) -> None:
+async def _check_references(served: Served, call: Call, key: list[Any], values: dict[str, Any]) -> dict[str, Any]:
     config, source = call.service.config, call.service.site.source
     loop = asyncio.get_running_loop()
 
@@ -129,5 +125,4 @@ async def _check_references(served: Served, call: Call, key: list[Any], changes:
         """It is called in the thread that reads the source."""
         return asyncio.run_coroutine_threadsafe(call.access(table), loop).result().owners
 
-    if changes:
-        await call.service.writing(check_references, config, source, served.name, key, changes, owners_in)
+    return await call.service.writing(check_references, config, source, served.name, key, values, owners_in)

@@ -108,9 +108,11 @@ class MySqlSource(Captures):
         with self._connection() as db:
             updating.check_writable(db, planning.plan(db, spec), columns)
 
-    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
+    def update(
+        self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any], *, trial: bool = False
+    ) -> bytes | None:
         with self._connection() as db:
-            return updating.update_row(db, planning.plan(db, spec), key, owner, values)
+            return updating.update_row(db, planning.plan(db, spec), key, owner, values, trial=trial)
 
     def close(self) -> None:
         self._readers.close()

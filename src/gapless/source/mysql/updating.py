@@ -60,13 +60,15 @@ def check_writable(db: Connection, plan: Plan, columns: Sequence[str]) -> None:
 
 
 def update_row(
-    db: Connection, plan: Plan, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]
+    db: Connection, plan: Plan, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any], *, trial: bool
 ) -> bytes | None:
     table = f"{plan.table.sql} AS t0"
+    if trial and native(plan.table).engine != "InnoDB":  # it could not be taken back
+        raise RejectedChangeError
     with _refusing():
         where, assignments = _where(plan, key), _assignments(db, plan, values)
     with db.transaction():
-        db.execute(f"SELECT 1 FROM {table} {where} FOR UPDATE")
+        db.execute(f"SELECT 1 FROM {table} {where} FOR UPDATE; SAVEPOINT unwritten")
         found = owners(db, plan, key)
         if len(found) != 1 or owner not in (None, found[0]):
             return None
@@ -77,7 +79,10 @@ def update_row(
             finally:
                 db.attempt(f"SET sql_mode = '{SQL_MODE}'")
         query = f"{rendering.select(plan, plan.layout.columns, plan.stored, with_owner=False)} {where}"
-        return next((batch.bodies[0] for batch in _read(db, plan, query)), None)
+        written = next((batch.bodies[0] for batch in _read(db, plan, query)), None)
+        if trial:
+            db.execute("ROLLBACK TO unwritten")
+        return written
 
 
 def _read(db: Connection, plan: Plan, query: str) -> Iterator[Batch]:

@@ -110,8 +110,10 @@ class PostgresSource(Captures):
         with self._reading() as db:
             updating.check_writable(db, planning.plan(db, spec), columns)
 
-    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
-        with self._connection() as db, updating.refusing(), db.transaction():
+    def update(
+        self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any], *, trial: bool = False
+    ) -> bytes | None:
+        with self._connection() as db, updating.refusing(), db.transaction(force_rollback=trial):
             db.execute(unhurried(**rendering.SETTINGS, **IF_FROZEN, lock_timeout="2s"))
             return updating.update_row(db, planning.plan(db, spec), key, owner, values)
 

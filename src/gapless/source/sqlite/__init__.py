@@ -100,9 +100,15 @@ class SqliteSource(Captures):
         with self._file.connection() as db, transaction(db):
             updating.check_writable(db, planning.plan(db, spec), columns)
 
-    def update(self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any]) -> bytes | None:
+    def update(
+        self, spec: Spec, key: Sequence[Any], owner: bytes | None, values: Mapping[str, Any], *, trial: bool = False
+    ) -> bytes | None:
         with self._file.connection() as db, updating.refusing(), transaction(db, write=True):
-            return updating.update_row(db, planning.plan(db, spec), key, owner, values)
+            db.execute("SAVEPOINT unwritten")
+            written = updating.update_row(db, planning.plan(db, spec), key, owner, values)
+            if trial:
+                db.execute("ROLLBACK TO unwritten")
+            return written
 
     def close(self) -> None:
         self._file.close()
