@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from uuid import UUID
 
 import pytest
 
@@ -77,6 +78,13 @@ def test_a_key_may_name_an_owner_on_the_way_and_names_keep_equal_values_apart(sq
     assert listed(api, user) == [10]
     assert listed(api, api.key(owners={"team": "5"}, **GRANTS)) == [20, 50]
     assert listed(api, api.key(owners={"team": "2", "user_id": "5", "box": "4"}, **GRANTS)) == [10, 20, 40]
+
+
+def test_links_meet_in_any_spelling_of_a_uuid(sqlite_api):
+    api, team = sqlite_api, "0a1b2c3d-0000-4000-8000-00000000abcd"
+    key = company(api, team="text")
+    api.source.execute(f"INSERT INTO seats VALUES ('{team}', 5)", f"INSERT INTO shares VALUES (3, '{UUID(team).hex}')")
+    assert listed(api, key) == [10, 30]
 
 
 def test_a_link_costs_one_entry_however_many_inherit_it(sqlite_api):

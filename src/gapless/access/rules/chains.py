@@ -5,9 +5,10 @@ an owner whenever all the links of some route to it held together.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gapless.access.rules.cache import Cache
 from gapless.access.rules.memberships import ALWAYS, united
 from gapless.access.rules.owners import MAX_OWNERS
 from gapless.config.members import usual_owner
@@ -16,6 +17,9 @@ from gapless.store.ledger import Awaited, Entry, Span, entries_of, member_id
 from gapless.store.model import Tally
 
 Named = tuple[str, bytes]  # a member or an owner, such as ("team_id", b"7")
+Links = list[tuple[list[Named], Entry]]  # one member's entries, each with its owner in every spelling
+
+_SHARED = 150_000  # links in one worker
 
 
 @dataclass
@@ -24,7 +28,8 @@ class Reach:
 
     spans: dict[Named, list[Span]] = field(default_factory=dict)  # of each owner
     members: dict[bytes, list[Span]] = field(default_factory=dict)  # when each one's links were the caller's
-    entries: dict[bytes, list[tuple[list[Named], Entry]]] = field(default_factory=dict)  # with the owner's spellings
+    links: dict[bytes, Links] = field(default_factory=dict)  # of each member
+    used: list[Entry] = field(default_factory=list)  # those that `spans` are made of
     tallies: dict[bytes, Tally] = field(default_factory=dict)  # while these stay the same, so does all the rest
     is_too_large: bool = False  # then the rest is incomplete
 
@@ -35,58 +40,82 @@ class Reach:
     def has(self, owner: Named) -> bool:
         return owner in self.spans and self.spans[owner][-1].is_open
 
+    def extend(self, member: bytes, while_member: list[Span]) -> Iterator[tuple[Named, list[Span], bool]]:
+        """Add what a member's links give in these spans. Yields only what is news, so a cycle is walked just once.
+
+        That is each owner with its added spans, and whether the caller now has one owner more.
+        """
+        for owners, entry in self.links.get(member, ()):
+            for owner in owners if entry.spans else ():
+                before = self.spans.get(owner, [])
+                had = bool(before) and before[-1].is_open
+                if had and before[-1].joined <= max(while_member[0].joined, entry.spans[0].joined):
+                    continue  # as are most links of a caller with many routes to each owner
+                spans = _overlaps(while_member, entry.spans)
+                if (after := united([*before, *spans]) if before else spans) != before:
+                    self.spans[owner] = after
+                    self.used.append(entry)
+                    yield owner, spans, after[-1].is_open and not had and owner == owners[0]
+
     def awaited(self) -> Awaited | None:
         """One that stands for all the links that may give it another owner, once polls have confirmed their chains."""
-        entries = (pair for member in self.present_members for pair in self.entries.get(member, ()))
+        entries = (pair for member in self.present_members for pair in self.links.get(member, ()))
         found = [entry.awaited for owners, entry in entries if entry.awaited and not self.has(owners[0])]
         polls = tuple(sorted({name for one in found for name in one.polls}))
         return min(found, key=lambda one: one.unseen)._replace(polls=polls) if found else None
 
 
-def follow(ledger: View, caller: Collection[Named], spellings: Callable[[str], list[bytes]]) -> Reach:
-    """Each turn reads one more step of every route, and goes on from the members that the caller has gained time in."""
-    assert ledger.state.spec
-    reach, usual, inherited = Reach(), usual_owner(ledger.state.spec.table), ledger.state.inherited
-    owners_now = Counter[str]()  # by name
-    gained = {member_id(*who): [ALWAYS] for who in caller}
-    gained |= {member_id(*who, inherit=True): [ALWAYS] for who in caller if who[0] in inherited}
-    while gained:
-        tallies = ledger.owners.tallies(gained.keys() - reach.members.keys())
-        reach.tallies |= tallies
-        for member, spans in gained.items():
-            reach.members[member] = united([*reach.members.get(member, ()), *spans])
-        if any(tally.rows > MAX_OWNERS and gained[member][-1].is_open for member, tally in tallies.items()):
-            reach.is_too_large = True
-            break
-        for member, entry in entries_of(ledger, list(tallies)):
-            reach.entries.setdefault(member, []).append((owners_in(entry, usual, spellings), entry))
+class Chains:
+    """It remembers each member's links, since a team's are all its users' too. Thread-safe."""
 
-        further: defaultdict[bytes, list[Span]] = defaultdict(list)
-        for member, while_member in gained.items():
-            for owners, entry in reach.entries.get(member, ()):
-                spans, had = _overlaps(while_member, entry.spans), reach.has(owners[0])
-                for owner in _extend(reach.spans, owners, spans):
-                    if owner[0] in inherited:
-                        further[member_id(*owner, inherit=True)] += spans
-                owners_now[owners[0][0]] += reach.has(owners[0]) - had
-        reach.is_too_large = max(owners_now.values(), default=0) > MAX_OWNERS
-        gained = {} if reach.is_too_large else {member: united(spans) for member, spans in further.items()}
-    return reach
+    def __init__(self, spellings: Callable[[str], list[bytes]]) -> None:
+        self._spellings = spellings
+        self._links = Cache[tuple[object, Links]](_SHARED)
+
+    def follow(self, ledger: View, caller: Collection[Named]) -> Reach:
+        """Each turn takes one more step on every route, from the members that the caller has gained time in."""
+        reach, inherited = Reach(), ledger.state.inherited
+        named = {member_id(*who): [ALWAYS] for who in caller}
+        gained = named | {member_id(*who, inherit=True): [ALWAYS] for who in caller if who[0] in inherited}
+        owners_now = Counter[str]()  # by name
+        while gained and not reach.is_too_large:
+            tallies = ledger.owners.tallies(gained.keys() - reach.members.keys())
+            reach.tallies |= tallies
+            for member, spans in gained.items():
+                reach.members[member] = united([*reach.members.get(member, ()), *spans])
+            if any(tally.rows > MAX_OWNERS and gained[member][-1].is_open for member, tally in tallies.items()):
+                reach.is_too_large = True
+                break
+            reach.links |= self._read(ledger, tallies, unshared=named)
+            further: defaultdict[bytes, list[Span]] = defaultdict(list)
+            for member, while_member in gained.items():
+                for (name, value), spans, is_new in reach.extend(member, while_member):
+                    owners_now[name] += is_new
+                    if name in inherited:
+                        further[member_id(name, value, inherit=True)] += spans
+            reach.is_too_large = max(owners_now.values(), default=0) > MAX_OWNERS
+            gained = {member: united(spans) for member, spans in further.items()}
+        return reach
+
+    def _read(self, ledger: View, tallies: Mapping[bytes, Tally], unshared: Collection[bytes]) -> dict[bytes, Links]:
+        assert ledger.state.spec
+        name, floor, found = ledger.state.spec.table, ledger.state.floor, dict[bytes, Links]()
+        for member, tally in tallies.items():
+            if (known := self._links.get((name, member))) and known[0] == (floor, tally):
+                found[member] = known[1]
+        read: dict[bytes, Links] = {member: [] for member in tallies if member not in found}
+        for member, entry in entries_of(ledger, list(read)):
+            read[member].append((owners_in(entry, usual_owner(name), self._spellings), entry))
+        for member, links in read.items():
+            if member not in unshared:
+                self._links.put((name, member), ((floor, tallies[member]), links), len(links))
+        return found | read
 
 
 def owners_in(entry: Entry, usual_name: str, spellings: Callable[[str], list[bytes]]) -> list[Named]:
     """Its owner, in each spelling."""
     values = [bytes.fromhex(entry.owner[1:])] if entry.owner.startswith("\0") else spellings(entry.owner)
     return [(entry.name or usual_name, value) for value in values]
-
-
-def _extend(known: dict[Named, list[Span]], owners: Iterable[Named], spans: list[Span]) -> Iterator[Named]:
-    """Add these spans to each owner's. Yields those to which that is news, so a cycle is walked only once."""
-    for owner in owners if spans else ():
-        before = known.get(owner)
-        known[owner] = united([*before, *spans]) if before else spans
-        if known[owner] != before:
-            yield owner
 
 
 def _overlaps(ones: Sequence[Span], others: list[Span]) -> list[Span]:

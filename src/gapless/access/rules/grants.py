@@ -10,7 +10,7 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from gapless.access.rules.cache import Cache
-from gapless.access.rules.chains import Named, Reach, follow
+from gapless.access.rules.chains import Chains, Named, Reach
 from gapless.access.rules.memberships import ALWAYS, Memberships, fixed, gathered
 from gapless.access.rules.owners import MAX_OWNERS
 from gapless.config import Table
@@ -166,6 +166,7 @@ class AccessReader:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._chains = Chains(spellings)
         self._remembered = Cache[_Known](_REMEMBERED)
 
     def read(self, grant: Grant) -> Access:
@@ -178,7 +179,7 @@ class AccessReader:
                 return Access(grant, fixed(grant.owners), State())
             known = self._remembered.get(grant.question)
             if not (known and known.still_holds(view)):
-                reach = follow(view, grant.members, spellings)
+                reach = self._chains.follow(view, grant.members)
                 size = len(reach.spans) + len(reach.members)
                 known = _Known(_access(grant, reach), list(reach.members), reach.tallies, size)
             access = known.access._replace(grant=grant, ledger=view.state)
@@ -194,5 +195,4 @@ def _access(grant: Grant, reach: Reach) -> Access:
     spans = [(owner, [ALWAYS]) for owner in grant.owners]
     prefixes = dict(grant.prefixes)
     spans += [(prefixes[name] + value, some) for (name, value), some in reach.spans.items() if name in prefixes]
-    entries = [entry for some in reach.entries.values() for _, entry in some]
-    return Access(grant, gathered(spans, entries), None, reach.present_members, reach.awaited())
+    return Access(grant, gathered(spans, reach.used), None, reach.present_members, reach.awaited())
