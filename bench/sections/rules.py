@@ -7,6 +7,7 @@ from bench import flights
 from bench.client import Client, watermark_feed
 from bench.lab import release
 from bench.measuring import seconds, take_turns
+from bench.sections import chains
 from bench.sections.capture import captured
 from support.site import GAPLESS
 
@@ -109,3 +110,4 @@ def run(lab, report):
         _one_owner(lab, report)
     _three_rules(lab, report)
     _public_owners(lab, report)
+    chains.run(lab, report)
