@@ -66,20 +66,18 @@ def _misspelled_owners(config: Config, source: Source) -> Iterator[str]:
 
 def check(config: Config, source: Source) -> Findings:
     source.pulse()  # a source that cannot be opened is one error, and not a misfit of each table
-    found, writable, uncaptured = Findings(warnings=list(warnings(config))), writable_columns(config), []
+    found, writable, fitting = Findings(warnings=list(warnings(config))), writable_columns(config), []
     for spec in followed_specs(config):
         with found.noting_misfit():
             layout = source.describe(spec)
             require_writable(source, spec, layout, writable.get(spec.table, []))
             found.warnings += source.index_warnings(spec) if spec.has_joins else []
-            if not (spec.polled or source.is_installed(spec)):
-                uncaptured.append(spec.table)
+            fitting.append(spec)
     if not found.misfits:
         found.misfits += _misspelled_owners(config, source)
     found.misfits += find_lookalikes(config, source)
-    if uncaptured:
-        found.warnings.append(
-            f"The triggers on {', '.join(map(repr, uncaptured))} are missing or out of date. "
-            "`gapless install` makes them, and so does `gapless serve` unless it has --no-install."
-        )
+    with found.noting_misfit():
+        review = source.review(fitting)
+        found.misfits += review.misfits
+        found.warnings += review.warnings
     return found

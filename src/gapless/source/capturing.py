@@ -13,6 +13,9 @@ class Capture(Protocol):
     The methods are as in `interface.Capturing`. As they stand here, they are those of a kind that installs nothing.
     """
 
+    def require_usable(self) -> None:
+        """Raise ConfigError if the database, or this role, lacks something that it needs."""
+
     def claim(self, store_id: str, *, take_over: bool) -> None:
         return
 
@@ -58,6 +61,7 @@ class Captures:
 
     def claim(self, specs: Collection[Spec], store_id: str, *, take_over: bool) -> None:
         for kind in sorted({spec.capture for spec in specs}):
+            self._captures[kind].require_usable()
             self._captures[kind].claim(store_id, take_over=take_over)
 
     def is_installed(self, spec: Spec) -> bool:

@@ -97,6 +97,7 @@ def _check(site: Site, table: TableStatus, state: State, spec: Spec, poll: float
         if spec.known is not None and (relation := site.source.relation(spec.relation)):
             table.private_columns = list(filter(spec.is_later, relation.columns))
         table.backlog = site.source.backlog(spec, state.bookmark)
+        table.capture, table.scanned_because, table.log_behind_bytes = site.source.method(spec, state.bookmark)
     except GaplessError as error:
         awaited = isinstance(error, MissingTableError) and not state.layout
         table.state, table.fault = "pending" if awaited else "fault", str(error)
@@ -208,6 +209,8 @@ def _table_warnings(tables: list[TableStatus], now: int) -> Iterator[str]:
     for table in tables:
         if table.awaits_rescan and table.state == "ok":
             yield f"Table {table.name!r} is stale until a rescan has ended, because {table.awaits_rescan}."
+        if table.scanned_because and table.state == "ok":
+            yield f"Table {table.name!r} is scanned, because {table.scanned_because}."
         if table.private_columns:
             yield (
                 f"Table {table.name!r} has gained columns, which stay private: "

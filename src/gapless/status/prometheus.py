@@ -25,6 +25,7 @@ _OF_REPORT = (
 _OF_TABLE = (
     ("rows", "table_rows", "Live rows in the store."),
     ("backlog", "table_backlog", "Entries that wait in the table's queue."),
+    ("log_behind_bytes", "table_log_behind_bytes", "How much of the source's log a server has yet to read."),
     ("last_change", "table_last_change_timestamp_seconds", "When a change was last published."),
     ("last_pass", "table_last_pass_timestamp_seconds", "When it was last passed, or found idle."),
 )
@@ -77,11 +78,14 @@ def _of_report(report: Report) -> Iterator[Metric]:
 
     healthy = GaugeMetricFamily("gapless_table_ok", "1 unless it is pending, stalled or at fault.", labels=["table"])
     changes = CounterMetricFamily("gapless_table_changes", "Changes published.", labels=["table"])
+    capture = GaugeMetricFamily("gapless_table_capture", "1 for how its changes are found.", labels=["table", "by"])
     for table in report.tables:
+        if table.capture:
+            capture.add_metric([table.name, table.capture], 1)
         healthy.add_metric([table.name], table.state == "ok")
         if table.last_pass:  # or else its count is unknown, and a 0 would read as a reset
             changes.add_metric([table.name], table.changes)
-    yield from (healthy, changes)
+    yield from (healthy, changes, capture)
 
 
 def _gauges(

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from gapless.access.keys.key_settings import owner_pairs
-from gapless.status.report import KeyStatus, Report, Rescan
+from gapless.status.report import KeyStatus, Report, Rescan, TableStatus
 
 TABLE_HEADER = ("TABLE", "STATE", "ROWS", "LAST CHANGE", "BACKLOG", "LAST RESCAN")
 LOAD_HEADER = ("LOADED TABLE", "LAST LOAD", "LAST REFUSAL")
@@ -25,11 +25,17 @@ def table_rows(report: Report) -> list[tuple[str, ...]]:
             table.state,
             f"{table.rows:,}",
             _ago(table.last_change, report),
-            "" if table.backlog is None else f"{table.backlog:,}",
+            _backlog(table),
             _rescan(table.last_rescan, report) if table.last_rescan else "",
         )
         for table in report.tables
     ]
+
+
+def _backlog(table: TableStatus) -> str:
+    if table.backlog is not None:
+        return f"{table.backlog:,}"
+    return f"log, {(table.log_behind_bytes or 0) / 1e6:,.1f} MB" if table.capture == "log" else table.capture or ""
 
 
 def _rescan(rescan: Rescan, report: Report) -> str:

@@ -145,8 +145,7 @@ class Log(PostgresCapture):
             self._repairs.pop(table, None)
         return [] if mending == last and time.monotonic() < asked_at + _REPAIR_EVERY else mending
 
-    def claim(self, store_id: str, *, take_over: bool) -> None:
-        """Any number of stores can read the log. But a server does not start on a source that has none for it."""
+    def require_usable(self) -> None:
         with self._connections.connection() as db:
             for error in needs.lacking(db):
                 raise error
@@ -199,7 +198,7 @@ class Log(PostgresCapture):
                 misfits += needs.lacking_room(db)
             tapped = {root for spec in specs for root in roots(planning.plan(db, spec))}
             tables, mending = publication.read(db, tapped).values(), publication.mending(db, tapped)
-        review = Review([*map(str, misfits)], [])
+        review = Review([*map(str, misfits)], self._scans.review(specs).warnings)
         for table in tables:
             if table.obstacle:
                 (review.misfits if table.is_listed else review.warnings).append(

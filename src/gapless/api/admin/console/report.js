@@ -10,6 +10,12 @@ const keyButton = (key) => element("button", key.name, "link key");
 const withTable = (figure, checkpoint) =>
   [figure, Object.assign(element("small", checkpoint.table, "cut"), { title: checkpoint.table })];
 
+function backlog(table) {
+  if (table.backlog !== null) return number(table.backlog);
+  if (table.capture === "log") return `log, ${size(table.log_behind_bytes)}`;
+  return element("span", table.capture ?? "–", table.scanned_because ? "warn" : "");
+}
+
 function expiry({ state, expires_in_seconds: left }) {
   if (left === null) return "never";
   return element("span", left ? `in ${span(left)}` : "expired", { expired: "bad", expiring: "warn" }[state]);
@@ -40,7 +46,7 @@ class Report {
       ["rows", "Rows", (table) => number(table.rows)],
       ["changes", "Changes", (table) => number(table.changes)],
       ["last_change", "Last change", (table) => [this.when(table.last_change), ...this.lastLoad(table)]],
-      ["backlog", "Backlog", (table) => (table.backlog === null ? "–" : number(table.backlog))],
+      ["backlog", "Backlog", backlog],
     ];
     return this.list("tables", "Tables", "Name or state", columns, (table) => table.name);
   }
