@@ -10,6 +10,7 @@ from gapless.config.field_checks import check_fields
 from gapless.config.load import check_load
 from gapless.config.model import Config, Jwt, Table
 from gapless.config.rule_checks import check_rules
+from gapless.db import is_postgres
 from gapless.errors import ConfigError
 
 RESERVED_PATHS = ("/openapi.json", "/v1/changes", "/v1/catalog", "/v1/raw/tables")
@@ -19,6 +20,7 @@ _DATE_PARAMETERS = {"start_date", "end_date"}
 
 
 def check(config: Config) -> None:
+    _check_capture(config)
     check_fields(config)
     for name, table in config.tables.items():
         is_polled = bool(table.poll or config.poll)
@@ -68,6 +70,16 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost" or ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def _check_capture(config: Config) -> None:
+    if config.capture == "log" and not is_postgres(config.source):
+        raise ConfigError('capture = "log" is only for a PostgreSQL source.', hint="Take it out, or set `poll`.")
+    if config.capture == "log" and config.poll:
+        raise ConfigError(
+            'The configuration has both capture = "log" and a `poll` at the top level.',
+            hint="Keep one. Beside the log, a table can have a `poll` of its own.",
+        )
 
 
 def _check_table(name: str, table: Table, *, is_polled: bool) -> None:

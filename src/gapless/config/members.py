@@ -52,6 +52,7 @@ def membership_spec(config: Config, members: Members) -> Spec:
         deleted_when=members.deleted_when,
         polled=bool(members.poll or config.poll),
         together=bool(config.poll and not members.poll),
+        logged=config.capture == "log" and not members.poll,
         retention=_RETENTION,
     )
 

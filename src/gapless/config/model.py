@@ -256,6 +256,7 @@ class Config(Struct, kw_only=True, dict=True):
     store: Annotated[str, Meta(min_length=1)] = "gapless-store"
     max_connections: Annotated[int, Meta(ge=1)] | None = None
     idle_after: Duration | None = None
+    capture: Literal["triggers", "log"] = "triggers"
     poll: Duration | None = None
     snapshot_ttl: Duration = Duration(3600)
     cors_origins: list[str] = []

@@ -209,6 +209,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             list_order=table.position.list_order if table.position else None,
             polled=bool(table.poll or config.poll),
             together=bool(config.poll and not table.poll),
+            logged=config.capture == "log" and not table.poll,
             retention=float(table.retention) if table.retention else default_retention,
             needs_key=bool(feed or table.position),
             whole_tombstones=bool(feed) and table.tombstones == "row",

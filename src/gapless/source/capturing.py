@@ -15,6 +15,7 @@ class Capture(Protocol):
 
     def require_usable(self) -> None:
         """Raise ConfigError if the database, or this role, lacks something that it needs."""
+        return
 
     def claim(self, store_id: str, *, take_over: bool) -> None:
         return
