@@ -1,7 +1,14 @@
+import logging
 import re
 import time
+from contextlib import closing, suppress
 
+import httpx2
 import pytest
+
+import gapless
+from support.hosted import Host
+from support.site import eventually
 
 
 @pytest.fixture
@@ -64,3 +71,19 @@ def test_the_access_log_has_every_request_with_its_sane_ids_and_no_secret(site):
     assert re.search(line, log)
     assert all(f"Z INFO {response.headers['X-Request-Id']} GET /v1/catalog 200" in log for response in unfit)
     assert log.count(" 401 ") == 50 and key[3:] not in log
+
+
+def test_a_server_that_cannot_start_still_keeps_and_logs_the_id(site, caplog):
+    caplog.set_level(logging.DEBUG, "gapless.access")
+    site.configure("[tables.birds]\nhidden = ['misspelled']")
+    with closing(Host(gapless.create_app(site.config))) as host:
+
+        def refused():
+            with suppress(httpx2.TransportError):
+                return host.http.get("/v1/catalog", headers={"X-Request-Id": "abc-123"})
+            raise AssertionError
+
+        response = eventually(refused)
+
+    assert (response.status_code, response.headers["X-Request-Id"]) == (503, "abc-123")
+    assert "(abc-123) GET /v1/catalog 503" in caplog.text

@@ -15,8 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gapless.api.admin import discovery, operating
 from gapless.api.keeper import Keeper
 from gapless.api.request.call import STALE_HEADER
-from gapless.api.request.errors import unavailable
-from gapless.api.request.pipeline import new_request_id, route_path
+from gapless.api.request.pipeline import route_path, unanswered
 from gapless.api.styles import shape, sync
 from gapless.config import Config, checks, read_config
 from gapless.sequencer import starting
@@ -76,10 +75,7 @@ class Application:
         else:
             with keeper.staying_awake():
                 response = await self._answer(request, path)
-        if not response:
-            route, _ = keeper.routes.find(path)
-            response = route.wording(unavailable(), scope["path"], new_request_id())
-        await response(scope, receive, send)
+        await (response or unanswered(request, keeper.routes))(scope, receive, send)
 
     async def _answer(self, request: Request, path: str) -> Response | None:
         """A read is made again if other settings have come into force meanwhile, since those may hide what it shows."""

@@ -58,8 +58,9 @@ class AccessLog:
         self._recorder.count(log_entry.route, status, None if log_entry.long_poll else seconds)
         if log_entry.key and log_entry.checkpoint and status == 200 and log_entry.method == "GET":
             self._recorder.checkpoints.see(log_entry.key, log_entry.checkpoint)
-        if log.isEnabledFor(logging.DEBUG) or (self._has_room() if log_entry.refusal else log_entry.method == "PATCH"):
-            self._log(log_entry, status, seconds)
+        if logs_every_request() or (self._has_room() if log_entry.refusal else log_entry.method == "PATCH"):
+            write_line(log_entry, status, self._left_out)
+            self._left_out = 0
 
     def _has_room(self) -> bool:
         """For one more refusal in this second."""
@@ -69,18 +70,16 @@ class AccessLog:
         self._left_out += self._lines > _LINES_A_SECOND
         return self._lines <= _LINES_A_SECOND
 
-    def _log(self, log_entry: LogEntry, status: int, seconds: float) -> None:
-        words = [
-            log_entry.ids,
-            log_entry.method[:10],
-            log_entry.route,
-            str(status),
-            log_entry.refusal,
-            f"{seconds * 1000:.0f}ms",
-        ]
-        words.append(f"key={log_entry.key.name!r}" if log_entry.key else None)
-        words.append(f"traceparent={log_entry.traceparent}" if log_entry.traceparent else None)
-        words.append(f"reason={log_entry.reason[:400]!r}" if log_entry.reason else None)
-        words.append(f"(after {self._left_out} refusals not logged)" if self._left_out else None)
-        self._left_out = 0
-        log.log(logging.WARNING if status >= 500 else logging.INFO, "%s", " ".join(filter(None, words)))
+
+def logs_every_request() -> bool:
+    return log.isEnabledFor(logging.DEBUG)
+
+
+def write_line(log_entry: LogEntry, status: int, left_out: int = 0) -> None:
+    words = [log_entry.ids, log_entry.method[:10], log_entry.route, str(status), log_entry.refusal]
+    words.append(f"{(time.monotonic() - log_entry.began) * 1000:.0f}ms")
+    words.append(f"key={log_entry.key.name!r}" if log_entry.key else None)
+    words.append(f"traceparent={log_entry.traceparent}" if log_entry.traceparent else None)
+    words.append(f"reason={log_entry.reason[:400]!r}" if log_entry.reason else None)
+    words.append(f"(after {left_out} refusals not logged)" if left_out else None)
+    log.log(logging.WARNING if status >= 500 else logging.INFO, "%s", " ".join(filter(None, words)))

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from gapless.api.auth.authenticate import Authenticator, credential, rate_headers
-from gapless.api.request.access_log import AccessLog, LogEntry
+from gapless.api.request.access_log import AccessLog, LogEntry, logs_every_request, write_line
 from gapless.api.request.call import Call
 from gapless.api.request.compression import compress
 from gapless.api.request.errors import ApiError, unavailable
@@ -31,8 +31,25 @@ def route_path(request: Request) -> str:
     return str(request.scope["path"]).removeprefix(request.scope.get("root_path", ""))
 
 
-def new_request_id() -> str:
-    return f"req_{secrets.token_hex(10)}"
+def unanswered(request: Request, routes: Routes) -> Response:
+    """For a server that has no pipeline at present, as when it cannot reach its store."""
+    path = route_path(request)
+    route, rest = routes.find(path)
+    log_entry, headers = _begin(request, path, route, rest)
+    response = route.wording(unavailable(), request.scope["path"], log_entry.id)
+    response.headers.update(headers)
+    if logs_every_request():
+        write_line(log_entry, response.status_code)
+    return response
+
+
+def _begin(request: Request, path: str, route: Route, rest: str) -> tuple[LogEntry, dict[str, str]]:
+    """What will be logged, and the headers that any answer has."""
+    known = path.removesuffix(rest) if route is not UNKNOWN or path in OPEN else "unknown"
+    log_entry = LogEntry(f"req_{secrets.token_hex(10)}", request.method, known, time.monotonic())
+    log_entry.note_ids(request.headers, credential(request.headers))
+    request_id = log_entry.their_id or log_entry.id
+    return log_entry, {"X-Request-Id": request_id, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 def _require(method: str, methods: Collection[str]) -> None:
@@ -50,16 +67,9 @@ class Pipeline:
         self._access_log = AccessLog(service.recorder)
 
     async def respond(self, request: Request) -> Response:
-        request_id, path = new_request_id(), route_path(request)
+        path = route_path(request)
         route, rest = self._routes.find(path)
-        known = path.removesuffix(rest) if route is not UNKNOWN or path in OPEN else "unknown"
-        log_entry = LogEntry(request_id, request.method, known, time.monotonic())
-        log_entry.note_ids(request.headers, credential(request.headers))
-        headers = {
-            "X-Request-Id": log_entry.their_id or request_id,
-            "X-Content-Type-Options": "nosniff",
-            "Cache-Control": "no-store",
-        }
+        log_entry, headers = _begin(request, path, route, rest)
         try:
             response = await self._handle(request, log_entry, path, route, rest, headers)
             await compress(response, request.headers.get("accept-encoding", ""), self.service)
@@ -67,7 +77,7 @@ class Pipeline:
             response = Response(status_code=499)
         except Exception as error:
             refusal = error if isinstance(error, ApiError) else self._failure(error, request, log_entry)
-            response = route.wording(refusal, request.scope["path"], request_id)
+            response = route.wording(refusal, request.scope["path"], log_entry.id)
             log_entry.refusal = refusal.code if refusal is error and path not in OPEN else None
             log_entry.reason = refusal.reason
         self._access_log.end(log_entry, response.status_code)
