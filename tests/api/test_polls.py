@@ -2,7 +2,6 @@
 
 import time
 from datetime import datetime
-from itertools import pairwise
 
 import pytest
 
@@ -149,24 +148,25 @@ def is_fresh(api, key, path):
     assert STALE not in api.get(path, key, updated_after=0).headers
 
 
-def test_slow_polls_rest_as_long_as_they_took(sqlite_api, monkeypatch):
-    def slowly(*args):
+def test_a_slow_table_rests_as_long_as_it_took_and_delays_no_other(sqlite_api, monkeypatch):
+    def timed(passes, *args):
         began = time.monotonic()
-        time.sleep(0.2)
-        try:
-            return real(*args)
-        finally:
-            spans.append((began, time.monotonic()))
+        time.sleep(1 if passes.table == "slow" else 0)
+        passed = real(passes, *args)
+        spans[passes.table].append((began, time.monotonic()))
+        return passed
 
-    def has_three():
-        assert len(spans) >= 3
+    def has_two():
+        assert len(spans["slow"]) >= 2
 
-    spans, real = [], Passes.run_in_round
-    monkeypatch.setattr(Passes, "run_in_round", slowly)
-    sqlite_api.source.execute("CREATE VIEW now AS SELECT 1 AS id, datetime('now') AS time")
-    sqlite_api.serve('poll = "0.01s"\n[tables.now]')
-    eventually(has_three)
-    assert all(later[0] - earlier[1] > 0.1 for earlier, later in pairwise(spans[:3]))
+    spans, real = {"slow": [], "quick": []}, Passes.run_in_round
+    monkeypatch.setattr(Passes, "run_in_round", timed)
+    sqlite_api.source.execute(*(f"CREATE VIEW {name} AS SELECT 1 AS id, datetime('now') AS time" for name in spans))
+    sqlite_api.serve('poll = "0.1s"\n[tables.slow]\n[tables.quick]')
+    eventually(has_two)
+    (first, _), (second, _) = spans["slow"][:2]
+    assert second - first >= 2
+    assert any(first + 0.1 < quick < second - 0.1 for quick, _ in spans["quick"])
 
 
 def test_moving_between_triggers_and_polls_sends_nothing_again(api):

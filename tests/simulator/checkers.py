@@ -71,6 +71,11 @@ class Judge:
         return self._world.polls[table] + POLL_GRACE if table in self._world.polls else 0
 
     @property
+    def _instant_lag(self):
+        """How old a fresh answer's instant may be."""
+        return self._world.poll and self._world.poll + POLL_GRACE
+
+    @property
     def _links_lag(self):
         return sum(map(self._poll_lag, self._world.links))
 
@@ -81,7 +86,7 @@ class Judge:
 
     def recovery(self):
         """Seconds after which a trouble has had its effect, with the passes that were under way."""
-        return RECOVERY + 3 * self._work(kernel.now - 30) + max(self._world.polls.values(), default=0)
+        return RECOVERY + 3 * self._work(kernel.now - 30) + max([self._world.poll, *self._world.polls.values()])
 
     def time_to_heal(self):
         """Seconds from now until every answer must be fresh."""
@@ -94,11 +99,12 @@ class Judge:
     def window(self, client, table, answer):
         history, is_member = self._history, self.is_member(client, table)
         lag = sum(map(self._poll_lag, self._needs(client, [table])))
-        earliest, complete = history.state_at(answer.sent - lag), answer.wall - lag
+        oldest = lag + self._instant_lag
+        earliest, complete = history.state_at(answer.sent - oldest), answer.wall - oldest
         if stale := bool(answer.stale_since):
             earliest = min(earliest, history.state_by_the_clock(answer.stale_since - lag))
             complete = min(complete, answer.stale_since - lag)
-            if complete == answer.wall - lag and earliest < answer.latest:  # the clock has been set back since
+            if complete == answer.wall - oldest and earliest < answer.latest:  # the clock has been set back since
                 complete = answer.wall - (answer.sent - history.times[earliest])
         mixed = is_member and (stale or lag > 0)
         return Window(earliest, answer.latest, mixed, stale, answer.sent, answer.sent - (answer.wall - complete))
@@ -316,7 +322,7 @@ class Judge:
     def _could_see(self, reader, version):
         """Leaving takes effect at the next poll, if that is how memberships are read."""
         history, first = self._history, version.first
-        if lag := self._links_lag:
+        if lag := self._links_lag + self._instant_lag:
             first = history.state_at(history.times[first] - lag - MEMBERS_GRACE)
         if history.had_access(reader, version.owner, first, version.last):
             return True
@@ -365,7 +371,7 @@ class Judge:
         """
         history, then = self._history, since.complete_at
         behind = self._troubles.since(then - self.recovery(), Kind.SLOW, Kind.BROKEN)
-        polls = sum(map(self._poll_lag, self._world.polls))
+        polls = sum(map(self._poll_lag, self._world.polls)) + self._instant_lag
         first = history.state_at(min([then, *(trouble.began for trouble in behind)]) - polls)
         spans = history.links(client.reader)
         holds = (
@@ -410,7 +416,7 @@ class Judge:
         broken = self._troubles.since(missed - self.recovery(), Kind.BROKEN, tables=needs)
         age = window.sent - max([missed, *(trouble.ended + self.recovery() for trouble in broken)])
         # Twice the work, and once more for a worker that has to wait for another's.
-        most = 3 * self._work(missed - RECOVERY) + RECOVERY + sum(map(self._poll_lag, needs))
+        most = 3 * self._work(missed - RECOVERY) + RECOVERY + sum(map(self._poll_lag, needs)) + self._instant_lag
         self._require(
             "G10",
             "moves_on",

@@ -33,7 +33,7 @@ DEPLOYS = 0.0  # the share of runs that have one. It takes three times as long a
 
 class Run:
     def __init__(self, seed, ignored=(), upsets=(), rules=None):
-        """Unless `rules` says, the seed decides whether there are any."""
+        """Unless `rules` says, the seed decides whether there are any, and whether all tables are polled."""
         kernel.reset()
         standins.seed(seed)
         self.seed = seed
@@ -42,6 +42,8 @@ class Run:
         self.world = World(self.rng("world"))
         if self.rng("has rules").random() < 0.5 if rules is None else rules:
             self.world.add_rules(self.rng("rules"))
+        if rules is None and self.rng("is polled").random() < 0.15:
+            self.world.poll_together(self.rng("poll"))
         self.history = History(self.world)
         self.troubles = Troubles()
         self.judge = Judge(self, ignored)

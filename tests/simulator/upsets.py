@@ -234,7 +234,9 @@ def restore_store(run, rng):
 def set_clock(run, rng, seconds=None):
     with run.setting_clock:
         run.set_clock(seconds or rng.choice([2, 30, -2, -3600]))
-    if run.world.polls:
+    if run.world.poll:
+        run.troubles.note(Kind.BROKEN)
+    elif run.world.polls:
         run.troubles.note(Kind.BROKEN, run.world.polls)  # they are overdue at once
 
 

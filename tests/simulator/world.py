@@ -115,6 +115,10 @@ class World:
         self.polls = {name: rng.choice([2, 5]) for name, chance in chances.items() if rng.random() < chance}
         self.large = rng.choice([self.plain[-1], MEMBERSHIPS]) if rng.random() < 0.02 else None
         self.polls.pop(self.large, None)
+        self.poll = 0  # the top-level one
+
+    def poll_together(self, rng):
+        self.poll, self.polls, self.large = rng.choice([0.5, 2, 5]), {}, None
 
     def add_rules(self, rng):
         """Chains of members, rows with several readers, and perhaps a second shape of one table."""
@@ -162,7 +166,7 @@ class World:
 
     def __str__(self):
         return (
-            f"{self.workers} workers, {len(self.tables)} tables, polls {self.polls}, large {self.large},"
+            f"{self.workers} workers, {len(self.tables)} tables, polls {self.poll or self.polls}, large {self.large},"
             f" snapshot_ttl {self.snapshot_ttl}, retention {[*self.retention.values()]}, tombstones {self.tombstones}"
             + "".join(f"\n  {one.name}: {one.readers()}" for one in self.tables.values() if self.has_rules)
             + "".join(f"\n  {link}" for link in self.links.values() if self.has_rules)
@@ -192,6 +196,7 @@ class World:
 source = "app.db"
 store = "store"
 snapshot_ttl = "{self.snapshot_ttl}s"
+{f'poll = "{self.poll}s"' if self.poll else ""}
 
 [references]
 {"".join(references)}

@@ -199,6 +199,8 @@ class Cut(Struct, kw_only=True, omit_defaults=True):
     late: dict[int, LateRound] = {}
     waiting: dict[str, Wait] = {}
     poll: Poll | None = None
+    resting: list[str] = []  # the tables that a poll was late with
+    rested: int = 0  # the time until which those stay out of polls
 
     @property
     def is_late(self) -> bool:

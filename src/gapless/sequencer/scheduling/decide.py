@@ -14,6 +14,7 @@ from gapless.store.model import Cut, LateRound, Poll, State, Wait
 QUICK = 0.5  # seconds for which a round is waited for. What is left of it then goes on in the background.
 SLOW = 0.1  # seconds. A table whose last pass took this long goes last in its round, and is not waited for.
 
+_LONGEST_REST = 300 * SECOND
 _SILENCE = 3 * SECOND  # after which the worker of a late round is taken for dead
 _RENEWAL = 30 * SECOND  # after which a cut is recorded again though nothing changed, to show that a server is running
 
@@ -58,10 +59,15 @@ def alone(state: State, reason: str | None) -> Due:
 
 
 def poll_is_due(last: Poll | None, interval: float, now: int) -> bool:
-    """However short the interval, a poll is followed by a rest as long as itself, up to five minutes."""
+    """However short the interval, the quick part of a poll is followed by a rest as long as itself."""
     if not last or now < last.began - SECOND:
         return True
-    return now >= last.began + max(micros(interval), last.took + min(last.took, 300 * SECOND))
+    return now >= last.began + max(micros(interval), 2 * min(last.took, micros(QUICK)))
+
+
+def resting(last: Cut, now: int) -> list[str]:
+    """So is the late part. Its tables all start again together, and meanwhile the others are polled as ever."""
+    return last.resting if 0 < last.rested - now <= _LONGEST_REST else []
 
 
 def must_wait(table: str, last: Cut, now: int) -> bool:
@@ -91,7 +97,10 @@ def with_late_rounds(
             late[number] = LateRound(since, seen=now // SECOND * SECOND)
     youngest = max(late, default=-1)
     waiting = {table: wait for table, wait in {**last.waiting, **waits}.items() if wait and wait.round <= youngest}
-    return replace(cut, late=late, waiting=waiting)
+    tired, rested = resting(last, now), last.rested if resting(last, now) else 0
+    if cut.poll and cut.poll.round == cut.round and cut.is_late and (ended := [*filter(waits.get, waits)]):
+        tired, rested = sorted({*tired, *ended}), max(rested, now + min(cut.poll.took, _LONGEST_REST))
+    return replace(cut, late=late, waiting=waiting, resting=tired, rested=rested)
 
 
 def alive(last: Cut, now: int) -> dict[int, LateRound]:

@@ -126,7 +126,8 @@ class Round:
             if poll := self._poll:  # a replica that has fallen behind still has what it had
                 self._poll = poll._replace(time=min(poll.began, max(poll.time, poll.began - micros(snapshot.lag))))
             work = self._leave_out(snapshot.with_work([*self._tables.watched.values()])) | dict(routine)
-            line = [table for table in self._tables.among(sorted(work)) if self._is_free(table)]
+            names = sorted(work.keys() - decide.resting(self._last, self._began.time))
+            line = [table for table in self._tables.among(names) if self._is_free(table)]
             line.sort(key=lambda table: (table.slowness, requests.urgency(table.name), table.state.rows))
             for table in line:
                 attempt = Attempt(Lane.ROUND, partial(self._pass, table, snapshot, table.state, work[table.name]))

@@ -239,9 +239,10 @@ class Scheduler:
         """It comes early at a start, after a PATCH, and for a table that only a poll can bring back."""
         if not (interval := self._site.config.poll):
             return False
-        tables = self.tables
+        tables, last = self.tables, self._history.last
         is_asked = any(request.rescan and request.needed == freshness.NO_ROUND for request in self._requests.waiting)
-        unpolled = self._unpolled(self._left_out - tables.awaiting_pass_alone() - tables.attempts.keys())
+        busy = {*tables.awaiting_pass_alone(), *tables.attempts, *decide.resting(last, began.time)}
+        unpolled = () if decide.alive(last, began.time) else self._unpolled(self._left_out - busy)
         is_behind = any(not table.failure for table in tables.among(unpolled))
         is_wanted = not self._look or is_asked or is_behind or self._routine_rescan(began.ticks)
         return decide.poll_is_due(self._history.poll, 0 if is_wanted else interval, began.time)
@@ -328,8 +329,7 @@ class Scheduler:
             self._start_passes_alone(began)
             before, routine = self._history.last, self._routine_rescan(began.ticks)
             round_ = Round(self._shop, began, before)
-            # Polls do not overlap, so that each ends with a cut of all its tables.
-            if not self._site.config.poll or (self._poll_is_due(began) and not decide.alive(before, began.time)):
+            if not self._site.config.poll or self._poll_is_due(began):
                 round_.read(routine, self._may_be_late, self._history.poll)
             else:
                 round_.repeat(self._history.poll, self._unpolled(tables.all))
