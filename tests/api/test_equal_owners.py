@@ -96,6 +96,21 @@ def test_with_no_foreign_key_check_names_two_spellings_and_a_reference_mends_it(
     assert feed(api, key) == [1] and not check(api.config, api.sequencer.site.source).misfits
 
 
+def test_check_names_two_spellings_within_a_table_and_between_types(api):
+    decimal = "real" if api.source.engine == "sqlite" else "decimal(9, 1)"
+    api.source.execute(
+        f"CREATE TABLE tasks (id integer PRIMARY KEY, team {api.caseless}, org integer)",
+        f"CREATE TABLE bills (id integer PRIMARY KEY, org {decimal})",
+        "INSERT INTO tasks VALUES (1, 'north', 7), (2, 'North', 7)",
+        "INSERT INTO bills VALUES (1, 7)",
+    )
+    by_org = '[tables.by_org]\nfrom = "tasks"\nowner_column = "org"\n[tables.bills]\nowner_column = "org"'
+    api.serve('[tables.tasks]\nowner_column = "team"\n' + by_org)
+    within, between = check(api.config, api.sequencer.site.source).misfits
+    assert "orth' of table 'tasks' is spelled in another way in table 'tasks'" in within
+    assert "The org '7.0' of table 'bills'" in between
+
+
 def test_an_array_is_no_owner(make_api):
     api = make_api("postgres")
     api.source.execute("CREATE TABLE tasks (id integer PRIMARY KEY, teams integer[])")

@@ -1,9 +1,9 @@
 """`gapless check`: whether a configuration fits its source's schema. It only reads, and needs no store."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import product
 
 from msgspec.structs import replace
 
@@ -43,25 +43,36 @@ def writable_columns(config: Config) -> dict[str, list[str]]:
     return {name: feed.writable for name, feed in feeds.items() if feed and feed.writable}
 
 
+def _owner_columns(config: Config) -> Iterator[tuple[str, str, Spec]]:
+    """Each place that holds owners: their name, how to call the place, and a spec whose `owner_path` leads there."""
+    for name, table in config.tables.items():
+        for rule in table.rules:
+            if rule.owner_column:
+                yield rule.owner_name, f"table {name!r}", replace(Spec.of(config, name), owner_path=rule.path, rules=[])
+    for members in config.members:
+        place, spec = f"the [[members]] in table {members.table!r}", membership_spec(config, members)
+        yield members.owner_name, place, replace(spec, owner_path=[members.owner_column])
+        yield members.member_name, place, spec
+
+
 def _misspelled_owners(config: Config, source: Source) -> Iterator[str]:
-    """Where memberships meet the rows of their owners, or the next link of a chain."""
-    holders = [
-        (rule.owner_name, name, replace(Spec.of(config, name), owner_path=rule.path, rules=[]))
-        for name, table in config.tables.items()
-        for rule in table.rules
-    ]
-    holders += [(one.member_name, one.table, membership_spec(config, one)) for one in config.members if one.inherit]
-    for members, (owner_name, name, spec) in product(config.members, holders):
-        if members.owner_name != owner_name:
-            continue
-        owner = source.misspelled_owner(spec, membership_spec(config, members))
-        # A UUID is known in all its spellings.
-        if owner is not None and len(spellings(text := owner.decode(errors="replace"))) == 1:
-            yield (
-                f"The [[members]] in table {members.table!r} have the owner {text!r}, which table {name!r} spells "
-                "in another way. The database takes the two for equal, but its members would not get those rows. "
-                "Spell them alike, or make both columns foreign keys to the owners' table, under [references]."
-            )
+    """Each place is compared with itself, with the first of its name, and with the memberships of that name."""
+    by_name = defaultdict[str, list[tuple[str, Spec]]](list)
+    for name, place, spec in _owner_columns(config):
+        by_name[name].append((place, spec))
+    for name, places in by_name.items():
+        for n, (place, spec) in enumerate(places):
+            others = places[: n + 1] if spec.is_memberships else [*places[: min(n, 1)], (place, spec)]
+            for other_place, other in others:
+                owner = source.misspelled_owner(other, spec)
+                # A UUID is known in all its spellings.
+                if owner is not None and len(spellings(text := owner.decode(errors="replace"))) == 1:
+                    yield (
+                        f"The {name} {text!r} of {place} is spelled in another way in {other_place}. The database "
+                        "takes the two for equal, but a caller would get the rows of only one. Spell them alike, "
+                        "or make each column a foreign key to the owners' table, under [references]."
+                    )
+                    break
 
 
 def check(config: Config, source: Source) -> Findings:
