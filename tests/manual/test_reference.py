@@ -60,7 +60,7 @@ def test_version_and_completion_work():
 
 def test_every_setting_and_public_name_is_documented():
     models = (config.Config, config.Table, config.WatermarkFeed, config.PositionFeed, config.Jwt, Api, Webhooks)
-    settings = {field.name for model in (*models, Members) for field in msgspec.structs.fields(model)}
+    settings = {field.encode_name for model in (*models, Members) for field in msgspec.structs.fields(model)}
     sections = {"auth", "tables", "watermark", "position", "api", "webhooks", "members", "load"}
     assert [name for name in Load.__struct_fields__ if f"| `{name}` |" not in (DOCS / "load.md").read_text()] == []
     assert {name for name in settings if f"`{name}`" not in (DOCS / "configuration.md").read_text()} == sections
