@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gapless.commands.erase import erase_from
+from gapless.status.collecting import collect
 from support.open_mail import RULES, open_mail, settings
 from support.post_office import EXACT_FEEDS, GRANTS, SyncFollower, join, leave
 
@@ -173,6 +174,15 @@ def test_erasing_an_owner_takes_its_content_from_under_every_reader(sqlite_api):
 
 def failing_on_zero(column):
     return f"abs({column} - {2**63 - 1} - 1)"
+
+
+def test_a_bad_row_is_stale_for_those_whom_its_rules_let_in(api):
+    key = open_mail(api, more=f'fields.size = {{ sql = "{failing_on_zero("recipient")}" }}')
+    sender, stranger = api.key(owners={"user_id": "8"}, **GRANTS), api.key(**GRANTS)
+    api.source.execute("UPDATE mail SET sender = 8, recipient = 0 WHERE id = 12")  # which is secret
+    assert [STALE in api.get("/mail", one).headers for one in (sender, key, stranger)] == [True, False, False]
+    [table] = (table for table in collect(api.sequencer.site).tables if table.name == "mail")
+    assert table.bad_rows[0].owners == ["user_id=0", "user_id=6", "user_id=7", "user_id=8"]
 
 
 def test_a_row_whose_condition_fails_is_given_to_nobody_new(api):

@@ -80,7 +80,7 @@ def _named(readers: Readers, own: _Values, memberships: _Values) -> Grant:
     texts += [PUBLIC.decode()] if readers.may_be_public else []
     digest = hashlib.sha256(ascii((texts, sorted(memberships))).encode()).hexdigest()
     named = len(own) + len(memberships)
-    label = _label(own, memberships, has_one_name=len(readers.names) == 1)
+    label = _label(readers, own, memberships)
     return Grant(
         identity=b"\xff" + digest.encode(),  # no text starts with that byte
         label=label if len(label) <= _LONGEST_LABEL else f"{named} owners, {digest[:16]}",
@@ -92,10 +92,11 @@ def _named(readers: Readers, own: _Values, memberships: _Values) -> Grant:
     )
 
 
-def _label(own: _Values, memberships: _Values, *, has_one_name: bool) -> str:
-    parts = sorted(value if has_one_name else f"{name}={value}" for name, value in own)
-    parts += [f"{name}={value}" for name, value in memberships]
-    return ",".join(dict.fromkeys(parts)) or "everyone"
+def _label(readers: Readers, own: _Values, memberships: _Values) -> str:
+    """The first rule's owners go without their name, so that a mirror still knows its key when rules are added."""
+    first = next((rule.name for rule in readers.rules if not rule.is_public), None)
+    parts = sorted(value if name == first else f"{name}={value}" for name, value in {*own} - {*memberships})
+    return ",".join([*parts, *(f"{name}={value}" for name, value in memberships)]) or "everyone"
 
 
 def spellings(value: str) -> list[bytes]:

@@ -97,8 +97,15 @@ class Reader:
                 self.look_up(keys[: len(keys) // 2])
                 self.look_up(keys[len(keys) // 2 :])
                 return
-            for bare in self.snapshot.bare().rows_with(keys):
+            for bare in self._readers_of(keys):
                 self.diff.refuse(bare, error)
+
+    def _readers_of(self, keys: list[bytes]) -> list[Batch]:
+        """Of a row that cannot be read. If it is a rule's `when` that fails, they are all whom that might let in."""
+        try:
+            return list(self.snapshot.with_deleted(content=False).rows_with(keys))
+        except RowError:
+            return list(self.snapshot.bare().rows_with(keys))
 
     def delete_missing(self, keys: list[bytes]) -> None:
         """Of these stored keys, which are not bodies, delete those that the source no longer has."""
