@@ -6,6 +6,7 @@ of its owners. A row that everyone may see is stored only under `PUBLIC`, which 
 """
 
 from binascii import unhexlify
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -93,10 +94,16 @@ class Readers(NamedTuple):
             each = (some if all(some) and len({*some}) == len(some) else _distinct(some) for some in each)
         return [(PUBLIC,) if public else some for public, some in zip(is_public, each, strict=True)]
 
-    def group_of(self, owner: bytes) -> bytes:
-        """No row is stored under two owners of the same group."""
-        name = owner.partition(b"=")[0]
-        return name if [rule.name.encode() for rule in self.rules].count(name) == 1 else owner
+    def groups(self, owners: Iterable[bytes]) -> list[list[bytes]]:
+        """No row is stored under two owners of one group. The public owner, which shares no row at all, is in none."""
+        names = [rule.name.encode() for rule in self.rules]
+        with_one_rule = {name for name in names if names.count(name) == 1}
+        groups: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        for owner in owners:
+            if owner != PUBLIC:
+                name = owner.partition(b"=")[0]
+                groups[name if name in with_one_rule else owner].append(owner)
+        return list(groups.values())
 
 
 def _parts(given: bytes | None) -> list[bytes]:

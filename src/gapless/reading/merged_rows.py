@@ -1,6 +1,5 @@
 """A table's rows as a caller with several owners sees them."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 from typing import Any, TypeVar
@@ -8,10 +7,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from gapless.access.rules.memberships import Memberships, fixed
-from gapless.config.readers import PUBLIC
 from gapless.reading.merged_feed import MergedFeed, key_only
 from gapless.reading.ranked_rows import ranked_rows
-from gapless.reading.repeats import may_repeat, repeats
+from gapless.reading.repeats import overlapping, repeats
 from gapless.reading.timeline import Timeline
 from gapless.store.framing import joined
 from gapless.store.interface import View
@@ -55,16 +53,12 @@ class MergedRows:
 
     def _count_repeats(self, rows: dict[bytes, int], selection: Selection) -> int:
         """`rows` says how many each owner has. The largest group of owners that share no row is not looked at."""
-        if not may_repeat(self._view, rows):
+        if not (groups := overlapping(self._view, rows)):
             return 0
-        assert self.state.spec
-        group_of = {owner: self.state.spec.readers.group_of(owner) for owner in rows if owner != PUBLIC}
-        sizes: Counter[bytes] = Counter()
-        for owner, group in group_of.items():
-            sizes[group] += rows[owner]
-        [(largest, _)] = sizes.most_common(1)
-        reached = {owner: 0 if group == largest else FOR_EVER for owner, group in group_of.items()}
-        stamps = self._timeline(_LARGEST_BATCH).live_stamps(owner for owner in reached if reached[owner])
+        *smaller, largest = sorted(groups, key=lambda group: sum(rows[owner] for owner in group))
+        others = [owner for group in smaller for owner in group]
+        reached = dict.fromkeys(largest, 0) | dict.fromkeys(others, FOR_EVER)  # so the repeats are all the others'
+        stamps = self._timeline(_LARGEST_BATCH).live_stamps(others)
         return sum(
             len(repeats(self._view, reached, self._view.owners.listing(batch, selection, FOR_EVER).stamps, FOR_EVER))
             for batch in self._batches(stamps, _LARGEST_BATCH)

@@ -5,20 +5,21 @@ stands for the row, and the others are *repeats*. A client that has read past th
 sent nothing when it gains another way to see it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from gapless.config.readers import PUBLIC
 from gapless.store.interface import View
 
 
-def may_repeat(view: View, owners: Mapping[bytes, int]) -> bool:
-    spec = view.state.spec
-    return bool(spec and spec.readers.may_overlap) and len(owners) - (PUBLIC in owners) > 1
+def overlapping(view: View, owners: Iterable[bytes]) -> list[list[bytes]]:
+    """These owners as `Readers.groups`, if any row can be under two of them. Otherwise it is empty."""
+    readers = view.state.spec.readers if view.state.spec else None
+    groups = readers.groups(owners) if readers and readers.may_overlap else []
+    return groups if len(groups) > 1 else []
 
 
 def repeats(view: View, owners: Mapping[bytes, int], stamps: Sequence[int], at: int) -> set[int]:
     """Those of these versions that are repeats at the horizon `at`. `owners` says when the caller joined each."""
-    if not (stamps and may_repeat(view, owners)):
+    if not (stamps and overlapping(view, owners)):
         return set()
     return {
         stamp

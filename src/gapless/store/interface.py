@@ -72,7 +72,7 @@ class Writer(Protocol):
         """The versions of these keys that are not replaced, for every owner."""
 
     def keys_after(self, after: bytes, limit: int) -> list[tuple[bytes, bool]]:
-        """The first versions that are not replaced, by key. Each is given as its key, and whether it is a tombstone."""
+        """The next keys that the store has, each with whether its row is deleted."""
 
     def live_stamps_of(self, keys: Sequence[bytes], upto: int) -> list[int]:
         """The stamps, up to one, of those that `current` would give and that are not tombstones."""
@@ -118,6 +118,9 @@ class Writer(Protocol):
 
         With `ranked_filters`, the last facet is a rank, and `ranks` can read it within so many of the first ones.
         """
+
+    def index_twins(self) -> None:
+        """Let `OwnersView.twins` find replaced versions by their keys. Only a table whose rules overlap pays for it."""
 
     def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
         """Add to these owners' counts of live rows, and note that they changed."""

@@ -180,6 +180,8 @@ class Passes:
         if starts_over(writer.state, spec, layout):
             writer.clear()
         writer.set_facets(Bodies(spec, layout, layout).facet_count, len(spec.filters) if spec.list_order else None)
+        if spec.readers.may_overlap:
+            writer.index_twins()
         snapshot = self._open_alone(spec, writer.state, stack)
         if key_fields(snapshot.layout) != key_fields(layout):
             raise TryAgainError(f"The key of table {self.table!r} is changing; a migration may be under way.")

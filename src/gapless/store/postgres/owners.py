@@ -134,15 +134,13 @@ class PostgresOwners:
         return [stamp for (stamp,) in found]
 
     def twins(self, stamps: Sequence[int], at: int) -> list[Twin]:
-        columns = f"SELECT stamp, key, owner, deleted FROM {self._versions}"
+        its_versions = f"SELECT stamp, owner, deleted, replaced FROM {self._versions} WHERE key = one.key AND replaced"
         found: list[Any] = self._query(
-            f"WITH one AS MATERIALIZED (SELECT stamp, key, owner {self._wanted} AND NOT deleted)"
-            " SELECT stamp, owner, twin_stamp, twin_owner FROM ("
-            f"  SELECT * FROM one, LATERAL ({columns} WHERE key = one.key AND replaced IS NULL OFFSET 0) AS twin"
-            f"  UNION ALL SELECT * FROM one JOIN ({columns} WHERE replaced > $2 ORDER BY replaced OFFSET 0) AS twin"
-            "   ON twin.key = one.key"
-            ") AS pairs (stamp, key, owner, twin_stamp, twin_key, twin_owner, deleted)"
-            " WHERE twin_owner <> owner AND twin_stamp <= $2 AND NOT deleted",
+            "SELECT one.stamp, one.owner, twin.stamp, twin.owner"
+            f" FROM (SELECT stamp, key, owner {self._wanted} AND NOT deleted) AS one,"
+            f" LATERAL (({its_versions} IS NULL) UNION ALL ({its_versions} IS NOT NULL) OFFSET 0) AS twin"
+            " WHERE twin.owner <> one.owner AND twin.stamp <= $2 AND NOT twin.deleted"
+            " AND (twin.replaced IS NULL OR twin.replaced > $2)",
             array_text(stamps),
             at,
         )

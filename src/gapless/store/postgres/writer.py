@@ -207,6 +207,9 @@ class PostgresWriter:
             self._execute("UPDATE gapless_store.tables SET facets = $2 WHERE name = $1", self._table, count)
             self._facets = count
 
+    def index_twins(self) -> None:
+        self._index("replaced_key_idx", "key", "replaced IS NOT NULL")
+
     def _index(self, name: str, columns: str, condition: str) -> None:
         name = f"versions_{self._number}_{name}"
         if self._query("SELECT to_regclass($1) IS NULL", f"gapless_store.{name}")[0][0]:  # which takes no lock

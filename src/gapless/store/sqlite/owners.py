@@ -93,17 +93,13 @@ class SqliteOwners:
         return [stamp for (stamp,) in found]
 
     def twins(self, stamps: Sequence[int], at: int) -> list[Twin]:
-        pair = "SELECT one.stamp, one.owner, twin.stamp, twin.owner"
-        ones = "carray(?1) CROSS JOIN versions AS one ON one.stamp = value AND NOT one.deleted"
-        is_twin = "twin.key = one.key AND twin.owner <> one.owner AND twin.stamp <= ?2 AND NOT twin.deleted"
-        query = (
-            f"{pair} FROM {ones} CROSS JOIN versions AS twin INDEXED BY by_key ON {is_twin} AND twin.replaced IS NULL"
+        query = " UNION ALL ".join(
+            "SELECT one.stamp, one.owner, twin.stamp, twin.owner"
+            " FROM carray(?1) CROSS JOIN versions AS one ON one.stamp = value AND NOT one.deleted"
+            f" CROSS JOIN versions AS twin INDEXED BY {index} ON twin.key = one.key AND twin.replaced {when}"
+            " AND twin.stamp <> one.stamp AND twin.stamp <= ?2 AND NOT twin.deleted AND twin.owner IS NOT NULL"
+            for index, when in (("by_key", "IS NULL"), ("replaced_by_key", "> ?2"))
         )
-        if self._db.execute("SELECT 1 FROM versions INDEXED BY by_replaced WHERE replaced > ? LIMIT 1", (at,)).get:
-            # No index has the keys of replaced versions. SQLite makes one for this list.
-            gone = "SELECT stamp, key, owner, deleted FROM versions INDEXED BY by_replaced WHERE replaced > ?2"
-            gone += f" AND key IN (SELECT key FROM {ones})"
-            query = f"WITH twin AS MATERIALIZED ({gone}) {pair} FROM {ones} JOIN twin ON {is_twin} UNION ALL {query}"
         found: list[Any] = self._db.execute(query, (integers(stamps), at)).fetchall()
         return found
 

@@ -155,6 +155,9 @@ class SqliteWriter:
             live = " AND ".join(["replaced IS NULL AND NOT deleted", *(f"{column} IS NOT NULL" for column in leading)])
             db.execute(f"CREATE INDEX {scope.name} ON versions ({', '.join([*leading, f'f{plain}'])}) WHERE {live}")
 
+    def index_twins(self) -> None:
+        self._db.execute("CREATE INDEX IF NOT EXISTS replaced_by_key ON versions (key) WHERE replaced IS NOT NULL")
+
     def add_tallies(self, rows: Mapping[bytes, int], changed: int) -> None:
         self._db.executemany(
             "INSERT INTO owners VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET rows = rows + ?2, changed = ?3",
