@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -162,10 +163,13 @@ def follow(api, key, days=1):
     return ids
 
 
-@pytest.mark.parametrize("api", ["sqlite", "postgres", "mariadb"], indirect=True)
-@pytest.mark.parametrize("capture", ["", 'poll = "0.1s"'], ids=["triggers", "poll"])
+@pytest.mark.parametrize(
+    ("api", "capture"),
+    [*product(["sqlite", "postgres", "mariadb"], ["", 'poll = "0.1s"']), ("postgres", 'capture = "log"')],
+    indirect=["api"],
+)
 def test_each_owner_gets_its_own_deletions_even_of_rows_that_no_pass_saw_live(api, capture):
-    key = org(api.serve(bills(api, capture)))
+    key = org(api.serve(bills(api, top=capture)))
 
     assert follow(api, key) == [[1], [2]]
     assert follow(api, org(api, "8")) == [[], [3]]
@@ -191,6 +195,20 @@ def test_a_deleted_row_that_cannot_be_rendered_gets_a_bare_tombstone_and_is_no_f
     answer = api.get("/bills", api.key(raw=True), updated_after=0)
     assert {row["id"]: row.get("share") for row in answer.json()["data"]} == {1: -10, 2: None, 3: 10, 4: 5}
     assert "Gapless-Stale-Since" not in answer.headers
+
+
+@pytest.mark.parametrize("deletion", ['deleted_with = "bill"', 'deleted_when = "bill.gone = 1"'])
+def test_rows_that_went_with_their_parent_get_tombstones_too(sqlite_api, deletion):
+    api, settings = sqlite_api, bills(sqlite_api)
+    api.source.execute(
+        "CREATE TABLE lines (id integer PRIMARY KEY, bill integer REFERENCES bills)",
+        "INSERT INTO lines VALUES (10, 1), (20, 2), (30, 3)",
+    )
+    lines = f'owner_column = "bill.org"\n{deletion}\ncomplete_since = "{api.ago(days=30)}"\nwatermark = {{}}'
+    key = api.serve(f"{settings}\n[tables.lines]\n{lines}").key(owners={"org": "7"}, scopes=["lines:read"])
+
+    rows = api.read("/lines", key, updated_after=api.now() // SECOND - 86400)["data"]
+    assert [(row["id"], row["deleted"]) for row in rows] == [(10, False), (20, True)]
 
 
 def test_it_can_be_set_late_and_removed_and_no_checkpoint_expires(sqlite_api):
