@@ -75,7 +75,12 @@ class Cluster:
 
     def drop_database(self, url):
         """Its files are far quicker to remove now than after they have reached the disk."""
-        self.admin(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+        name = url.rpartition("/")[2]
+        # FORCE does not end a slot's reader.
+        self.admin(
+            f"SELECT pg_terminate_backend(active_pid, 10000) FROM pg_replication_slots WHERE database = '{name}'"
+        )
+        self.admin(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
     def remove(self):
         if (self.home / "data/postmaster.pid").exists():

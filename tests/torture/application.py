@@ -40,6 +40,8 @@ class Application:
         self._observer = self._connection()
         self._writers = [self._connection() for _ in range(self._at_once)]
         self.db = self._writers[0]
+        for db in self._writers[::2] if self.engine == "postgres" else ():
+            db.execute("SET synchronous_commit = off")  # its commits can be seen before they are in the log on disk
 
     def _connection(self):
         db = self.source.connect()

@@ -43,7 +43,7 @@ class PostgresBackup:
 
     def restore(self):
         self._close()
-        self._cluster.admin(f"DROP DATABASE {self._name} WITH (FORCE)")
+        self._cluster.drop_database(self._name)
         self._cluster.admin(f"ALTER DATABASE {self._name}_backup RENAME TO {self._name}")
 
 

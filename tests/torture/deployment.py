@@ -16,7 +16,7 @@ RETENTION = {"accounts": 45 * DAY, "entries": 15}
 
 POLL, PATIENCE = 0.05, 2  # seconds
 
-_CAPTURES = {"triggers": "", "poll": f'poll = "{POLL}s"'}
+_CAPTURES = {"triggers": "", "log": 'capture = "log"', "poll": f'poll = "{POLL}s"'}
 _CONFIG = f"""
 snapshot_ttl = "{SNAPSHOT_TTL}s"
 
@@ -73,6 +73,8 @@ class Deployment:
             site = Site(folder / f"server{n}", source, store_url or str(self._store_folder))
             site.configure(_CAPTURES[capture] + _CONFIG)
             site.env = self.clock.environment(error=-3600 * n) | {"TORTURE_TAMPERING": " ".join(tampering)}
+            if n:  # so that it shares no stream of the log with the first
+                site.env["TMPDIR"] = str(site.folder)
             self.sites.append(site)
         self.keys = {reader: self._key(reader) for reader in READERS}
 

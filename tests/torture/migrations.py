@@ -91,7 +91,7 @@ def drop_triggers(app):
             "SELECT tgname || ' ON ' || tgrelid::regclass FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
         )
     dropped = app.random.sample(found, 2) if found else ()
-    app.migrate(*(f"DROP TRIGGER {name}" for (name,) in dropped), *_unseen_writes(app))
+    app.migrate(*(f"DROP TRIGGER {name}" for (name,) in dropped), *unseen_writes(app))
 
 
 def write_behind_the_triggers(app):
@@ -109,10 +109,10 @@ def write_behind_the_triggers(app):
         off = [f"ALTER TABLE {table} DISABLE TRIGGER USER" for table in (*TABLES, "splits", "shares")]
         found = app.source.query("SELECT tgrelid::regclass::text, tgname FROM pg_trigger WHERE NOT tgisinternal")
         on = [f"ALTER TABLE {table} ENABLE ALWAYS TRIGGER {name}" for table, name in sorted(found)]
-    app.commit(*off, *_unseen_writes(app), *on)
+    app.commit(*off, *unseen_writes(app), *on)
 
 
-def _unseen_writes(app):
+def unseen_writes(app):
     return (
         f"UPDATE accounts SET company_id = company_id % 3 + 1 WHERE id % 4 = {app.random.randrange(4)}",
         "UPDATE shares SET company_id = company_id % 3 + 1 WHERE id = 0",

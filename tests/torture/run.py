@@ -23,7 +23,7 @@ _SYNC_FILTERS = ({}, {}, {"entries": {"account_id": 3}}, {"entries": {"account_i
 
 
 class Torture:
-    def __init__(self, source, servers, seed, *, stretch, pace=None):
+    def __init__(self, source, servers, seed, *, stretch, pace=None, upsets=UPSETS):
         """`stretch` is the mean number of steps between upsets, and `pace` the most to take in a second."""
         self.servers, self.seed, self.random = servers, seed, Random(seed)
         self.judge = Judge(servers.clock, lateness=servers.lateness)
@@ -35,6 +35,7 @@ class Torture:
         self._glances = {(t, r): Glance(servers, self.judge, t, r) for t in TABLES for r in READERS}
         self._awake = self.random.sample(self.clients, _AWAKE)
         self._stretch, self._interval = stretch, 1 / pace if pace else 0
+        self._upsets = upsets
         self._due = 0
         self._foreign_commits = None
 
@@ -58,7 +59,7 @@ class Torture:
     def _round(self, until=math.inf):
         """Each upset in any order. Then the application rests, and every client catches up."""
         self.servers.start_mirror()
-        for upset in self.random.sample(UPSETS, len(UPSETS)):
+        for upset in self.random.sample(self._upsets, len(self._upsets)):
             self.play()
             self.judge.note(f"UPSET {upset.__name__}")
             self.judge.tally[f"upset: {upset.__name__}"] += 1

@@ -146,7 +146,7 @@ def restore_the_source(run):
         backup = SqliteBackup(app.db)
     else:
         kind = MySqlBackup if app.engine == "mysql" else PostgresBackup
-        backup = _during_an_outage(run, lambda: kind(run.servers.cluster, app.source.url))
+        backup = during_an_outage(run, lambda: kind(run.servers.cluster, app.source.url))
         run.recover(run.judge.heals_itself)
     run.play(0.5)
     if run.random.random() < 0.3:
@@ -156,14 +156,14 @@ def restore_the_source(run):
     if app.engine == "sqlite":
         backup.restore()
     else:
-        _during_an_outage(run, backup.restore)
+        during_an_outage(run, backup.restore)
     app.record()
     for _ in range(run.random.randrange(8)):  # new entries in the queue take the places of lost ones
         app.commit()
     run.recover(run.judge.heals_itself)
 
 
-def _during_an_outage(run, work):
+def during_an_outage(run, work):
     run.judge.out_of_reach.update(TABLES)
     run.app.close()
     result = work()

@@ -26,6 +26,8 @@ THRESHOLDS = {
     "gapless.source.mysql.queue": {"MOST_ENTRIES": 12, "_IDS_AT_ONCE": 5},
     "gapless.source.mysql.survey": {"_AT_ONCE": 2},
     "gapless.source.mysql.table_snapshot": {"ENTRIES_AT_ONCE": 3},
+    "gapless.source.postgres.log.decoding": {"MOST_BYTES": 1000},
+    "gapless.source.postgres.log.journal": {"MOST_BYTES": 5000},
     "gapless.source.postgres.table_snapshot": {"_PIECE": 70},
     "gapless.source.postgres.triggers": {"MOST_KEYS": 12},
     "gapless.source.sqlite.capture": {"RING": 64, "_TRIM_EVERY": 8, "_QUEUES_AT_ONCE": 1},
