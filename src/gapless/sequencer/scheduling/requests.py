@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from gapless.sequencer.ledger_writer import Ledger
-from gapless.sequencer.scheduling import freshness
+from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
 
@@ -91,7 +91,8 @@ class Requests:
             if request.advance and attempt and now - (attempt.began or request.asked) < patience and table.lags(clock):
                 return True  # a routine rescan has the lock that it takes to move the horizon
         if self._known.is_recorded(request.tables, request.needed):
-            return False
+            # A slice of another process's rescan may have had the lock that it takes to reach a change of membership.
+            return now < request.asked + decide.QUICK and not self._tables.polled >= {*self.short_of_members([request])}
         failed = {table.name for table in troubled if table.failure}
         failed |= {ledger.name for ledger in self._ledgers if failed & ledger.sources}
         recent = self._known.round_at(now - patience)
