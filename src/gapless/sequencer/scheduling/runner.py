@@ -243,6 +243,8 @@ class Scheduler:
         is_asked = any(request.rescan and request.needed == freshness.NO_ROUND for request in self._requests.waiting)
         busy = {*tables.awaiting_pass_alone(), *tables.attempts, *decide.resting(last, began.time)}
         unpolled = () if decide.alive(last, began.time) else self._unpolled(self._left_out - busy)
+        if not tables.unreported.isdisjoint(unpolled):  # just read in, so there is no earlier instant to serve
+            return True
         is_behind = any(not table.failure for table in tables.among(unpolled))
         is_wanted = not self._look or is_asked or is_behind or self._routine_rescan(began.ticks)
         return decide.poll_is_due(self._history.poll, 0 if is_wanted else interval, began.time)

@@ -231,7 +231,12 @@ class Tables:
         heard_too_early = set(cut.horizons) if is_different else cut.horizons.keys() - before.horizons.keys()
         for name in sorted(self._unannounced):
             state = self.all[name].state
-            if sync_times.announce(store, name, state):
+            try:
+                is_news = sync_times.announce(store, name, state)
+            except GaplessError as error:  # it is announced after its next try
+                self.failed(self.all[name], error, time.monotonic())
+                continue
+            if is_news:
                 has_news = True
             elif before.horizons.get(name, 0) < max(state.changed, state.renewed) <= cut.horizons.get(name, 0):
                 heard_too_early.add(name)
