@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gapless.api.request import sending
+from gapless.api.styles import sync_run
 from gapless.sequencer.scheduling import freshness
 from support.site import eventually
 from support.sync_client import SyncClient
@@ -134,6 +135,20 @@ def test_an_expiry_ends_a_run_and_resets_the_next(api):
     cursor = client.page()["next_cursor"]
     api.sequencer.passes["orders"].expire(wait=10)
     assert refusal(client.post(cursor=cursor)) == (404, "resource_missing")
+    assert client.sync()[0]["reset"] == ["orders"]
+
+
+def test_an_expiry_just_as_a_run_begins_is_a_reset_and_no_error(sqlite_api, monkeypatch):
+    async def plan_and_expire(*arguments):
+        monkeypatch.setattr(sync_run, "plan", plan)
+        run = await plan(*arguments)
+        api.sequencer.passes["orders"].expire(wait=10)
+        return run
+
+    api, plan = sqlite_api, sync_run.plan
+    (client := everything(api, shop(api))).sync()
+    api.source.execute("UPDATE orders SET status = 'sent'")
+    monkeypatch.setattr(sync_run, "plan", plan_and_expire)
     assert client.sync()[0]["reset"] == ["orders"]
 
 

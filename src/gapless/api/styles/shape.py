@@ -125,10 +125,9 @@ class _Shape:
 
     async def _first_page(self) -> Answer:
         self._directory.admit(self._call, self._wanted.name, "table")
-        run = await sync_run.plan(self._call, [self._wanted], [self._held])
-        if run.spans[0].held != self._held:
+        page = await sync_run.first_page(self._call, [self._wanted], [self._held], PAGE)
+        if page.run.spans[0].held != self._held:
             raise RunLostError
-        page = await sync_run.first_page(self._call, [self._wanted], run, PAGE)
         response = await self._response(page, new_copy=not self._held)
         idle = self._call.log_entry.idle = not (page.changes or page.more) and response.status_code == 200
         return response, not idle

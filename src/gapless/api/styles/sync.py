@@ -98,9 +98,7 @@ class _Sync:
         if self._held is None:
             self._held = await sync_checkpoints.stamps_of(call, self._tables, self._checkpoints)
         await self._note_bad_rows()
-        run = await sync_run.plan(call, self._tables, self._held)
-        run.total = await sync_run.count_whole(call, self._tables, run)
-        page = await sync_run.first_page(call, self._tables, run, self._size)
+        page = await sync_run.first_page(call, self._tables, self._held, self._size, counted=True)
         stale = self._stale(page)
         if self._stale_at_first is None:
             self._stale_at_first = stale

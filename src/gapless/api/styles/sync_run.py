@@ -105,11 +105,19 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
     return Run(spans, names, last_leaving=call.caller.last_leaving)
 
 
-async def first_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
-    try:
-        return await _read(call, tables, run, size)
-    except RunLostError:  # a table expired after the run was planned
-        raise unavailable() from None
+async def first_page(
+    call: Call, tables: Sequence[Wanted], held: Sequence[int], size: PageSize, *, counted: bool = False
+) -> RunPage:
+    """Of a new run: see `plan`. Only one that is `counted` has a total."""
+    for _ in range(3):
+        run = await plan(call, tables, held)
+        if counted:
+            run.total = await _count_whole(call, tables, run)
+        try:
+            return await _read(call, tables, run, size)
+        except RunLostError:  # a table expired after the run was planned
+            await call.freshen([wanted.served.name for wanted in tables], advance=False)
+    raise unavailable()
 
 
 async def next_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
@@ -118,7 +126,7 @@ async def next_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSi
     return await _read(call, tables, run, size)
 
 
-async def count_whole(call: Call, tables: Sequence[Wanted], run: Run) -> int:
+async def _count_whole(call: Call, tables: Sequence[Wanted], run: Run) -> int:
     """The rows in the tables that come whole."""
     whole = [wanted for wanted, span in zip(tables, run.spans, strict=True) if not span.after]
 
