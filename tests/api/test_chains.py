@@ -8,6 +8,7 @@ import pytest
 
 from gapless import ConfigError
 from gapless.access.rules import chains
+from gapless.commands.check import check
 from gapless.config import read_config
 from support.post_office import ALL_STYLES, EXACT_FEEDS, GRANTS, MAIL, SyncFollower
 from support.site import eventually
@@ -85,6 +86,14 @@ def test_links_meet_in_any_spelling_of_a_uuid(sqlite_api):
     key = company(api, team="text")
     api.source.execute(f"INSERT INTO seats VALUES ('{team}', 5)", f"INSERT INTO shares VALUES (3, '{UUID(team).hex}')")
     assert listed(api, key) == [10, 30]
+
+
+def test_check_refuses_links_that_only_the_database_can_join(sqlite_api):
+    api = sqlite_api
+    company(api, team="text COLLATE NOCASE")
+    api.source.execute("INSERT INTO seats VALUES ('North', 5)", "INSERT INTO shares VALUES (3, 'north')")
+    [misfit] = check(api.config, api.sequencer.site.source).misfits
+    assert all(word in misfit for word in ("'north'", "'seats'", "'shares'"))
 
 
 def test_a_link_costs_one_entry_however_many_inherit_it(sqlite_api):
