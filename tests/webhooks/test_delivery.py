@@ -292,3 +292,17 @@ def test_both_secrets_sign_for_a_day_after_a_new_one_is_made(api, receiver):
         assert Webhook(secret).verify(call.body, call.headers)["type"] == "tables.changed"
     with pytest.raises(WebhookVerificationError):
         Webhook(old).verify(after.body, after.headers)
+
+
+@on_sqlite
+def test_under_rules_a_key_is_called_for_public_rows_and_not_for_other_readers(api, receiver):
+    api.source.execute("ALTER TABLE bills ADD payer integer", "INSERT INTO bills VALUES (1, 7, NULL)")
+    rules = '[{ owner_column = "org" }, { owner_column = "payer", owner = "org" }, { everyone = true, when = "id=2" }]'
+    api.serve(SETTINGS.replace('owner_column = "org"', f'visible_to = {rules}\nhidden = ["payer"]'))
+    subscribe(api, receiver, "acme", 7)
+    subscribe(api, receiver, "globex", 8)
+    api.source.execute("UPDATE bills SET payer = 8")
+    receiver.wait_for("/globex")
+    assert not receiver.calls("/acme")
+    api.source.execute("INSERT INTO bills VALUES (2, 9, NULL)")
+    receiver.wait_for("/acme")

@@ -50,7 +50,7 @@ class Rows(Protocol):
 
 
 def rows_for(view: View, access: Access) -> Rows:
-    if access.memberships and (access.ledger or len(access.owners) > 1):
+    if access.memberships and (access.ledger or len(access.owners) != 1):
         return MergedRows(view, access.memberships, access.ledger)
     spellings = access.grant.owners
     found = tuple(view.owners.tallies(spellings)) if len(spellings) > 1 else ()
