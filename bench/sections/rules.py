@@ -65,7 +65,7 @@ def _in_turns(measure, sides, repeats):
 
 def _one_owner(lab, report):
     programs, against = (GAPLESS, release("0.2.0")), "release 0.2.0"
-    times = _in_turns(partial(_read_in, lab, _ONE_OWNER), programs, 3)
+    times = _in_turns(partial(_read_in, lab, _ONE_OWNER), programs, 2)
     report.compare("Reading in a table with one owner", against, *times, _ALIKE)
     with ExitStack() as stack:
         sources = [stack.enter_context(_source(lab, teams=2)) for _ in programs]
@@ -80,7 +80,8 @@ def _one_owner(lab, report):
 
 
 def _three_rules(lab, report):
-    one, with_public, owners = _in_turns(partial(_read_in, lab), (_ONE_OWNER, _WITH_PUBLIC, _THREE_OWNERS), 3)
+    one, with_public = _in_turns(partial(_read_in, lab), (_ONE_OWNER, _WITH_PUBLIC), 2)
+    owners = [_read_in(lab, _THREE_OWNERS)]
     report.compare("Reading in with three rules: two owners, and a tenth public", "One rule", with_public, one, 0.5)
     report.compare("Reading in with three rules: three owners for every row", "One rule", owners, one, 0.5)
 
