@@ -4,6 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from gapless.clock import DAY, HOUR
+from gapless.sequencer.passes import rescans
 from gapless.source.postgres import by_scans
 from support.database import Database
 from support.rig import Rig, ids, only
@@ -181,9 +183,48 @@ def test_a_standby_is_scanned_and_a_failover_costs_one_rescan(source, pair, tmp_
     pair.fail_over()
     standby.execute("DELETE FROM birds WHERE id = 1")
     assert ids(rig.sync().deleted) == [1]
-    pair.standby.stop()
+    pair.standby.stop("fast")
+    pair.standby.run("pg_resetwal", "--epoch", "3", "data")  # its ids are now past 2^32
     pair.standby.start()
     standby.execute("INSERT INTO birds VALUES (3, 'kite')")
     changes = rig.sync()
     assert (changes.rescanned, ids(changes.put), changes.expired) == (True, [3], False)
+    standby.execute("UPDATE birds SET name = 'owl' WHERE id = 3")
+    assert scanned(rig) == ([3], [])
     rig.stop()
+
+
+def test_a_tables_own_poll_is_a_scan_too_but_for_the_first_of_each_day(source, birds):
+    birds.frozen = birds.now() // DAY * DAY + DAY + HOUR
+    birds.follow(FLOCKS.replace('poll = "1s"', "") + 'poll = "1m"')
+    for hours, reason in ((1, rescans.POLL), (24, rescans.FIRST_POLL)):
+        source.execute(f"UPDATE songs SET tune = '{hours}' WHERE id = 12")
+        assert not birds.sync()
+        birds.frozen += hours * HOUR
+        assert (ids(birds.sync().put), birds.state().rescan_reason) == ([2], reason)
+
+
+def test_shapes_paths_and_whole_foreign_keys_are_followed(source, rig):
+    source.execute(
+        "CREATE TABLE woods (id integer PRIMARY KEY, is_closed boolean)",
+        "CREATE TABLE nests (wood integer REFERENCES woods, id integer, PRIMARY KEY (wood, id))",
+        "CREATE TABLE eggs (id integer PRIMARY KEY, w integer, nest integer, FOREIGN KEY (w, nest) REFERENCES nests)",
+        "INSERT INTO woods VALUES (1, false), (2, false); INSERT INTO nests VALUES (1, 1), (2, 1)",
+        "INSERT INTO eggs VALUES (10, 1, 1)",
+    )
+    rig.follow(
+        'poll = "1s"\n[tables.nests]\nfields.eggs = { children = "eggs.nest", value = "id" }\n'
+        '[tables.open]\nfrom = "nests"\ndeleted_when = "wood.is_closed"'
+    )
+    source.execute("UPDATE eggs SET w = 2", "UPDATE woods SET is_closed = true WHERE id = 1")
+    assert not any(rig.sync(table).rescanned for table in ("nests", "open"))
+    assert (rig.rows("nests"), rig.rows("open")) == ([(1, 1, []), (2, 1, [10])], [(2, 1)])
+
+
+def test_a_condition_on_the_clock_is_met_with_no_write(source, rig):
+    source.execute("CREATE TABLE birds (id integer PRIMARY KEY, leaves timestamptz)")
+    rig.follow('poll = "1s"\n[tables.birds]\ndeleted_when = "leaves < now()"\nwatermark = {}')
+    source.execute("INSERT INTO birds VALUES (1, NULL)")
+    assert ids(rig.sync().put) == [1]
+    assert rig.with_work() == {"birds"}
+    assert rig.sync().rescanned

@@ -8,6 +8,7 @@ import pytest
 from gapless.source.sqlite import catalog
 from gapless.source.sqlite.capture import RING, queue_name
 from support.rig import ids, only
+from support.site import eventually
 
 pytestmark = only("sqlite")
 
@@ -167,3 +168,23 @@ def test_the_catalog_reads_the_schema_once_for_all_tables_and_again_when_it_chan
     db.execute("ROLLBACK; CREATE TABLE made (id)")  # which gets the same schema_version
     assert catalog.describe(db, "made") and not catalog.describe(db, "undone")
     db.close()
+
+
+def test_a_poll_reads_nothing_unless_there_was_a_commit_or_it_reads_the_clock(source, rig):
+    def only_the_clock_has_work():
+        for table in tables:
+            rig.sync(table)
+        assert rig.with_work() == {"timed"}
+
+    tables = ("birds", "named", "timed")
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, name text); INSERT INTO birds VALUES (1, 'wren')",
+        "CREATE VIEW named AS SELECT upper(name) AS name FROM birds",
+        "CREATE VIEW timed AS SELECT id, unixepoch() AS seen FROM birds",
+    )
+    rig.start('poll = "1s"\n' + "".join(f"[tables.{table}]\n" for table in tables))
+    eventually(only_the_clock_has_work)  # a file that has just been written may hide another write in its time
+    assert [rig.sync(table).rescanned for table in tables] == [False, False, True]
+    source.execute("UPDATE birds SET name = 'rook'")
+    assert rig.with_work() == {*tables}
+    assert rig.sync("named").put == [{"name": "ROOK"}]

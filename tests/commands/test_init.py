@@ -91,3 +91,11 @@ def test_credentials_and_sessions_are_commented_out_and_named_unless_all_is_aske
     site.config.unlink()
     assert "credentials" not in site.run("init", site.source.url, "--all").stderr
     assert published() == {table: " ".join(columns).split() for table, columns in FRAMEWORKS.items()}
+
+
+def test_init_writes_the_kind_of_capture(sqlite_site):
+    site = sqlite_site
+    site.source.execute("CREATE TABLE birds (id integer PRIMARY KEY)")
+    assert "PostgreSQL" in site.run("init", site.source.url, "--capture", "log", code=2).stderr
+    site.run("init", site.source.url, "--capture", "poll")
+    assert site.run("check").stdout == "The configuration fits the source.\n"  # and lacks no triggers
