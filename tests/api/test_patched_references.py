@@ -3,6 +3,7 @@
 import pytest
 
 from gapless.access.rules.references import check_references
+from gapless.commands.check import check
 from gapless.errors import ConfigError
 
 SETTINGS = """
@@ -60,6 +61,14 @@ def test_the_row_is_checked_as_it_would_be_after_the_write(make_api, engine):
         row |= body if is_allowed else {}
         assert status == (200 if is_allowed else 400), body
         assert api.source.query("SELECT about, kind, shelf FROM notes") == [tuple(row.values())]
+
+
+def test_check_names_a_reference_that_only_a_patch_would_follow(sqlite_api):
+    api = shops(sqlite_api).serve(SETTINGS.replace('to = "photos"', 'to = "fotos"'))
+    [misfit] = check(api.config, api.sequencer.site.source).misfits
+    assert "no row of 'fotos'" in misfit
+    key = api.key(owners={"shop": "7"}, scopes=["notes:write"])
+    assert not api.http.patch("/notes/1", json={"kind": "Photo"}, headers={"X-API-Key": key}).is_success
 
 
 def test_the_rest_of_a_reference_is_written_as_it_was_checked(sqlite_api):

@@ -85,3 +85,40 @@ def test_postgres_reads_queued_rows_by_index_though_the_queue_was_large_when_las
 
     assert rig.start(SETTINGS).sequencer.passes["birds"].run(wait=1).changes > ROWS
     assert rows_read() - before < 50
+
+
+PATHS = """
+[tables.birds]
+deleted_when = "cage.zoo = 9"
+visible_to = [{ owner_column = "cage.zoo" }, { everyone = true, when = "n > 0 AND cage.keeper.is_kind = 1" }]
+fields.place = { sql = "cage.zoo + n" }
+"""
+
+
+@pytest.mark.parametrize("source", ["sqlite", "mariadb", "mysql"], indirect=True)
+def test_paths_and_keys_of_several_columns_are_followed_by_index(source, rig, steps):
+    def work():
+        if source.engine == "sqlite":
+            return len(steps) * 100
+        return sum(int(count) for _, count in source.query("SHOW GLOBAL STATUS LIKE 'Handler_read%'"))
+
+    rows = range(1, 3001)
+    source.execute(
+        "CREATE TABLE keepers (id int PRIMARY KEY, is_kind int)",
+        "CREATE TABLE cages (park int, id int, zoo int, keeper int, PRIMARY KEY (park, id),"
+        " FOREIGN KEY (keeper) REFERENCES keepers (id))",
+        "CREATE TABLE birds (id int PRIMARY KEY, n int, park int, cage int,"
+        " FOREIGN KEY (park, cage) REFERENCES cages (park, id))",
+        "CREATE INDEX by_keeper ON cages (keeper)",
+        "CREATE INDEX by_cage ON birds (park, cage)",
+        f"INSERT INTO keepers VALUES {', '.join(f'({n}, 0)' for n in rows)}",
+        f"INSERT INTO cages VALUES {', '.join(f'(1, {n}, 1, {n})' for n in rows)}",
+        f"INSERT INTO birds VALUES {', '.join(f'({n}, {n}, 1, {n})' for n in rows)}",
+        "ANALYZE" if source.engine == "sqlite" else "ANALYZE TABLE keepers, cages, birds",
+    )
+    rig.follow(PATHS)
+    source.execute(*WRITES, "UPDATE cages SET zoo = 9 WHERE id = 79", "UPDATE keepers SET is_kind = 1 WHERE id = 80")
+    before = work()
+    rig.sequencer.passes["birds"].run(wait=1)
+    assert work() - before < 2 * len(rows)  # a scan would take several times that
+    assert [row[0] for row in rig.rows(owner=b"*")] == [80] and len(rig.rows()) == len(rows) - 2

@@ -110,8 +110,9 @@ def write_at_random(source, rig, settings, seed, rounds):
             for _ in range(choose([1, 2, 4])):
                 with suppress(Exception):  # it may well break a constraint
                     db.execute(random_write(choose, source.engine))
+            rig.jump(2)  # so that a poll is due
             rescans = [rig.sync(table).rescanned for table in rig.sequencer.passes]
-            assert not any(rescans) or source.engine == "mysql" or "poll" in settings
+            assert not any(rescans) or source.engine == "mysql" or settings.startswith("poll")
 
 
 @ALL_ENGINES
@@ -121,11 +122,24 @@ def test_every_use_of_a_whole_reference_follows_random_writes(source, rig):
 
 
 @only("postgres")
-def test_so_does_a_poll(source, rig):
+@pytest.mark.parametrize("capture", ['poll = "1s"', 'capture = "log"'])
+def test_so_does_capture_without_triggers(source, rig, capture):
     shop(source)
-    write_at_random(
-        source, rig, NAMED + SHOP.replace("watermark = {}", 'watermark = {}\npoll = "1s"'), seed=2, rounds=15
+    write_at_random(source, rig, capture + NAMED + SHOP, seed=2, rounds=20)
+
+
+@pytest.mark.parametrize("source", ["sqlite", "postgres", "mariadb"], indirect=True)
+def test_a_refilled_parent_is_compared_by_all_its_joining_values(source, rig):
+    shop(source, foreign_key=False)
+    source.execute(f"INSERT INTO parts VALUES {', '.join(f'({n}, NULL, 2, {n})' for n in range(4, 1100))}")
+    rig.follow(NAMED + '[tables.parts]\ncolumns = ["id"]\nwatermark = {}\nfields.n = "order.n"')
+    source.execute(
+        "DROP TABLE orders",
+        "CREATE TABLE orders (tenant varchar(9), id integer, n integer, PRIMARY KEY (tenant, id))",
+        "INSERT INTO orders VALUES ('a', 1, 1), ('b', 1, 9)",
     )
+    changes = rig.sync("parts")
+    assert changes.put == [{"id": 2, "n": 9}] and not changes.rescanned
 
 
 def test_a_declared_key_goes_by_each_column_that_is_in_no_other(source, rig):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gapless.access.rules.grants import spellings
 from gapless.access.rules.owners import find_lookalikes
+from gapless.access.rules.references import lookups
 from gapless.config import Config
 from gapless.config.checks import warnings
 from gapless.config.members import followed, membership_spec
@@ -86,6 +87,9 @@ def check(config: Config, source: Source) -> Findings:
             fitting.append(spec)
     if not found.misfits:
         found.misfits += _misspelled_owners(config, source)
+        with found.noting_misfit():
+            for spec in lookups(config, source, writable):  # what a PATCH reads to check its references
+                source.describe(spec)
     found.misfits += find_lookalikes(config, source)
     with found.noting_misfit():
         review = source.review(fitting)

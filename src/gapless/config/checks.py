@@ -97,7 +97,7 @@ def _check_table(name: str, table: Table, *, is_polled: bool) -> None:
     if table.deleted_when is not None and not is_polled and (reason := objection(table.deleted_when)):
         raise ConfigError(
             f"Table {name!r} has a `deleted_when` that {reason}.",
-            hint="Use only that table's own columns, and `deleted_with` for a parent's. "
+            hint="Use only that table's own columns, and paths from them like `repo_id.is_private`. "
             'Or have it read again on a schedule, with poll = "1m".',
         )
 
