@@ -121,3 +121,9 @@ def test_a_mistake_in_a_path_is_named(forge, condition, said):
     with pytest.raises(ConfigError) as refusal:
         forge.start(ISSUES + f'deleted_when = "{condition}"')
     assert "The deleted_when of table 'issue'" in str(refusal.value) and said in str(refusal.value)
+
+
+@only("sqlite")
+def test_more_paths_than_one_query_can_join_are_refused(forge):
+    with pytest.raises(ConfigError, match=r"Field 'f40' .* more than 40 foreign keys"):
+        forge.start(ISSUES + "".join(f'fields.f{n}.sql = "repo_id.stars"\n' for n in range(41)))

@@ -12,9 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gapless.config.expressions import Token, dotted_names, tokens
 from gapless.db import quote
+from gapless.source.layout import MisfitError
 
 if TYPE_CHECKING:
     from gapless.source.joins import Node, Tree
+
+MAX_JOINS = 40  # MySQL joins at most 61 tables, and the owners need some too
 
 Restrict = Callable[["Node"], object]  # keeps a node to the rows that the reader may see
 
@@ -88,6 +91,11 @@ class Paths:
         return Compiled(compiled + sql[copied:], names, _any_hidden(first) if restrict else "")
 
     def _add(self, before: _Step | None, foreign_key: str, restrict: Restrict | None) -> _Step:
+        if len(self._steps) >= MAX_JOINS:
+            raise MisfitError(
+                f"the expressions on {self._node.name!r} follow more than {MAX_JOINS} foreign keys in all",
+                "Compute some of them in a field that has a `parent`.",
+            )
         step = _Step((before.node if before else self._node).parent(foreign_key))
         join = step.node.route[-1]
         if restrict:
