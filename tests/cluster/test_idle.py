@@ -19,7 +19,8 @@ STALE = "Gapless-Stale-Since"
 def sessions(database):
     """Besides the one that asks."""
     if database.engine == "postgres":
-        ours = "datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"
+        kinds = "backend_type IN ('client backend', 'walsender')"
+        ours = f"datname = current_database() AND pid <> pg_backend_pid() AND {kinds}"
         return database.query(f"SELECT query FROM pg_stat_activity WHERE {ours}")
     return database.query(
         "SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()"
@@ -48,9 +49,13 @@ def idler(source, make_database, tmp_path):
         yield api
 
 
-@pytest.mark.parametrize("source", ["postgres", "mariadb"], indirect=True)
-def test_it_sleeps_through_probes_and_scrapes_and_wakes_fresh(idler, source):
-    idler.serve(IDLE + '[tables.birds.watermark]\n[tables.owls]\npoll = "0.2s"\nwatermark = {}')
+@pytest.mark.parametrize(
+    ("source", "capture"), [("postgres", "triggers"), ("postgres", "log"), ("mariadb", "triggers")], indirect=["source"]
+)
+def test_it_sleeps_through_probes_and_scrapes_and_wakes_fresh(idler, source, capture):
+    idler.serve(
+        IDLE + f'capture = "{capture}"\n' + '[tables.birds.watermark]\n[tables.owls]\npoll = "0.2s"\nwatermark = {}'
+    )
     key = idler.key(raw=True)
     page = idler.read("/birds", key, updated_after=0)
     assert "gapless_asleep 0.0" in idler.get("/_gapless/metrics", key).text

@@ -96,6 +96,11 @@ def inherit_for_ever():
     chains._overlaps = lambda while_member, spans: spans
 
 
+def keep_own_settings():
+    """G7, in a deploy."""
+    seams.tampering["store", "get"] = lambda real, kind, *names: {} if kind == "servers" else real(kind, *names)
+
+
 def commit_when_killed():
     """G8. The store keeps the half of a pass that was done."""
     abandon = Connection.abandon

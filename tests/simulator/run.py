@@ -28,7 +28,7 @@ from simulator.world import ANN, BALLAST_ROWS, BALLAST_SECONDS, BOB, RAW, TEAM, 
 
 COMMITS = 190  # on average
 SECONDS = 20  # over which they are spread
-DEPLOYS = 0.0  # the share of runs that have one. It takes three times as long as the other upsets.
+DEPLOYS = 0.1  # the share of runs that have one, which makes a run three times as long
 
 
 class Run:

@@ -16,13 +16,14 @@ FAULTS = {
     "mix_up_two_owners": "G7",
     "ignore_conditions": "G7",
     "inherit_for_ever": "G7",
+    "keep_own_settings": "G7",
     "commit_when_killed": "G8",
     "erase_nothing": "G9",
     "never_prune": "G10",
 }
 FAULTS_IN_RULES = ("ignore_conditions", "inherit_for_ever")
 # The upsets that bring a fault to light, where it takes one. Other seeds would only cost time.
-UPSETS = {"G5": "lose_trigger", "G8": "crash", "G9": "erase", "G10": "overload"}
+UPSETS = {"G5": "lose_trigger", "G8": "crash", "G9": "erase", "G10": "overload", "keep_own_settings": "deploy"}
 FINDINGS = [
     19,  # a pass that had failed at once, but was taken note of late, was paused as long as a slow one
     1053,  # just after the first start, a member got no rows in an answer that claimed to have all earlier writes
@@ -57,7 +58,7 @@ def test_a_seed_that_found_a_fault_passes(seed):
 def test_a_deliberate_fault_is_caught(fault, guarantee):
     """By that guarantee's own checkers. G8 has none: it says that the others hold through a crash."""
     others = [] if guarantee == "G8" else [other for other in FAULTS.values() if other != guarantee]
-    options = ("--fault", fault, "--ignore", ",".join(others), "--upsets", UPSETS.get(guarantee, ""))
+    options = ("--fault", fault, "--ignore", ",".join(others), "--upsets", UPSETS.get(guarantee, UPSETS.get(fault, "")))
     options += ("--rules" if fault in FAULTS_IN_RULES else "--no-rules",)
     run = simulate("--seed", 1, "--seeds", 100, "--processes", 1, *options)  # it ends at the first catch
 

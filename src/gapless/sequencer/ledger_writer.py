@@ -134,8 +134,12 @@ class Ledger:
         return replace(horizon.expire(state, self._store.now()), spec=self.spec, fault=None)
 
     def is_out_of_step(self, name: str, table: State) -> bool:
-        """Whether a table is short of the last change of membership, or has a poll that members may not read yet."""
-        is_unread = _is_polled(table) and table.horizon > self.state.horizon_in(name)
+        """Whether a table is short of the last change of membership, or has more than members may read yet.
+
+        That is a poll, or its jump over the start of another server, which a round may not have known of.
+        """
+        known = self.state.horizon_in(name)
+        is_unread = table.horizon > known and bool(_is_polled(table) or table.downtime_around(known, known))
         return bool(table.layout) and (table.horizon < self.last_change or is_unread)
 
     def recorded_already(self, sighting: Sighting) -> Recorded | None:
