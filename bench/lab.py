@@ -70,10 +70,10 @@ class Lab:
             yield path
 
     @contextmanager
-    def cluster(self, *, fsync=True):
+    def cluster(self, *, fsync=True, logical=False):
         if not find_tools():
             raise UnavailableError("PostgreSQL is not installed; put its initdb on PATH")
-        cluster = Cluster(fsync=fsync)
+        cluster = Cluster(fsync=fsync, logical=logical)
         try:
             yield cluster
         finally:

@@ -1,4 +1,4 @@
-"""Capture without triggers, on PostgreSQL: what a poll and a start cost, beside a rescan."""
+"""Capture without triggers, on PostgreSQL: what a poll and a start cost, beside a rescan. `log` has the other rows."""
 
 import itertools
 from contextlib import closing, contextmanager
@@ -6,22 +6,27 @@ from contextlib import closing, contextmanager
 from bench import flights
 from bench.lab import FEED
 from bench.measuring import seconds, take_turns
+from bench.sections import log
 from gapless.config import read_config
-from gapless.sequencer import Sequencer
+from gapless.sequencer import Sequencer, starting
 from gapless.sequencer.passes import rescans
 from gapless.site import Site
 
 
 def run(lab, report):
-    with report.unless_unavailable("capture without triggers"), lab.postgres() as source:
-        _polls(lab, report, source)
+    with report.unless_unavailable("capture without triggers"):
+        with lab.cluster(logical=True) as cluster:
+            _polls(lab, report, lab.fill(cluster))
+        log.run(lab, report)
 
 
 @contextmanager
 def _started(server):
     """The server's passes alone, in this process, so that no interval and no start of Python is timed."""
     with closing(Sequencer(Site(read_config(server.config)))) as sequencer:
-        sequencer.prepare()
+        starting.check(sequencer.site)
+        starting.install_capture(sequencer.site)
+        sequencer.site.source.listen([sequencer.passes["flights"].spec], lambda: None)  # as its scheduler would
         yield sequencer.passes["flights"]
 
 
@@ -55,8 +60,12 @@ def _polls(lab, report, source):
                 }
             )
         starts = [seconds(start, change(1000)) for _ in range(3)]
+        server.configure(log.LOG + FEED)
+        start(0)
+        starts_on_log = [seconds(start, change(1000)) for _ in range(3)]
 
     rescan = samples["rescan"]
     report.compare("A poll of the flights, with 10 rows changed", "A rescan", samples["poll"], rescan, target=30)
     report.compare("A poll of the flights, with 10 rows deleted", "A rescan", samples["deleted"], rescan)
     report.compare("A start on polls, after 1,000 writes while stopped", "A rescan", starts, rescan, target=10)
+    report.compare("A start on the log, after 1,000 writes while stopped", "A rescan", starts_on_log, rescan, target=10)

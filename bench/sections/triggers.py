@@ -12,7 +12,7 @@ from bench.measuring import command, seconds, take_turns
 
 _SECONDS, _REPEATS = 1, 9
 _UPDATE = "UPDATE flights SET minute = minute + 1 WHERE id = :id"
-_BULK_ROWS, _BULK_REPEATS = 100_000, 7
+BULK_ROWS, _BULK_REPEATS = 100_000, 7
 _BULK_GOALS = {"insert": 0.6, "update": 0.6, "delete": 0.3}
 
 
@@ -32,7 +32,7 @@ def _sqlite_commits(lab, path, durable):
     return commits / took
 
 
-def _postgres_commits(lab, pgbench, url):
+def postgres_commits(lab, pgbench, url):
     script = lab.home / "update.sql"
     script.write_text(f"\\set id random(1, {lab.rows})\n{_UPDATE};\n")
     output = command(
@@ -69,7 +69,7 @@ def _compare_with_release(lab, report, work, commits, cluster):
     report.compare(work, "the triggers of 0.1.0", rates[ours], rates[theirs], 1, "/s")
 
 
-def _bulk_statements(url, rows):
+def bulk_statements(url, rows):
     """The seconds that each kind of statement takes, with its commit. Each turn starts from an empty table."""
     statements = {
         "insert": f"INSERT INTO bulk SELECT * FROM flights WHERE id <= {rows}",
@@ -82,14 +82,14 @@ def _bulk_statements(url, rows):
 
 
 def compare_bulk(lab, report, engine, cluster, create, goals, repeats=_BULK_REPEATS):
-    rows = min(_BULK_ROWS, lab.rows)
+    rows = min(BULK_ROWS, lab.rows)
     plain, captured = sources = lab.fill(cluster), lab.fill(cluster)
     for source in sources:
         with flights.connect(source) as db:
             db.execute(create)
     with lab.gapless(captured, "[tables.bulk.watermark]"):
         pass
-    turns = take_turns({source: (repeats, partial(_bulk_statements, source, rows)) for source in sources})
+    turns = take_turns({source: (repeats, partial(bulk_statements, source, rows)) for source in sources})
     for kind in _BULK_GOALS:
         ours, theirs = ([turn[kind] for turn in turns[source]] for source in (captured, plain))
         report.compare(f"One {kind} of {rows:,} rows on {engine}", "no triggers", ours, theirs, goals.get(kind))
@@ -107,6 +107,6 @@ def run(lab, report):
             compare_commits(lab, report, work.format("SQLite"), commits, sources, 0.65 if durable else None)
         with report.unless_unavailable(work.format("PostgreSQL")), lab.cluster(fsync=durable) as cluster:
             sources = [lab.fill(cluster) for _ in range(3)]
-            commits = partial(_postgres_commits, lab, cluster.tools / "pgbench")
+            commits = partial(postgres_commits, lab, cluster.tools / "pgbench")
             compare_commits(lab, report, work.format("PostgreSQL"), commits, sources, 0.75 if durable else None)
             _compare_with_release(lab, report, work.format("PostgreSQL"), commits, cluster)
