@@ -237,7 +237,8 @@ class Passes:
         if reason == rescans.POLL and not rescan_needed(snapshot, before):
             writer.state, reason = replace(before, rescanned=began, rescan_reason=reason), None
         if not (reason or snapshot.queued):
-            return self._save(writer, Passed(horizon.idle(writer.state, began, SECOND)), stored=before)
+            period = 1 if spec.apart and spec.ledger else SECOND  # a joining takes effect only at a new horizon
+            return self._save(writer, Passed(horizon.idle(writer.state, began, period)), stored=before)
         slice_seconds, reason = (SLICE, None) if reason == rescans.SWEEPING else (None, reason)
         # A polled table, or a small one with no key, may be rescanned for the same reason all day.
         repeated = reason == writer.state.rescan_reason and (spec.polled or rescans.is_small(writer.state))
