@@ -1,4 +1,4 @@
-"""Draws the comparisons that have a goal, as bars on a logarithmic scale."""
+"""Draws the main comparisons, which are those that have a goal, as bars on a logarithmic scale."""
 
 import math
 from xml.sax.saxutils import escape
@@ -14,15 +14,14 @@ _STYLE = """
     .minor { font-size: 11px; fill: #59636e }
     .grid { stroke: #d8dee4 }
     .even { stroke: #59636e }
-    .goal { stroke: #1f2328; stroke-width: 2 }
-    .met { fill: #6cb0f0 }
-    .missed { fill: #f0a860 }
+    .faster { fill: #6cb0f0 }
+    .slower { fill: #f0a860 }
 """
 
 
 def draw(comparisons):
     rows = [row for row in comparisons if row.target]
-    values = [1, *(row.ratio for row in rows), *(row.target for row in rows)]
+    values = [1, *(row.ratio for row in rows)]
     least, most = math.log(min(values) / 1.3), math.log(max(values) * 1.1)
     bottom = _TOP + _ROW * len(rows)
 
@@ -32,7 +31,7 @@ def draw(comparisons):
     shapes = [
         f'<rect width="{_WIDTH}" height="{bottom + 30}" fill="#fff"/>',
         _text(16, 26, "How many times as fast Gapless is", "title"),
-        _text(16, 44, "Medians of one run, on a logarithmic scale. The mark is the goal; orange misses it.", "minor"),
+        _text(16, 44, "Medians of one run, on a logarithmic scale. Orange is slower.", "minor"),
     ]
     for tick in (tick for tick in _TICKS if least <= math.log(tick) <= most):
         shapes.append(_line(x(tick), _TOP - 4, bottom, "even" if tick == 1 else "grid"))
@@ -40,12 +39,11 @@ def draw(comparisons):
     for position, row in enumerate(rows):
         y = _TOP + _ROW * position
         start, end = sorted((x(1), x(row.ratio)))
-        style = "met" if row.met else "missed"
+        style = "faster" if row.ratio >= 1 else "slower"
         shapes += [
             _text(16, y + 14, row.work),
             _text(16, y + 28, f"against {row.against}", "minor"),
             f'<rect class="{style}" x="{start}" y="{y + 8}" width="{end - start:.1f}" height="18"/>',
-            _line(x(row.target), y + 4, y + 30, "goal"),
             _text(_WIDTH - 12, y + 22, f"{number(row.ratio)}{TIMES}", anchor="end"),
         ]
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 30}" width="{_WIDTH}" role="img">'

@@ -1,10 +1,12 @@
 """A run's results, and their tables."""
 
+import re
 import sys
 from contextlib import contextmanager
 from statistics import median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from bench.lab import UnavailableError
 
@@ -25,6 +27,7 @@ class Sample(Struct):
 
 
 TIMES = "\N{MULTIPLICATION SIGN}"
+_RELEASE = re.compile(r"\b(release|triggers of) \d")
 
 
 def number(value):
@@ -95,17 +98,27 @@ class Report(Struct):
         except UnavailableError as error:
             self.note(f"Skipped {what}: {error}.")
 
-    def markdown(self):
+    def without_releases(self):
+        """The manual describes today's code. How it compares with an earlier release is for those who change it."""
+        return replace(self, comparisons=[row for row in self.comparisons if not _RELEASE.search(row.against)])
+
+    def markdown(self, goals=True):
+        def table(head, rows):
+            """The last column is the goal."""
+            width = None if goals else -1
+            return _table(head[:width], [row[:width] for row in rows])
+
         compared = [
-            (row.work, row.against, row.ours, row.theirs, *_verdict(row), _repeats(row.ours, row.theirs))
+            (row.work, row.against, row.ours, row.theirs, _ratio(row), _repeats(row.ours, row.theirs), _goal(row))
             for row in self.comparisons
         ]
         grown = [
-            (row.work, row.small, row.large, *_verdict(row), _repeats(row.small, row.large)) for row in self.growths
+            (row.work, row.small, row.large, _ratio(row), _repeats(row.small, row.large), _goal(row))
+            for row in self.growths
         ]
         parts = {
-            "Side by side": _table(("Work", "Against", "Gapless", "The other", "Speed", "Goal", "Repeats"), compared),
-            "With ten times the rows": _table(("Work", "Once", "Ten times", "Growth", "At most", "Repeats"), grown),
+            "Side by side": table(("Work", "Against", "Gapless", "The other", "Speed", "Repeats", "Goal"), compared),
+            "With ten times the rows": table(("Work", "Once", "Ten times", "Growth", "Repeats", "At most"), grown),
             "Other figures": _table(("What", "Measured"), self.figures),
             "Notes": "\n".join(f"- {note}" for note in self.notes),
             "Machine and versions": _table(("Part", "As measured"), self.setting.items()),
@@ -117,9 +130,12 @@ def progress(text):
     print(f"  {text}", file=sys.stderr, flush=True)
 
 
-def _verdict(row):
-    goal = "" if row.target is None else f"{row.target:g}{TIMES}{'' if row.met else ', missed'}"
-    return f"**{number(row.ratio)}{TIMES}**", goal
+def _ratio(row):
+    return f"**{number(row.ratio)}{TIMES}**"
+
+
+def _goal(row):
+    return "" if row.target is None else f"{row.target:g}{TIMES}{'' if row.met else ', missed'}"
 
 
 def _repeats(*samples):
