@@ -1,4 +1,4 @@
-# Two servers on a PostgreSQL store. See docs/containers.md.
+# Two servers on a PostgreSQL store. See docs/deployment.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,5 +1,6 @@
 """The references keep up with the code. `make docs` runs this file to write docs/commands.md anew."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -16,12 +17,12 @@ HEAD = """\
 # Commands
 
 Generated from `--help` by `make docs`. Results go to stdout; progress and messages go to stderr. Server-side commands
-work whether or not a server is running.
+work whether or not a server is running. They take `--config FILE`, which defaults to `GAPLESS_CONFIG` or `gapless.toml`.
 
 | Exit code | Means |
 |---|---|
 | 0 | Success. |
-| 1 | Checked, and it is wrong (`check`, `status`, `verify`). |
+| 1 | Checked, and it is wrong (`check`, `status`, `verify`, `mirror --probe`). |
 | 2 | Bad usage or configuration. |
 | 3 | A failure. |
 | 75 | Try again later. |
@@ -36,8 +37,16 @@ def helps(command=app, parent=None, name="gapless"):
         yield from helps(command.commands[child], context, child)
 
 
+def section(path, text):
+    """A command's help, less the options that nearly all have, and the list of the commands that follow it."""
+    text = re.sub(r"^Commands:\n(  .*\n)+", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^(  --help .*|  --config .*|Options:|Positional arguments:)\n", "", text, flags=re.MULTILINE)
+    text = re.sub(r"\n{3,}", "\n\n", text.removeprefix("Usage: "))
+    return f"\n## {path}\n\n```text\n{text}\n```\n"
+
+
 def reference():
-    return HEAD + "".join(f"\n## {path}\n\n```text\n{text}\n```\n" for path, text in helps())
+    return HEAD + "".join(section(path, text) for path, text in helps())
 
 
 def test_the_command_reference_is_what_help_prints():
@@ -62,7 +71,8 @@ def test_every_setting_and_public_name_is_documented():
     models = (config.Config, config.Table, config.WatermarkFeed, config.PositionFeed, config.Jwt, Api, Webhooks)
     settings = {field.encode_name for model in (*models, Members) for field in msgspec.structs.fields(model)}
     sections = {"auth", "tables", "watermark", "position", "api", "webhooks", "members", "load"}
-    assert [name for name in Load.__struct_fields__ if f"| `{name}` |" not in (DOCS / "load.md").read_text()] == []
+    first_cells = "".join(re.findall(r"^\| (.*?) \|", (DOCS / "load.md").read_text(), re.MULTILINE))
+    assert [name for name in Load.__struct_fields__ if f"`{name}`" not in first_cells] == []
     assert {name for name in settings if f"`{name}`" not in (DOCS / "configuration.md").read_text()} == sections
     assert all(getattr(gapless, name) and f"`{name}" in (DOCS / "python.md").read_text() for name in gapless.__all__)
 
