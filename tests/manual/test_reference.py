@@ -17,7 +17,7 @@ HEAD = """\
 # Commands
 
 Generated from `--help` by `make docs`. Results go to stdout; progress and messages go to stderr. Server-side commands
-work whether or not a server is running. They take `--config FILE`, which defaults to `GAPLESS_CONFIG` or `gapless.toml`.
+work whether or not a server is running. They take `--config FILE`, by default `GAPLESS_CONFIG` or `gapless.toml`.
 
 | Exit code | Means |
 |---|---|
