@@ -109,6 +109,13 @@ def test_a_migration_that_writes_no_row_is_found(source, birds, migration):
     assert [row[:2] for row in birds.rows()] == source.query("SELECT id, name FROM birds ORDER BY id")
 
 
+def test_a_foreign_key_that_is_given_another_target_is_found(source, birds):
+    source.execute("ALTER TABLE birds ADD ring integer UNIQUE", "UPDATE birds SET ring = 3 - id")
+    birds.sync()
+    source.execute("ALTER TABLE songs DROP CONSTRAINT songs_bird_fkey, ADD FOREIGN KEY (bird) REFERENCES birds (ring)")
+    assert {row["id"]: row["songs"] for row in birds.sync().put} == {1: ["caw"], 2: ["churr", "trill"]}
+
+
 def test_ids_from_too_long_ago_are_not_trusted(source, birds, monkeypatch):
     monkeypatch.setattr(by_scans, "FARTHEST", 2)
     source.execute(*["UPDATE birds SET name = name || '!' WHERE id = 1"] * 3)

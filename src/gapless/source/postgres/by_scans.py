@@ -214,7 +214,10 @@ def _learn(db: Connection, spec: Spec, version: str) -> _Known:
         plan = strict
     found = families(db.execute(families_query(roots(plan))))
     members = [[(member.oid, member.own_digest) for member in found[native(tap.relation).oid]] for tap in plan.taps]
-    definitions = tuple(hashlib.sha256(repr(family).encode()).hexdigest()[:16] for family in members)
+    # The joins count as part of the table itself, since another foreign key can change any of its rows.
+    joins = [[join.on("a", "b") for join in route] for tap in plan.taps for route in tap.routes]
+    parts = [(members[0], joins), *members[1:]]
+    definitions = tuple(hashlib.sha256(repr(part).encode()).hexdigest()[:16] for part in parts)
     scannable = [n for n, tap in enumerate(plan.taps) if _may_read(db, tap.relation, ["xmin"])]
     by_row = [n for n, tap in enumerate(plan.taps) if n and _has_row_key(db, tap.relation)]
     taps = [
