@@ -128,3 +128,16 @@ def test_a_newer_server_that_sleeps_still_counts_until_it_ends(make_fleet):
     new.kill()
     assert "nest" in fleet.get(old, "/birds/1")
     copy.catch_up()
+
+
+def test_a_sleeper_whose_end_nobody_could_see_holds_off_a_rollback_for_an_hour(make_database, tmp_path):
+    source = make_database("sqlite")
+    with closing(Api(tmp_path, source, "store")) as old, closing(Api(tmp_path, source, "store")) as new:
+        old.source.execute("CREATE TABLE birds (id integer PRIMARY KEY)", "CREATE TABLE owls (id integer PRIMARY KEY)")
+        key = old.serve("[tables.birds.watermark]").key(raw=True)
+        old.close()
+        wait_until_asleep(new.serve(IDLE + "[tables.owls.watermark]"))
+
+        for minutes, expected in ((59, 404), (2, 200)):
+            old.travel(seconds=60 * minutes)
+            assert old.serve("[tables.birds.watermark]").get("/birds", key).status_code == expected

@@ -47,7 +47,7 @@ class Keeper:
         self._remover: CaptureRemover | None = None
         self._digest = ""  # of the settings that were last opened
         self._last_served: dict[str, Spec] = {}
-        self._was_healthy = False
+        self._was_healthy = self._is_waking = False
         self._failure: str | None = None
 
         self._guard = threading.Lock()  # for these, and for taking the pipeline away
@@ -115,7 +115,8 @@ class Keeper:
             self._failure = str(error)
 
     def _serve(self) -> None:
-        was_asleep, self.is_asleep = self.is_asleep, False
+        self._is_waking |= self.is_asleep
+        self.is_asleep = False
         site = self._site = self._site or self._open_site()
         if not (self._roll and self._remover):
             self._roll = Roll(site.store, self._shared)
@@ -130,7 +131,8 @@ class Keeper:
         if not self.pipeline:
             config, lacks_secret = self._adopt(roll, digest)
             sequencer = Sequencer(site.under(config), is_in_force=lambda: roll.read() == digest)
-            self._open_service(sequencer, digest, remover, Opening(self._was_healthy, was_asleep, lacks_secret))
+            self._open_service(sequencer, digest, remover, Opening(self._was_healthy, self._is_waking, lacks_secret))
+            self._is_waking = False
         if self.pipeline and remover.is_due:
             remover.remove(self.pipeline.service.site)
 
@@ -146,14 +148,14 @@ class Keeper:
             service = on_failure.enter_context(closing(Service(sequencer, routes.tables, opening)))
             pipeline = Pipeline(service, routes)
             on_failure.pop_all()
-        sequencer.start()
-        # A run's later pages wait for no round, so before the first they would all be called stale.
-        sequencer.scheduler.ask(first := Request(frozenset(sequencer.passes), advance=False))
-        wait([first.done], _BRIEFLY)
         if digest not in (self._digest, self._shared.digest):
             log.info("Another server has newer settings. This one answers by those, for as long as that one lives.")
         elif self._digest not in ("", digest):
             log.info("No server with newer settings is left, so this one's own are in force.")
+        sequencer.start()
+        # A run's later pages wait for no round, so before the first they would all be called stale.
+        sequencer.scheduler.ask(first := Request(frozenset(sequencer.passes), advance=False))
+        wait([first.done], _BRIEFLY)
         self.config, self.routes, self._digest, self.pipeline = site.config, routes, digest, pipeline
 
     def _adopt(self, roll: Roll, digest: str) -> Adopted:

@@ -167,7 +167,8 @@ class Tables:
         except Exception as error:
             self._did_not_pass(table, attempt, error)
             return None
-        if table.failure or (table.name in self.unreported and not table.recent.took):
+        is_read_in = table.name in self.unreported or attempt.lane is Lane.RESCANS  # a cut may have shown it already
+        if table.failure or (is_read_in and not table.recent.took):
             log.info("Table %r is up to date, with %d rows.", table.name, passed.state.rows)
         if table.name in self.polled:  # it is in no cut, and may be due again already
             self.unreported.discard(table.name)
