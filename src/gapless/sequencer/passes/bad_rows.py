@@ -4,7 +4,8 @@ Such a row keeps its last good version, and is listed in its table's state. Its 
 as it is. It leaves the list when a pass meets it again and can publish it, or finds it gone. Either is a change with a
 new stamp, so no checkpoint can have passed it by.
 
-That version is not for a member who joins meanwhile: see `reading.merged_rows`.
+That version is not for a reader whom the row has left, nor for a member who joins meanwhile: see `Diff._withdraw` and
+`reading.merged_rows`.
 """
 
 import hashlib

@@ -4,12 +4,13 @@ A row has a live version for each of its owners, all with the same content. One 
 readers of all owners see. The others are outdated from the start.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count, repeat
 from typing import Any, TypeVar
 
-from gapless.config.readers import Owners
+from gapless.config.readers import PUBLIC, Owners
 from gapless.config.spec import MAX_CHILDREN, Spec
 from gapless.sequencer.passes.bad_rows import BadRows
 from gapless.sequencer.passes.bodies import Bodies
@@ -100,7 +101,7 @@ class Diff:
         self._refuse(key, owners, RowError(self._table, problem, hint), is_one_row=False)
 
     def refuse(self, bare: Batch, error: RowError) -> None:
-        """Leave these rows as the store has them."""
+        """Leave these rows' content as the store has it."""
         keys, _ = self._bodies.read(bare.bodies)
         for key, owners in zip(keys, self._readers.stored_under(bare.owners), strict=True):
             self._refuse(key, owners, error)
@@ -112,7 +113,25 @@ class Diff:
         readers = [version.owner for version in held if not version.deleted or version.stamp >= self._first]
         unstored = int(not live) if is_one_row else None
         self._bad_rows.refuse(key, [*owners, *readers], error, unstored=unstored, outdated=self._first if live else 0)
+        if live and is_one_row and max(live) < self._first and not self._scratch.seen(live):  # no other row has its key
+            self._withdraw(held, owners)
         self._scratch.see(live)
+
+    def _withdraw(self, held: list[Version], owners: Owners) -> None:
+        """Keep a bad row's last good version only for those who could see it, and still may."""
+        had, may_be_public = _live_owners(held), self._readers.may_be_public
+        # A row that has a single owner can only have moved. It stays with the old one until the new one can have it.
+        if self._readers.stores_by_owner or had.issubset(owners) or (may_be_public and owners == (PUBLIC,)):
+            return
+        if may_be_public and had == {PUBLIC}:
+            longest = self._writer.longest.get("owner", math.inf)
+            had = {owner for owner in owners if owner and len(owner) <= longest}
+        keeping = tuple(owner for owner in owners if owner in had)
+        main = next(version for version in held if version.outdated is None)
+        body, edits = self._bodies.carry_over(main.body, deleted=False), _Edits()
+        [facets] = self._bodies.facets([body])
+        self._change((main.key, keeping, body, *facets), main, [one for one in held if one is not main], edits)
+        self._write(edits)
 
     def _put(
         self,
@@ -168,7 +187,9 @@ class Diff:
                 edits.kept.append(main.stamp)
             else:
                 self._change(row, main, rest, edits)
+        self._write(edits)
 
+    def _write(self, edits: _Edits) -> None:
         self._scratch.see(edits.kept)
         if edits.replaced:
             self._writer.replace(edits.replaced, self._first)
