@@ -64,6 +64,30 @@ def test_one_owner_sees_the_children_and_the_parent_that_the_rules_show_it(forge
     assert after(forge, "notes", "of", "UPDATE issues SET is_open = 1") == [1, 1, 1]
 
 
+@pytest.mark.parametrize(
+    "rules",
+    [
+        '{ everyone = true, when = "is_open = 1" }',
+        '{ owner_column = "repo" }, { everyone = true, when = "is_open = 1" }',
+        '{ owner_column = "repo", when = "is_open = 1" }',
+    ],
+)
+@only("sqlite")
+def test_a_condition_hides_a_parent_from_another_kind_of_owner(forge, rules):
+    forge.follow(
+        f'[tables.issues]\nvisible_to = [{rules}]\n[tables.notes]\nowner_column = "shy"\nfields.of = "issue.id"'
+    )
+    assert after(forge, "notes", "of") == [None] * 3
+    assert after(forge, "notes", "of", "UPDATE issues SET is_open = 1") == [1] * 3
+
+
+@only("sqlite")
+def test_any_owner_may_list_children_that_are_only_for_everyone(forge):
+    notes = '[tables.notes]\nvisible_to = [{ everyone = true, when = "shy = 0" }]\n'
+    forge.follow(f'{notes}[tables.issues]\nowner_column = "repo"\n{LIST}')
+    assert after(forge, "issues", "notes") == [[1, 3]]
+
+
 @only("sqlite")
 @pytest.mark.parametrize(
     ("settings", "said"),

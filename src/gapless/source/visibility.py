@@ -101,14 +101,15 @@ class Visibility:
     def _keep_to_readers(self, node: Node, theirs: Sequence[RuleSpec]) -> bool:
         """An object is the same for all its readers, so each of its rules must be matched by one of the node's."""
         ours, before = self._spec.owners.get(self._spec.table), node.condition
-        to_children, names = node.route[-1].to_children, Readers(theirs).names
-        is_plain = not (ours and ours.rules)
+        readers, is_plain = Readers(theirs), not (ours and ours.rules)
         for rule in ours.as_rules if ours else [RuleSpec()]:  # whoever reads a table with no owner sees all of it
-            # Children with owners are refused in such a table, which could show only the public ones.
-            if any(other.name == rule.name for other in theirs) and (ours or not (to_children and names)):
+            is_matched = bool(ours) and any(other.name == rule.name for other in theirs)
+            if node.route[-1].to_children and readers.names and not is_matched:  # the list would lack all owners' rows
+                raise MisfitError(_other_readers(node.name, rule, readers.names if is_plain else []), _ALL_ROWS)
+            if is_matched or readers.may_be_public:
                 self._require_reader(node, rule, theirs, is_only_rule=is_plain)
-            elif to_children:  # a parent is named by the object itself, as an issue names its author
-                raise MisfitError(_other_readers(node.name, rule, names if is_plain else []), _ALL_ROWS)
+            else:  # the object itself names this parent, as an issue names its author
+                _require_any_reader(node, theirs)
         return node.condition != before
 
     def _require_reader(self, node: Node, rule: RuleSpec, theirs: Sequence[RuleSpec], *, is_only_rule: bool) -> None:
@@ -136,6 +137,12 @@ class Visibility:
     def _comparable(self, owner: Scalar) -> str:
         catalog = self._tree.catalog
         return f"COALESCE({catalog.owner_bytes(owner).sql}, {catalog.no_bytes})"
+
+
+def _require_any_reader(node: Node, rules: Sequence[RuleSpec]) -> None:
+    """Leave out a row that every rule's `when` hides."""
+    if all(rule.when for rule in rules):
+        node.require(f"({' OR '.join(node.holds(rule.when) for rule in rules if rule.when)})")
 
 
 def _other_readers(table: str, ours: RuleSpec, their_owners: list[str]) -> str:
