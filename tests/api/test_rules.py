@@ -4,8 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gapless.access.keys import api_keys
 from gapless.commands.erase import erase_from
+from gapless.config import checks
 from gapless.status.collecting import collect
+from gapless.store.model import ApiKey
 from support.open_mail import RULES, open_mail, settings
 from support.post_office import EXACT_FEEDS, GRANTS, SyncFollower, join, leave
 
@@ -90,6 +93,14 @@ def test_a_caller_that_no_rule_could_match_is_refused(sqlite_api):
     assert api.get("/mail", api.key(**GRANTS)).status_code == 403
     api.serve(settings())
     assert api.get("/mail", api.key(owners={"user_id": "5"}, scopes=["other:read"])).status_code == 403
+
+
+def test_a_guest_who_may_read_all_feeds_does_not_get_the_shape_that_has_no_rules(sqlite_api):
+    api, staff = sqlite_api, '[tables.staff]\nfrom = "mail"\nwatermark = {}'
+    open_mail(api, rules='[{ everyone = true, when = "box = 3" }]', more=staff)
+    guest = api.key(scopes=["*:read"])
+    assert listed(api, guest) == [30] and api.get("/staff", guest).status_code == 403
+    assert api.get("/staff", api.key(scopes=["staff:read"])).status_code == 200
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres", "mariadb"])
@@ -190,3 +201,45 @@ def test_a_row_whose_condition_fails_is_given_to_nobody_new(api):
     api.source.execute("UPDATE mail SET box = 1, sender = 0 WHERE id = 20", "UPDATE mail SET box = 1 WHERE id = 50")
     answer = api.get("/mail", key)
     assert [row["id"] for row in answer.json()["data"]] == [10, 11, 12, 21, 30, 50] and STALE in answer.headers
+
+
+def test_a_bad_row_is_still_taken_from_those_whom_its_rules_let_go(api):
+    member = open_mail(api, more=f'fields.size = {{ sql = "{failing_on_zero("recipient")}" }}')
+    api.source.execute(join(3))
+    keys = [api.key(**GRANTS), member, api.key(owners={"user_id": "6"}, **GRANTS), api.key(raw=True)]
+    clients = [SyncFollower(api, key) for key in keys]
+    assert all(30 in client.sync() for client in clients)
+
+    def bodies_after(statement):
+        api.source.execute(statement)
+        return [api.get("/mail/30", key).json().get("body") for key in keys]
+
+    assert bodies_after("UPDATE mail SET recipient = 0, body = 'new' WHERE id = 30") == ["f"] * 4
+    assert bodies_after("UPDATE boxes SET is_public = 0") == [None, "f", "f", "f"]
+    assert bodies_after("UPDATE mail SET secret = 1 WHERE id = 30") == [None, None, "f", "f"]
+    assert [-30 in client.sync() for client in clients] == [True, True, False, False]
+    assert [api.read("/v1/post/mail", key)["total"] for key in keys] == [0, 3, 6, 7]
+    assert bodies_after("UPDATE mail SET recipient = 5 WHERE id = 30") == [None, "new", "new", "new"]
+
+
+def test_a_patch_takes_no_owner_for_another_while_reordered_rules_are_not_read_in(sqlite_api):
+    api, box, sender = sqlite_api, '{ owner_column = "box" }', '{ owner_column = "sender", owner = "user_id" }'
+    open_mail(api, rules=f"[{box}, {sender}, {{ everyone = true }}]")
+    key = api.key(owners={"user_id": "3"}, **GRANTS)
+    assert patch(api, key, 30) == 403  # it is in box 3
+    api.source.execute(*(f"INSERT INTO mail (id, recipient) VALUES ({n}, 0)" for n in range(100, 201)))
+    stopping = f'fields.size = {{ sql = "{failing_on_zero("recipient")}" }}'
+    api.serve(settings(f"[{sender}, {box}, {{ everyone = true }}]", more=stopping))
+    assert patch(api, key, 30) == 403
+
+
+def test_an_owner_that_no_rule_names_is_warned_of_though_it_reads_the_public_rows(sqlite_api):
+    jwt = f'[auth.jwt]\naudience = "a"\nsecret = "{"s" * 32}"\nowners = {{ userid = "sub" }}'
+    open_mail(sqlite_api, more=jwt)
+    config = sqlite_api.config
+
+    def warned(owner):
+        return " ".join(api_keys.warnings(ApiKey(id="", name="k", owners={owner: "5"}, **GRANTS), config, 0))
+
+    assert "Did you mean 'user_id'" in warned("userid") and not warned("user_id")
+    assert "Did you mean 'user_id'" in " ".join(checks.warnings(config))

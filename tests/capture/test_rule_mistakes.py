@@ -21,6 +21,7 @@ RULES = {
     '{ everyone = true, when = "secret < current_date" }': "Rule 2 .* reads the clock",
     '{ everyone = true, when = "box IN (SELECT 1)" }': "Rule 2 .* reads another table",
     '{ everyone = true, when = "1 = 1) OR (1 = 1" }': "Rule 2 .* is not one expression",
+    SENDER: "Rule 2 .* is the same as rule 1",
     ", ".join([SENDER] * 8): "has 9 rules",
 }
 MISFITS = {
@@ -41,6 +42,9 @@ TABLES = {
     f'{SHOWN}watermark.writable = ["box"]': "'box' of 'mail' cannot be writable, since rule 2",
     f'{SHOWN}[tables.boxes.watermark]\nwritable = ["is_public"]': "'is_public' of 'boxes' cannot be writable",
     f'{SHOWN}[tables.v2]\nfrom = "mail"\nwatermark.writable = ["secret"]': "'secret' of 'mail' cannot be writable",
+    'owner_column = "box"\n[tables.sent]\nfrom = "mail"\nowner_column = "sender"\nwatermark.writable = ["box"]': (
+        "'box' of 'mail' cannot be writable, since the owner_column of table 'mail'"
+    ),
 }
 
 

@@ -18,7 +18,7 @@ from gapless.access.rules.memberships import fixed
 from gapless.access.rules.owners import MAX_OWNERS
 from gapless.access.rules.routes import Link, Routes
 from gapless.config import Config
-from gapless.config.members import followed
+from gapless.config.members import caller_names, followed
 from gapless.config.model import Rule
 from gapless.config.spec import Spec
 from gapless.errors import ConfigError, GaplessError, nearest
@@ -68,14 +68,13 @@ def explain(config: Config, table: str, row_id: str, owners: Sequence[str] = ())
 
 
 def _key_for(config: Config, name: str, owners: Sequence[str]) -> ApiKey:
-    known = {owner for table in config.tables.values() for owner in table.owner_names}
-    known |= {members.member_name for members in config.members}
+    known = caller_names(config)
     values: dict[str, list[str]] = {}
     for owner, _, value in (text.partition("=") for text in owners):
         if not value:
             raise ConfigError(f"The owner {owner!r} has no value.", hint="Write it like user_id=5.")
         if owner not in known:
-            raise ConfigError(f"No owner or member is called {owner!r}.", hint=nearest(owner, sorted(known)))
+            raise ConfigError(f"No owner or member is called {owner!r}.", hint=nearest(owner, known))
         values.setdefault(owner, []).append(value)
     return ApiKey(id="", name="", owners=dict(values), tables=[name], scopes=[permissions.READ_ALL])
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from gapless.config.expressions import objection
 from gapless.config.field_checks import check_fields
 from gapless.config.load import check_load
+from gapless.config.members import stray_owners
 from gapless.config.model import Config, Jwt, Table
 from gapless.config.rule_checks import check_rules
 from gapless.db import is_postgres
@@ -55,6 +56,8 @@ def warnings(config: Config) -> Iterator[str]:
             "The `jwks_url` in [auth.jwt] is not https://, so whoever can alter that traffic can make valid tokens. "
             "Use https://."
         )
+    for stray in stray_owners(config.auth.jwt.owners if config.auth.jwt else (), config):
+        yield f"In the `owners` of [auth.jwt]: {stray}"
     scopes = config.auth.jwt.scopes if config.auth.jwt else []
     for name, table in config.tables.items():
         feeds = [feed for feed in (table.watermark, table.position) if feed]

@@ -1,6 +1,6 @@
 """`[[members]]`: checks them, and says which tables of the store they need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gapless.config.expressions import may_follow_paths, objection
 from gapless.config.model import Config, Members
@@ -28,6 +28,20 @@ def leading_to(owners: Collection[str], members: Sequence[Members]) -> list[Memb
     while more := {one.member_name for one in members if one.inherit and one.owner_name in names} - names:
         names |= more
     return [one for one in members if one.owner_name in names]
+
+
+def caller_names(config: Config) -> list[str]:
+    """The owners and members by which a key or a token can come to see some row."""
+    owners = {name for table in config.tables.values() for name in table.owner_names}
+    return sorted(owners | {members.member_name for members in config.members})
+
+
+def stray_owners(names: Iterable[str], config: Config) -> Iterator[str]:
+    """A caller whose owner is misspelled gets 403, unless there are public rows. Then it would just lack the others."""
+    known = caller_names(config)
+    if known and any(rule.everyone for table in config.tables.values() for rule in table.rules):
+        for name in sorted(set(names).difference(known)):
+            yield f"No owner or member is called {name!r}, so it opens no row. {nearest(name, known)}"
 
 
 def chained(members: Sequence[Members]) -> dict[str, list[str]]:
@@ -81,7 +95,7 @@ def link_members(config: Config) -> None:
         its_owners = sorted(with_members.intersection(table.owner_names))
         table.members = leading_to(its_owners, config.members)
         table.ledger = _LEDGER + ", ".join(its_owners) if its_owners else ""
-        table.others_have_owners = bool(owners)
+        table.others_have_owners = any(other.rules for other in config.tables.values())
 
 
 def _which(members: Members) -> str:

@@ -192,7 +192,7 @@ class Table(Struct, kw_only=True, dict=True):
 
     @cached_property
     def others_have_owners(self) -> bool:
-        """Whether any table of the configuration has an owner. `read_config` fills it in."""
+        """Whether any table of the configuration has an owner or a rule. `read_config` fills it in."""
         return False
 
     @cached_property

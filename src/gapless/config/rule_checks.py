@@ -39,6 +39,8 @@ def _check_list(name: str, table: Table, *, is_polled: bool) -> None:
                 f"{_opening(place)} needs either an `owner_column` or everyone = true, and not both.",
                 hint="Write a rule for each kind of reader.",
             )
+        if (first := table.rules.index(rule) + 1) < number:
+            raise ConfigError(f"{_opening(place)} is the same as rule {first}.", hint="Keep one of them.")
         _check_owner(rule, place)
         if rule.owner_name.lower() == "id" and not rule.owner and len(table.rules) > 1:  # user 7 is not company 7
             raise ConfigError(

@@ -90,11 +90,15 @@ class Owner(Struct, array_like=True, omit_defaults=True):
         return [RuleSpec(self.name, tuple(self.path))] if self.path else self.rules
 
 
-def writable_by_source(config: Config) -> dict[str, list[str]]:
-    """By source table, the columns that a PATCH may change in any of its shapes."""
-    found: dict[str, list[str]] = {}
-    for table in config.tables.values():
-        if table.watermark and table.watermark.writable:
+def writable_beside(config: Config, name: str) -> dict[str, list[str]]:
+    """By source table, the columns that a PATCH may change, and that this table's rules therefore must not read.
+
+    An `owner_column` is held only to its table's other shapes here. For its own PATCH, see `require_writable`.
+    """
+    own, found = config.tables[name], dict[str, list[str]]()
+    shapes = config.shapes_of(own.source_table) if own.rules and renamed(config) else []
+    for other, table in config.tables.items():
+        if table.watermark and table.watermark.writable and (own.visible_to or (other != name and other in shapes)):
             found[table.source_table] = sorted({*found.get(table.source_table, ()), *table.watermark.writable})
     return found
 
@@ -141,7 +145,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
     rename: dict[str, str] = {}
     owner_path: list[str] = []  # of its one owner, if it has no other rule and no condition
     rules: list[RuleSpec] = []  # otherwise. `readers` has either.
-    writable: dict[str, list[str]] = {}  # what `visible_to` must not read, by source table
+    writable: dict[str, list[str]] = {}  # what its rules must not read, by source table
     deleted_when: str | None = None
     deleted_with: str | None = None
     # These five are about the tables that it may be joined to. Only the source knows which those are.
@@ -193,7 +197,7 @@ class Spec(Struct, kw_only=True, omit_defaults=True):
             rename=table.rename,
             owner_path=owner.path,
             rules=owner.rules,
-            writable=writable_by_source(config) if table.visible_to else {},
+            writable=writable_beside(config, name),
             deleted_when=table.deleted_when,
             deleted_with=table.deleted_with,
             source_tables=renamed(config) if table.deleted_with or table.fields else {},

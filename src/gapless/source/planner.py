@@ -91,19 +91,18 @@ def _plan_readers(tree: Tree, spec: Spec) -> _Readers:
             owners.append(None if rule.is_public else owner_of(node, [rule.path[-1]]))
         with _blaming(spec, f"`when`{place}"):
             conditions.append(rule.when and tree.root.holds(rule.when))
-        _refuse_writable(tree, spec, number)
+        _refuse_writable(tree, spec, f"rule {number} in the `visible_to`" if spec.rules else "the owner_column")
     value = readers_value(spec.readers, owners, conditions, tree.catalog)
     return _Readers(value, readers_value(spec.readers, owners, [None] * len(owners), tree.catalog), [*reached.values()])
 
 
-def _refuse_writable(tree: Tree, spec: Spec, rule: int) -> None:
+def _refuse_writable(tree: Tree, spec: Spec, rule: str) -> None:
     """A caller could otherwise give a row to others, or take it from them."""
     for tap in tree.taps:
         for name in tree.names_for(tap.relation, spec.writable):
             for column in sorted(set(spec.writable[name]).intersection(tap.used)):
                 raise ConfigError(
-                    f"Column {column!r} of {name!r} cannot be writable, "
-                    f"since rule {rule} in the `visible_to` of table {spec.table!r} reads it.",
+                    f"Column {column!r} of {name!r} cannot be writable, since {rule} of table {spec.table!r} reads it.",
                     hint="Take it out of `writable`, and let your application change who may see a row.",
                 )
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gapless.access.rules.permissions import READ_ALL, Way, may_read, readable, scope_for
 from gapless.config import Config
+from gapless.config.members import stray_owners
 from gapless.config.model import DEFAULT_KEY_PREFIX
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
 from gapless.errors import ConfigError, nearest
@@ -66,6 +67,7 @@ def unknown_grants(key: ApiKey, config: Config) -> Iterator[str]:
 def warnings(key: ApiKey, config: Config, now: int) -> Iterator[str]:
     """What is probably a mistake, though the key or the configuration may be about to change."""
     yield from unknown_grants(key, config)
+    yield from stray_owners(key.owners, config)
     if key.expires is not None and key.expires <= now:
         yield f"Key {key.name!r} has expired, so it can read nothing."
     elif not (key.admin or readable_tables(key, config)):

@@ -106,10 +106,11 @@ async def patch_row(served: Served, call: Call) -> Response:
 
 async def _own_readers(served: Served, call: Call, state: State, key: list[Any]) -> bytes:
     """A row's readers, if the caller is one of its owners. Only the source knows those of a public row."""
+    assert state.spec  # its rules are ours, but may be in another order
     found = await call.service.writing(call.service.site.source.owners, state.spec, key)
     if len(found) != 1 or (given := found[0]) is None:
         raise _missing()
-    readers, own = served.spec.readers, (await call.access(served.name)).owners
+    readers, own = state.spec.readers, (await call.access(served.name)).owners
     if any(readers.stored(*owner) in own for owner in readers.owners(given)):
         return given
     if readers.may_be_public and readers.stored_under([given]) == [(PUBLIC,)]:
