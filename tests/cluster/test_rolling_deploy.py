@@ -161,17 +161,16 @@ def test_while_a_long_rescan_lasts_the_old_server_answers_and_the_new_one_is_not
     old.env["PYTHONPATH"] = ""  # so that it gives up on a busy table at the usual time
     old.start()
 
-    with ThreadPoolExecutor(1) as threads:
-        with fleet.holding_up_passes() as wait_for_one:  # as indexing a large table would
-            starting = threads.submit(new.start)
-            wait_for_one()
-            fleet.source.execute("SET lock_timeout = '5s'", "ALTER TABLE birds ADD COLUMN song text")
-            assert "newer settings" in old.log.read_text()
-            assert health(old) == 200 and "nest" in fleet.get(old, "/birds/1")
-            assert health(new) == 503
-        starting.result()
+    with fleet.holding_up_passes() as wait_for_one:  # as indexing a large table would
+        new.start(until=503)
+        wait_for_one()
+        fleet.source.execute("SET lock_timeout = '5s'", "ALTER TABLE birds ADD COLUMN song text")
+        assert "newer settings" in old.log.read_text()
+        assert health(old) == 200 and "nest" in fleet.get(old, "/birds/1")
+        assert health(new) == 503
 
     def read_in():
+        assert health(new) == 200
         assert [sorted(row) for row in fleet.get(old, "/v1/raw/birds")["data"]] == [["id", "name", "song"]] * 5
 
     eventually(read_in)

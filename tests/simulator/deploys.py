@@ -73,8 +73,11 @@ class _Release:
 
 
 def deploy(run, rng):
-    with run.deployment.operator, run.troubles.during(Kind.SCHEMA):
-        _Rollout(run, rng).play()
+    """Once in a run at most, since it takes so long."""
+    with run.deployment.operator:
+        if _Guest.reader not in run.deployment.keys:
+            with run.troubles.during(Kind.SCHEMA):
+                _Rollout(run, rng).play()
 
 
 class _Rollout:
@@ -120,8 +123,8 @@ class _Rollout:
         return settings + f'[api]\ntitle = "{self._rng.getrandbits(32)}"\n'
 
     def _create_key(self, release):
-        keys, reader = self._deployment.keys, self._guest.reader
-        keys[reader] = keys.get(reader) or gapless.Keys(release.file).create(
+        reader = self._guest.reader
+        self._deployment.keys[reader] = gapless.Keys(release.file).create(
             reader.name, rate_limit=None, categories=["extra"], owners={"team_id": reader.team}
         )
 
