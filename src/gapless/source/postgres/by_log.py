@@ -30,7 +30,7 @@ from gapless.source.postgres.log.publication import Published
 
 log = logging.getLogger("gapless")
 
-# Seconds for which the stream is waited for. A table that takes longer to scan waits for as long as that would take.
+# Seconds for which the stream is waited for. A table's pass then waits for as long as its scan would take.
 PATIENCE = 0.2
 _REPAIR_EVERY = 5.0  # seconds
 _FROM_THE_LOG = "log"  # a bookmark's note, if the log will tell what happens after it
@@ -44,7 +44,7 @@ class Log(PostgresCapture):
         self._starting = threading.Lock()
         self._is_closed = False
         self._published: tuple[object, dict[int, Published]] = (None, {})  # in one version of the catalog
-        self._missed = 0  # the last position that the stream did not reach in time
+        self._missed: tuple[Journal | None, int] = None, 0  # the last position that was not reached in time
         self._told_of_all: tuple[Journal, Seen] | None = None  # if no table has to be scanned after that instant
         self._repairs: dict[str, tuple[list[str], float]] = {}  # for each table, the last that was asked for, and when
         self._warned: set[str] = set()
@@ -75,9 +75,8 @@ class Log(PostgresCapture):
             return work | self._scans.with_work(session, tables)
 
         instant.keep(every_root)
-        # If it is still short of an earlier round, it is working through a large transaction.
-        if instant.journal.reaches(self._missed, 0) and not instant.wait(PATIENCE):
-            self._missed = instant.position
+        if not self._is_behind(instant) and not instant.wait(PATIENCE):
+            self._missed = instant.journal, instant.position
         readers = [(leaf, Seen.parse(mark.snapshot)) for mark in marks.values() for leaf in instant.leaves(mark.roots)]
         instant.journal.trim(readers, instant.now)
         if instant.can_go_on(every_root) and instant.wait(0):
@@ -93,7 +92,8 @@ class Log(PostgresCapture):
         if instant and any(map(instant.is_published, before.roots)):
             told = instant.keys
             if not instant.wait(0):  # before the table is locked
-                instant.wait(max(instant.scan_seconds(before.roots), 0 if self._is_behind(instant) else PATIENCE))
+                is_old_news = self._is_behind(instant) and self._missed[1] != instant.position
+                instant.wait(instant.scan_seconds(before.roots) + (0 if is_old_news else PATIENCE))
         plan, changes = self._scans.open(session, spec, bookmark, told)
 
         tapped = roots(plan)
@@ -111,7 +111,8 @@ class Log(PostgresCapture):
         return plan, changes._replace(progress=replace(changes.progress, note=note), queued=queued)
 
     def _is_behind(self, instant: Instant) -> bool:
-        return not instant.journal.reaches(self._missed, 0)
+        """Whether the stream is still short of an earlier round, as while it works through a large transaction."""
+        return self._missed[0] is instant.journal and not instant.journal.reaches(self._missed[1], 0)
 
     def _look_up(self, session: Session, oids: Iterable[int]) -> dict[int, Published]:
         """These tables, among others, as the snapshot shows them."""

@@ -87,6 +87,7 @@ class _Finding(NamedTuple):
     entries: str = ""  # a subquery for the keys of its rows that were written
     is_counted: bool = False  # whether only the count can tell that rows are gone
     whole: str | None = None
+    listed: int = 0  # how many keys the entries have, if that is known
 
 
 class Scans(PostgresCapture):
@@ -110,8 +111,8 @@ class Scans(PostgresCapture):
             taps = [] if known.obstacle else known.plan.taps
             if names := sorted({tap.relation.sql for n, tap in enumerate(taps) if n not in known.scannable}):
                 warnings.append(
-                    f"Table {spec.table!r} is read whole at each poll, because this role may not read the column xmin "
-                    f"of {', '.join(names)}. `gapless install --role` grants that."
+                    f"Table {spec.table!r} is read whole in place of each scan, because this role may not read "
+                    f"the column xmin of {', '.join(names)}. `gapless install --role` grants that."
                 )
         return Review([], warnings)
 
@@ -168,8 +169,7 @@ class Scans(PostgresCapture):
         elif not told and self._is_untouched(session, known, before, None):
             changes = Changes(before, None, {}, by_row=known.by_row)
         else:
-            with session.watchdog() as watchdog, giving_way(watchdog, spec.table):
-                changes = _changes(session, known, before, told, note)
+            changes = _changes(session, known, before, told, note)
         self._known[spec.table] = known
         if not changes.queued:
             self._idle[spec.table] = before, session.now
@@ -241,8 +241,11 @@ def _may_read(db: Connection, relation: Relation, columns: list[str]) -> bool:
 
 
 def _changes(session: Session, known: _Known, before: Mark, told: Told | None, note: str) -> Changes:
-    plan, now = known.plan, session.now
-    findings = [_find(session, known, n, before, told) for n in range(len(plan.taps))]
+    plan, now, taps = known.plan, session.now, range(len(known.plan.taps))
+    given = [_as_told(known, n, before, told) if told and before.server == now.server else None for n in taps]
+    if len(findings := [finding for finding in given if finding]) < len(taps):
+        with session.watchdog() as watchdog, giving_way(watchdog, plan.spec.table):
+            findings = [given[n] or _find(session, known, n, before) for n in taps]
     counts = tuple(finding.rows for finding in findings)
     after = Mark(before.token, now.server, now.snapshot, roots(plan), known.definitions, counts, note)
     unwatched = [n for n, finding in enumerate(findings) if finding.whole]
@@ -252,7 +255,8 @@ def _changes(session: Session, known: _Known, before: Mark, told: Told | None, n
     # Whoever tells us of changes can only do so from a recent mark, so that moves on even if nothing was found.
     queued = bool(entries or whole or told)
     only_joined = unwatched if whole and 0 not in unwatched else None
-    return Changes(after, whole, entries, queued, unwatched=only_joined, by_row=known.by_row, counts=counted)
+    sizes = {finding.entries: finding.listed for finding in findings if finding.listed}
+    return Changes(after, whole, entries, queued, 0, only_joined, by_row=known.by_row, counts=counted, sizes=sizes)
 
 
 def _key(known: _Known, n: int) -> list[str]:
@@ -261,19 +265,32 @@ def _key(known: _Known, n: int) -> list[str]:
     return tap.columns if n == 0 else tap.relation.primary_key if n in known.by_row else []
 
 
-def _find(session: Session, known: _Known, n: int, before: Mark, told: Told | None) -> _Finding:
+def _is_altered(known: _Known, n: int, before: Mark) -> bool:
+    return len(before.definitions) != len(known.definitions) or before.definitions[n] != known.definitions[n]
+
+
+def _as_told(known: _Known, n: int, before: Mark, told: Told) -> _Finding | None:
+    """None if the source must be asked."""
+    tap, key = known.plan.taps[n], _key(known, n)
+    if _is_altered(known, n, before) or (keys := told(tap.relation, before)) is None:
+        return None
+    if not keys:
+        return _Finding(before.counts[n])
+    primary = tap.relation.primary_key
+    if not key or set(key) != set(primary):
+        return None
+    if key != primary:
+        places = [primary.index(column) for column in key]
+        keys = [tuple(one[place] for place in places) for one in keys]
+    return _Finding(_UNKNOWN, _given(tap, key, keys), listed=len(keys))
+
+
+def _find(session: Session, known: _Known, n: int, before: Mark) -> _Finding:
     tap, key, now = known.plan.taps[n], _key(known, n), session.now
     if before.server != now.server:
         return _Finding(_count(session, tap), whole="the source was restarted, restored or replaced")
-    if len(before.definitions) != len(known.definitions) or before.definitions[n] != known.definitions[n]:
+    if _is_altered(known, n, before):
         return _Finding(_count(session, tap), whole="it was truncated or altered")
-    if told and (keys := told(tap.relation, before)) is not None:
-        if not keys:
-            return _Finding(before.counts[n])
-        primary = tap.relation.primary_key
-        if key and set(key) == set(primary):
-            places = [primary.index(column) for column in key]
-            return _Finding(_UNKNOWN, _given(tap, key, {tuple(one[place] for place in places) for one in keys}))
     if n not in known.scannable:
         return _Finding(_UNKNOWN, whole=f"this role may not read the column xmin of {tap.relation.sql}")
     oldest = _bounds(before.snapshot)[0]
@@ -312,6 +329,14 @@ def _given(tap: Tap, key: list[str], keys: Keys) -> str:
     """A subquery for these keys, under their columns' names and types."""
     places = range(len(key))
     typed = ", ".join(f"{as_column(f'k{place}', tap, column)} AS {quote(column)}" for place, column in enumerate(key))
+    # In order, neighbouring rows are read together, both here and in the store. A longer number is a greater one.
     ordered = sorted(keys)
-    arrays = ", ".join(f"ARRAY[{', '.join(constant(one[place]) for one in ordered)}]::text[]" for place in places)
+    ordered.sort(key=lambda one: len(one[0]))
+    arrays = ", ".join(_text_array([one[place] for one in ordered]) for place in places)
     return f"(SELECT {typed} FROM unnest({arrays}) AS given ({', '.join(f'k{place}' for place in places)}))"
+
+
+def _text_array(values: list[str]) -> str:
+    """As one constant, which is far quicker to write and to parse than one for each. No text holds a zero."""
+    inside = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"').replace("\0", '","')
+    return constant(f'{{"{inside}"}}' if values else "{}") + "::text[]"

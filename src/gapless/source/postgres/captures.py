@@ -122,6 +122,7 @@ class Changes(NamedTuple):
     unwatched: list[int] | None = None  # see `Taps`
     by_row: Sequence[int] = ()  # the taps whose entries are primary keys, and not joining values
     counts: Mapping[int, int] = {}  # how many rows each tap has, if some may have gone and left no entry
+    sizes: Mapping[str, int] = {}  # how many keys each of the entries' subqueries has, where that is known
 
 
 class PostgresCapture(Capture, Protocol):

@@ -48,7 +48,7 @@ class PostgresTableSnapshot:
     def __init__(self, session: Session, plan: Plan, changes: Changes, release: ExitStack) -> None:
         self._session = session
         self._plan = plan
-        self._entries = changes.entries
+        self._entries, self._sizes = changes.entries, changes.sizes
         self._release = release
         self._watchdog: Watchdog | None = None
         self._cursors = count()
@@ -126,17 +126,18 @@ class PostgresTableSnapshot:
     def queued_keys(self) -> Iterator[list[bytes]]:
         plan, queries = self._plan, []
         for n, entries in self._entries.items():
-            if n == 0:
-                keys = self._unless_all_found(entries)
+            if n == 0 and (keys := self._unless_all_found(entries)):
                 queries.append(rendering.select(plan, plan.layout.key, "NULL", f"{keys} AS t0"))
             stored_keys = rendering.select(plan, plan.layout.key, "NULL", plan.stored)
             queries += [f"{stored_keys} WHERE {condition}" for condition in plan.hidden(n, entries)]
         return (batch.bodies for query in queries for batch in self._read(query))
 
-    def _unless_all_found(self, keys: str) -> str:
+    def _unless_all_found(self, keys: str) -> str | None:
         """If every queued key has led to a row, none was deleted. Counting them is much cheaper than reading them."""
         if not queue.has_plain_values(self._plan.taps[0]):
             return keys
+        if keys in self._sizes:
+            return keys if self._sizes[keys] > self._found_by_key else None
         return f"(WITH keys AS {keys} SELECT * FROM keys WHERE (SELECT count(*) FROM keys) > {self._found_by_key})"
 
     def surviving_keys(self, expected: int) -> Iterator[list[bytes]] | None:

@@ -24,7 +24,7 @@ _FENCE = """
     BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = local;
     SELECT pg_logical_emit_message(true, 'gapless', ''); COMMIT
 """
-_SECONDS_A_PAGE = 20e-6  # about what a scan takes
+_SECONDS_A_PAGE = 30e-6  # about what a scan takes
 
 
 class Instant:
