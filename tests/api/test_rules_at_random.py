@@ -42,8 +42,8 @@ def walk(api, path, key, cursor, **params):
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres", "mariadb", "mysql"])
-def test_every_client_ends_exact_hears_of_each_row_once_and_hears_nothing_else(make_api, engine, seed=""):
-    api, dice, bodies = make_api(engine), random.Random(f"{engine}{seed}"), count()
+def test_every_client_ends_exact_hears_of_each_row_once_and_hears_nothing_else(make_api, engine):
+    api, dice, bodies = make_api(engine), random.Random(engine), count()
     user = open_mail(api, position='list_order = "-folder"')
     first = (f"({n}, {dice.choice(BOXES)}, {dice.choice(USERS)}, 6, 0, 'in', 'first{n}')" for n in range(60, 85))
     api.source.execute(f"INSERT INTO mail VALUES {', '.join(first)}")  # enough to be compressed
