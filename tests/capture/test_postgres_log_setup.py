@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from gapless.commands import install
@@ -177,3 +178,46 @@ def test_a_server_on_the_log_syncs_patches_wakes_members_and_reports_how_it_foll
 
 def _assert_quiet(scheduler):
     assert scheduler.listeners and scheduler.is_quiet
+
+
+def test_an_idle_server_lets_its_slot_go_and_wakes_fresh_in_every_shape(source, logged, tmp_path):
+    settings = f'{LOG}idle_after = "1s"\n{BIRDS}[tables.fowl]\nfrom = "birds"\nwatermark = {{}}'
+    with closing(Api(tmp_path, source, "store")) as api:
+        client = SyncClient(api, api.serve(settings).key(raw=True), birds={}, fowl={})
+        client.sync()
+        eventually(lambda: _assert_no_slots(source))
+        source.execute("DELETE FROM birds WHERE id = 1")
+
+        assert client.sync()[-1]["stale"] == []
+        assert client.ids("birds") == client.ids("fowl") == [2]
+        assert logged.published() == ["birds"]
+
+
+def test_where_a_role_stands_for_the_attribute_as_on_rds_that_is_asked_for_and_granted(logged, site, role):
+    site.source = role("SELECT ON birds")
+    [(name,)] = site.source.query("SELECT current_user")
+    logged.admin("CREATE ROLE rds_replication")
+    try:
+        assert f'`GRANT rds_replication TO "{name}"`' in checked(site)[0]
+        logged.admin(install.install_script(configured(site), name))
+        assert checked(site) == ("", "")
+        assert site.source.query("SELECT rolreplication FROM pg_roles WHERE rolname = user") == [(False,)]
+    finally:
+        logged.admin("DROP ROLE rds_replication")
+
+
+def test_the_limits_that_the_manual_states_are_real(source, logged, role):
+    logged.follow('[tables.birds]\nhidden = ["secret"]\n' + BIRDS)
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
+        source.execute("ALTER TABLE birds SET UNLOGGED")
+    with pytest.raises(psycopg.errors.ObjectInUse):
+        logged.cluster.admin(f"DROP DATABASE {logged.database} WITH (FORCE)")
+
+    ungranted = role()
+    logged.admin(f"ALTER ROLE {ungranted.query('SELECT current_user')[0][0]} REPLICATION")
+    with closing(ungranted.connect()) as db:
+        db.execute("SELECT pg_create_logical_replication_slot('peek', 'pgoutput', temporary => true)")
+        source.execute("UPDATE birds SET secret = 'hush'")
+        options = "'proto_version', '1', 'publication_names', 'gapless'"
+        sent = db.execute(f"SELECT data FROM pg_logical_slot_get_binary_changes('peek', NULL, NULL, {options})")
+        assert any(b"hush" in data for (data,) in sent)
