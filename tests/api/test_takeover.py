@@ -266,3 +266,34 @@ def test_under_rules_only_those_who_could_see_the_row_are_told(sqlite_api):
     assert follow(api, org(api, "8")) == [[], []]
     assert follow(api, api.key(owners={"org": "7", "cents": ["20", "30"]}, scopes=["bills:read"])) == [[1], [2, 3]]
     assert follow(api, api.key(raw=True)) == [[1], [2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("ours", "others"),
+    [
+        ('from = "issue"\ndeleted_when = "NOT is_pull"', ""),
+        ('from = "issue"\ndeleted_when = "NOT is_pull"', "[tables.issue]"),
+        ('deleted_when = "is_pull"', '[tables.pulls]\nfrom = "main.ours"\ndeleted_when = "NOT is_pull"'),
+        ('deleted_when = "is_draft"', '[tables.for_staff]\nfrom = "ours"'),
+        ('deleted_with = "issue_id"', '[tables.pulls]\nfrom = "issue"\ndeleted_when = "NOT is_pull"'),
+    ],
+)
+def test_it_is_refused_where_rows_may_only_belong_to_another_shape(tmp_path, ours, others):
+    (file := tmp_path / "gapless.toml").write_text(
+        f'source = "a.db"\n{others}\n[tables.ours]\nwatermark = {{}}\ncomplete_since = 2020-01-01T00:00:00Z\n{ours}'
+    )
+    with pytest.raises(gapless.ConfigError, match="Table 'ours' cannot have `complete_since`"):
+        gapless.create_app(file)
+
+
+def test_a_shape_whose_rules_choose_its_rows_tells_only_of_those(sqlite_api):
+    api = sqlite_api
+    settings = bills(api).replace(
+        'owner_column = "org"', 'visible_to = [{ owner_column = "org", when = "cents < 20" }]'
+    )
+    large = settings.replace("[tables.bills]", '[tables.large]\nfrom = "bills"').replace("<", ">=")
+    key = api.serve(settings + large).key(owners={"org": "7"}, scopes=["bills:read", "large:read"])
+
+    assert follow(api, key) == [[1], []]
+    rows = api.read("/large", key, updated_after=api.now() // SECOND - 86400)["data"]
+    assert [(row["id"], row["deleted"]) for row in rows] == [(2, True)]

@@ -28,6 +28,8 @@ def check(config: Config) -> None:
         _check_table(name, table, is_polled=is_polled)
         check_rules(name, table, is_polled=is_polled)
         _check_columns(name, table)
+        if table.complete_since:
+            _check_complete_since(config, name, table)
         if table.load:
             try:
                 check_load(table.load)
@@ -92,8 +94,6 @@ def _check_table(name: str, table: Table, *, is_polled: bool) -> None:
     for setting, segment in segments.items():
         if segment is not None and (segment in ("", ".", "..") or "/" in segment):
             raise ConfigError(f"The {setting} of table {name!r} must be one part of a path, not {segment!r}.")
-    if table.complete_since and not (table.watermark or table.position):
-        raise ConfigError(f"Table {name!r} has `complete_since`, and no watermark or position feed.", "Remove it.")
     if isinstance(table.columns, list) and table.hidden:
         raise ConfigError(f"Table {name!r} has both `columns` and `hidden`.", hint="Keep one of them.")
     # No trigger fires when such a condition comes true, so the row would be served until the daily rescan.
@@ -103,6 +103,34 @@ def _check_table(name: str, table: Table, *, is_polled: bool) -> None:
             hint="Use only that table's own columns, and paths from them like `repo_id.is_private`. "
             'Or have it read again on a schedule, with poll = "1m".',
         )
+
+
+def _check_complete_since(config: Config, name: str, table: Table) -> None:
+    """It sends a tombstone for each row that counts as deleted. So none of those may be a row that was never shown."""
+    if not (table.watermark or table.position):
+        raise ConfigError(f"Table {name!r} has `complete_since`, and no watermark or position feed.", "Remove it.")
+    problem = f"Table {name!r} cannot have `complete_since`, which would send tombstones for rows that it never showed:"
+    if _may_choose_rows(config, table):
+        raise ConfigError(
+            f"{problem} what it counts as deleted may only belong to another shape of {table.source_table!r}.",
+            hint="Give every shape the same `deleted_when`, and one of them the source's name (`api_name` renames it). "
+            "Choose each one's rows with `when` in `visible_to`.",
+        )
+    # Only the source knows which table is the parent.
+    shapes = [other for other, shape in config.tables.items() if _may_choose_rows(config, shape)]
+    if table.deleted_with and shapes:
+        raise ConfigError(
+            f"{problem} its `deleted_with` may lead to a row that is only left out of the shape {shapes[0]!r}.",
+            hint='Say when the parent is deleted instead, like deleted_when = "parent_id.deleted_at IS NOT NULL".',
+        )
+
+
+def _may_choose_rows(config: Config, table: Table) -> bool:
+    """Whether it hides rows as one shape of a source table, and not as that table itself and all its shapes do."""
+    shapes = {name: config.tables[name] for name in config.shapes_of(table.source_table)}
+    all_agree = len({(shape.deleted_when, shape.deleted_with) for shape in shapes.values()}) == 1
+    has_itself = any(shape.source_table == name for name, shape in shapes.items())
+    return bool(table.deleted_when or table.deleted_with) and not (all_agree and has_itself)
 
 
 def _check_columns(name: str, table: Table) -> None:
