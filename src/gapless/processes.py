@@ -1,4 +1,4 @@
-"""Tells that a process has ended, which only Linux can, and only for one on the same machine."""
+"""Tells whether a process has ended, which only Linux can, and only for one on the same machine."""
 
 import multiprocessing
 import os
@@ -33,6 +33,13 @@ def has_ended(process: Process) -> bool:
                 return True
             is_zombie, started = _status(process.id)
             return is_zombie or started != process.started
+    return False
+
+
+def is_running(process: Process) -> bool:
+    """False unless that is certain."""
+    with suppress(OSError):
+        return process.machine == _machine() and _status(process.id) == (False, process.started)
     return False
 
 

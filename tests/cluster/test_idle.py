@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 import gapless
+from gapless import processes
 from gapless.sequencer.scheduling import freshness
 from support.fleet import Copy
 from support.hosted import Api
@@ -130,14 +131,19 @@ def test_a_newer_server_that_sleeps_still_counts_until_it_ends(make_fleet):
     copy.catch_up()
 
 
-def test_a_sleeper_whose_end_nobody_could_see_holds_off_a_rollback_for_an_hour(make_database, tmp_path):
+@pytest.mark.parametrize("is_elsewhere", [True, False])
+def test_a_sleeper_counts_for_an_hour_or_for_as_long_as_it_is_seen_to_live(
+    make_database, tmp_path, monkeypatch, is_elsewhere
+):
     source = make_database("sqlite")
+    if is_elsewhere:
+        monkeypatch.setattr(processes, "this_server", lambda: processes.Process("another machine", 1, ""))
     with closing(Api(tmp_path, source, "store")) as old, closing(Api(tmp_path, source, "store")) as new:
         old.source.execute("CREATE TABLE birds (id integer PRIMARY KEY)", "CREATE TABLE owls (id integer PRIMARY KEY)")
         key = old.serve("[tables.birds.watermark]").key(raw=True)
         old.close()
         wait_until_asleep(new.serve(IDLE + "[tables.owls.watermark]"))
 
-        for minutes, expected in ((59, 404), (2, 200)):
+        for minutes, expected in ((59, 404), (2, 200 if is_elsewhere else 404)):
             old.travel(seconds=60 * minutes)
             assert old.serve("[tables.birds.watermark]").get("/birds", key).status_code == expected

@@ -181,9 +181,11 @@ class Roll:
             self.read()
 
     def _is_gone(self, entry: _Entry) -> bool:
-        """A sleeper counts as alive. But it may have been killed, and must not hold off a later rollback for ever."""
+        """A sleeper counts as alive. But one elsewhere may have been killed, and must not bar a rollback for ever."""
+        if entry.has_stopped or processes.has_ended(entry.process):
+            return True
         has_overslept = 0 < entry.asleep_since < min(self._started, self._store.now() - _OVERSLEPT)
-        return entry.has_stopped or has_overslept or processes.has_ended(entry.process)
+        return has_overslept and not processes.is_running(entry.process)
 
     def sleep(self) -> None:
         """Nothing more is read or written until the next `join`."""
