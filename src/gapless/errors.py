@@ -38,13 +38,15 @@ def all_of(errors: Sequence[ConfigError]) -> ConfigError:
     return ConfigError("\n".join([*map(str, errors[:-1]), errors[-1].message]), errors[-1].hint)
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """A hint for a mistyped name."""
+def nearest(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A hint for a mistyped name. If none is close, it says `otherwise`, or lists them all."""
     from difflib import get_close_matches
 
     by_lower = {choice.lower(): choice for choice in known}
     if close := get_close_matches(name.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[close[0]]!r}?"
+    if otherwise:
+        return otherwise
     return f"Choose from: {', '.join(map(repr, by_lower.values()))}." if by_lower else "There are none to choose from."
 
 

@@ -177,6 +177,13 @@ def test_check_names_each_misfit_and_prints_the_indexes_that_are_missing(source,
     assert "index" not in site.run("check").stdout
 
 
+def test_check_names_the_table_nearest_to_a_missing_one(site, refusal):
+    site.configure('[tables.hens]\nfrom = "brids"\n[tables.zoo]')
+    hens, zoo = site.run("check", code=1).stdout.splitlines()
+    assert "no table 'brids'. Did you mean 'birds'?" in hens
+    assert zoo.endswith("no table 'zoo'. It will be served once it exists.")
+
+
 @only("sqlite")
 def test_a_server_that_starts_warns_of_joins_that_no_index_can_serve(source, rig, caplog):
     source.execute(

@@ -7,7 +7,7 @@ through foreign keys in either direction. `planner` builds the tree. An engine a
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -17,14 +17,15 @@ import msgspec
 from gapless.config.references import Reference
 from gapless.config.spec import Column, ColumnType, Layout, Spec
 from gapless.db import literal, quote
-from gapless.errors import GaplessError
+from gapless.errors import GaplessError, nearest
 
 ON_STANDBY = "the source is a read-only standby"  # an obstacle to triggers, and not to scans
 
 
 class MissingTableError(GaplessError):
-    def __init__(self, table: str) -> None:
-        super().__init__(f"The source has no table {table!r}.", hint="It will be served once it exists.")
+    def __init__(self, table: str, known: Iterable[str] = ()) -> None:
+        hint = nearest(table, known, otherwise="It will be served once it exists.")
+        super().__init__(f"The source has no table {table!r}.", hint)
 
 
 class BadSqlError(Exception):

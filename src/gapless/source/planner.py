@@ -20,7 +20,7 @@ from gapless.source.visibility import Visibility, owner_of, readers_value
 def make_plan(spec: Spec, catalog: Catalog) -> Plan:
     table = catalog.describe(spec.relation)
     if table is None:
-        raise MissingTableError(spec.relation)
+        raise MissingTableError(spec.relation, catalog.names())
     tree = Tree(spec, catalog, table)
     root, visibility = tree.root, Visibility(tree, spec)
     readers = _plan_readers(tree, spec)
