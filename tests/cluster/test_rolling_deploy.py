@@ -7,6 +7,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from hashlib import sha256
 from itertools import count
 
 import httpx2
@@ -185,6 +186,8 @@ def test_a_server_that_cannot_follow_says_so_in_its_health(make_fleet):
 
     assert [new.get("/birds", token).status_code for token in bearers] == [401, 200]
     assert [old.get("/birds", token).status_code for token in (*bearers, fleet.key)] == [503, 503, 200]
+    old.key("--type", "raw", "--sha256", sha256(b"an.imported.key-with-two-dots").hexdigest())
+    assert old.get("/birds", "an.imported.key-with-two-dots").status_code == 200
     assert (health(old), health(new)) == (503, 200)
     notes = Database(fleet.store).query("SELECT note FROM gapless_store.notes")
     assert not any(secret.encode() in note for secret in secrets for (note,) in notes)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gapless.access.keys import api_keys
 from gapless.api.auth.rates import RateCounter
 from gapless.api.request.batching import Batcher
-from gapless.api.request.errors import ApiError, unauthorized
+from gapless.api.request.errors import ApiError, unauthorized, unavailable
 from gapless.api.request.service import Service
 from gapless.clock import SECOND
 from gapless.errors import TryAgainError
@@ -61,6 +61,8 @@ class Authenticator:
         refusal: Exception = unauthorized("This API key is not known.", 403, "Invalid API key", reason)
         if self._tokens and secret.count(".") == 2:
             try:
+                if self._service.opening.lacks_secret:
+                    raise unavailable("This server cannot check tokens during a deploy. Please retry.")
                 return await self._service.checking_token(self._tokens.verify, secret)
             except (ApiError, TryAgainError) as error:  # an imported key may look like a token
                 refusal = error

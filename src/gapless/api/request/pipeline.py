@@ -99,8 +99,6 @@ class Pipeline:
         secret = credential(request.headers)
         if route is UNKNOWN and not secret and not path.startswith("/v1/"):
             raise not_found()
-        if self.service.opening.lacks_secret and secret.count(".") == 2:
-            raise unavailable("This server cannot check tokens during a deploy. Please retry.")
 
         key = log_entry.key = await self._authenticator.identify(secret)
         usage = await self._authenticator.count(key)
