@@ -9,9 +9,11 @@ from contextlib import closing
 
 import psycopg
 import pytest
+from msgspec.structs import replace
 
 from gapless.source.postgres import by_log
-from gapless.source.postgres.log import decoding, journal, relay, stream
+from gapless.source.postgres.by_scans import Mark
+from gapless.source.postgres.log import decoding, instant, journal, relay, stream
 from support.log import BIRDS, LOG, SLOTS, Logged
 from support.rig import Rig, ids, only
 from support.site import Site, eventually
@@ -306,6 +308,52 @@ def test_keys_that_nobody_reads_are_forgotten_and_those_that_were_read_take_no_r
     source.execute(*(f"INSERT INTO birds VALUES ({n})" for n in range(10, 20)))
     assert ids(logged.sync(scan=True).put) == list(range(10, 20))
     logged.settle()
+
+
+def test_a_backlog_of_many_transactions_is_scanned_for_and_not_unpacked(source, logged, monkeypatch):
+    monkeypatch.setattr(instant, "MOST_KEYS", 5)
+    logged.follow()
+    source.execute(*(f"INSERT INTO birds VALUES ({n}), ({n + 1})" for n in (10, 12, 14)))
+    assert logged.rig.with_work() == {"birds"}
+    assert ids(logged.sync(scan=True).put) == list(range(10, 16))
+    source.execute("DELETE FROM birds WHERE id > 10")
+    assert ids(logged.sync().deleted) == list(range(11, 16))
+
+
+def test_a_transaction_that_stays_open_does_not_make_the_slot_fill_the_disk(source, logged, monkeypatch):
+    logged.follow()
+    with closing(source.connect()) as forgotten:
+        forgotten.execute("BEGIN; UPDATE birds SET name = 'late' WHERE id = 1")
+        monkeypatch.setattr(stream, "MOST_HELD", 100_000)
+        monkeypatch.setattr(stream, "_INSPECT_EVERY", 0)
+        for _ in ("while it streams", "while PostgreSQL waits to make the next slot"):
+            until(logged.slots)
+            [(written,)] = source.query("SELECT pg_logical_emit_message(true, 'noise', repeat('x', 200000))")
+            until(lambda written=written: not source.query(f"SELECT {SLOTS} AND restart_lsn < '{written}'"))
+        source.execute("DELETE FROM birds WHERE id = 2")
+        assert ids(logged.sync(scan=True).deleted) == [2]
+        forgotten.execute("COMMIT")
+    assert ids(logged.sync(scan=True).put) == [1]
+    logged.settle()
+
+
+def test_the_log_takes_over_again_after_the_statistics_are_reset(source, logged, monkeypatch):
+    monkeypatch.setattr(stream, "_INSPECT_EVERY", 0)
+    logged.follow()
+    logged.admin("SELECT pg_stat_reset_shared('bgwriter')")  # which looks like a crash, but ends no connection
+    logged.settle()
+
+
+def test_a_bookmark_from_a_cluster_with_higher_ids_does_not_keep_the_log_from_taking_over(source, logged):
+    logged.follow()
+    with logged.rig.sequencer.site.store.write("birds", wait=1) as writer:
+        mark = replace(Mark.parse(writer.state.bookmark), server="another", snapshot=f"{10**9}:{10**9}:")
+        writer.save(replace(writer.state, bookmark=mark.bookmark(0)))
+    source.execute("DELETE FROM birds WHERE id = 1")
+    assert logged.rig.with_work() == {"birds"}
+    assert ids(logged.rig.sync().deleted) == [1]
+    source.execute("DELETE FROM birds WHERE id = 2")
+    assert ids(logged.sync().deleted) == [2]
 
 
 def test_a_stream_that_is_held_up_leaves_answers_fresh_and_is_dropped_if_far_behind(source, logged, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from gapless.commands import install
 from gapless.commands.check import check
 from gapless.config import read_config
+from gapless.db.postgres import connect
 from gapless.errors import ConfigError, GaplessError
 from gapless.source import open_source
 from gapless.status.collecting import collect
@@ -67,6 +68,25 @@ def test_check_names_all_that_is_missing_with_the_statement_that_mends_it(source
     assert f'`ALTER ROLE "{name}" REPLICATION`' in misfits
     assert "10 of 10 in use" in misfits and "`ALTER SYSTEM SET max_replication_slots = 14`" in misfits
     assert "would take Gapless for a standby" in misfits
+
+
+def test_check_tries_the_connection_that_would_read_the_log(source, logged, site, cluster, pooler):
+    site.source = pooled = Database(pooler(cluster).url(source.url))
+    try:
+        connect(pooled.url, replication="database").close()
+    except GaplessError:  # before version 1.23
+        assert "needs a replication connection" in checked(site)[0]
+    else:
+        assert not checked(site)[0]
+
+
+def test_check_and_status_say_that_a_table_served_under_another_key_is_scanned(source, logged, site):
+    settings = '[tables.birds]\npk = ["name"]\n' + BIRDS
+    assert "`pk`" in checked(site, settings)[1]
+    logged.follow(settings + "[tables.nests]", from_the_log=["nests"]).rig.sync()
+    source.execute("DELETE FROM birds WHERE id = 1")
+    assert len(logged.sync(scan=True).deleted) == 1
+    assert logged.method().name == "scan" and "`pk`" in logged.method().why
 
 
 def _assert_no_slots(source):
@@ -200,7 +220,8 @@ def test_where_a_role_stands_for_the_attribute_as_on_rds_that_is_asked_for_and_g
     try:
         assert f'`GRANT rds_replication TO "{name}"`' in checked(site)[0]
         logged.admin(install.install_script(configured(site), name))
-        assert checked(site) == ("", "")
+        misfits, _ = checked(site)  # here the role is only a name, which the last trial finds out
+        assert misfits.startswith("The log needs a replication connection.") and "may not read" not in misfits
         assert site.source.query("SELECT rolreplication FROM pg_roles WHERE rolname = user") == [(False,)]
     finally:
         logged.admin("DROP ROLE rds_replication")

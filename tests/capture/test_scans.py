@@ -63,6 +63,18 @@ def test_deletions_are_found_though_the_count_stays_the_same(source, birds, most
     assert scanned(birds) == ([], [4])
 
 
+def test_rows_with_no_reader_or_several_hide_no_deletion_from_the_count(source, rig):
+    source.execute(
+        "CREATE TABLE birds (id integer PRIMARY KEY, keeper integer, vet integer, is_gone boolean)",
+        "INSERT INTO birds VALUES (1, NULL, NULL, false), (2, 7, 8, false), (3, 7, 7, false), (4, 7, 8, true)",
+    )
+    rules = '[{ owner_column = "keeper" }, { owner_column = "vet", owner = "vet" }]'
+    rig.follow(f'poll = "1s"\n[tables.birds]\ndeleted_when = "is_gone"\nvisible_to = {rules}\nwatermark = {{}}')
+    for gone in (3, 2):
+        source.execute(f"DELETE FROM birds WHERE id = {gone}")
+        assert set(scanned(rig)[1]) == {gone}
+
+
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
 def test_a_childs_old_parent_is_known(source, birds, store, make_database):
     if store == "postgres":

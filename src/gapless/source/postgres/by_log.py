@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from gapless.config.spec import Spec
 from gapless.db.postgres import Connection, translate
-from gapless.errors import GaplessError
+from gapless.errors import ConfigError, GaplessError
 from gapless.source.interface import CaptureBrokenError, Method, Review, Watched
 from gapless.source.plan import MissingTableError, Plan
 from gapless.source.postgres import capture, planning
@@ -27,6 +27,7 @@ from gapless.source.postgres.log.follower import Follower
 from gapless.source.postgres.log.instant import Instant
 from gapless.source.postgres.log.journal import Journal, Seen
 from gapless.source.postgres.log.publication import Published
+from gapless.source.postgres.log.stream import replication_connection
 
 log = logging.getLogger("gapless")
 
@@ -34,6 +35,7 @@ log = logging.getLogger("gapless")
 PATIENCE = 0.2
 _REPAIR_EVERY = 5.0  # seconds
 _FROM_THE_LOG = "log"  # a bookmark's note, if the log will tell what happens after it
+_OTHER_KEY = "its `pk` is not its primary key, which is all that the log gives"
 
 
 class Log(PostgresCapture):
@@ -77,13 +79,13 @@ class Log(PostgresCapture):
         instant.keep(every_root)
         if not self._is_behind(instant) and not instant.wait(PATIENCE):
             self._missed = instant.journal, instant.position
-        readers = [(leaf, Seen.parse(mark.snapshot)) for mark in marks.values() for leaf in instant.leaves(mark.roots)]
-        instant.journal.trim(readers, instant.now)
+        instant.trim(marks.values())
         if instant.can_go_on(every_root) and instant.wait(0):
             self._told_of_all = instant.journal, instant.now
-        told = {name for name, mark in marks.items() if any(map(instant.is_published, mark.roots))}
-        work |= self._scans.with_work(session, [table for table in tables if table.spec.table in told], instant.keys)
-        return work | self._scans.with_work(session, [table for table in tables if table.spec.table not in told])
+        told = [table for table in tables if any(map(instant.is_published, marks[table.spec.table].roots))]
+        names = {table.spec.table for table in told}
+        work |= self._scans.with_work(session, told, instant.is_unwritten)
+        return work | self._scans.with_work(session, [table for table in tables if table.spec.table not in names])
 
     def open(self, session: Session, spec: Spec, bookmark: str) -> tuple[Plan, Changes]:
         before = Mark.parse(bookmark)
@@ -105,7 +107,7 @@ class Log(PostgresCapture):
             instant.keep(tapped)
             note = _FROM_THE_LOG if instant.can_go_on(tapped) else ""
             # Even if a scan has found nothing, a new bookmark may let the log take over.
-            moves_on = any(instant.can_go_on([root]) and instant.written(root, before) != [] for root in tapped)
+            moves_on = any(instant.can_go_on([root]) and not instant.is_unwritten(root, before) for root in tapped)
         assert isinstance(changes.progress, Mark)
         queued = bool(changes.entries or changes.whole or moves_on or note != before.note)
         return plan, changes._replace(progress=replace(changes.progress, note=note), queued=queued)
@@ -197,9 +199,13 @@ class Log(PostgresCapture):
             misfits = list(needs.lacking(db))
             if not db.execute(f"SELECT FROM {needs.OUR_SLOTS}").rowcount:  # or else a server has what it needs
                 misfits += needs.lacking_room(db)
-            tapped = {root for spec in specs for root in roots(planning.plan(db, spec))}
+                misfits = misfits or self._try_connecting()
+            plans = [planning.plan(db, spec) for spec in specs]
+            tapped = {root for plan in plans for root in roots(plan)}
             tables, mending = publication.read(db, tapped).values(), publication.mending(db, tapped)
         review = Review([*map(str, misfits)], self._scans.review(specs).warnings)
+        for plan in filter(_has_other_key, plans):
+            review.warnings.append(f"Table {plan.spec.table!r} is scanned at each change, because {_OTHER_KEY}.")
         for table in tables:
             if table.obstacle:
                 (review.misfits if table.is_listed else review.warnings).append(
@@ -212,20 +218,35 @@ class Log(PostgresCapture):
             )
         return review
 
+    def _try_connecting(self) -> list[ConfigError]:
+        try:
+            replication_connection(self._connections.url).close()
+        except GaplessError as error:
+            message = f"The log needs a replication connection. {error.message}"
+            return [ConfigError(message, hint="If `source` is a pooler, point it at PostgreSQL itself.")]
+        return []
+
     def method(self, spec: Spec, bookmark: str) -> Method:
         with self._connections.reading() as db:
-            tables = publication.read(db, roots(planning.plan(db, spec))).values()
+            plan = planning.plan(db, spec)
+            tables = publication.read(db, roots(plan)).values()
             [(slots, behind)] = db.execute(
                 "SELECT count(*), max(CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_flush_lsn() END"
                 f" - confirmed_flush_lsn)::int8 FROM {needs.OUR_SLOTS}"
             )
             reasons = [_why(table) for table in tables if not table.identity]
+            if _has_other_key(plan):
+                reasons.append(_OTHER_KEY)
             if not slots:
                 lacks = next(iter([*needs.lacking(db), *needs.lacking_room(db)]), None)
                 reasons.append("no server is reading the log" + (f". {lacks}".removesuffix(".") if lacks else ""))
         if behind is None or Mark.parse(bookmark).note != _FROM_THE_LOG:
             reasons.append("the log takes over once the transactions that were open when it began have ended")
         return Method("scan", reasons[0], behind) if reasons else Method("log", None, behind)
+
+
+def _has_other_key(plan: Plan) -> bool:
+    return bool(plan.table.primary_key) and set(plan.taps[0].columns) != set(plan.table.primary_key)
 
 
 def _why(table: Published) -> str:

@@ -48,7 +48,7 @@ class Mark(msgspec.Struct, frozen=True):
     roots: tuple[int, ...] = ()  # the tapped tables
     definitions: tuple[str, ...] = ()  # a digest for each tap
     counts: tuple[int, ...] = ()  # of each tap's rows
-    note: str = ""
+    note: str = ""  # for `by_log`
 
     @classmethod
     def parse(cls, text: str) -> "Mark":
@@ -66,6 +66,8 @@ class Mark(msgspec.Struct, frozen=True):
 
 # The primary keys of all rows of a table that were written or deleted since a mark, or None if they are not known.
 Told = Callable[[Relation, Mark], Keys | None]
+# Whether a table, by its oid, is known to have had no write since a mark.
+Unwritten = Callable[[int, Mark], bool]
 
 
 class _Known(NamedTuple):
@@ -129,15 +131,15 @@ class Scans(PostgresCapture):
                     wanted.setdefault(tap.relation.sql, {"xmin"}).update(key)
         return [selecting(table, columns, role) for table, columns in wanted.items()]
 
-    def with_work(self, session: Session, tables: Sequence[Watched], told: Told | None = None) -> set[str]:
+    def with_work(self, session: Session, tables: Sequence[Watched], unwritten: Unwritten | None = None) -> set[str]:
         work, deadline = {table.spec.table for table in tables}, time.monotonic() + _SURVEY_SECONDS
         for spec, bookmark in tables:
             known, mark = self._recall(session, spec), Mark.parse(bookmark)
             if not known or known.obstacle:
                 continue
-            if self._is_untouched(session, known, mark, told):
+            if self._is_untouched(session, known, mark, unwritten):
                 work.remove(spec.table)
-            elif not told and sum(mark.counts) < _SMALL and time.monotonic() < deadline:
+            elif not unwritten and sum(mark.counts) < _SMALL and time.monotonic() < deadline:
                 with suppress(psycopg.Error, GaplessError):  # its pass will say what is wrong
                     session.db.execute(f"SET LOCAL statement_timeout = {1000 * _SURVEY_SECONDS:.0f}")
                     if not self.open(session, spec, bookmark)[1].queued:
@@ -145,31 +147,29 @@ class Scans(PostgresCapture):
                 session.reset()
         return work
 
-    def _is_untouched(self, session: Session, known: _Known, mark: Mark, told: Told | None) -> bool:
+    def _is_untouched(self, session: Session, known: _Known, mark: Mark, unwritten: Unwritten | None = None) -> bool:
         """As far as can be said without a scan."""
         if (mark.server, mark.definitions) != (session.now.server, known.definitions):
             return False
-        if told:
-            return all((keys := told(tap.relation, mark)) is not None and not keys for tap in known.plan.taps)
+        if unwritten:
+            return all(unwritten(root, mark) for root in roots(known.plan))
         oldest, unborn = _bounds(session.now.snapshot)
         if session.standby and oldest != unborn:  # its snapshots do not list what is open, so a commit need not show
             return False
         return mark.snapshot == session.now.snapshot or self._idle.get(known.spec.table) == (mark, session.now)
 
-    def open(
-        self, session: Session, spec: Spec, bookmark: str, told: Told | None = None, note: str = ""
-    ) -> tuple[Plan, Changes]:
-        """What is `told` needs no scan. The `note` is kept in the next bookmark."""
+    def open(self, session: Session, spec: Spec, bookmark: str, told: Told | None = None) -> tuple[Plan, Changes]:
+        """What is `told` needs no scan."""
         known = self._recall(session, spec) or _learn(session.db, spec, catalog_version(session))
         self._known.pop(spec.table, None)  # if this fails, the planner too may have seen some of the present
         session.lock(known.plan)
         before = Mark.parse(bookmark)
         if known.obstacle:
-            changes = Changes(Mark(before.token, note=note), known.obstacle, {}, queued=True)
-        elif not told and self._is_untouched(session, known, before, None):
+            changes = Changes(Mark(before.token), known.obstacle, {}, queued=True)
+        elif not told and self._is_untouched(session, known, before):
             changes = Changes(before, None, {}, by_row=known.by_row)
         else:
-            changes = _changes(session, known, before, told, note)
+            changes = _changes(session, known, before, told)
         self._known[spec.table] = known
         if not changes.queued:
             self._idle[spec.table] = before, session.now
@@ -240,14 +240,14 @@ def _may_read(db: Connection, relation: Relation, columns: list[str]) -> bool:
     return bool(may)
 
 
-def _changes(session: Session, known: _Known, before: Mark, told: Told | None, note: str) -> Changes:
+def _changes(session: Session, known: _Known, before: Mark, told: Told | None) -> Changes:
     plan, now, taps = known.plan, session.now, range(len(known.plan.taps))
     given = [_as_told(known, n, before, told) if told and before.server == now.server else None for n in taps]
     if len(findings := [finding for finding in given if finding]) < len(taps):
         with session.watchdog() as watchdog, giving_way(watchdog, plan.spec.table):
             findings = [given[n] or _find(session, known, n, before) for n in taps]
     counts = tuple(finding.rows for finding in findings)
-    after = Mark(before.token, now.server, now.snapshot, roots(plan), known.definitions, counts, note)
+    after = Mark(before.token, now.server, now.snapshot, roots(plan), known.definitions, counts)
     unwatched = [n for n, finding in enumerate(findings) if finding.whole]
     whole = findings[unwatched[0]].whole if unwatched else None
     entries = {n: finding.entries for n, finding in enumerate(findings) if finding.entries}

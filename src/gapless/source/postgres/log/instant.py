@@ -24,6 +24,7 @@ _FENCE = """
     BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = local;
     SELECT pg_logical_emit_message(true, 'gapless', ''); COMMIT
 """
+MOST_KEYS = 300_000  # for one pass. Unpacked, they take some twenty times the room that they do in the journal.
 _SECONDS_A_PAGE = 30e-6  # about what a scan takes
 
 
@@ -71,6 +72,12 @@ class Instant:
 
         self.journal.keep(self.leaves(roots), take_xid)
 
+    def trim(self, marks: Iterable[Mark]) -> None:
+        """Drop from the journal what all of these are past. The ids of another server say nothing about that."""
+        ours = [mark for mark in marks if mark.server == self.journal.server]
+        readers = [(leaf, Seen.parse(mark.snapshot)) for mark in ours for leaf in self.leaves(mark.roots)]
+        self.journal.trim(readers, self.now)
+
     def can_go_on(self, roots: Collection[int]) -> bool:
         """Whether the log will tell all that happens to these tables after this instant."""
         return all(map(self.is_published, roots)) and self.journal.covers(self.leaves(roots), self.now)
@@ -79,6 +86,9 @@ class Instant:
         if not (self.is_published(root) and mark.server == self.journal.server and self.wait(0)):
             return None
         return self.journal.between(self.leaves([root]), Seen.parse(mark.snapshot), self.now)
+
+    def is_unwritten(self, root: int, mark: Mark) -> bool:
+        return self.written(root, mark) == []
 
     def keys(self, relation: Relation, mark: Mark) -> Keys | None:
         """As `by_scans.Told`."""
@@ -89,7 +99,9 @@ class Instant:
         return self._keys[asked]
 
 
-def _keys(written: Iterable[Written], key: Sequence[str]) -> Keys | None:
+def _keys(written: Collection[Written], key: Sequence[str]) -> Keys | None:
+    if sum(entry.values.count(0) + 1 for entry in written) > MOST_KEYS * len(key):
+        return None
     by_columns = defaultdict(list)  # partitions may have them in different orders
     for entry in written:
         by_columns[entry.columns].append(entry.values)

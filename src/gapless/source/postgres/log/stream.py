@@ -25,6 +25,9 @@ from gapless.source.postgres.log.decoding import Decoder, Written
 
 # Seconds. If we are further behind than this, a scan is quicker, and the slot must not keep so much of the log.
 MOST_LAG = 60
+# Bytes. A slot holds all the log since the oldest write that is still open, however promptly we read.
+MOST_HELD = 2**30
+_INSPECT_EVERY = 60  # seconds. Any slot holds about half a minute of the log, so the newest does not count.
 _SILENCE = 30  # seconds. The server speaks at least every five.
 _ACKNOWLEDGE_EVERY = 1.0  # seconds
 _LONGEST_READ = 0.02  # seconds
@@ -40,6 +43,11 @@ SETTINGS = {
     "wal_sender_timeout": "10s",
     "idle_session_timeout": "10s",
 }
+
+_INSPECTION = f"""
+    SELECT {SERVER}, (pg_current_wal_lsn() - '0/0')::int8,
+        (SELECT restart_lsn - '0/0' FROM pg_replication_slots WHERE slot_name = $1)::int8
+"""
 
 _KEEPALIVE = ord("k")
 _KEEPALIVE_FIELDS = Struct(">xQ8x?").unpack_from  # how far it has sent, and whether it wants an answer
@@ -60,6 +68,10 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
+def replication_connection(url: str) -> Connection:
+    return connect(url, replication="database", application_name=needs.APPLICATION)
+
+
 class Stream:
     def __init__(self, url: str, others: Pool[Connection]) -> None:
         self._others = others
@@ -70,9 +82,10 @@ class Stream:
         self._decoder = Decoder(self._primary_key)
         self._is_ready = False
         self._position = self._acknowledged = 0
-        self._heard_at = self._acknowledged_at = 0.0
+        self._heard_at = self._acknowledged_at = self._inspected_at = 0.0
+        self._end_when_inspected = 0  # of the whole log
         with ExitStack() as stack:
-            self._db = connect(url, replication="database", application_name=needs.APPLICATION)
+            self._db = replication_connection(url)
             stack.callback(self._db.close)
             self._server = self._prepare()
             create = f"SELECT pg_create_logical_replication_slot('{self._slot}', 'pgoutput', temporary => true)"
@@ -98,6 +111,8 @@ class Stream:
             return publication.primary_key(db, oid)
 
     def read(self, timeout: float) -> News:
+        if time.monotonic() > self._inspected_at + _INSPECT_EVERY:
+            self._inspect()
         if not (self._is_ready or self._start(timeout)):
             return News()
         is_asked = self._receive(timeout)
@@ -108,6 +123,19 @@ class Stream:
         if is_asked or is_due or time.monotonic() > self._acknowledged_at + 3 * _ACKNOWLEDGE_EVERY:
             self._acknowledge()
         return News(self._server, self._position, self._decoder.take())
+
+    def _inspect(self) -> None:
+        """Give the slot up if it has become useless or harmful, of which the stream itself shows nothing."""
+        with self._others.connection() as db:
+            [(server, end, held_from)] = db.execute(_INSPECTION, (self._slot,))
+        if server != self._server:
+            raise TryAgainError("The source was replaced, or its statistics were reset.")
+        if held_from and self._end_when_inspected - held_from > MOST_HELD:
+            raise TryAgainError(
+                f"The slot was holding back over {MOST_HELD >> 20} MB of WAL.",
+                hint="Look for a transaction that stays open, in pg_stat_activity and pg_prepared_xacts.",
+            )
+        self._inspected_at, self._end_when_inspected = time.monotonic(), end
 
     def _start(self, timeout: float) -> bool:
         """Begin to stream, if the slot has been made."""
