@@ -213,6 +213,31 @@ def test_an_idle_server_lets_its_slot_go_and_wakes_fresh_in_every_shape(source, 
         assert logged.published() == ["birds"]
 
 
+def test_a_running_server_mends_the_publication_and_takes_out_a_table_that_it_would_harm(source, logged, tmp_path):
+    def publishes(*tables):
+        assert logged.published() == [*tables]
+
+    with closing(Api(tmp_path, source, "store")) as api:
+        SyncClient(api, api.serve(LOG + BIRDS + "[tables.nests.watermark]").key(raw=True), birds={}, nests={}).sync()
+        source.execute("ALTER PUBLICATION gapless DROP TABLE nests")
+        eventually(lambda: publishes("birds", "nests"), 20)
+        source.execute("ALTER TABLE birds DROP CONSTRAINT birds_pkey")  # so that it cannot even be served
+        eventually(lambda: publishes("nests"), 20)
+        source.execute("DELETE FROM birds")
+
+
+def test_a_server_that_may_not_take_a_table_out_says_that_its_updates_fail(source, logged, site, role, caplog):
+    feeds, settings = role(), BIRDS + "[tables.nests]"
+    logged.admin(install.install_script(configured(site, settings), feeds.query("SELECT current_user")[0][0]))
+    site.source = feeds
+    logged.follow(settings)
+    source.execute("ALTER TABLE birds DROP CONSTRAINT birds_pkey")
+    with pytest.raises(ConfigError, match="key"):
+        logged.rig.sync()
+    for said in (caplog.text, checked(site, settings)[0]):
+        assert "may fail until you run `ALTER PUBLICATION gapless DROP TABLE" in said
+
+
 def test_where_a_role_stands_for_the_attribute_as_on_rds_that_is_asked_for_and_granted(logged, site, role):
     site.source = role("SELECT ON birds")
     [(name,)] = site.source.query("SELECT current_user")

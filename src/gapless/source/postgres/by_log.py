@@ -48,7 +48,7 @@ class Log(PostgresCapture):
         self._published: tuple[object, dict[int, Published]] = (None, {})  # in one version of the catalog
         self._missed: tuple[Journal | None, int] = None, 0  # the last position that was not reached in time
         self._told_of_all: tuple[Journal, Seen] | None = None  # if no table has to be scanned after that instant
-        self._repairs: dict[str, tuple[list[str], float]] = {}  # for each table, the last that was asked for, and when
+        self._repaired_at: dict[str, float] = {}  # when that was last tried, for each table that still needs it
         self._warned: set[str] = set()
 
     def listen(self, wake: Callable[[], None]) -> bool:
@@ -70,8 +70,9 @@ class Log(PostgresCapture):
     def with_work(self, session: Session, tables: Sequence[Watched]) -> set[str]:
         marks = {table.spec.table: Mark.parse(table.bookmark) for table in tables}
         every_root = {root for mark in marks.values() for root in mark.roots}
-        published, instant = self._look_up(session, every_root), self._instant(session)
-        work = {name for name, mark in marks.items() if self._repair_due(name, published, mark.roots)}
+        self._look_up(session, every_root)
+        instant = self._instant(session)
+        work = {name for name, mark in marks.items() if self._is_repair_due(session, name, mark.roots)}
         self._told_of_all = None
         if not instant:
             return work | self._scans.with_work(session, tables)
@@ -96,11 +97,15 @@ class Log(PostgresCapture):
             if not instant.wait(0):  # before the table is locked
                 is_old_news = self._is_behind(instant) and self._missed[1] != instant.position
                 instant.wait(instant.scan_seconds(before.roots) + (0 if is_old_news else PATIENCE))
-        plan, changes = self._scans.open(session, spec, bookmark, told)
+        try:
+            plan, changes = self._scans.open(session, spec, bookmark, told)
+        except (ConfigError, MissingTableError):  # if it has lost its key, it must leave the publication all the same
+            if self._is_repair_due(session, spec.table, before.roots):
+                raise CaptureBrokenError(spec.table) from None
+            raise
 
         tapped = roots(plan)
-        if mending := self._repair_due(spec.table, self._look_up(session, tapped), tapped):
-            self._repairs[spec.table] = mending, time.monotonic()
+        if self._is_repair_due(session, spec.table, tapped):
             raise CaptureBrokenError(spec.table)
         note, moves_on = "", False
         if instant:
@@ -140,38 +145,55 @@ class Log(PostgresCapture):
         instant: Instant | None = session.found[Instant]
         return instant
 
-    def _repair_due(self, table: str, published: dict[int, Published], oids: Iterable[int]) -> list[str]:
-        """Scans make up for what is missing, so a repair that does not succeed is only asked for now and then."""
-        mending = [statement for oid in oids if oid in published for statement in published[oid].mending]
-        last, asked_at = self._repairs.get(table, (None, -math.inf))
-        if not mending:
-            self._repairs.pop(table, None)
-        return [] if mending == last and time.monotonic() < asked_at + _REPAIR_EVERY else mending
+    def _is_repair_due(self, session: Session, table: str, oids: Collection[int]) -> bool:
+        """Scans make up for what is missing, so a repair that does not succeed is only tried now and then."""
+        published = self._look_up(session, oids)
+        if not any(published[oid].mending for oid in oids if oid in published):
+            self._repaired_at.pop(table, None)
+            return False
+        return time.monotonic() > self._repaired_at.get(table, -math.inf) + _REPAIR_EVERY
 
     def require_usable(self) -> None:
         with self._connections.connection() as db:
             for error in needs.lacking(db):
                 raise error
 
+    def repair(self, spec: Spec, store_id: str) -> None:
+        """First it frees the application's writes to any table, whether or not that can still be served."""
+        with self._connections.reading() as db:
+            listed = publication.read(db, publication.listed(db))
+        for oid, table in listed.items():
+            if table.obstacle:
+                try:
+                    self._mend(oid, is_serving=True)
+                except GaplessError as error:
+                    self._warn_once(f"{_why(table)}. Gapless could not: {error.message}")
+        self.install(spec, store_id)
+        self._repaired_at[spec.table] = time.monotonic()
+
     def install(self, spec: Spec, store_id: str | None) -> None:
         try:
-            self._publish(spec, is_serving=bool(store_id))
+            with self._connections.reading() as db:
+                tapped = roots(planning.plan(db, spec))
+            for oid in tapped:
+                self._mend(oid, is_serving=bool(store_id))
         except GaplessError as error:
             if not store_id:
                 raise
-            if str(error) not in self._warned:
-                self._warned.add(str(error))
-                log.warning("Table %r is scanned until it can be published: %s", spec.table, error)
+            self._warn_once(f"Table {spec.table!r} is not read from the log until it can be published: {error}")
 
-    def _publish(self, spec: Spec, *, is_serving: bool) -> None:
-        with self._connections.reading() as db:
-            tapped = roots(planning.plan(db, spec))
-        for oid in tapped:  # each in its own transaction, so that we never hold two tables' locks
-            with self._connections.connection() as db, capture.changing(db):
-                if statements := publication.mending(db, [oid]):
-                    if is_serving:
-                        capture.refuse_during_restore(db)
-                    _run(db, statements)
+    def _mend(self, oid: int, *, is_serving: bool) -> None:
+        """In a transaction of its own, so that we never hold two tables' locks."""
+        with self._connections.connection() as db, capture.changing(db):
+            if statements := publication.mending(db, [oid]):
+                if is_serving:
+                    capture.refuse_during_restore(db)
+                _run(db, statements)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     def uninstall(self, keep: Sequence[Spec]) -> int:
         with self._connections.reading() as db:
@@ -202,7 +224,8 @@ class Log(PostgresCapture):
                 misfits = misfits or self._try_connecting()
             plans = [planning.plan(db, spec) for spec in specs]
             tapped = {root for plan in plans for root in roots(plan)}
-            tables, mending = publication.read(db, tapped).values(), publication.mending(db, tapped)
+            tables = publication.read(db, tapped | publication.listed(db)).values()
+            mending = publication.mending(db, tapped)
         review = Review([*map(str, misfits)], self._scans.review(specs).warnings)
         for plan in filter(_has_other_key, plans):
             review.warnings.append(f"Table {plan.spec.table!r} is scanned at each change, because {_OTHER_KEY}.")
