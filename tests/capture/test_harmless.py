@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gapless.errors import TryAgainError
-from gapless.source import sqlite
+from gapless.source.sqlite import by_triggers
 from support.rig import ids, only
 from support.site import eventually
 
@@ -88,9 +88,8 @@ def test_triggers_are_not_repaired_in_the_middle_of_a_sqlite_migration(source, b
     source.execute("CREATE TABLE new (id integer PRIMARY KEY)", "DROP TABLE birds", "ALTER TABLE new RENAME TO birds")
     with closing(source.connect()) as db, monkeypatch.context() as patch:
         db.execute("BEGIN; SELECT count(*) FROM birds").fetchall()
-        patch.setattr(
-            sqlite, "time", SimpleNamespace(sleep=take_a_step)
-        )  # whenever Gapless waits, the migration goes on
+        # Whenever Gapless waits, the migration goes on.
+        patch.setattr(by_triggers, "time", SimpleNamespace(sleep=take_a_step))
         with pytest.raises(TryAgainError):
             birds.sync()
         take_a_step()

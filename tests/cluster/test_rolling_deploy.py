@@ -178,6 +178,16 @@ def test_while_a_long_rescan_lasts_the_old_server_answers_and_the_new_one_is_not
     assert len(fleet.get(old, "/birds", name="wren")["data"]) == 5
 
 
+def test_a_table_that_cannot_be_rescanned_shows_no_hidden_column_and_takes_no_server_down(make_fleet):
+    fleet = make_fleet()
+    old, new = fleet.add().start(), fleet.add('hidden = ["nest"]')
+    fleet.source.execute("ALTER TABLE birds RENAME TO away")
+    new.start()
+
+    for site in (old, new):
+        assert (health(site), site.get("/birds/1", fleet.key).status_code) == (200, 503)
+
+
 def test_a_server_that_cannot_follow_says_so_in_its_health(make_fleet):
     fleet, secrets = make_fleet(), ["a" * 32, "b" * 32]
     tokens = 'shared = true\n[auth.jwt]\naudience = "us"\nscopes = ["birds:read"]\nsecret = "{}"'

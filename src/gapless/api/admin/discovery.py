@@ -97,14 +97,18 @@ async def health(service: Service) -> Response:
 
 
 async def _unfit_tables(service: Service) -> list[str]:
-    """Those that could be served until the settings changed, and cannot yet under the new ones."""
+    """Those that could be served until the settings changed, and cannot yet under the new ones.
+
+    One that is at fault does not count. Waiting may never mend it, and it must not take all other tables down.
+    """
     sequencer, states = service.sequencer, service.sequencer.known_states()
     unread = [name for name in sequencer.passes if name not in states and sequencer.is_reading_in([name])]
     for name in unread:  # the scheduler may not have come to them
         if (state := await service.lookup(service.site.state, name)).layout:
             states[name] = state
     memberships = [name for name in unread if is_hidden(name) and name not in states]
-    return memberships + [t.name for t in service.tables if t.name in states and not t.safe_layout(states[t.name])]
+    unfit = [t.name for t in service.tables if t.name in states and not t.safe_layout(states[t.name])]
+    return [name for name in memberships + unfit if not sequencer.scheduler.tables.all[name].failure]
 
 
 def health_asleep() -> Response:

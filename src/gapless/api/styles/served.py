@@ -29,11 +29,12 @@ class Served:
         layout, spec = state.layout, state.spec
         if not (layout and spec) or spec == self.spec:
             return layout
+        is_being_replaced = spec == self._last_served and not state.fault
         safe = (
             self.spec.has_rules_of(spec)
             and (layout.key or not self.spec.needs_key)
             and all(c.field not in self.spec.reserved for c in layout.columns)
-            and (spec == self._last_served or all(allows(self.spec, c) for c in layout.columns))
+            and (is_being_replaced or all(allows(self.spec, c) for c in layout.columns))
         )
         return layout if safe else None
 
