@@ -27,7 +27,7 @@ from gapless.store.model import State
 
 log = logging.getLogger("gapless")
 
-_MOST_AT_ONCE = 25  # tables
+_MOST_AT_ONCE, _FIRST_AT_ONCE = 25, 8  # tables
 # Seconds for which a replaced version stays. In that time a request that began before it was replaced can read its
 # first page, and note its run.
 _GRACE = 5.0
@@ -70,8 +70,9 @@ class Cleaner:
         self._history = history
         self._runs = OpenRuns(site.store, site.config.snapshot_ttl)
         self._grace = min(_GRACE, site.config.snapshot_ttl)
-        self._records = {  # spread out, so that their turns do not come together
-            name: _Record(time.monotonic() + self._period(table) * place / len(tables.all))
+        # The first turns come as soon as they can prune, since a deploy or a sleep may be near. The rest, one a second.
+        self._records = {
+            name: _Record(time.monotonic() + min(self._period(table), self._grace + max(1, place - _FIRST_AT_ONCE)))
             for place, (name, table) in enumerate(tables.all.items(), 1)
         }
         self.backlog: dict[str, Table] = {}  # the tables whose turn has not ended, in their order
