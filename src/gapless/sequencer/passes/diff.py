@@ -180,13 +180,17 @@ class Diff:
             if main and (main.stamp >= self._first or main.stamp in met):  # one row reads alike throughout a snapshot
                 if not (may_repeat and main.body == body and _live_owners([main, *rest]) == set(owners) - {None}):
                     self._refuse_key(key, owners)
-            elif (
-                main and not rest and main.body == body and owners == (main.owner,) and not main.deleted
-            ):  # as most are
-                self.found += 1
-                edits.kept.append(main.stamp)
-            else:
+            elif not main or rest or main.deleted or owners != (main.owner,):
                 self._change(row, main, rest, edits)
+            else:  # most rows keep their one owner, and `_change` would take longer to do this
+                self.found += 1
+                if main.body == body:
+                    edits.kept.append(main.stamp)
+                else:
+                    stamp = self.last_stamp + 1 + len(edits.versions)
+                    edits.replaced.append(main.stamp)
+                    edits.versions.append((stamp, key, main.owner, False, None, *row[2:]))
+                    self._tallies[main.owner] += 0  # which notes that it has changed
         self._write(edits)
 
     def _write(self, edits: _Edits) -> None:
