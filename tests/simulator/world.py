@@ -16,7 +16,7 @@ from simulator.rules import (
 DAY = 86400
 TEAMS = (1, 2, 3)
 STATES = ("open", "done")
-SECRET = "hush"  # in a column that is never published
+SECRET = "hush!"  # in a column that is never published. No cursor can spell it by chance.
 # Now and then one table is large. Its other rows have negative ids, never change, and are of a team that nobody reads.
 BALLAST_ROWS = 12_000
 BALLAST_SECONDS = 4  # that it takes to read them all
