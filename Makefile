@@ -52,7 +52,7 @@ simulate: install
 	PYTHONPATH=tests $(BIN)/python -m simulator $(if $(SEED),--seed $(SEED)) \
 		$(if $(SEEDS),--seeds $(SEEDS),--minutes $(or $(MINUTES),10)) $(ARGS)
 
-# Four runs side by side: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
+# Four deployments at a time: make torture MINUTES=30 SEED=7 ARGS="-k sqlite". PACE caps the steps of each in a second.
 torture: install
 	TORTURE_MINUTES=$(or $(MINUTES),10) TORTURE_SEED=$(or $(SEED),$$(date +%s)) TORTURE_PACE=$(PACE) \
 		$(BIN)/pytest -n 4 -rP tests/torture/test_torture.py $(ARGS)

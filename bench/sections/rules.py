@@ -75,7 +75,7 @@ def _one_owner(lab, report):
         ]
         feeds = [watermark_feed(server.port, _headers(server, "team=0")) for server in servers]
         report.compare("One owner's whole feed", against, *_in_turns(lambda feed: feed.seconds(), feeds, 7), _ALIKE)
-        rates = _in_turns(lambda server: captured(server, server.source.url), servers, 3)
+        rates = _in_turns(lambda server: captured(server, server.source.url), servers, 11)
         report.compare("Changes captured in a table with one owner", against, *rates, _ALIKE, "/s")
 
 

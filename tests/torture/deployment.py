@@ -14,9 +14,9 @@ WORKERS = 2
 SNAPSHOT_TTL = 4  # seconds, so that old versions are pruned all the time
 RETENTION = {"accounts": 45 * DAY, "entries": 15}
 
-POLL, PATIENCE = 0.05, 2  # seconds
+PATIENCE = 2  # seconds
+LIFETIME = 1800  # seconds. On a busy machine, that long may pass between two upsets that kill a server.
 
-_CAPTURES = {"triggers": "", "log": 'capture = "log"', "poll": f'poll = "{POLL}s"'}
 _CONFIG = f"""
 snapshot_ttl = "{SNAPSHOT_TTL}s"
 
@@ -60,7 +60,9 @@ class Deployment:
     def __init__(
         self, folder, source, cluster=None, store_url=None, tampering=("shrink_thresholds",), capture="triggers"
     ):
-        self.lateness = POLL + PATIENCE if capture == "poll" else 0
+        poll = 0.3 if store_url else 0.05  # seconds. Four workers that poll as often would leave no CPU for the rest.
+        setting = {"triggers": "", "log": 'capture = "log"', "poll": f'poll = "{poll}s"'}[capture]
+        self.lateness = poll + PATIENCE if capture == "poll" else 0
         self.cluster = cluster
         self.clock = Clock(folder, store_url)
         self.sites = []
@@ -71,7 +73,7 @@ class Deployment:
         for n in range(2 if store_url else 1):
             (folder / f"server{n}").mkdir()
             site = Site(folder / f"server{n}", source, store_url or str(self._store_folder))
-            site.configure(_CAPTURES[capture] + _CONFIG)
+            site.configure(setting + _CONFIG)
             site.env = self.clock.environment(error=-3600 * n) | {"TORTURE_TAMPERING": " ".join(tampering)}
             if n:  # so that it shares no stream of the log with the first
                 site.env["TMPDIR"] = str(site.folder)
@@ -91,7 +93,7 @@ class Deployment:
     def start(self):
         stopped = [site for site in self.sites if not site.server]
         with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda site: site.start("--workers", WORKERS), stopped))
+            list(threads.map(lambda site: site.start("--workers", WORKERS, lifetime=LIFETIME), stopped))
 
     def kill(self):
         for site in self.sites:
