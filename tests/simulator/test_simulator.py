@@ -33,6 +33,10 @@ FINDINGS = [
     4307,  # a late pass showed a leaving from after its snapshot, in an answer that was called one instant
     4379,  # a joining that was found on a request's second try had no poll made for it
 ]
+FINDINGS_WITH_RULES = [
+    60028,  # a server that deploys kept opening again never came to prune
+    62012,  # a deletion was left to a later leaving, whose old stay was pruned before the next page
+]
 
 
 def simulate(*arguments):
@@ -48,9 +52,9 @@ def test_fixed_seeds_keep_every_guarantee(first, rules):
     assert "10 seeds" in run.stdout
 
 
-@pytest.mark.parametrize("seed", FINDINGS)
+@pytest.mark.parametrize("seed", FINDINGS + FINDINGS_WITH_RULES)
 def test_a_seed_that_found_a_fault_passes(seed):
-    run = simulate("--seed", seed, "--no-rules")
+    run = simulate("--seed", seed, "--rules" if seed in FINDINGS_WITH_RULES else "--no-rules")
     assert run.returncode == 0, run.stdout
 
 

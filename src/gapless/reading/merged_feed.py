@@ -125,7 +125,7 @@ class MergedFeed:
                     yield from (Departure(stamp, gone[stamp]) for stamp in stretch.entries if stamp in gone)
 
     def _last_word(self, keys: list[bytes]) -> "_LastWord":
-        """Of several deletions of one row, only the last is sent, and none if the caller still has the row.
+        """Of several deletions of one row, only one is sent, and none if the caller still has the row.
 
         It may have it through another owner, or because it has left and joined again.
         """
@@ -139,28 +139,35 @@ class MergedFeed:
                 continue
             by_owner[owner].append(key)
             if owner in self._owners and matches and not deleted:
-                last_word.note(key, _change(FOR_EVER))
+                last_word.note(key, _change(FOR_EVER), FOR_EVER)
             elif stamp > self._owners.get(owner, FOR_EVER):  # it is an entry of the feed itself
-                last_word.note(key, _change(stamp))
+                last_word.note(key, _change(stamp), stamp)
         for owner, its_keys in by_owner.items():
             if stamp := self._timeline.last_leaving(owner, at):
                 leaving = Event(stamp, False, owner)
-                for key in self._timeline.deleted_by(leaving, its_keys):
-                    last_word.note(key, leaving)
+                for key, shown_until in self._timeline.deleted_by(leaving, its_keys):
+                    last_word.note(key, leaving, shown_until)
         return last_word
 
 
 class _LastWord:
-    """For each of some keys, the entry of the feed before which no deletion must be sent."""
+    """For each of some keys, which entry of the feed stands for all its deletions.
+
+    It is that of the owner through which the row was shown last, and not the last in the feed. A later leaving may
+    name the row for a stay so old that it is pruned before the client comes to that page.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, Event] = {}
+        self._shown_until: defaultdict[bytes, dict[Event, int]] = defaultdict(dict)
 
-    def note(self, key: bytes, entry: Event) -> None:
-        self._entries[key] = max(self._entries.get(key, entry), entry)
+    def note(self, key: bytes, entry: Event, shown_until: int) -> None:
+        entries = self._shown_until[key]
+        entries[entry] = max(entries.get(entry, 0), shown_until)
 
     def allows(self, key: bytes, deletion: Event) -> bool:
-        return self._entries.get(key, deletion) <= deletion
+        entries = self._shown_until[key]
+        last = max(entries, key=lambda entry: (entries[entry], entry), default=deletion)
+        return last == deletion or (deletion not in entries and last < deletion)
 
     def allowed_in(self, leaving: Stretch) -> list[bytes]:
         deletion = Event(leaving.stamp, False, leaving.owner)

@@ -167,10 +167,11 @@ class Timeline:
         """Its stamp, if the caller has left this owner by the horizon `at`. Else 0."""
         return max((span.left for span in self._memberships.spans.get(owner, ()) if span.left <= at), default=0)
 
-    def deleted_by(self, leaving: Event, keys: Sequence[bytes]) -> set[bytes]:
-        """Those of these keys that are among the entries of a leaving."""
+    def deleted_by(self, leaving: Event, keys: Sequence[bytes]) -> Iterator[tuple[bytes, int]]:
+        """Those of these keys that are among the entries of a leaving, each with a stamp until which it was shown."""
         spans = self._told_by_stays(s for s in self._memberships.spans[leaving.owner] if s.left <= leaving.stamp)
-        return {stay.key for stay in self._view.stays_of(leaving.owner, keys) if _is_during(stay, spans)}
+        for stay in self._view.stays_of(leaving.owner, keys):
+            yield from ((stay.key, min(stay.went, span.until)) for span in spans if _is_during(stay, [span]))
 
     def _told_by_stays(self, spans: Iterable[Span]) -> list[Span]:
         """For an earlier span, the stays would include rows that were made after it had ended."""
