@@ -28,15 +28,16 @@ def _at_each_step(hook):
 
 @contextmanager
 def _slow(run, rng, tables, seconds):
-    """Each pass over these tables takes so much longer: as it opens the table, or as it lets go of it."""
+    """Each pass over these tables waits so long: as it opens the table, or whenever it lets go of it."""
     method = rng.choice(["table", "close"])
 
     def hook(step):
         if step.method == method and step.side == "source" and run.world.source_name(step.table) in tables:
             kernel.pause(seconds)
 
-    run.note(f"passes over {tables} take {seconds} s")
-    with run.troubles.during(Kind.SLOW, run.world.served_from(tables), seconds), _at_each_step(hook):
+    each_pass = seconds * (2 if method == "close" else 1)  # it closes its table after reading, and again at its end
+    run.note(f"passes over {tables} take {each_pass} s")
+    with run.troubles.during(Kind.SLOW, run.world.served_from(tables), each_pass), _at_each_step(hook):
         yield
     run.note(f"passes over {tables} are quick again")
 
