@@ -10,7 +10,7 @@ from gapless import ConfigError
 from gapless.access.rules import chains
 from gapless.commands.check import check
 from gapless.config import read_config
-from support.post_office import ALL_STYLES, EXACT_FEEDS, GRANTS, MAIL, SyncFollower
+from support.post_office import ALL_STYLES, GRANTS, MAIL, SyncFollower, following, listed
 from support.site import eventually
 
 STALE = "Gapless-Stale-Since"
@@ -40,26 +40,8 @@ def company(api, settings=SEATS + NESTING + SHARES + MAIL, team="integer"):
     return api.serve(settings).key(owners={"user_id": "5"}, **GRANTS)
 
 
-def listed(api, key):
-    return [row["id"] for row in api.read("/mail", key)["data"]]
-
-
-def following(api, key):
-    """Gives a function that commits statements, and returns what every feed then brings. Deleted ids are negated."""
-    clients = [style(api, key) for style in EXACT_FEEDS]
-
-    def news_after(*statements):
-        api.source.execute("BEGIN", *statements, "COMMIT")
-        first, *others = [sorted(client.sync()) for client in clients]
-        assert others == [first] * len(others)
-        return first
-
-    assert news_after() == [10]
-    return news_after
-
-
 def test_a_membership_lasts_as_long_as_any_route(api):
-    news_after = following(api, company(api))
+    news_after = following(api, company(api), at_first=[10])
     assert news_after("INSERT INTO nesting VALUES (2, 1), (3, 2), (2, 3)", "INSERT INTO shares VALUES (3, 3)") == [
         20,
         30,
@@ -110,12 +92,12 @@ def test_turning_inherit_on_and_off_is_a_joining_and_a_leaving(sqlite_api):
     api, served = sqlite_api, '[tables.seats]\nowner_column = "team"\n' + MAIL
     direct = SEATS + SHARES.replace("inherit = true", "") + served
     team = company(api, direct) and api.key(owners={"team": "1"}, **GRANTS)
-    of_team = following(api, team)
+    of_team = following(api, team, at_first=[10])
     user = api.key(owners={"user_id": "5"}, **GRANTS)
     assert api.get("/mail", user).status_code == 403
 
     api.serve(SEATS + SHARES + served)
-    of_user = following(api, user)
+    of_user = following(api, user, at_first=[10])
     assert of_team() == []
     api.source.execute("CREATE TABLE guests (box integer, user_id integer)")
     api.serve(direct + '[[members]]\ntable = "guests"\nowner_column = "box"\nmember_column = "user_id"\n')
@@ -185,7 +167,7 @@ def test_a_polled_link_that_has_ended_lets_nobody_through_a_new_one(sqlite_api, 
 def test_no_link_counts_while_another_of_its_chain_is_at_fault(sqlite_api):
     api = sqlite_api
     key = company(api)
-    news_after = following(api, key)
+    news_after = following(api, key, at_first=[10])
     api.source.execute("ALTER TABLE shares RENAME COLUMN box TO crate", "DELETE FROM shares WHERE team = 2")
     assert news_after("INSERT INTO seats VALUES (2, 5)") == []
     assert STALE in api.get("/mail", key).headers

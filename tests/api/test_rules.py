@@ -10,26 +10,9 @@ from gapless.config import checks
 from gapless.status.collecting import collect
 from gapless.store.model import ApiKey
 from support.open_mail import RULES, open_mail, settings
-from support.post_office import EXACT_FEEDS, GRANTS, SyncFollower, join, leave
+from support.post_office import EXACT_FEEDS, GRANTS, SyncFollower, following, join, leave, listed
 
 STALE = "Gapless-Stale-Since"
-
-
-def listed(api, key):
-    return [row["id"] for row in api.read("/mail", key)["data"]]
-
-
-def following(api, key):
-    """Gives a function that commits statements, and returns what every feed then brings. Deleted ids are negated."""
-    clients = [style(api, key) for style in EXACT_FEEDS]
-
-    def news_after(*statements):
-        api.source.execute("BEGIN", *statements, "COMMIT")
-        [news] = {tuple(sorted(client.sync())) for client in clients}
-        return list(news)
-
-    news_after()
-    return news_after
 
 
 def patch(api, key, id_, path="/mail", **values):

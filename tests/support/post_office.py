@@ -148,3 +148,22 @@ class TablesFollower(Follower):
 
 EXACT_FEEDS = (WatermarkFollower, PositionFollower, SyncFollower)
 ALL_STYLES = (*EXACT_FEEDS, PlainWatermarkFollower, TablesFollower)
+
+
+def listed(api, key):
+    return [row["id"] for row in api.read("/mail", key)["data"]]
+
+
+def following(api, key, at_first=None):
+    """Gives a function that commits statements, and returns what every feed then brings. Deleted ids are negated."""
+    clients = [style(api, key) for style in EXACT_FEEDS]
+
+    def news_after(*statements):
+        api.source.execute("BEGIN", *statements, "COMMIT")
+        first, *others = [sorted(client.sync()) for client in clients]
+        assert others == [first] * len(others)
+        return first
+
+    brought = news_after()
+    assert at_first is None or brought == at_first
+    return news_after
