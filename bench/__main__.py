@@ -7,85 +7,49 @@ import sys
 import tempfile
 import time
 import traceback
+from importlib import import_module
 from pathlib import Path
 
-import msgspec
-
 from bench import setting
-from bench.lab import LAST_RUN, Lab
-from bench.report import Report, progress
-from bench.sections import (
-    behind,
-    breadth,
-    capture,
-    feed,
-    fields,
-    huge,
-    load,
-    members,
-    mirror,
-    mysql,
-    no_triggers,
-    polls,
-    release,
-    rules,
-    scale,
-    size,
-    triggers,
-    vendors,
-)
+from bench.lab import ALL_FLIGHTS, Lab
+from bench.report import RESULTS, SAMPLES, Report, markdown, progress, table
+from bench.sections import ON_REQUEST, USUAL
 
-USUAL = (
-    feed,
-    mirror,
-    vendors,
-    polls,
-    load,
-    triggers,
-    no_triggers,
-    capture,
-    release,
-    behind,
-    breadth,
-    size,
-    fields,
-    members,
-    rules,
-    mysql,
-    scale,
-)
-SECTIONS = {module.__name__.rpartition(".")[2]: module for module in (*USUAL, huge)}
+SECTIONS = {name: import_module(f"bench.sections.{name}") for name in (*USUAL, *ON_REQUEST)}
+_FEWEST_ROWS = 5000
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
         prog="make bench ARGS=...",
-        epilog="\n".join(f"{name:10}{module.__doc__}" for name, module in SECTIONS.items()),
+        epilog="\n".join(f"{name:13}{module.__doc__.splitlines()[0]}" for name, module in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all but huge")
-    parser.add_argument("--rows", type=int, metavar="N", help="use only the first N flights, at least 10,000")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all that the manual shows")
+    sample = "a sample: only the first N flights, and all else smaller in proportion"
+    parser.add_argument("--rows", type=int, default=ALL_FLIGHTS, metavar="N", help=sample)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
-    if arguments.rows is not None and arguments.rows < 10_000:
-        parser.error("--rows must be at least 10,000")
+    if not _FEWEST_ROWS <= arguments.rows <= ALL_FLIGHTS:
+        parser.error(f"--rows must be from {_FEWEST_ROWS:,} to {ALL_FLIGHTS:,}")
     return arguments
 
 
-def run_section(name, lab, report):
-    """Returns whether it went well. A failure does not cost the other sections their results."""
+def run_section(name, lab):
+    """Its report replaces the section's last. A failure does not cost the other sections their results."""
     print(f"{name}:", file=sys.stderr)
-    began = time.monotonic()
+    report, began = Report(name, setting.describe(lab)), time.monotonic()
     try:
         with report.unless_unavailable(f"the section `{name}`"):
             SECTIONS[name].run(lab, report)
+        report.finished = True
     except Exception as error:
         traceback.print_exc()
         report.note(f"The section `{name}` failed: {error}")
-        return False
+    report.save(RESULTS if lab.rows == ALL_FLIGHTS else SAMPLES)
     progress(f"({time.monotonic() - began:.0f} s)")
-    return True
+    return report
 
 
 def main():
@@ -94,15 +58,12 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     with tempfile.TemporaryDirectory(prefix="gapless-bench-") as folder:
         lab = Lab(Path(folder), arguments.rows)
-        report = Report(setting.describe(lab))
-        names = arguments.sections or [name for name, module in SECTIONS.items() if module in USUAL]
-        wants_all, sound = not (arguments.sections or arguments.rows), []
-        for name in names:
-            sound.append(run_section(name, lab, report))
-            report.whole = wants_all and len(sound) == len(names) and all(sound)
-            LAST_RUN.write_bytes(msgspec.json.encode(report))  # so that an interrupted run keeps its results
-    print(report.markdown())
-    sys.exit(not all(sound))
+        reports = [run_section(name, lab) for name in arguments.sections or USUAL]
+    for report in reports:
+        print(f"## {report.section}\n\n{markdown([report])}\n")
+    print(table(("Part", "As measured"), reports[-1].setting.items()))
+    if failed := [report.section for report in reports if not report.finished]:
+        sys.exit(f'To run again what failed: make bench ARGS="{" ".join(failed)}"')
 
 
 main()

@@ -1,4 +1,4 @@
-"""Draws the main comparisons, which are those that have a goal, as bars on a logarithmic scale."""
+"""Draws comparisons as bars on a logarithmic scale."""
 
 import math
 from xml.sax.saxutils import escape
@@ -19,8 +19,7 @@ _STYLE = """
 """
 
 
-def draw(comparisons):
-    rows = [row for row in comparisons if row.target]
+def draw(rows):
     values = [1, *(row.ratio for row in rows)]
     least, most = math.log(min(values) / 1.3), math.log(max(values) * 1.1)
     bottom = _TOP + _ROW * len(rows)
@@ -30,8 +29,8 @@ def draw(comparisons):
 
     shapes = [
         f'<rect width="{_WIDTH}" height="{bottom + 30}" fill="#fff"/>',
-        _text(16, 26, "How many times as fast Gapless is", "title"),
-        _text(16, 44, "Medians of one run, on a logarithmic scale. Orange is slower.", "minor"),
+        _text(16, 26, "How many times as fast, or as frugal, Gapless is", "title"),
+        _text(16, 44, "Medians, on a logarithmic scale. Orange is where the other is ahead.", "minor"),
     ]
     for tick in (tick for tick in _TICKS if least <= math.log(tick) <= most):
         shapes.append(_line(x(tick), _TOP - 4, bottom, "even" if tick == 1 else "grid"))

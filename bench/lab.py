@@ -2,8 +2,8 @@
 
 import itertools
 import shutil
-from contextlib import closing, contextmanager
-from functools import cached_property
+import tempfile
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,9 +15,10 @@ from support.site import GAPLESS, Site
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".venv-bench"
 PEERS = TOOLS / "peers/bin"
-LAST_RUN = TOOLS / "last-run.json"
 LIFETIME = 900  # seconds after which any server is killed, whatever has gone wrong
 
+OURS, RELEASE = "Gapless", "release 0.2.0"
+ALL_FLIGHTS = 336_776
 FEED = "[tables.flights.watermark]\n"
 _RATE_LIMIT = 10**9  # every request is counted against it, and none is refused
 
@@ -33,24 +34,28 @@ def program(name, remedy):
     raise UnavailableError(f"{name} is not installed; {remedy}")
 
 
-def release(version="0.1.0"):
-    """The command that runs a release, to give to `Lab.site` or `Lab.gapless`."""
-    if not (TOOLS / f"release-{version}/installed").exists():
-        raise UnavailableError(f"release {version} is not installed; `make bench` needs the repository's whole history")
-    return [str(TOOLS / f"release-{version}/bin/python"), "-m", "gapless"]
-
-
 class Lab:
-    def __init__(self, folder, rows=None):
-        self.home = folder
+    def __init__(self, folder, rows=ALL_FLIGHTS, share=None):
+        self.home, self.rows = folder, rows
+        self.share = share or rows / ALL_FLIGHTS  # below 1 in a run on a sample
         self.flights = folder / "flights.db"  # never changed, and never given triggers
         flights.write_sqlite(self.flights, flights.unpack(TOOLS / "data/nycflights13/data/flights.csv.zip", rows))
         self._numbers = itertools.count()
 
-    @cached_property
-    def rows(self):
-        with flights.connect(self.flights) as db:
-            return db.execute("SELECT count(*) FROM flights").get
+    def first(self, rows):
+        """A lab with only so many of the flights, for work that more would only make longer."""
+        return Lab(Path(tempfile.mkdtemp(dir=self.home)), rows, self.share) if rows < self.rows else self
+
+    def scaled(self, amount, least=1):
+        """A number of generated rows, or of seconds. A sample shrinks it as it does the flights."""
+        return max(least, round(amount * self.share))
+
+    @property
+    def versions(self):
+        """The commands that run today's code and the last release, which a shallow clone does without."""
+        folder = TOOLS / RELEASE.replace(" ", "-")
+        release = {RELEASE: [str(folder / "bin/python"), "-m", "gapless"]} if (folder / "installed").exists() else {}
+        return {OURS: GAPLESS, **release}
 
     @contextmanager
     def folder(self):
@@ -122,6 +127,15 @@ class Lab:
     def gapless(self, source, tables=FEED, store="gapless-store", command=GAPLESS):
         with self.site(source, tables, store, command) as server:
             yield server.start()
+
+    @contextmanager
+    def each_version(self, new_store=lambda: "gapless-store"):
+        """A running server of each of the `versions`, on a SQLite source of its own."""
+        with ExitStack() as stack:
+            yield {
+                name: stack.enter_context(self.gapless(stack.enter_context(self.sqlite()), FEED, new_store(), command))
+                for name, command in self.versions.items()
+            }
 
 
 class Server(Site):

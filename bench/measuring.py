@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,11 @@ def take_turns(contenders):
     return samples
 
 
+def in_turns(repeats, measure, subjects):
+    """`take_turns` with one measure, which is called with each of the subjects in {name: subject}."""
+    return take_turns({name: (repeats, partial(measure, subject)) for name, subject in subjects.items()})
+
+
 def _family(pid):
     """The folders in /proc of a process and its descendants."""
     yield (folder := Path(f"/proc/{pid}"))
@@ -36,8 +42,8 @@ def _family(pid):
         yield from _family(child)
 
 
-def _status(pid, name):
-    found = (re.search(rf"{name}:\s*(\d+)", (folder / "status").read_text()) for folder in _family(pid))
+def _status(pid, name, file="status"):
+    found = (re.search(rf"{name}:\s*(\d+)", (folder / file).read_text()) for folder in _family(pid))
     return sum(int(match[1]) for match in found if match)
 
 
@@ -50,10 +56,15 @@ def thread_count(pid):
     return _status(pid, "Threads")
 
 
+def megabytes_written(pid):
+    """By a process and its descendants, whether or not they reached the disk."""
+    return _status(pid, "wchar", "io") / 1e6
+
+
 def cpu_seconds(pid):
-    """What a process and its descendants have used so far, in user and system mode."""
+    """What a process and its descendants have used so far, in user and system mode. Those that have ended count too."""
     fields = ((folder / "stat").read_text().rpartition(")")[2].split() for folder in _family(pid))
-    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
+    return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
 class Finished(NamedTuple):

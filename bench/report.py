@@ -1,14 +1,17 @@
-"""A run's results, and their tables."""
+"""A section's results, where they are kept, and their tables."""
 
-import re
 import sys
 from contextlib import contextmanager
 from statistics import median
 
+import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
-from bench.lab import UnavailableError
+from bench.lab import OURS, RELEASE, TOOLS, UnavailableError
+
+RESULTS = TOOLS / "results"  # each section's latest report
+SAMPLES = RESULTS / "samples"  # the same for runs on a sample, so that they replace no real result
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 class Sample(Struct):
@@ -26,10 +29,6 @@ class Sample(Struct):
         return f"{number(value)}{'' if unit.startswith(('/', '%', TIMES)) else ' '}{unit}"
 
 
-TIMES = "\N{MULTIPLICATION SIGN}"
-_RELEASE = re.compile(r"\b(release|triggers of) \d")
-
-
 def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -43,7 +42,7 @@ class Comparison(Struct):
 
     @property
     def ratio(self):
-        """How many times as fast Gapless is."""
+        """How many times as fast, or as frugal, Gapless is."""
         ratio = self.ours.median / self.theirs.median
         return ratio if self.ours.unit == "/s" else 1 / ratio
 
@@ -56,7 +55,7 @@ class Growth(Struct):
     work: str
     small: Sample
     large: Sample
-    target: float
+    target: float | None
 
     @property
     def ratio(self):
@@ -64,28 +63,43 @@ class Growth(Struct):
 
     @property
     def met(self):
-        return self.ratio <= self.target
+        return self.target is None or self.ratio <= self.target
+
+
+class Figure(Struct):
+    what: str
+    column: str
+    sample: Sample
 
 
 class Report(Struct):
+    section: str
     setting: dict[str, str]
-    whole: bool = False  # whether every section has run, on all the flights
+    finished: bool = False
     comparisons: list[Comparison] = []
     growths: list[Growth] = []
-    figures: list[tuple[str, Sample]] = []
+    figures: list[Figure] = []
     notes: list[str] = []
 
     def compare(self, work, against, ours, theirs, target=None, unit="s"):
         self.comparisons.append(row := Comparison(work, against, Sample(ours, unit), Sample(theirs, unit), target))
         progress(f"{work}: {row.ours} against {row.theirs} for {against}, {row.ratio:.2f}{TIMES}")
 
+    def compare_versions(self, work, samples, target=0.9, unit="s"):
+        """`samples` are by the names in `Lab.versions`. The default is for work that was not meant to get faster."""
+        if RELEASE in samples:
+            self.compare(work, RELEASE, samples[OURS], samples[RELEASE], target, unit)
+        else:
+            progress(f"{work}: not compared with {RELEASE}, which takes the repository's whole history to install.")
+
     def grow(self, work, small, large, target, unit="s"):
         self.growths.append(row := Growth(work, Sample(small, unit), Sample(large, unit), target))
         progress(f"{work}: from {row.small} to {row.large}, {row.ratio:.2f}{TIMES}")
 
-    def figure(self, what, values, unit):
-        self.figures.append((what, sample := Sample(values, unit)))
-        progress(f"{what}: {sample}")
+    def figure(self, what, values, unit, column="Measured"):
+        """Figures with the same `what` share a row of their table."""
+        self.figures.append(row := Figure(what, column, Sample(values, unit)))
+        progress(f"{what} ({column}): {row.sample}")
 
     def note(self, text):
         self.notes.append(text)
@@ -98,36 +112,60 @@ class Report(Struct):
         except UnavailableError as error:
             self.note(f"Skipped {what}: {error}.")
 
-    def without_releases(self):
-        """The manual describes today's code. How it compares with an earlier release is for those who change it."""
-        return replace(self, comparisons=[row for row in self.comparisons if not _RELEASE.search(row.against)])
+    @property
+    def is_whole(self):
+        """Whether its section neither failed nor was skipped."""
+        return self.finished and bool(self.comparisons or self.growths or self.figures)
 
-    def markdown(self, goals=True):
-        def table(head, rows):
-            """The last column is the goal."""
-            width = None if goals else -1
-            return _table(head[:width], [row[:width] for row in rows])
+    def save(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{self.section}.json").write_bytes(msgspec.json.encode(self))
 
-        compared = [
-            (row.work, row.against, row.ours, row.theirs, _ratio(row), _repeats(row.ours, row.theirs), _goal(row))
-            for row in self.comparisons
-        ]
-        grown = [
-            (row.work, row.small, row.large, _ratio(row), _repeats(row.small, row.large), _goal(row))
-            for row in self.growths
-        ]
-        parts = {
-            "Side by side": table(("Work", "Against", "Gapless", "The other", "Speed", "Repeats", "Goal"), compared),
-            "With ten times the rows": table(("Work", "Once", "Ten times", "Growth", "Repeats", "At most"), grown),
-            "Other figures": _table(("What", "Measured"), self.figures),
-            "Notes": "\n".join(f"- {note}" for note in self.notes),
-            "Machine and versions": _table(("Part", "As measured"), self.setting.items()),
-        }
-        return "\n".join(f"### {title}\n\n{text}\n" for title, text in parts.items() if text)
+
+def load(folder):
+    """The reports in a folder, by their sections' names."""
+    return {path.stem: msgspec.json.decode(path.read_bytes(), type=Report) for path in folder.glob("*.json")}
 
 
 def progress(text):
     print(f"  {text}", file=sys.stderr, flush=True)
+
+
+def markdown(reports, *, for_manual=False):
+    """The reports' rows in one table of each kind. The manual leaves out goals, turns and the last release."""
+    compared = [
+        (row.work, row.ours, f"{row.against}: {row.theirs}", _ratio(row), _turns(row.ours, row.theirs), _goal(row))
+        for report in reports
+        for row in report.comparisons
+        if not (for_manual and row.against == RELEASE)
+    ]
+    grown = [
+        (row.work, row.small, row.large, _ratio(row), _turns(row.small, row.large), _goal(row))
+        for report in reports
+        for row in report.growths
+    ]
+    width = 4 if for_manual else None
+    parts = [
+        table(("Work", "Gapless", "Against", "Ratio", "Turns", "Goal")[:width], [row[:width] for row in compared]),
+        table(("Work", "From", "To", "Growth", "Turns", "At most")[:width], [row[:width] for row in grown]),
+        _grid([row for report in reports for row in report.figures]),
+        *(note for report in reports for note in report.notes),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def table(head, rows):
+    if not rows:
+        return ""
+    first, *rest = (f"| {' | '.join(map(str, line))} |" for line in (head, *rows))
+    return "\n".join([first, "|---" * len(head) + "|", *rest])
+
+
+def _grid(figures):
+    columns, rows = dict.fromkeys(figure.column for figure in figures), {}
+    for figure in figures:
+        rows.setdefault(figure.what, {})[figure.column] = figure.sample
+    return table(("", *columns), [(what, *(row.get(name, "") for name in columns)) for what, row in rows.items()])
 
 
 def _ratio(row):
@@ -135,13 +173,8 @@ def _ratio(row):
 
 
 def _goal(row):
-    return "" if row.target is None else f"{row.target:g}{TIMES}{'' if row.met else ', missed'}"
+    return "" if row.target is None else f"{row.target:.3g}{TIMES}{'' if row.met else ', missed'}"
 
 
-def _repeats(*samples):
+def _turns(*samples):
     return " and ".join(dict.fromkeys(str(len(sample.values)) for sample in samples))
-
-
-def _table(head, rows):
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else ""

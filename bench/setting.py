@@ -4,13 +4,14 @@ import json
 import os
 import platform
 import re
+import subprocess
 from datetime import date
 from importlib.metadata import distributions
 from pathlib import Path
 
 import apsw
 
-from bench.lab import TOOLS
+from bench.lab import ROOT, TOOLS
 from bench.measuring import command
 from support import mysql
 from support.postgres import find_tools
@@ -33,7 +34,7 @@ def describe(lab):
             peers.append(f"{name} {json.loads(record.read_text())['version']}")
     return {
         "Date": date.today().isoformat(),
-        "Rows": f"{lab.rows:,} flights",
+        "Commit": _commit(),
         "Machine": f"{os.cpu_count()} cores of {processor[1] if processor else platform.machine()}, "
         f"{memory:.0f} GiB, {platform.system()}, {filesystem}",
         "Gapless": ", ".join(
@@ -45,6 +46,16 @@ def describe(lab):
         ),
         "Peers": ", ".join(peers),
     }
+
+
+def _commit():
+    """With "-dirty" if Gapless or the benchmark has changes that are not committed."""
+
+    def git(*args):
+        return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
+    dirty = git("status", "--porcelain", "src", "bench")
+    return (git("rev-parse", "--short", "HEAD") or "unknown") + ("-dirty" if dirty else "")
 
 
 def _versions(environment, *names):

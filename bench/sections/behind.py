@@ -1,20 +1,15 @@
 """Large tables that fall behind: how old an instant gets, how the store grows, and which answers are stale."""
 
 import itertools
-import random
 import subprocess
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 
 from bench import flights
 from bench.client import Client
-from bench.lab import release
-from bench.measuring import running, take_turns
+from bench.measuring import running
 from bench.report import TIMES
-from bench.sections.capture import captured
-from bench.sections.polls import polled_gapless, wake
 from support.site import GAPLESS
 
 _MINUTE = 60
@@ -31,12 +26,11 @@ _BOTH = {"tables": {"clock": {}, "items": {"filters": {"id": 1}}}}
 
 
 def run(lab, report):
-    for engine, new_source in lab.engines.items():
+    for engine in lab.engines:
         with report.unless_unavailable(f"falling behind on {engine}"):
             for measure, rows in ((_heavy_writer, 150_000), (_routine_rescan, 1_000_000), (_refills, 500_000)):
                 with _shop(lab, engine, min(rows, 3 * lab.rows)) as server:
                     measure(report, engine, server)
-            _keeping_up(lab, report, engine, new_source)
 
 
 @contextmanager
@@ -177,21 +171,3 @@ def _refills(report, engine, server):
     what = f"Emptying and refilling a lookup table every 2 s beside {server.rows:,} rows, on {engine}"
     with _repeating(server.source.url, lambda db: db.execute(refill), 2):
         _count_stale(report, what, server, lambda: time.monotonic() < end)
-
-
-def _keeping_up(lab, report, engine, new_source):
-    def compare(work, measure, pair, repeats, unit):
-        samples = take_turns({side: (repeats, partial(measure, each)) for side, each in enumerate(pair)})
-        report.compare(work, "release 0.2.0", samples[0], samples[1], 0.9, unit)
-
-    def delay(polled):
-        return wake(polled, waiters=1, settle=random.uniform(0.03, 0.06))
-
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(lab.gapless(stack.enter_context(new_source()), command=program))
-            for program in (GAPLESS, release("0.2.0"))
-        ]
-        with polled_gapless(servers[0]) as ours, polled_gapless(servers[1]) as theirs:
-            compare(f"From a commit on {engine} to a waiting client", delay, (ours, theirs), 101, "s")
-        compare(f"Changes captured from {engine}", lambda one: captured(one, one.source.url), servers, 5, "/s")

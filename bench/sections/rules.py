@@ -4,11 +4,9 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from bench import flights
-from bench.client import Client, watermark_feed
-from bench.lab import release
+from bench.client import Client
 from bench.measuring import seconds, take_turns
 from bench.sections import chains
-from bench.sections.capture import captured
 from support.site import GAPLESS
 
 _TEAMS, _AUTHORS = 1000, 5003
@@ -63,22 +61,6 @@ def _in_turns(measure, sides, repeats):
     return take_turns({n: (repeats, partial(measure, side)) for n, side in enumerate(sides)}).values()
 
 
-def _one_owner(lab, report):
-    programs, against = (GAPLESS, release("0.2.0")), "release 0.2.0"
-    times = _in_turns(partial(_read_in, lab, _ONE_OWNER), programs, 2)
-    report.compare("Reading in a table with one owner", against, *times, _ALIKE)
-    with ExitStack() as stack:
-        sources = [stack.enter_context(_source(lab, teams=2)) for _ in programs]
-        servers = [
-            stack.enter_context(lab.gapless(source, _settings(_ONE_OWNER), command=program))
-            for source, program in zip(sources, programs, strict=True)
-        ]
-        feeds = [watermark_feed(server.port, _headers(server, "team=0")) for server in servers]
-        report.compare("One owner's whole feed", against, *_in_turns(lambda feed: feed.seconds(), feeds, 7), _ALIKE)
-        rates = _in_turns(lambda server: captured(server, server.source.url), servers, 11)
-        report.compare("Changes captured in a table with one owner", against, *rates, _ALIKE, "/s")
-
-
 def _three_rules(lab, report):
     one, with_public = _in_turns(partial(_read_in, lab), (_ONE_OWNER, _WITH_PUBLIC), 2)
     owners = [_read_in(lab, _THREE_OWNERS)]
@@ -107,8 +89,6 @@ def _public_owners(lab, report):
 
 
 def run(lab, report):
-    with report.unless_unavailable("one owner beside the release"):
-        _one_owner(lab, report)
     _three_rules(lab, report)
     _public_owners(lab, report)
     chains.run(lab, report)

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import partial
 
 from bench import flights
-from bench.lab import release
 from bench.measuring import command, seconds, take_turns
 
 _SECONDS, _REPEATS = 1, 9
@@ -61,14 +60,6 @@ def compare_commits(lab, report, work, commits, sources, goal=None, repeats=_REP
     report.compare(f"{work}, while served", "no triggers", rates[served], rates[plain], None, "/s")
 
 
-def _compare_with_release(lab, report, work, commits, cluster):
-    ours, theirs = lab.fill(cluster), lab.fill(cluster)
-    with lab.gapless(ours), lab.gapless(theirs, command=release()):
-        pass
-    rates = take_turns({source: (_REPEATS, partial(commits, source)) for source in (ours, theirs)})
-    report.compare(work, "the triggers of 0.1.0", rates[ours], rates[theirs], 1, "/s")
-
-
 def bulk_statements(url, rows):
     """The seconds that each kind of statement takes, with its commit. Each turn starts from an empty table."""
     statements = {
@@ -109,4 +100,3 @@ def run(lab, report):
             sources = [lab.fill(cluster) for _ in range(3)]
             commits = partial(postgres_commits, lab, cluster.tools / "pgbench")
             compare_commits(lab, report, work.format("PostgreSQL"), commits, sources, 0.75 if durable else None)
-            _compare_with_release(lab, report, work.format("PostgreSQL"), commits, cluster)
