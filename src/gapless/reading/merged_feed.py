@@ -15,7 +15,7 @@ from gapless.reading.repeats import repeats
 from gapless.reading.timeline import Stretch, Timeline
 from gapless.store.framing import ending, endings_of
 from gapless.store.interface import View
-from gapless.store.model import Departure, Frame, Page, Place, Selection, State, page_bytes
+from gapless.store.model import Departure, FeedPosition, Frame, Page, Selection, State, page_bytes
 from gapless.store.owners import FOR_EVER
 from gapless.store.row_keys import key_parts
 
@@ -55,7 +55,7 @@ class MergedFeed:
 
     def page(self, stretches: Iterator[Stretch], frame: Frame, *, tombstones: bool) -> Page:
         entries, places, endings = list[Any](), list[int](), list[int]()
-        room, last, more = page_bytes.get(), Place(0), False
+        room, last, more = page_bytes.get(), FeedPosition(0), False
         batches = _regrouped(stretches, self._batches)
         for part in chain.from_iterable(self._parts(batch, tombstones=tombstones) for batch in batches):
             count = min(len(part.places), self._limit - len(entries))
@@ -68,7 +68,7 @@ class MergedFeed:
                 entries += part.stretch.entries[:count]
                 places += part.places[:count]
                 endings += part.endings[:count]
-                last = part.stretch.place_of(entries[-1])
+                last = part.stretch.position_of(entries[-1])
             if more := count < len(part.places):
                 break
         parts = self._view.framed(frame, places, self._loose_bodies(entries, places), endings)
@@ -120,7 +120,7 @@ class MergedFeed:
             for stretch in batch:
                 if stretch.kind == "left":
                     sent = last_word.allowed_in(stretch)
-                    yield from (Departure(stretch.stamp, key, stretch.place_of(key).within) for key in sent)
+                    yield from (Departure(stretch.stamp, key, stretch.position_of(key).within) for key in sent)
                 else:
                     yield from (Departure(stamp, gone[stamp]) for stamp in stretch.entries if stamp in gone)
 

@@ -13,7 +13,7 @@ from gapless.reading.repeats import overlapping, repeats
 from gapless.reading.timeline import Timeline
 from gapless.store.framing import joined
 from gapless.store.interface import View
-from gapless.store.model import OWNER_BYTES, Departure, Frame, Page, Place, Selection, State, Version, page_bytes
+from gapless.store.model import OWNER_BYTES, Departure, FeedPosition, Frame, Page, Selection, State, Version, page_bytes
 from gapless.store.owners import FOR_EVER
 
 T = TypeVar("T")
@@ -108,12 +108,12 @@ class MergedRows:
         return replace(page, last_key=shown[-1][0]) if shown else page
 
     def by_stamp(
-        self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
+        self, selection: Selection, frame: Frame, *, after: FeedPosition, at: int, limit: int, tombstones: bool
     ) -> Page:
         stretches = self._timeline(limit).stretches(after, at, changes=True, joins=True, leaves=tombstones)
         return self._feed(selection, at, limit).page(stretches, frame, tombstones=tombstones)
 
-    def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]:
+    def departed(self, selection: Selection, *, after: FeedPosition, at: int, limit: int) -> list[Departure]:
         # A row that stops matching is a live version, so with filters those must be looked at too.
         stretches = self._timeline(limit).stretches(after, at, changes=selection.is_filtered, joins=False, leaves=True)
         return list(islice(self._feed(selection, at, limit).departures(stretches), limit))

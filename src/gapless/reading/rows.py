@@ -10,7 +10,7 @@ from gapless.reading.merged_rows import MergedRows, page_of
 from gapless.reading.ranked_rows import ranked_rows
 from gapless.store.facets import ANY_VALUE
 from gapless.store.interface import View
-from gapless.store.model import Departure, Frame, Page, Place, Selection, State, Version, page_bytes
+from gapless.store.model import Departure, FeedPosition, Frame, Page, Selection, State, Version, page_bytes
 
 
 class Rows(Protocol):
@@ -42,11 +42,11 @@ class Rows(Protocol):
         """The same in the table's `list_order`. `after` and the page's `last_key` are then ranks."""
 
     def by_stamp(
-        self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
+        self, selection: Selection, frame: Frame, *, after: FeedPosition, at: int, limit: int, tombstones: bool
     ) -> Page:
         """Joining brings an owner's live rows at that stamp, and leaving brings key-only tombstones."""
 
-    def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]: ...
+    def departed(self, selection: Selection, *, after: FeedPosition, at: int, limit: int) -> list[Departure]: ...
 
 
 def rows_for(view: View, access: Access) -> Rows:
@@ -93,7 +93,7 @@ class OwnerRows:
         return replace(page, last_key=shown[-1][0]) if shown else page
 
     def by_stamp(
-        self, selection: Selection, frame: Frame, *, after: Place, at: int, limit: int, tombstones: bool
+        self, selection: Selection, frame: Frame, *, after: FeedPosition, at: int, limit: int, tombstones: bool
     ) -> Page:
         view, selection = self.view, self.own(selection)
         # A key-only tombstone matches every filter, so it is in another range of the index than the rows that do.
@@ -110,7 +110,7 @@ class OwnerRows:
             return replace(page, last_stamp=shown[-1][0])
         return view.by_stamp(selection, frame, after=after.stamp, at=at, limit=limit, tombstones=tombstones)
 
-    def departed(self, selection: Selection, *, after: Place, at: int, limit: int) -> list[Departure]:
+    def departed(self, selection: Selection, *, after: FeedPosition, at: int, limit: int) -> list[Departure]:
         return self.view.departed(self.own(selection), after=after.stamp, at=at, limit=limit)
 
     def own(self, selection: Selection) -> Selection:

@@ -14,7 +14,7 @@ import msgspec
 
 from gapless.access.rules.memberships import Event, Memberships
 from gapless.store.ledger import Span
-from gapless.store.model import Place
+from gapless.store.model import FeedPosition
 from gapless.store.owners import KeyRange, OwnersView, StampRange, Stay
 
 T = TypeVar("T", int, tuple[bytes, int], tuple[bytes, int, int])
@@ -33,11 +33,11 @@ class Stretch(NamedTuple):
     stamp: int = 0  # of the joining or leaving, which is then each entry's stamp in the feed
     owner: bytes = b""  # that was left
 
-    def place_of(self, entry: Any) -> Place:
+    def position_of(self, entry: Any) -> FeedPosition:
         """How far the feed has been read, once it has given this entry."""
         if self.kind == "changed":
-            return Place(entry)
-        return Place(self.stamp, msgspec.msgpack.encode(_Within(self.kind == "joined", self.owner, entry)))
+            return FeedPosition(entry)
+        return FeedPosition(self.stamp, msgspec.msgpack.encode(_Within(self.kind == "joined", self.owner, entry)))
 
 
 class _Within(NamedTuple):
@@ -63,7 +63,7 @@ class Timeline:
         self._batch = batch
         self._stays_since = stays_since
 
-    def stretches(self, after: Place, at: int, *, changes: bool, joins: bool, leaves: bool) -> Iterator[Stretch]:
+    def stretches(self, after: FeedPosition, at: int, *, changes: bool, joins: bool, leaves: bool) -> Iterator[Stretch]:
         """Without `changes`, it has only the owners' deletions. Some entries are versions that have been replaced."""
         within = msgspec.msgpack.decode(after.within, type=_Within) if after.within else None
         start = Event(after.stamp, within.joining, within.owner) if within else Event(after.stamp + 1, False, b"")

@@ -238,7 +238,7 @@ class Selection(Struct, kw_only=True):
         return bool(self.equal or self.between)
 
 
-class Place(NamedTuple):
+class FeedPosition(NamedTuple):
     """How far a feed has been read. Many rows share the stamp at which a member joined or left their owner."""
 
     stamp: int
@@ -257,7 +257,7 @@ class Page(Struct, kw_only=True):
     count: int = 0
     more: bool = False
     last_stamp: int = 0  # by_stamp only
-    within: bytes = b""  # likewise; see Place
+    within: bytes = b""  # likewise; see FeedPosition
     last_key: bytes = b""  # lists only
 
     @property
@@ -271,7 +271,7 @@ class Departure(NamedTuple):
 
     stamp: int
     key: bytes
-    within: bytes = b""  # see Place
+    within: bytes = b""  # see FeedPosition
 
 
 class Tally(NamedTuple):

@@ -18,7 +18,7 @@ from gapless.config import PositionFeed
 from gapless.reading.checkpoints import can_follow, can_follow_time
 from gapless.reading.rows import Rows
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.model import Frame, Page, Place, Selection
+from gapless.store.model import FeedPosition, Frame, Page, Selection
 from gapless.store.row_keys import key_json
 
 DEFAULT_LIMIT = 20
@@ -57,12 +57,12 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
             raise window_expired(_RELOAD)
         at, page, deleted = state.horizon, Page(), []
         if deletions_mark < state.changed:
-            deleted = rows.departed(Selection(), after=Place(deletions_mark), at=at, limit=MAX_DELETIONS + 1)
+            deleted = rows.departed(Selection(), after=FeedPosition(deletions_mark), at=at, limit=MAX_DELETIONS + 1)
         if len(deleted) > MAX_DELETIONS:
             raise window_expired(_RELOAD)
         if rows_mark < state.changed or within:
-            place = Place(rows_mark, within)
-            page = rows.by_stamp(Selection(), _frame(feed), after=place, at=at, limit=limit, tombstones=False)
+            start = FeedPosition(rows_mark, within)
+            page = rows.by_stamp(Selection(), _frame(feed), after=start, at=at, limit=limit, tombstones=False)
         marks = page.last_stamp if page.more else at, at
         handle = cursors.seal(for_handle, *marks, rest=page.within if page.more else b"")
         call.log_entry.checkpoint = Checkpoint(served.name, "position", 0 if timestamp else deletions_mark, *marks)

@@ -14,7 +14,7 @@ from gapless.clock import micros
 from gapless.reading.checkpoints import can_read_at
 from gapless.reading.rows import Rows
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.model import Frame, Place
+from gapless.store.model import FeedPosition, Frame
 
 DEFAULT_LIMIT, MAX_LIMIT, MAX_RAW_LIMIT = 1000, 100_000, 10_000
 
@@ -75,7 +75,9 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         if owners < run.owners or not can_read_at(state, run.at) or (aged and rows.last_change() > run.at):
             raise ApiError(409, "conflict", "Table was re-synced during pagination; restart without cursor.")
 
-        found = rows.by_stamp(selection, Frame(), after=Place(run.after), at=run.at, limit=limit, tombstones=False)
+        found = rows.by_stamp(
+            selection, Frame(), after=FeedPosition(run.after), at=run.at, limit=limit, tombstones=False
+        )
         following = run._replace(after=found.last_stamp, total=run.total - (0 if raw else found.count))
         if not found.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "tables", 0, run.at, run.at)

@@ -13,12 +13,12 @@ from gapless.api.styles import by_id
 from gapless.api.styles.served import Served
 from gapless.reading.rows import Rows
 from gapless.sequencer.row_json import split_fields, split_items
-from gapless.store.model import Page, Place, Selection
+from gapless.store.model import FeedPosition, Page, Selection
 
 _DELETED = b',"deleted":true,'  # in every tombstone, and perhaps inside a live row
 
 
-def changes_page(served: Served, rows: Rows, selection: Selection, after: Place, at: int, limit: int) -> Page:
+def changes_page(served: Served, rows: Rows, selection: Selection, after: FeedPosition, at: int, limit: int) -> Page:
     state, shows_content = rows.state, served.spec.whole_tombstones
     if selection.is_filtered and not shows_content and state.spec and state.spec.whole_tombstones:
         raise unavailable("The filters are not ready yet. Please retry.")  # they would still match that content

@@ -17,7 +17,7 @@ from gapless.clock import LAST_SECOND, SECOND
 from gapless.reading.checkpoints import can_follow_watermark, is_issued
 from gapless.reading.rows import Rows
 from gapless.status.checkpoints import Checkpoint
-from gapless.store.model import Page, Place
+from gapless.store.model import FeedPosition, Page
 
 DEFAULT_LIMIT, MAX_LIMIT = 100, 10_000
 
@@ -84,7 +84,7 @@ async def _incremental(served: Served, call: Call, grant: Grant, query: Query, l
         at = end or state.horizon
         page = Page()
         if after < state.changed or within:
-            page = changes_page(served, rows, selection, Place(after, within), at, limit)
+            page = changes_page(served, rows, selection, FeedPosition(after, within), at, limit)
         if not page.more:
             call.log_entry.checkpoint = Checkpoint(served.name, "watermark", sent, at, at)
         elif not end:
