@@ -15,14 +15,14 @@ _encode_marks = msgspec.msgpack.encode
 _decode_marks = msgspec.msgpack.Decoder(tuple[FeedPosition, FeedPosition]).decode
 
 
-class Changes(NamedTuple):
+class ChangesPage(NamedTuple):
     parts: list[bytes]  # of the rows, as in a Page
     deleted: list[bytes]  # row keys
     size: int  # how many there are of both
     resume: bytes | None  # where the next page starts, if more follows
 
 
-def read_changes(rows: Rows, selection: Selection, *, after: int, at: int, resume: bytes, limit: int) -> Changes:
+def read_changes(rows: Rows, selection: Selection, *, after: int, at: int, resume: bytes, limit: int) -> ChangesPage:
     """What brings a copy of the selection from the horizon `after` to `at`. From 0, that is every live row.
 
     A changed row that fails the filters is a deletion, since the copy may hold it. A limit of 0 only finds out whether
@@ -35,11 +35,11 @@ def read_changes(rows: Rows, selection: Selection, *, after: int, at: int, resum
     if len(departed) > limit:
         if limit:
             deletions_mark = FeedPosition(departed[limit - 1].stamp, departed[limit - 1].within)
-        return Changes([], deleted, limit, _encode_marks((deletions_mark, rows_mark)))
+        return ChangesPage([], deleted, limit, _encode_marks((deletions_mark, rows_mark)))
 
     room = limit - len(deleted)
     page = rows.by_stamp(selection, Frame(), after=rows_mark, at=at, limit=room or 1, tombstones=False)
     if not room:
-        return Changes([], deleted, limit, _encode_marks((end, rows_mark)) if page.count else None)
+        return ChangesPage([], deleted, limit, _encode_marks((end, rows_mark)) if page.count else None)
     following = _encode_marks((end, FeedPosition(page.last_stamp, page.within))) if page.more else None
-    return Changes(page.parts, deleted, len(deleted) + page.count, following)
+    return ChangesPage(page.parts, deleted, len(deleted) + page.count, following)

@@ -6,7 +6,7 @@ from base64 import b64decode
 from collections.abc import Callable, Collection
 
 from gapless.api.request.errors import encode
-from gapless.api.styles.changes import Changes
+from gapless.api.styles.changes import ChangesPage
 from gapless.config.spec import ColumnType, Layout
 from gapless.sequencer.row_json import split_fields, split_items
 from gapless.store.row_keys import decode_json, key_parts
@@ -94,7 +94,7 @@ class Messages:
         self._key = [column.field for column in layout.key]
         self._misfits: set[str] = set()
 
-    def of(self, changes: Changes, *, replacing: bool) -> list[bytes]:
+    def of(self, changes: ChangesPage, *, replacing: bool) -> list[bytes]:
         """Raises MisfitError.
 
         The store does not know which rows a client holds, and clients drop an update of a row that they lack. So

@@ -19,7 +19,7 @@ from gapless.api.request.errors import ApiError, unavailable
 from gapless.api.request.reading import read_rows
 from gapless.api.request.sending import room_for_a_page
 from gapless.api.request.service import Service
-from gapless.api.styles.changes import Changes, read_changes
+from gapless.api.styles.changes import ChangesPage, read_changes
 from gapless.api.styles.sync_tables import Wanted
 from gapless.reading.checkpoints import can_follow, can_read_at
 from gapless.reading.rows import Rows, rows_for
@@ -39,7 +39,7 @@ class TableSpan(Struct, array_like=True, gc=False):
     at: int
 
 
-class Run(Struct, array_like=True):
+class SyncRun(Struct, array_like=True):
     spans: list[TableSpan]  # one for each wanted table, in their order
     stale: list[str]
     total: int = 0  # rows in the tables that come whole
@@ -52,7 +52,7 @@ class Run(Struct, array_like=True):
         return msgspec.msgpack.encode(self)
 
 
-decode_run = msgspec.msgpack.Decoder(Run).decode
+decode_run = msgspec.msgpack.Decoder(SyncRun).decode
 
 
 class PageSize(NamedTuple):
@@ -61,12 +61,12 @@ class PageSize(NamedTuple):
 
 
 class RunPage(NamedTuple):
-    changes: dict[str, Changes]  # of the tables that have some, by the client's names
-    run: Run  # as it stands after this page
+    changes: dict[str, ChangesPage]  # of the tables that have some, by the client's names
+    run: SyncRun  # as it stands after this page
     more: bool
 
 
-async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run:
+async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> SyncRun:
     """A run to the newest instant. A table comes whole if its checkpoint in `held` is 0, or has expired.
 
     This goes by states that are in memory, so an idle table is never opened.
@@ -102,7 +102,7 @@ async def plan(call: Call, tables: Sequence[Wanted], held: Sequence[int]) -> Run
             call.stale = {name: min(since, oldest) for name, since in call.stale.items()}
     stale = set(instant.stale)
     names = [wanted.name for wanted in tables if wanted.served.name in stale] if stale else []
-    return Run(spans, names, last_leaving=call.caller.last_leaving)
+    return SyncRun(spans, names, last_leaving=call.caller.last_leaving)
 
 
 async def first_page(
@@ -120,13 +120,13 @@ async def first_page(
     raise unavailable()
 
 
-async def next_page(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
+async def next_page(call: Call, tables: Sequence[Wanted], run: SyncRun, size: PageSize) -> RunPage:
     if run.position == len(tables):
         run = await _catch_up(call, tables, run)
     return await _read(call, tables, run, size)
 
 
-async def _count_whole(call: Call, tables: Sequence[Wanted], run: Run) -> int:
+async def _count_whole(call: Call, tables: Sequence[Wanted], run: SyncRun) -> int:
     """The rows in the tables that come whole."""
     whole = [wanted for wanted, span in zip(tables, run.spans, strict=True) if not span.after]
 
@@ -151,7 +151,7 @@ def _require_key(wanted: Wanted, state: State) -> None:
         raise ApiError(403, "not_permitted", message)
 
 
-async def _catch_up(call: Call, tables: Sequence[Wanted], run: Run) -> Run:
+async def _catch_up(call: Call, tables: Sequence[Wanted], run: SyncRun) -> SyncRun:
     await call.freshen([wanted.served.name for wanted in tables], advance=False)
     reached = [span.at for span in run.spans]
     later = await plan(call, tables, reached)
@@ -160,10 +160,10 @@ async def _catch_up(call: Call, tables: Sequence[Wanted], run: Run) -> Run:
     if [span.at for span in later.spans] == reached:
         raise unavailable("These tables have no newer instant yet. Please retry.")
     spans = [replace(new, held=old.held) for old, new in zip(run.spans, later.spans, strict=True)]
-    return Run(spans, later.stale, run.total, last_leaving=later.last_leaving)
+    return SyncRun(spans, later.stale, run.total, last_leaving=later.last_leaving)
 
 
-async def _read(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) -> RunPage:
+async def _read(call: Call, tables: Sequence[Wanted], run: SyncRun, size: PageSize) -> RunPage:
     unread = [n for n, span in enumerate(run.spans) if span.after < span.at and n >= run.position]
     if not unread:
         return RunPage({}, replace(run, position=len(tables)), run.torn)
@@ -182,10 +182,10 @@ async def _read(call: Call, tables: Sequence[Wanted], run: Run, size: PageSize) 
 
 
 def _fill_page(
-    service: Service, tables: Sequence[Wanted], run: Run, due: Mapping[int, Access], limit: int, most_bytes: int
+    service: Service, tables: Sequence[Wanted], run: SyncRun, due: Mapping[int, Access], limit: int, most_bytes: int
 ) -> RunPage:
     """A full page goes on until it finds a change that does not fit, so that `more` tells of no other owner's."""
-    found: dict[str, Changes] = {}
+    found: dict[str, ChangesPage] = {}
     torn, size = run.torn, 0
     for position, access in due.items():
         wanted, span = tables[position], run.spans[position]

@@ -19,7 +19,7 @@ from gapless.store.model import FeedPosition, Frame
 DEFAULT_LIMIT, MAX_LIMIT, MAX_RAW_LIMIT = 1000, 100_000, 10_000
 
 
-class Run(NamedTuple):
+class TableRun(NamedTuple):
     """What a cursor carries. Counting the total again on each page would make a run quadratic."""
 
     at: int
@@ -53,7 +53,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
     resumed, synced = None, 0
     if "cursor" in query:
         try:
-            resumed = Run(*service.cursors.open(for_cursor, query["cursor"]).numbers)
+            resumed = TableRun(*service.cursors.open(for_cursor, query["cursor"]).numbers)
         except (BadSealError, TypeError):  # the latter if it has other contents than ours
             raise ApiError(400, "invalid_request", "Invalid cursor for this table and query.") from None
     else:
@@ -69,7 +69,7 @@ async def page(served: Served, call: Call, *, raw: bool) -> Response:
         state, now = rows.state, service.store.now()
         selection = served.selection(state, query)
         shown = synced or state.renewed
-        run = resumed or Run(state.horizon, 0, rows.count(selection), now, shown, members_known, owners)
+        run = resumed or TableRun(state.horizon, 0, rows.count(selection), now, shown, members_known, owners)
         # A snapshot is kept for as long as its reader's rows stay the same. Whether other owners' do must not show.
         aged = now - run.began > micros(service.config.snapshot_ttl) or not state.is_whole_at(run.at)
         if owners < run.owners or not can_read_at(state, run.at) or (aged and rows.last_change() > run.at):
