@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from gapless.errors import ConfigError, GaplessError, TryAgainError
-from gapless.source.interface import SnapshotOutdatedError
+from gapless.source.interface import SnapshotTooOldError
 from support.rig import ids, only
 
 CASCADE = "ON DELETE CASCADE ON UPDATE CASCADE"
@@ -191,7 +191,7 @@ def test_a_snapshot_from_before_a_truncate_never_shows_an_empty_table(source, bi
     site, state = birds.sequencer.site, birds.state()
     with closing(site.source.snapshot(site.store.id)) as snapshot:
         source.execute("TRUNCATE birds", "INSERT INTO birds VALUES (1, 'wren')")
-        with pytest.raises(SnapshotOutdatedError):
+        with pytest.raises(SnapshotTooOldError):
             snapshot.table(state.spec, state.bookmark)
 
     assert_exact(source, birds)
@@ -202,7 +202,7 @@ def test_a_snapshot_from_before_a_repair_is_not_trusted(source, birds):
     with closing(site.source.snapshot(site.store.id)) as snapshot:
         source.execute(*(f"DROP TRIGGER {name}" for name, *_ in source.query("SHOW TRIGGERS")), "DELETE FROM birds")
         site.source.install(state.spec, site.store.id)
-        with pytest.raises(SnapshotOutdatedError):
+        with pytest.raises(SnapshotTooOldError):
             snapshot.table(state.spec, state.bookmark)
 
     assert_exact(source, birds, rescanned=True)

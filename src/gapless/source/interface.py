@@ -52,7 +52,7 @@ class CaptureBrokenError(GaplessError):
         super().__init__(f"The triggers on table {table!r} are missing or out of date.", hint="Run `gapless install`.")
 
 
-class SnapshotOutdatedError(TryAgainError):
+class SnapshotTooOldError(TryAgainError):
     """This snapshot cannot show the table, but a new one probably can."""
 
     def __init__(self, table: str) -> None:

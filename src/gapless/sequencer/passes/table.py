@@ -24,7 +24,7 @@ from gapless.sequencer.passes.first_read import FirstRead, TableLock
 from gapless.sequencer.passes.publishing import Publisher, key_fields, rescan_needed, starts_over
 from gapless.sequencer.sync_times import announce
 from gapless.site import Site
-from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotOutdatedError, TableSnapshot
+from gapless.source.interface import CaptureBrokenError, Snapshot, SnapshotTooOldError, TableSnapshot
 from gapless.source.plan import MissingTableError
 from gapless.store.interface import PassRunningError, Writer
 from gapless.store.model import State, Sweep
@@ -137,7 +137,7 @@ class Passes:
                 stack.close()
                 snapshot = self._open_alone(spec, lock.writer.state, stack)
                 if starts_over(lock.writer.state, spec, snapshot.layout):
-                    raise SnapshotOutdatedError(self.table)
+                    raise SnapshotTooOldError(self.table)
             return self._publish(lock.writer, spec, snapshot, reason, began, after, turn)
 
     def _choose(self, writer: Writer, snapshot: TableSnapshot, wanted: str | None, began: int) -> str | None:
@@ -161,7 +161,7 @@ class Passes:
                 snapshot = attempt.enter_context(closing(self._site.source.snapshot(self._store.id)))
                 try:
                     table = attempt.enter_context(closing(snapshot.table(spec, state.bookmark)))
-                except (CaptureBrokenError, SnapshotOutdatedError) as error:
+                except (CaptureBrokenError, SnapshotTooOldError) as error:
                     broken = isinstance(error, CaptureBrokenError)
                 else:
                     stack.push(attempt.pop_all())
@@ -171,7 +171,7 @@ class Passes:
                 self._site.source.repair(spec, self._store.id)
             else:
                 time.sleep(pause)
-        raise SnapshotOutdatedError(self.table)
+        raise SnapshotTooOldError(self.table)
 
     def _make_room(self, writer: Writer, spec: Spec, snapshot: TableSnapshot, stack: ExitStack) -> TableSnapshot:
         """Fit the store to new settings. It can take minutes, so this lets the snapshot go and returns another."""
@@ -197,7 +197,7 @@ class Passes:
         with self._store.write(self.table, wait=0) as writer:
             state = writer.state
             if not (state.spec and _same_content(state, known) and writer.lineage == state.lineage):
-                raise SnapshotOutdatedError(self.table)
+                raise SnapshotTooOldError(self.table)
             with closing(source.table(state.spec, state.bookmark)) as snapshot:
                 reason = self._choose(writer, snapshot, reason, began)
                 # A routine rescan that cannot go in slices runs alone, so that the table stays in the rounds.

@@ -16,7 +16,7 @@ from gapless.sequencer.pools import Attempt, Lane
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Due, Recent
 from gapless.site import Site
-from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
+from gapless.source.interface import CaptureBrokenError, SnapshotTooOldError, Watched
 from gapless.source.plan import MissingTableError
 from gapless.store.interface import PassRunningError
 from gapless.store.model import Cut, State
@@ -190,7 +190,7 @@ class Tables:
             if table.state.fault or table.state.spec == table.passes.spec_for(table.state):
                 self.unreported.discard(table.name)
             self._hand_over(table, None)
-        elif in_round and isinstance(error, SnapshotOutdatedError):
+        elif in_round and isinstance(error, SnapshotTooOldError):
             table.busy_since = table.busy_since or now
             if now - table.busy_since > 1:  # a pass alone tries for longer, and reports a fault
                 self._hand_over(table, Due(Lane.QUICK))

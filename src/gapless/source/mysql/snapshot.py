@@ -10,7 +10,7 @@ from pymysql.constants import ER
 from gapless.config.spec import Spec
 from gapless.db.mysql import SERVER, Connection, code, translating
 from gapless.db.pool import Pool
-from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
+from gapless.source.interface import CaptureBrokenError, SnapshotTooOldError, Watched
 from gapless.source.mysql import locks, planning
 from gapless.source.mysql.capture import Capture
 from gapless.source.mysql.catalog import native
@@ -74,7 +74,7 @@ class MySqlSnapshot:
 
     def table(self, spec: Spec, bookmark: str) -> MySqlTableSnapshot:
         if self._db.closed:  # the read of another table was cut short
-            raise SnapshotOutdatedError(spec.table)
+            raise SnapshotTooOldError(spec.table)
         with ExitStack() as stack, reading(spec.table):
             stack.callback(self._db.attempt, _RESET)
             open_table = self._open_polled if spec.polled else self._open_watched
@@ -97,7 +97,7 @@ class MySqlSnapshot:
         before = Bookmark.parse(bookmark)
         alters = self._alters() if before.loads != now.loads else None
         if alters and alters.since > self._began and alters.may_have_exchanged(capture.plan, before.alters):
-            raise SnapshotOutdatedError(spec.table)  # it may be older than the rows that were swapped in
+            raise SnapshotTooOldError(spec.table)  # it may be older than the rows that were swapped in
         changes = find_changes(self._db, capture, before, now, alters)
         if not (changes.whole or changes.queued):
             self._memory.quiet[spec.table] = bookmark, now.loads
@@ -128,7 +128,7 @@ class MySqlSnapshot:
             if known.since < self._began:
                 now = self._lock_if_current(known)
         if not (known and now and known.since < self._began):
-            raise SnapshotOutdatedError(spec.table)
+            raise SnapshotTooOldError(spec.table)
         self._memory.known[spec.table] = known._replace(loads=now.loads)
         self._memory.out_of_reach.discard(spec.table)
         return known.capture, now

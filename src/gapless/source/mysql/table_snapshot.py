@@ -20,7 +20,7 @@ from gapless.source.interface import (
     SEVERAL_PARENTS_HINT,
     Batch,
     RowError,
-    SnapshotOutdatedError,
+    SnapshotTooOldError,
     Taps,
 )
 from gapless.source.mysql import progress, queue, rendering
@@ -196,7 +196,7 @@ def reading(table: str) -> Iterator[None]:
         yield
     except pymysql.Error as error:
         if code(error) == TABLE_CHANGED:  # it was truncated or rebuilt after the snapshot began
-            raise SnapshotOutdatedError(table) from error
+            raise SnapshotTooOldError(table) from error
         ours = translate(error)
         if code(error) in DENIED:
             ours = GaplessError(ours.message, "Gapless needs SELECT on each table that it reads or watches.")

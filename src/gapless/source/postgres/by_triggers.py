@@ -10,7 +10,7 @@ from gapless.config.spec import Spec
 from gapless.db import quote
 from gapless.db.postgres import Connection
 from gapless.errors import TryAgainError
-from gapless.source.interface import CaptureBrokenError, SnapshotOutdatedError, Watched
+from gapless.source.interface import CaptureBrokenError, SnapshotTooOldError, Watched
 from gapless.source.plan import Plan
 from gapless.source.postgres import capture, planning, queue
 from gapless.source.postgres.captures import MISSING, Changes, Connections, PostgresCapture, Session
@@ -121,7 +121,7 @@ class Triggers(PostgresCapture):
             [claimed], [summary] = session.lock(
                 plan, queue.BY_INDEX, queue.CLAIM, summary_query(plan, before, session.now)
             )
-        except (SnapshotOutdatedError, psycopg.errors.InsufficientPrivilege):
+        except (SnapshotTooOldError, psycopg.errors.InsufficientPrivilege):
             session.reset()
             self._plans.pop(spec.table, None)  # the planner, too, may have seen some of the present
             if not capture.Found.read(session.db).complete:

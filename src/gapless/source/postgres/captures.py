@@ -14,7 +14,7 @@ from gapless.db.postgres import IF_FROZEN, Connection, connect, is_idle, results
 from gapless.db.shares import Shares
 from gapless.errors import GaplessError
 from gapless.source.capturing import Capture
-from gapless.source.interface import SnapshotOutdatedError, Watched
+from gapless.source.interface import SnapshotTooOldError, Watched
 from gapless.source.plan import Plan
 from gapless.source.postgres import catalog, planning, rendering, row_security
 from gapless.source.postgres.fingerprint import changed_since_snapshot
@@ -81,9 +81,9 @@ class Session:
         try:
             _, _, changed, *rest = results(self.db, ";".join([*statements, *then]))
         except MISSING:
-            raise SnapshotOutdatedError(plan.spec.table) from None
+            raise SnapshotTooOldError(plan.spec.table) from None
         if changed:
-            raise SnapshotOutdatedError(plan.spec.table)
+            raise SnapshotTooOldError(plan.spec.table)
         return rest
 
     def watchdog(self) -> closing[Watchdog]:

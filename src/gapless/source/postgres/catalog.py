@@ -8,7 +8,7 @@ from gapless.config.references import Reference
 from gapless.config.spec import ColumnType
 from gapless.db import quote
 from gapless.db.postgres import Connection
-from gapless.source.interface import SnapshotOutdatedError
+from gapless.source.interface import SnapshotTooOldError
 from gapless.source.plan import ON_STANDBY, ForeignKey, Relation
 from gapless.source.references import by_column
 
@@ -178,7 +178,7 @@ def describe(db: Connection, name: str) -> PostgresRelation | None:
         found
     )
     if oid is None:  # names are looked up in the present, and this one was made after our snapshot
-        raise SnapshotOutdatedError(name)
+        raise SnapshotTooOldError(name)
     if kind not in _KINDS:
         return None
     obstacle = None
