@@ -122,7 +122,7 @@ class Taps(NamedTuple):
     number: int = 1
     shape: str = ""  # as long as this is the same, the same rows make the same objects
     queued: Sequence[int] = ()  # those with entries in the queue
-    # If `TableSnapshot.whole` concerns only joined tables, which they are. The queue tells every other change.
+    # If `TableSnapshot.rescan_reason` concerns only joined tables, which they are. The queue tells every other change.
     unwatched: Sequence[int] | None = None
     # The joined tables whose entries say which rows changed, but not what those used to join. Each has its joining
     # columns, as its `joined_table` lays them out.
@@ -142,7 +142,7 @@ class TableSnapshot(Protocol):
     ahead: int  # a horizon that the source has heard of and the store has not: it was restored. Else 0.
 
     @property
-    def whole(self) -> str | None:
+    def rescan_reason(self) -> str | None:
         """If only a rescan can tell what has changed, the reason. It follows "because"."""
 
     def all_rows(self, skip: int = 0) -> Iterator[Batch]:

@@ -165,8 +165,8 @@ def rescan_needed(snapshot: TableSnapshot, state: State) -> str | None:
     """
     if snapshot.layout != state.layout:
         return rescans.NEW_COLUMNS
-    if snapshot.whole and not can_tell(state.linked, snapshot.taps):
-        return snapshot.whole
+    if snapshot.rescan_reason and not can_tell(state.linked, snapshot.taps):
+        return snapshot.rescan_reason
     if snapshot.taps.loses_rows and any(row.unstored is None for row in state.bad_rows):
         return "rows with no key of their own may have been deleted"
     if not state.sweep:

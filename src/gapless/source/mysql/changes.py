@@ -13,7 +13,7 @@ from gapless.source.mysql.witnesses import Part, Witnesses
 
 class Changes(NamedTuple):
     bookmark: Bookmark  # the next one, but for its token
-    whole: str | None  # why only a rescan can tell, if that is so
+    rescan_reason: str | None  # why only a rescan can tell, if that is so
     taken: Taken | None = None  # a polled table has no queues
     queued: bool = False
     ahead: int = 0
@@ -27,7 +27,7 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
     taken.read(db)
     for entries in taken.entries[1:]:
         entries.difference_update([*filter(queue.has_null, entries)])  # those join nothing
-    whole, unwatched = _what_was_missed(capture, before, now, taken, alters)
+    rescan_reason, unwatched = _what_was_missed(capture, before, now, taken, alters)
 
     witnesses, may_be_truncated = [], before.loads != now.loads
     for n, (tap, entries) in enumerate(zip(plan.taps, taken.entries, strict=True)):
@@ -39,7 +39,7 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
                 continue
             chosen[part.name] = new = part.choose(unique=n == 0)
             if old and may_be_truncated and not _account_for(part, old, new, entries):
-                whole = whole or "it, or a table that it is read from, may have been truncated"
+                rescan_reason = rescan_reason or "it, or a table that it is read from, may have been truncated"
                 unwatched.add(n)
         witnesses.append(chosen)
 
@@ -57,32 +57,34 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
         capture.tap_fingerprints,
     )
     # A pass with nothing to publish still makes up for an acknowledgement that was lost.
-    queued = receipt != before.token or taken.count > 0 or any(taken.entries) or bool(whole)
+    queued = receipt != before.token or taken.count > 0 or any(taken.entries) or bool(rescan_reason)
     ahead = receipt if receipt > before.token else 0
-    return Changes(after, whole, taken, queued, ahead, sorted(unwatched) if whole and 0 not in unwatched else None)
+    return Changes(
+        after, rescan_reason, taken, queued, ahead, sorted(unwatched) if rescan_reason and 0 not in unwatched else None
+    )
 
 
 def _what_was_missed(
     capture: Capture, before: Bookmark, now: Present, taken: Taken, alters: Alters | None
 ) -> tuple[str | None, set[int]]:
     """Why the queues may not tell every change, and for which taps. Tap 0 stands for them all."""
-    plan, whole, unwatched = capture.plan, None, set[int]()
+    plan, rescan_reason, unwatched = capture.plan, None, set[int]()
     if reason := before.mismatch(plan.spec.table, now):
         return reason, {0}
     if before.fingerprint != capture.fingerprint:
-        whole = "it was restored or altered, or its triggers were"
+        rescan_reason = "it was restored or altered, or its triggers were"
         if len(before.taps) != len(plan.taps):
-            return whole, {0}
+            return rescan_reason, {0}
         unwatched = {n for n, fingerprint in enumerate(capture.tap_fingerprints) if fingerprint != before.taps[n]}
     if alters and alters.may_have_exchanged(plan, since=before.alters):
-        return whole or "a table was altered, which may have exchanged one of its partitions", {0}
+        return rescan_reason or "a table was altered, which may have exchanged one of its partitions", {0}
     if taken.overflowed:
-        return whole or "too many rows were written to look each one up", {0}
+        return rescan_reason or "too many rows were written to look each one up", {0}
     for n, (tap, entries) in enumerate(zip(plan.taps, taken.entries, strict=True)):
         if taken.has_whole_table or not all(queue.is_usable(tap, entry) for entry in entries):
-            whole = whole or "a write could not be queued by key"
+            rescan_reason = rescan_reason or "a write could not be queued by key"
             unwatched.add(n)
-    return whole, unwatched
+    return rescan_reason, unwatched
 
 
 def _still_stand(witnesses: Witnesses, queued: set[bytes]) -> bool:

@@ -99,7 +99,7 @@ class MySqlSnapshot:
         if alters and alters.since > self._began and alters.may_have_exchanged(capture.plan, before.alters):
             raise SnapshotTooOldError(spec.table)  # it may be older than the rows that were swapped in
         changes = find_changes(self._db, capture, before, now, alters)
-        if not (changes.whole or changes.queued):
+        if not (changes.rescan_reason or changes.queued):
             self._memory.quiet[spec.table] = bookmark, now.loads
         return MySqlTableSnapshot(session, capture.plan, changes, stack.pop_all())
 

@@ -52,7 +52,7 @@ class MySqlTableSnapshot:
         }
         self.layout = plan.layout
         self.taps = Taps(len(plan.taps), plan.shape(_type_of), [*self._queued], changes.unwatched)
-        self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
+        self.queued, self.rescan_reason, self.ahead = changes.queued, changes.rescan_reason, changes.ahead
 
     @property
     def _all(self) -> str:

@@ -114,7 +114,7 @@ class Log(PostgresCapture):
             # Even if a scan has found nothing, a new bookmark may let the log take over.
             moves_on = any(instant.can_go_on([root]) and not instant.is_unwritten(root, before) for root in tapped)
         assert isinstance(changes.progress, Mark)
-        queued = bool(changes.entries or changes.whole or moves_on or note != before.note)
+        queued = bool(changes.entries or changes.rescan_reason or moves_on or note != before.note)
         return plan, changes._replace(progress=replace(changes.progress, note=note), queued=queued)
 
     def _is_behind(self, instant: Instant) -> bool:

@@ -88,7 +88,7 @@ class _Finding(NamedTuple):
     rows: int
     entries: str = ""  # a subquery for the keys of its rows that were written
     is_counted: bool = False  # whether only the count can tell that rows are gone
-    whole: str | None = None
+    rescan_reason: str | None = None
     listed: int = 0  # how many keys the entries have, if that is known
 
 
@@ -248,15 +248,17 @@ def _changes(session: Session, known: _Known, before: Mark, told: Told | None) -
             findings = [given[n] or _find(session, known, n, before) for n in taps]
     counts = tuple(finding.rows for finding in findings)
     after = Mark(before.token, now.server, now.snapshot, roots(plan), known.definitions, counts)
-    unwatched = [n for n, finding in enumerate(findings) if finding.whole]
-    whole = findings[unwatched[0]].whole if unwatched else None
+    unwatched = [n for n, finding in enumerate(findings) if finding.rescan_reason]
+    rescan_reason = findings[unwatched[0]].rescan_reason if unwatched else None
     entries = {n: finding.entries for n, finding in enumerate(findings) if finding.entries}
     counted = {n: finding.rows for n, finding in enumerate(findings) if finding.is_counted}
     # Whoever tells us of changes can only do so from a recent mark, so that moves on even if nothing was found.
-    queued = bool(entries or whole or told)
-    only_joined = unwatched if whole and 0 not in unwatched else None
+    queued = bool(entries or rescan_reason or told)
+    only_joined = unwatched if rescan_reason and 0 not in unwatched else None
     sizes = {finding.entries: finding.listed for finding in findings if finding.listed}
-    return Changes(after, whole, entries, queued, 0, only_joined, by_row=known.by_row, counts=counted, sizes=sizes)
+    return Changes(
+        after, rescan_reason, entries, queued, 0, only_joined, by_row=known.by_row, counts=counted, sizes=sizes
+    )
 
 
 def _key(known: _Known, n: int) -> list[str]:
@@ -288,14 +290,14 @@ def _as_told(known: _Known, n: int, before: Mark, told: Told) -> _Finding | None
 def _find(session: Session, known: _Known, n: int, before: Mark) -> _Finding:
     tap, key, now = known.plan.taps[n], _key(known, n), session.now
     if before.server != now.server:
-        return _Finding(_count(session, tap), whole="the source was restarted, restored or replaced")
+        return _Finding(_count(session, tap), rescan_reason="the source was restarted, restored or replaced")
     if _is_altered(known, n, before):
-        return _Finding(_count(session, tap), whole="it was truncated or altered")
+        return _Finding(_count(session, tap), rescan_reason="it was truncated or altered")
     if n not in known.scannable:
-        return _Finding(_UNKNOWN, whole=f"this role may not read the column xmin of {tap.relation.sql}")
+        return _Finding(_UNKNOWN, rescan_reason=f"this role may not read the column xmin of {tap.relation.sql}")
     oldest = _bounds(before.snapshot)[0]
     if not 0 <= _bounds(now.snapshot)[1] - oldest < FARTHEST:
-        return _Finding(_count(session, tap), whole="too many transactions have passed since it was last read")
+        return _Finding(_count(session, tap), rescan_reason="too many transactions have passed since it was last read")
     return _scan(session, tap, key, oldest, before.counts[n])
 
 
@@ -309,12 +311,12 @@ def _scan(session: Session, tap: Tap, key: list[str], oldest: int, count_before:
     if not keys and count == count_before:
         return _Finding(count)
     if not key:
-        return _Finding(count, whole=f"{tap.relation.sql} changed, and has no key that this role may read")
+        return _Finding(count, rescan_reason=f"{tap.relation.sql} changed, and has no key that this role may read")
     columns = ", ".join(map(quote, key))
     has_null = f"SELECT {recent} AND num_nulls({columns}) > 0 LIMIT 1"
     is_listed = len(keys) <= MOST_KEYS
     if any(None in one for one in keys) or (not is_listed and session.db.execute(has_null).rowcount):
-        return _Finding(count, whole="a row with no key was written")
+        return _Finding(count, rescan_reason="a row with no key was written")
     return _Finding(count, _given(tap, key, {*keys}) if is_listed else f"(SELECT {columns} {recent})", is_counted=True)
 
 

@@ -115,7 +115,7 @@ class Changes(NamedTuple):
     """What may have changed in one table since its bookmark."""
 
     progress: Progress
-    whole: str | None  # why only a rescan can tell, if that is so
+    rescan_reason: str | None  # why only a rescan can tell, if that is so
     entries: dict[int, str]  # for each tap that has any, a subquery of its queued values
     queued: bool = False
     ahead: int = 0

@@ -79,17 +79,17 @@ def find_changes(
     older = [member for member in members if member.oid not in added or not member.is_partition]
     if reason := before.mismatch(now, receipt):
         return Changes(after, reason, {}, ahead=receipt if receipt > before.token else 0)
-    whole, unwatched = None, set(keyless_taps or ())
+    rescan_reason, unwatched = None, set(keyless_taps or ())
     if fingerprint(table, older, claim.identity) != before.fingerprint:
-        whole = "it was truncated, restored or altered, or its triggers were"
+        rescan_reason = "it was truncated, restored or altered, or its triggers were"
         oids = {member.oid for member in older}
         known = {root: [member for member in found[root] if member.oid in oids] for root in roots(plan)}
         pairs = zip_longest(before.taps, _tap_fingerprints(plan, known, claim))
         unwatched.update(n for n, (old, new) in enumerate(pairs) if old != new)
     elif unwatched:
-        whole = "a write was too large to queue by key, or had no key"
+        rescan_reason = "a write was too large to queue by key, or had no key"
     if 0 in unwatched:
-        return Changes(after, whole, {})
+        return Changes(after, rescan_reason, {})
 
     entries = {}
     for n, tap in enumerate(plan.taps):
@@ -103,8 +103,8 @@ def find_changes(
         if queries:
             entries[n] = f"(({') UNION ALL ('.join(queries)}))"
     # A pass with nothing to publish still makes up for an acknowledgement that was lost.
-    queued = bool(entries or whole) or not acknowledged
-    return Changes(after, whole, entries, queued, unwatched=sorted(unwatched) if whole else None)
+    queued = bool(entries or rescan_reason) or not acknowledged
+    return Changes(after, rescan_reason, entries, queued, unwatched=sorted(unwatched) if rescan_reason else None)
 
 
 def _tap_fingerprints(plan: Plan, found: Families, claim: Claim) -> tuple[str, ...]:

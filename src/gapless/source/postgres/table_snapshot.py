@@ -61,7 +61,7 @@ class PostgresTableSnapshot:
             shape += str(changes.by_row)
         by_row = {n: self._joining(n).layout.key for n in changes.by_row}
         self.taps = Taps(len(plan.taps), shape, [*changes.entries], changes.unwatched, by_row, 0 in changes.counts)
-        self.queued, self.whole, self.ahead = changes.queued, changes.whole, changes.ahead
+        self.queued, self.rescan_reason, self.ahead = changes.queued, changes.rescan_reason, changes.ahead
 
     def _watch(self) -> Watchdog:
         if not self._watchdog:

@@ -99,7 +99,7 @@ class SqliteSnapshot:
             known = self.memory.plans.pop(spec.table, None)
             if known and known.plan.spec == spec and capture.last_tags(self._db, [spec.table]) != [None]:
                 table = SqliteTableSnapshot(self._db, known, self._fingerprint, self._content, bookmark)
-                if not table.whole:  # or else this may be another file's content, under the same fingerprint
+                if not table.rescan_reason:  # or else this may be another file's content, under the same fingerprint
                     self.memory.plans[spec.table] = known
                     return table
             known = self._learn(spec)
@@ -142,12 +142,12 @@ class SqliteTableSnapshot:
         self._queued: dict[int, _Query] = {}  # for each tap that has new entries, a subquery of their values
         self.taps = Taps(len(plan.taps), plan.shape(_type_of))
         self.queued = False
-        self.whole: str | None = "it is polled"
+        self.rescan_reason: str | None = "it is polled"
         if not plan.spec.polled:
             self._read_queue()
         elif is_steady and content:
             self._now.content = content
-            self.whole = None if content == self._before.content else self.whole
+            self.rescan_reason = None if content == self._before.content else self.rescan_reason
 
     def _read_queue(self) -> None:
         db, queue, before = self._db, self._queue, self._before
@@ -155,7 +155,7 @@ class SqliteTableSnapshot:
         self.queued = self._now.seq != before.seq or self._after_ddl  # so that the bookmark moves on
         written = f"SELECT DISTINCT tap FROM {queue} WHERE seq > ? AND tap BETWEEN 0 AND ? ORDER BY 1"
         taps = [n for (n,) in db.execute(written, (before.seq, len(self._plan.taps) - 1))]
-        self.whole, unwatched = self._what_was_missed(taps)
+        self.rescan_reason, unwatched = self._what_was_missed(taps)
         self._now.filled = []
         for n, filling in enumerate(self._fillings):
             if {0, n} & unwatched or not before.definitions:  # release 0.2 did not measure
@@ -165,7 +165,7 @@ class SqliteTableSnapshot:
                 self._queued[n] = _Query(self._entries(n))
             else:
                 self._now.filled.append(before.filled[n])
-        only_joined = sorted(unwatched) if self.whole and 0 not in unwatched else None
+        only_joined = sorted(unwatched) if self.rescan_reason and 0 not in unwatched else None
         self.taps = self.taps._replace(queued=[*self._queued], unwatched=only_joined)
 
     def _what_was_missed(self, written: list[int]) -> tuple[str | None, set[int]]:
@@ -173,24 +173,24 @@ class SqliteTableSnapshot:
         db, queue, before, now = self._db, self._queue, self._before, self._now
         if now.fingerprint.partition(":")[0] != before.fingerprint.partition(":")[0]:
             return "the database's file was replaced", {0}
-        whole, unwatched = None, set[int]()
+        rescan_reason, unwatched = None, set[int]()
         if self._after_ddl and not (now.definitions == before.definitions and self._definitions.ring_is_last):
-            whole = "it or its triggers may have been altered"
+            rescan_reason = "it or its triggers may have been altered"
             if not now.taps or len(now.taps) != len(before.taps) or now.taps[0] != before.taps[0]:
-                return whole, {0}
+                return rescan_reason, {0}
             unwatched = {n for n, digest in enumerate(now.taps) if digest != before.taps[n]}
         if db.execute(f"SELECT tag FROM {queue} WHERE seq = ?", (before.seq,)).get != before.tag:
-            return whole or "its queue overflowed, or the database was restored", {0}
+            return rescan_reason or "its queue overflowed, or the database was restored", {0}
         null = " OR ".join(f"old{n} IS NULL OR new{n} IS NULL" for n in range(len(self.layout.key)))
         keyless = f"tap = 0 AND ({null})" if self.layout.key else "true"
         if db.execute(f"SELECT 1 FROM {queue} WHERE seq > ? AND {keyless} LIMIT 1", (before.seq,)).get:
-            return whole or "a row with no key was written", {0}
+            return rescan_reason or "a row with no key was written", {0}
         for n, filling in enumerate(self._fillings if self._after_ddl else []):
             entries = self._entries(n) if n in written else None
             if n not in unwatched and filling.may_have_been_reset(db, before.filled[n], entries):
-                whole = whole or "a column may have been dropped and added again"
+                rescan_reason = rescan_reason or "a column may have been dropped and added again"
                 unwatched.add(n)
-        return whole, unwatched
+        return rescan_reason, unwatched
 
     def _entries(self, tap: int) -> str:
         """The old values of a tap's entries, and the new ones that differ. Not UNION, to which 1 and 1.0 are one."""
