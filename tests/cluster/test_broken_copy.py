@@ -6,7 +6,7 @@ import pytest
 
 from gapless.db.postgres import connect, copying
 from gapless.errors import TryAgainError
-from gapless.loading.kinds import Kind, Table
+from gapless.loading.kinds import Kind, TargetTable
 from gapless.loading.targets import Target, open_database
 from gapless.mirroring.columns import CopyColumn, Shape
 from gapless.mirroring.destinations.postgres import Postgres
@@ -51,7 +51,7 @@ def test_store(url, cut_off):
 def test_load(url, cut_off):
     with pytest.raises(TryAgainError), open_database(url) as source:
         target = Target(source, "birds", 1)
-        target.create_stage(Table((target.new_column("id", Kind.INTEGER),), ()))
+        target.create_stage(TargetTable((target.new_column("id", Kind.INTEGER),), ()))
         target.fill_stage(cut_off([[2], [7]]))
 
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from gapless.status.overview import PAGE, Question, Wanted, overview
+from gapless.status.overview import PAGE, ListQuery, Question, overview
 from gapless.status.report import CheckpointStatus, KeyStatus, Report, TableStatus
 
 
@@ -44,7 +44,7 @@ def test_the_key_whose_very_name_is_searched_for_comes_first():
     report = site_with(1, 100)
     report.keys[0].name = "k000"
 
-    found = overview(report, Question(keys=Wanted(search="k000")))["keys"]
+    found = overview(report, Question(keys=ListQuery(search="k000")))["keys"]
 
     assert [key["name"] for key in found.rows[:2]] == ["k000", "k00099"]
 
@@ -52,6 +52,6 @@ def test_the_key_whose_very_name_is_searched_for_comes_first():
 def test_rows_that_are_gone_give_way_and_a_page_past_the_end_is_the_last():
     report = site_with(PAGE + 2, 0)
 
-    kept = overview(report, Question(tables=Wanted(offset=10 * PAGE, keep=["t0026", "dropped"])))["tables"]
+    kept = overview(report, Question(tables=ListQuery(offset=10 * PAGE, keep=["t0026", "dropped"])))["tables"]
 
     assert ([table.name for table in kept.rows], kept.offset, kept.in_order) == (["t0026", "t0025"], PAGE, False)

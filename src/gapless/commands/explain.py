@@ -16,7 +16,7 @@ from gapless.access.rules.chains import Named
 from gapless.access.rules.grants import Access, AccessReader, TooManyOwnersError, grant_of, spellings
 from gapless.access.rules.memberships import fixed
 from gapless.access.rules.owners import MAX_OWNERS
-from gapless.access.rules.routes import Link, Routes
+from gapless.access.rules.routes import ChainLink, ShortestRoutes
 from gapless.config import Config
 from gapless.config.members import caller_names, followed
 from gapless.config.model import Rule
@@ -86,7 +86,7 @@ class _Explainer:
         self._table = table = site.config.tables[name]
         specs = followed(site.config)
         self._specs = {one: specs[one][0] for one in (name, *(members.name for members in table.members))}
-        self._routes = Routes(site.store, table)
+        self._routes = ShortestRoutes(site.store, table)
         self._result = Explanation()
 
     def explain(self, row_id: str, key: ApiKey | None) -> Explanation:
@@ -220,13 +220,13 @@ class _Explainer:
             elif outcome.lets_in and not owner:
                 outcome.chain = []
 
-    def _step(self, link: Link) -> Step:
+    def _step(self, link: ChainLink) -> Step:
         kind = link.member[0], link.owner[0], link.inherit
         tables = {one.table for one in self._table.members if (one.member_name, one.owner_name, one.inherit) == kind}
         return Step(_text(link.member), _text(link.owner), sorted(tables))
 
 
-def _route(last: Mapping[Named, Link | None], owner: Named) -> list[Link]:
+def _route(last: Mapping[Named, ChainLink | None], owner: Named) -> list[ChainLink]:
     route = []
     while link := last[owner]:
         route.append(link)

@@ -11,7 +11,7 @@ from gapless.config.spec import Spec
 from gapless.db import is_mysql, is_postgres
 from gapless.errors import ConfigError
 from gapless.source import open_source
-from gapless.source.interface import Grant, Source, UnreadableError, persistently
+from gapless.source.interface import RoleNeeds, Source, UnreadableError, persistently
 
 
 def install(config: Config, role: str | None, report: Callable[[str], None]) -> None:
@@ -52,11 +52,11 @@ def _check_role(config: Config, role: str | None) -> None:
         raise ConfigError(f"{role!r} is not a role that a server can log in as.", hint="Name the server's own.")
 
 
-def _plan(config: Config, source: Source, role: str | None) -> tuple[list[Spec], Grant | None]:
+def _plan(config: Config, source: Source, role: str | None) -> tuple[list[Spec], RoleNeeds | None]:
     """The tables to watch, and what the role needs."""
     specs, writable = followed_specs(config), writable_columns(config)
     for spec in specs:  # so that a misfit changes nothing
         with suppress(UnreadableError):  # the server may have a role of its own
             persistently(partial(source.describe, spec))
-    grant = Grant(role, specs, [*lookups(config, source, writable)], writable) if role else None
+    grant = RoleNeeds(role, specs, [*lookups(config, source, writable)], writable) if role else None
     return specs, grant

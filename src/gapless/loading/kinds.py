@@ -28,7 +28,7 @@ INT64 = range(-(2**63), 2**63)
 
 
 @dataclass(frozen=True)
-class Column:
+class TargetColumn:
     name: str
     declared: str  # its type in the source's own SQL
     kind: Kind | None  # None if it takes any value
@@ -40,8 +40,8 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
-    columns: tuple[Column, ...]
+class TargetTable:
+    columns: tuple[TargetColumn, ...]
     key: tuple[str, ...]
     references: tuple[ForeignKey, ...] = ()  # each names its parent as SQL
     strict: bool = False  # SQLite's STRICT, which allows few types

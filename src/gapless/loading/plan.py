@@ -9,7 +9,7 @@ from gapless.db import free_name
 from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.loading.ambiguity import AmbiguousError
 from gapless.loading.inference import Judge
-from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table, fold
+from gapless.loading.kinds import MOMENTS, NUMBERS, Kind, TargetColumn, TargetTable, fold
 from gapless.loading.options import Options
 from gapless.loading.spool import Cell, Field, File, Spool, shown
 from gapless.loading.targets import Batch, Target
@@ -24,12 +24,12 @@ _FLAGS[Kind.BOOLEAN] = "--true and --false"
 @dataclass(frozen=True)
 class _Pair:
     field: Field
-    column: Column
+    column: TargetColumn
     kind: Kind
     converter: Converter
 
 
-class Plan:
+class LoadPlan:
     """`table` is the table as the load will leave it, less the columns that the source computes itself."""
 
     def __init__(self, spool: Spool, target: Target, pk: Sequence[str], options: Options):
@@ -64,7 +64,9 @@ class Plan:
             raise ConfigError(f"Column {computed[0]!r} is generated, so a load cannot match rows by it.")
         pairs = {name: self._pair(name, columns.get(name), is_key=name in (*key, *partition)) for name in wanted}
         self._pairs = list(pairs.values())
-        self.table = Table(tuple(pair.column for pair in self._pairs), tuple(pairs[name].column.name for name in key))
+        self.table = TargetTable(
+            tuple(pair.column for pair in self._pairs), tuple(pairs[name].column.name for name in key)
+        )
         self.partition_by = [pairs[name].column.name for name in partition]
 
     def batches(self, file: File) -> Iterator[Batch]:
@@ -84,7 +86,7 @@ class Plan:
             message = f"{self._spool.name}: times with no offset are read as UTC in {_listed(unzoned)}."
             self._spool.warnings.add("UTC", message)
 
-    def _column_names(self, fields: list[Field], columns: dict[str, Column]) -> dict[str, str]:
+    def _column_names(self, fields: list[Field], columns: dict[str, TargetColumn]) -> dict[str, str]:
         """A field's column has its name, unless the source would not allow that."""
         database = self._target.database
         names = {field.name: field.name for field in fields}
@@ -100,7 +102,7 @@ class Plan:
             raise GaplessError(f"{self._spool.name} has two long names that are one when cut.", hint="Rename one.")
         return names
 
-    def _check_covered(self, held: Sequence[Column], columns: dict[str, Column]) -> None:
+    def _check_covered(self, held: Sequence[TargetColumn], columns: dict[str, TargetColumn]) -> None:
         if twins := [column.name for column in held if columns[fold(column.name)] is not column]:
             raise GaplessError(f"{self._target.name!r} has two columns that a file would both call {twins[0]!r}.")
         if missing := [c.name for c in held if fold(c.name) not in self._fields and not c.generated]:
@@ -122,7 +124,7 @@ class Plan:
             raise ConfigError(f"{self._spool.name} has no column {name!r} ({flag}).", hint=nearest(name, self._names))
         return fold(name)
 
-    def _pair(self, name: str, column: Column | None, *, is_key: bool) -> _Pair:
+    def _pair(self, name: str, column: TargetColumn | None, *, is_key: bool) -> _Pair:
         field, asked = self._fields[name], self._types.get(name)
         judge = Judge(self._spool, field, self._options, asked, exact=self._target.database.exact)
         kind = (column and column.kind) or self._target.stored_as(asked or judge.kind(is_key=is_key))
@@ -140,7 +142,7 @@ class Plan:
         column = replace(column, required=column.required or is_key)
         return _Pair(field, column, kind, Converter(column, kind, spelling, rounds=asked == Kind.FLOAT))
 
-    def _doubts_points(self, kind: Kind, column: Column | None) -> bool:
+    def _doubts_points(self, kind: Kind, column: TargetColumn | None) -> bool:
         """Whether the column's type, or what it holds, makes 1.500 more likely to be 1500 than 1.5."""
         if kind == Kind.INTEGER or column is None:
             return kind == Kind.INTEGER

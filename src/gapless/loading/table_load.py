@@ -14,7 +14,7 @@ from gapless.db.merge import Changes
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.loading.formats import read_file
 from gapless.loading.options import Options
-from gapless.loading.plan import Plan
+from gapless.loading.plan import LoadPlan
 from gapless.loading.progress import Bar
 from gapless.loading.spool import File, Spool, shown
 from gapless.loading.targets import Batch, Database, RejectedError, Target
@@ -232,7 +232,7 @@ class TableLoad:
         if not whole:
             return
         bar.show(f"Judging the types of {self.name}", self.rows)
-        plan = Plan(self._spool, self.target, key, self._options)
+        plan = LoadPlan(self._spool, self.target, key, self._options)
         self.target.create_stage(plan.table, plan.partition_by)
         done = 0
 

@@ -13,7 +13,7 @@ from decimal import Decimal
 import msgspec
 
 from gapless.loading.amounts import split_amount
-from gapless.loading.kinds import INT64, Column, Kind
+from gapless.loading.kinds import INT64, Kind, TargetColumn
 from gapless.loading.parsing import CODE, PLAIN_INTEGER, SHORT_DECIMAL, AmountError, CodeError, Spelling
 from gapless.loading.spool import Cell, text_of
 
@@ -47,7 +47,7 @@ class _LossError(Exception):
 class Converter(dict[Cell, object]):
     """Maps a column's cells to what the drivers take. Exports repeat their values, so it remembers them."""
 
-    def __init__(self, column: Column, kind: Kind, spelling: Spelling, *, rounds: bool) -> None:
+    def __init__(self, column: TargetColumn, kind: Kind, spelling: Spelling, *, rounds: bool) -> None:
         self.nulled: set[str] = set()  # words such as NA that it took for null
         self.assumed_utc = False
         self._column = column

@@ -82,7 +82,7 @@ class Watched(NamedTuple):
     bookmark: str
 
 
-class Grant(NamedTuple):
+class RoleNeeds(NamedTuple):
     """What a role needs in order to serve."""
 
     role: str
@@ -266,10 +266,10 @@ class Capturing(Protocol):
     def install(self, spec: Spec, store_id: str | None) -> None:
         """Install or repair a table's capture, unless it is sound. With no store, an operator has asked for it."""
 
-    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+    def install_script(self, specs: Sequence[Spec], grant: RoleNeeds | None) -> str:
         """SQL that does as `install` and `grant` would on any database with these tables, and is safe to run twice."""
 
-    def grant(self, grant: Grant) -> None: ...
+    def grant(self, grant: RoleNeeds) -> None: ...
 
     def repair(self, spec: Spec, store_id: str) -> None:
         """Install capture again while serving. It does nothing if a migration seems to be under way."""

@@ -17,7 +17,7 @@ PAGE = 25  # rows
 NOTICES = 20  # problems, and as many warnings
 
 
-class Wanted(Struct, forbid_unknown_fields=True):
+class ListQuery(Struct, forbid_unknown_fields=True):
     """Which rows of one list to show."""
 
     search: Annotated[str, Meta(max_length=200)] = ""
@@ -29,13 +29,13 @@ class Wanted(Struct, forbid_unknown_fields=True):
 
 
 class Question(Struct, forbid_unknown_fields=True):
-    tables: Wanted = field(default_factory=Wanted)
-    keys: Wanted = field(default_factory=Wanted)
+    tables: ListQuery = field(default_factory=ListQuery)
+    keys: ListQuery = field(default_factory=ListQuery)
     opened: str | None = None  # a key's name
-    checkpoints: Wanted = field(default_factory=Wanted)  # of that key
+    checkpoints: ListQuery = field(default_factory=ListQuery)  # of that key
 
 
-class Page(Struct, Generic[Row]):
+class ListPage(Struct, Generic[Row]):
     rows: list[Row]
     sort: str
     offset: int
@@ -50,7 +50,7 @@ class _List(NamedTuple):
     text: Callable[[Any], str]
     orders: Mapping[str, Callable[[Any], Any]]  # by column, with what most needs a look first; the first is the default
 
-    def page(self, rows: Sequence[Row], wanted: Wanted) -> Page[Row]:
+    def page(self, rows: Sequence[Row], wanted: ListQuery) -> ListPage[Row]:
         words = wanted.search.casefold().split()
         matching = [row for row in rows if _has_all(self.text(row), words)] if words else [*rows]
         sort = wanted.sort if wanted.sort and wanted.sort in self.orders else next(iter(self.orders))
@@ -64,7 +64,7 @@ class _List(NamedTuple):
         by_name = {self.name(row): row for row in matching}
         names = [name for name in wanted.keep if name in by_name] + [self.name(row) for row in in_order]
         shown = [by_name[name] for name in dict.fromkeys(names)][: len(in_order)]
-        return Page(shown, sort, offset, len(matching), shown == in_order)
+        return ListPage(shown, sort, offset, len(matching), shown == in_order)
 
 
 def _has_all(text: str, words: list[str]) -> bool:
@@ -120,8 +120,8 @@ _CHECKPOINTS = _List(
 
 
 def overview(report: Report, question: Question) -> dict[str, Any]:
-    tables: Page[TableStatus] = _TABLES.page(report.tables, question.tables)
-    keys: Page[Any] = _KEYS.page(report.keys, question.keys)
+    tables: ListPage[TableStatus] = _TABLES.page(report.tables, question.tables)
+    keys: ListPage[Any] = _KEYS.page(report.keys, question.keys)
     behind = [key for key in report.keys if key.state == "active" and key.lag_seconds]
     furthest = max(behind, key=lambda key: key.lag_seconds or 0, default=None)
     opened = next((key for key in report.keys if key.name == question.opened), None)

@@ -14,22 +14,22 @@ from gapless.store.ledger import entries_of, member_id
 _BATCH = 1000  # members
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     member: Named
     owner: Named
     inherit: bool
 
 
-class Routes:
+class ShortestRoutes:
     """In the ledger of one table."""
 
     def __init__(self, store: Store, table: Table) -> None:
         self._store = store
         self._table = table
 
-    def of_caller(self, caller: Collection[Named]) -> dict[Named, Link | None]:
+    def of_caller(self, caller: Collection[Named]) -> dict[Named, ChainLink | None]:
         """Each owner that it has, with the last link of the way there."""
-        last: dict[Named, Link | None] = dict.fromkeys(caller)
+        last: dict[Named, ChainLink | None] = dict.fromkeys(caller)
         members = [(who, inherit) for who in caller for inherit in (False, True)]
         while members:
             links, members = list(self._links(members)), []
@@ -39,12 +39,12 @@ class Routes:
                     members.append((link.owner, True))
         return last
 
-    def to_owners(self, owners: Iterable[Named]) -> dict[Named, dict[Named, Link]]:
+    def to_owners(self, owners: Iterable[Named]) -> dict[Named, dict[Named, ChainLink]]:
         """For each owner, all that are its members, with the first link of their way there. It reads every link."""
         leading_to = defaultdict(list)
         for link in self._links(self._all_members()):
             leading_to[link.owner].append(link)
-        found: dict[Named, dict[Named, Link]] = {}
+        found: dict[Named, dict[Named, ChainLink]] = {}
         for owner in owners:
             first = found[owner] = {}
             reached, waiting = {owner}, deque([owner])
@@ -68,11 +68,11 @@ class Routes:
                 found |= {((members.member_name, value), members.inherit) for value in view.owners_changed(0)}
         return sorted(found)
 
-    def _links(self, members: list[tuple[Named, bool]]) -> Iterator[Link]:
+    def _links(self, members: list[tuple[Named, bool]]) -> Iterator[ChainLink]:
         for start in range(0, len(members) if self._table.ledger else 0, _BATCH):
             ids = {member_id(*who, inherit=inherit): (who, inherit) for who, inherit in members[start : start + _BATCH]}
             with self._store.read(self._table.ledger) as view:
                 entries = [(ids[member], entry) for member, entry in entries_of(view, list(ids)) if entry.is_open]
             for (who, inherit), entry in entries:
                 for owner in owners_in(entry, usual_owner(self._table.ledger), spellings):
-                    yield Link(who, owner, inherit)
+                    yield ChainLink(who, owner, inherit)

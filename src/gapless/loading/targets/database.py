@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gapless.db.merge import Changes, Differences, Merge
 from gapless.errors import GaplessError
-from gapless.loading.kinds import Column, Kind, Table
+from gapless.loading.kinds import Kind, TargetColumn, TargetTable
 
 LOCK_WAIT = 5  # seconds
 ALL_ROWS = "1 = 1"
@@ -24,12 +24,12 @@ class Write(NamedTuple):
     """All that is to be written to one table."""
 
     name: str
-    table: Table
+    table: TargetTable
     merge: Merge
     differences: Differences
 
 
-class Link(NamedTuple):
+class Referrer(NamedTuple):
     """A foreign key, as the table that it refers to sees it."""
 
     name: str  # of its table
@@ -60,22 +60,22 @@ class Database(Protocol):
     def sql_name(self, name: str) -> str:
         """A table's name as SQL. It is equal for all the names of one table, whether or not that exists yet."""
 
-    def describe(self, name: str) -> Table | None:
+    def describe(self, name: str) -> TargetTable | None:
         """The table as it is now, or None if there is none."""
 
-    def declared_type(self, kind: Kind, existing: Table | None) -> str:
+    def declared_type(self, kind: Kind, existing: TargetTable | None) -> str:
         """The type of a new column."""
 
-    def compared_as(self, column: Column) -> str:
+    def compared_as(self, column: TargetColumn) -> str:
         """SQL to put after two values so that they are equal only if they are the same, whatever the collation."""
 
-    def row_id(self, table: Table) -> str | None:
+    def row_id(self, table: TargetTable) -> str | None:
         """An expression that tells equal rows of the table `t` apart."""
 
     def finds_quickly(self, name: str) -> bool:
         """Whether it can look up many keys in a table without reading the whole table for each."""
 
-    def links_to(self, table: str) -> list[Link]:
+    def referrers(self, table: str) -> list[Referrer]:
         """The foreign keys that refer to a table, which is given as SQL."""
 
     def looking_up(self) -> AbstractContextManager[object]:
@@ -84,9 +84,9 @@ class Database(Protocol):
     def attempt(self) -> AbstractContextManager[object]:
         """A block that may fail and leave the database fit for use. All staging is done in such blocks."""
 
-    def create_stage(self, stage: str, table: Table) -> None: ...
+    def create_stage(self, stage: str, table: TargetTable) -> None: ...
 
-    def fill_stage(self, stage: str, table: Table, batches: Iterable[Batch]) -> None: ...
+    def fill_stage(self, stage: str, table: TargetTable, batches: Iterable[Batch]) -> None: ...
 
     def finish_stage(self, stage: str, key: Sequence[str]) -> None:
         """Make it quick to join by these columns."""

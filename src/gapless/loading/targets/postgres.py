@@ -13,13 +13,13 @@ from gapless.db import quote
 from gapless.db.merge import Changes
 from gapless.db.postgres import LONGEST_NAME, SYSTEM_COLUMNS, Connection, connect, copying, translating, unhurried
 from gapless.errors import GaplessError
-from gapless.loading.kinds import MOMENTS, NUMBERS, Column, Kind, Table
+from gapless.loading.kinds import MOMENTS, NUMBERS, Kind, TargetColumn, TargetTable
 from gapless.loading.targets.database import (
     LOCK_WAIT,
     Batch,
     Database,
-    Link,
     Lock,
+    Referrer,
     RejectedError,
     Write,
     broken_rule,
@@ -112,36 +112,36 @@ class PostgresDatabase:
         (schema,) = self.query("SELECT current_schema()") or (None,)
         return quote(schema, name) if schema and len(parts) == 1 else quote(*parts)
 
-    def describe(self, name: str) -> Table | None:
+    def describe(self, name: str) -> TargetTable | None:
         if not (relation := catalog.describe(self._db, name)):
             return None
         if relation.kind != "table":
             raise not_a_table(name)
         rules = catalog.column_rules(self._db, relation)
         columns = tuple(
-            Column(column, type_.declared, _kind(type_), *rules[column], is_single=type_.base == "float4")
+            TargetColumn(column, type_.declared, _kind(type_), *rules[column], is_single=type_.base == "float4")
             for column, type_ in relation.native.items()
         )
-        return Table(columns, tuple(relation.primary_key), tuple(catalog.foreign_keys(self._db, relation)))
+        return TargetTable(columns, tuple(relation.primary_key), tuple(catalog.foreign_keys(self._db, relation)))
 
-    def declared_type(self, kind: Kind, existing: Table | None) -> str:
+    def declared_type(self, kind: Kind, existing: TargetTable | None) -> str:
         return _DECLARED[kind]
 
-    def compared_as(self, column: Column) -> str:
+    def compared_as(self, column: TargetColumn) -> str:
         # json and point have no equality, and that of citext or of some collations ignores case.
         return "" if column.kind in (*NUMBERS, *MOMENTS, Kind.BOOLEAN, Kind.BYTES) else '::text COLLATE "C"'
 
-    def row_id(self, table: Table) -> str:
+    def row_id(self, table: TargetTable) -> str:
         return "(t.tableoid::text || t.ctid::text)"  # a ctid is unique only within its partition
 
     def finds_quickly(self, name: str) -> bool:
         return True  # by a hash join
 
-    def links_to(self, table: str) -> list[Link]:
+    def referrers(self, table: str) -> list[Referrer]:
         with self.looking_up():
             found = self._db.execute(_LINKS, [table]).fetchall()
         return [
-            Link(name, quote(schema, child), [f"t.{quote(c)}" for c in own], targets, _ACTIONS[d], _ACTIONS[u])
+            Referrer(name, quote(schema, child), [f"t.{quote(c)}" for c in own], targets, _ACTIONS[d], _ACTIONS[u])
             for name, schema, child, own, targets, d, u in found
         ]
 
@@ -157,11 +157,11 @@ class PostgresDatabase:
         with translating("the source"), self._db.transaction():
             yield
 
-    def create_stage(self, stage: str, table: Table) -> None:
+    def create_stage(self, stage: str, table: TargetTable) -> None:
         columns = ", ".join(f"c{n} {column.declared}" for n, column in enumerate(table.columns))
         self.write(f"CREATE TEMP TABLE {stage} (position bigint, {columns}) ON COMMIT DROP")
 
-    def fill_stage(self, stage: str, table: Table, batches: Iterable[Batch]) -> None:
+    def fill_stage(self, stage: str, table: TargetTable, batches: Iterable[Batch]) -> None:
         positions = array("I")  # PostgreSQL counts rows, and reports a bad one only at the end
         row: tuple[Any, ...] = ()
         try:

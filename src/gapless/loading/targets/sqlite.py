@@ -12,8 +12,8 @@ from gapless.db import quote
 from gapless.db.merge import Changes
 from gapless.db.sqlite import connect, insert_columns, translating
 from gapless.db.sqlite_owner import refuse_to_lock_out_owner
-from gapless.loading.kinds import Column, Kind, Table
-from gapless.loading.targets.database import LOCK_WAIT, Batch, Database, Link, Lock, Write, broken_rule, not_a_table
+from gapless.loading.kinds import Kind, TargetColumn, TargetTable
+from gapless.loading.targets.database import LOCK_WAIT, Batch, Database, Lock, Referrer, Write, broken_rule, not_a_table
 from gapless.source.sqlite import catalog
 
 _SCHEMA = "source"
@@ -55,7 +55,7 @@ class SqliteDatabase:
     def sql_name(self, name: str) -> str:
         return quote(_SCHEMA, self._spellings.setdefault(name.encode().lower(), name))  # SQLite folds only ASCII
 
-    def describe(self, name: str) -> Table | None:
+    def describe(self, name: str) -> TargetTable | None:
         if not self._path.exists():
             return None
         self._attach()
@@ -65,7 +65,7 @@ class SqliteDatabase:
         if declaration.kind != "table":
             raise not_a_table(name)
         columns = tuple(
-            Column(
+            TargetColumn(
                 column,
                 declared,
                 _kind(declared, relation.columns[column]),
@@ -76,20 +76,20 @@ class SqliteDatabase:
             for column, declared in declaration.types.items()
         )
         references = catalog.foreign_keys(self._db, relation, _SCHEMA)
-        return Table(
+        return TargetTable(
             columns,
             tuple(relation.primary_key),
             tuple(reference._replace(parent=self.sql_name(reference.parent)) for reference in references),
             strict=declaration.strict,
         )
 
-    def declared_type(self, kind: Kind, existing: Table | None) -> str:
+    def declared_type(self, kind: Kind, existing: TargetTable | None) -> str:
         return _DECLARED_STRICT.get(kind, "TEXT") if existing and existing.strict else _DECLARED[kind]
 
-    def compared_as(self, column: Column) -> str:
+    def compared_as(self, column: TargetColumn) -> str:
         return "COLLATE BINARY"
 
-    def row_id(self, table: Table) -> str | None:
+    def row_id(self, table: TargetTable) -> str | None:
         taken = {column.name.lower() for column in table.columns}
         return next((f"t.{alias}" for alias in ("rowid", "_rowid_", "oid") if alias not in taken), None)
 
@@ -98,8 +98,8 @@ class SqliteDatabase:
         collations = {relation.comparisons[column].collation for column in relation.primary_key} if relation else set()
         return collations == {"BINARY"}
 
-    def links_to(self, table: str) -> list[Link]:
-        links = []
+    def referrers(self, table: str) -> list[Referrer]:
+        referrers = []
         rows: list[Any] = self._db.execute(_FOREIGN_KEYS).fetchall()
         for (name, _, parent, on_delete, on_update), group in groupby(rows, key=lambda row: row[:5]):
             if self.sql_name(parent) == table:
@@ -108,8 +108,8 @@ class SqliteDatabase:
                     collation = self._db.column_metadata(_SCHEMA, parent, target)[1]
                     columns.append(f"t.{quote(column)} COLLATE {quote(collation)}")
                     targets.append(target)
-                links.append(Link(name, self.sql_name(name), columns, targets, on_delete, on_update))
-        return links
+                referrers.append(Referrer(name, self.sql_name(name), columns, targets, on_delete, on_update))
+        return referrers
 
     def looking_up(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -119,13 +119,13 @@ class SqliteDatabase:
         with translating(f"the source {self._path}"), self._db:  # a savepoint
             yield
 
-    def create_stage(self, stage: str, table: Table) -> None:
+    def create_stage(self, stage: str, table: TargetTable) -> None:
         # With the same affinities as the table, a staged value is stored just as the table would store it.
         types = ["BLOB" if column.kind is None else quote(column.declared) for column in table.columns]
         columns = ", ".join(f"c{n} {declared}" for n, declared in enumerate(types))
         self.write(f"CREATE TEMP TABLE {stage} (position INTEGER PRIMARY KEY, {columns})")
 
-    def fill_stage(self, stage: str, table: Table, batches: Iterable[Batch]) -> None:
+    def fill_stage(self, stage: str, table: TargetTable, batches: Iterable[Batch]) -> None:
         for batch in batches:
             insert_columns(self._db, f"INSERT OR FAIL INTO {stage}", batch)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gapless.db import quote
 from gapless.db.merge import Differences, Merge, MergeColumn
 from gapless.errors import GaplessError, TryAgainError
-from gapless.loading.kinds import Column, Kind, Table
+from gapless.loading.kinds import Kind, TargetColumn, TargetTable
 from gapless.loading.targets.database import ALL_ROWS, Batch, Database, Lock, Write, broken_rule
 
 _FEW_ROWS = 10  # so few may well all be new, or lose a tenth by chance
@@ -41,7 +41,7 @@ class Orphan(NamedTuple):
 
 
 class Target:
-    table: Table  # as the load will leave it, less the columns that the source computes; set by `create_stage`
+    table: TargetTable  # as the load will leave it, less the columns that the source computes; set by `create_stage`
 
     def __init__(self, database: Database, name: str, number: int) -> None:
         """`number` keeps its temporary tables apart from those of the load's other targets."""
@@ -57,10 +57,10 @@ class Target:
     def stored_as(self, kind: Kind) -> Kind:
         return Kind.FLOAT if kind == Kind.DECIMAL and not self.database.exact else kind
 
-    def new_column(self, name: str, kind: Kind) -> Column:
-        return Column(name, self.database.declared_type(kind, self.existing), kind)
+    def new_column(self, name: str, kind: Kind) -> TargetColumn:
+        return TargetColumn(name, self.database.declared_type(kind, self.existing), kind)
 
-    def holds_thousands_but_no_thousandths(self, column: Column) -> bool:
+    def holds_thousands_but_no_thousandths(self, column: TargetColumn) -> bool:
         number = f"CAST({quote(column.name)} AS numeric)"
         with self.database.attempt():
             return self.database.query(
@@ -70,7 +70,7 @@ class Target:
 
     # Staging, with no lock.
 
-    def create_stage(self, table: Table, partition_by: Sequence[str] = ()) -> None:
+    def create_stage(self, table: TargetTable, partition_by: Sequence[str] = ()) -> None:
         self.table, self.partition_by = table, partition_by
         self._columns = {
             column.name: MergeColumn(column.name, f"c{number}", self.database.compared_as(column))
@@ -229,7 +229,7 @@ class Target:
                 hint="It repeats a key, or a trigger, a foreign key or a conflict rule adds or drops rows.",
             )
 
-    def _new_columns(self) -> list[Column]:
+    def _new_columns(self) -> list[TargetColumn]:
         if self.existing is None:
             return []
         held = {column.name for column in self.existing.columns}

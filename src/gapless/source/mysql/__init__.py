@@ -20,7 +20,7 @@ from gapless.db.pool import Pool
 from gapless.db.shares import UNCAPPED, Shares
 from gapless.source.capturing import Captures, NothingToInstall
 from gapless.source.indexes import index_warnings
-from gapless.source.interface import Grant
+from gapless.source.interface import RoleNeeds
 from gapless.source.mysql import capture, catalog, planning, updating
 from gapless.source.mysql.by_triggers import Triggers
 from gapless.source.mysql.capture import Capture
@@ -67,14 +67,14 @@ class MySqlSource(Captures):
         with self._connection() as db:
             return misspelled_owner(table, members, planning.MySqlCatalog(db, table))
 
-    def install_script(self, specs: Sequence[Spec], grant: Grant | None, *, with_account: bool = True) -> str:
+    def install_script(self, specs: Sequence[Spec], grant: RoleNeeds | None, *, with_account: bool = True) -> str:
         """Unless it makes an account for them, the triggers will run as whoever runs the script."""
         specs = [spec for spec in specs if not spec.polled]
         with self._connection() as db:
             captures = [Capture.of(db, spec) for spec in specs]
             return capture.script(db, captures, with_account=with_account) if specs else ""
 
-    def grant(self, grant: Grant) -> None:
+    def grant(self, grant: RoleNeeds) -> None:
         """`gapless install` takes no role for MySQL."""
 
     def pulse(self) -> object:

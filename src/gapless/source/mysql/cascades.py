@@ -16,7 +16,7 @@ _MOST_LINKS = 24
 _LONGEST_CHAIN = 8
 
 
-class Link(NamedTuple):
+class CascadeLink(NamedTuple):
     """One step of a cascade."""
 
     parent: MySqlRelation
@@ -37,7 +37,7 @@ class Effect(NamedTuple):
 
 
 class Chain(NamedTuple):
-    links: tuple[Link, ...]
+    links: tuple[CascadeLink, ...]
     is_cut_short: bool  # if so, it leads only part of the way, and any row at its end may mean any change
 
     def rows(self, written: str) -> str:
@@ -63,7 +63,7 @@ class Ancestry:
 
     def __init__(self, table: MySqlRelation, describe: Callable[[str], MySqlRelation | None]) -> None:
         self._table = table
-        self._links: list[Link] = []
+        self._links: list[CascadeLink] = []
         self.ancestors: dict[str, MySqlRelation] = {}
         waiting = [table]
         for child in waiting:  # it grows as we go
@@ -71,7 +71,7 @@ class Ancestry:
                 parent = describe(constraint.parent) if constraint.is_local else None
                 if parent is None:
                     raise _out_of_sight(constraint.parent, table.name)
-                self._links.append(Link(parent, constraint, child))
+                self._links.append(CascadeLink(parent, constraint, child))
                 self.ancestors[parent.name] = parent
                 if all(parent.name != known.name for known in waiting):
                     waiting.append(parent)
@@ -79,7 +79,7 @@ class Ancestry:
     def chains(self, ancestor: MySqlRelation, *, deleting: bool) -> Iterator[Chain]:
         """The ways in which deleting or updating a row of an ancestor can reach the table, shortest first."""
         start = Effect(ancestor.name, None if deleting else frozenset(map(str.lower, ancestor.columns)))
-        waiting, followed = deque[tuple[tuple[Link, ...], Effect]]([((), start)]), 0
+        waiting, followed = deque[tuple[tuple[CascadeLink, ...], Effect]]([((), start)]), 0
         while waiting:
             so_far, cause = waiting.popleft()
             for link, effect in self._effects(cause):
@@ -94,7 +94,7 @@ class Ancestry:
                     yield Chain(links, is_cut_short=False)
                 waiting.append((links, effect))
 
-    def _effects(self, cause: Effect) -> Iterator[tuple[Link, Effect]]:
+    def _effects(self, cause: Effect) -> Iterator[tuple[CascadeLink, Effect]]:
         for link in self._links:
             constraint = link.constraint
             if link.parent.name != cause.table:

@@ -11,7 +11,7 @@ from gapless.db.postgres import IF_FROZEN, unhurried
 from gapless.db.shares import UNCAPPED, Shares
 from gapless.source.capturing import Captures
 from gapless.source.indexes import index_warnings
-from gapless.source.interface import Grant, UnreadableError
+from gapless.source.interface import RoleNeeds, UnreadableError
 from gapless.source.plan import Plan, Relation
 from gapless.source.postgres import capture, catalog, planning, rendering, updating
 from gapless.source.postgres.by_log import Log
@@ -75,17 +75,17 @@ class PostgresSource(Captures):
         with self._reading() as db:
             return misspelled_owner(table, members, planning.PostgresCatalog(db))
 
-    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+    def install_script(self, specs: Sequence[Spec], grant: RoleNeeds | None) -> str:
         parts = [part for kind, plans in self._plans(specs).items() for part in self._captures[kind].script(plans)]
         parts += self._granting(grant) if grant else []
         return _SCRIPT.format(statements="".join(f"{part};\n\n" for part in parts))
 
-    def grant(self, grant: Grant) -> None:
+    def grant(self, grant: RoleNeeds) -> None:
         statements = self._granting(grant)
         with self._connection() as db, capture.changing(db):
             db.execute(";".join(statements))
 
-    def _granting(self, grant: Grant) -> list[str]:
+    def _granting(self, grant: RoleNeeds) -> list[str]:
         by_kind = self._plans([*grant.captured, *grant.looked_up])
         statements = granting(grant.role, [plan for plans in by_kind.values() for plan in plans], grant.writes)
         for kind, plans in self._plans(grant.captured).items():

@@ -12,7 +12,7 @@ from gapless.db.sqlite import connect, transaction
 from gapless.errors import ConfigError
 from gapless.source.capturing import Captures, NothingToInstall
 from gapless.source.indexes import index_warnings
-from gapless.source.interface import Grant
+from gapless.source.interface import RoleNeeds
 from gapless.source.plan import Relation
 from gapless.source.spellings import misspelled_owner
 from gapless.source.sqlite import capture, catalog, collations, planning, rendering, updating
@@ -73,13 +73,13 @@ class SqliteSource(Captures):
         with self._file.connection() as db, transaction(db):
             return misspelled_owner(table, members, planning.SqliteCatalog(db, watching=False))
 
-    def install_script(self, specs: Sequence[Spec], grant: Grant | None) -> str:
+    def install_script(self, specs: Sequence[Spec], grant: RoleNeeds | None) -> str:
         specs = [spec for spec in specs if not spec.polled]
         with self._file.connection() as db, transaction(db):
             statements = [line for spec in specs for line in capture.statements(db, planning.plan(db, spec))]
         return _SCRIPT.format(statements="".join(f"{statement};\n" for statement in statements)) if specs else ""
 
-    def grant(self, grant: Grant) -> None:
+    def grant(self, grant: RoleNeeds) -> None:
         """A file has no roles."""
 
     def pulse(self) -> object:
