@@ -2,6 +2,8 @@ import pytest
 
 from gapless import ConfigError
 from gapless.config import read_config
+from gapless.config.reading import parse_config
+from gapless.config.shared import Shared, adopt
 
 
 @pytest.fixture
@@ -74,6 +76,8 @@ def test_variables_give_numbers_booleans_and_the_file_itself(read, tmp_path, mon
         ('[auth.jwt]\nsecret = "hunter2"\naudience = "a"', "32 bytes"),
         ('[auth.jwt]\naudience = "a"', "either `secret` or `jwks_url`"),
         ('[auth.jwt]\naudience = "a"\njwks_url = "https://[login"', "not an https:// URL"),
+        ('[auth.jwt]\naudience = "a"\njwks_url = "https://a.example/?token=hunter2 x"', "not an https:// URL"),
+        ('[auth.jwt]\naudience = "a"\njwks_url = "https://me:hunter2@a.example"', "a user or a password"),
         ('[auth.jwt]\naudience = "a"\nsecret = "thirty-two bytes or more of secret"\nscopes = ["mail"]', "NAME:read"),
         ('store = "~no-such-user/store"', "home folder"),
         ('[tables.a]\ncategory = "raw"', "reserved"),
@@ -96,3 +100,17 @@ def test_a_bad_setting_is_refused_with_the_way_out(read, text, said):
     with pytest.raises(ConfigError) as refusal:
         read(text)
     assert said in str(refusal.value) and "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("query", "is_shared"), [("", True), ("?token=hunter2", False)])
+def test_a_query_in_jwks_url_stays_with_the_server_that_was_given_it(tmp_path, query, is_shared):
+    def config(url):
+        jwt = {"audience": "a", "issuer": "b", "jwks_url": url}
+        return parse_config({"source": "app.db", "auth": {"jwt": jwt}}, tmp_path / "gapless.toml")
+
+    url = f"https://a.example/keys{query}"
+    shared = Shared.of(config(url))
+    assert "hunter2" not in str(shared.document)
+    same, other = (adopt(config(own), shared, shared.digest) for own in (url, "https://b.example/keys?token=x"))
+    assert (same.config.auth.jwt.jwks_url, same.lacks_secret) == (url, False)
+    assert (other.config.auth.jwt.jwks_url == url, other.lacks_secret) == (is_shared, not is_shared)

@@ -204,6 +204,11 @@ def _check_jwt(jwt: Jwt) -> None:
         raise ConfigError("The `secret` in [auth.jwt] is short enough to guess.", hint="Use 32 bytes or more.")
     if jwt.jwks_url is not None and not _is_web_url(jwt.jwks_url):
         raise ConfigError("The `jwks_url` in [auth.jwt] is not an https:// URL.")
+    if "@" in urlsplit(jwt.jwks_url or "").netloc:  # it would not be sent, and each failure to fetch would quote it
+        raise ConfigError(
+            "The `jwks_url` in [auth.jwt] has a user or a password, which Gapless cannot send.",
+            hint="Give an address that needs no login, or one with a token in its query.",
+        )
     if jwt.jwks_url is not None and not jwt.issuer:  # a login service may sign for all its customers with one key
         raise ConfigError(
             "[auth.jwt] has a `jwks_url` and no `issuer`, so it would take the tokens of any issuer with those keys.",
@@ -214,7 +219,8 @@ def _check_jwt(jwt: Jwt) -> None:
 
 def _is_web_url(text: str) -> bool:
     try:
-        return text.startswith(("https://", "http://")) and bool(urlsplit(text).hostname)
+        is_one_word = not re.search(r"[\x00-\x20\x7f]", text.rstrip())
+        return is_one_word and text.startswith(("https://", "http://")) and bool(urlsplit(text).hostname)
     except ValueError:
         return False
 
