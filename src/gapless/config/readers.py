@@ -76,6 +76,12 @@ class Readers(NamedTuple):
         found = zip(self.rules, self.by_rule(given), strict=True)
         return {(rule.name, value) for rule, value in found if value is not None and not rule.is_public}
 
+    def without_conditions(self, given: bytes | None) -> bytes | None:
+        """What the source would give for the same row if no rule's `when` held."""
+        if not self.are_named:
+            return None if any(rule.when for rule in self.rules) else given
+        return b",".join(_NOBODY if rule.when else part for rule, part in zip(self.rules, _parts(given), strict=True))
+
     def stored_under(self, rows: Sequence[bytes | None]) -> list[Owners]:
         """For each of some rows, from what the source gives for it. It goes rule by rule, which is much faster."""
         if not (self.are_named and rows):

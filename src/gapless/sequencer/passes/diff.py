@@ -100,19 +100,27 @@ class Diff:
         hint = 'Give each row a key of its own, or name columns that are unique with pk = ["…"].'
         self._refuse(key, owners, RowError(self._table, problem, hint), is_one_row=False)
 
-    def refuse(self, bare: Batch, error: RowError) -> None:
-        """Leave these rows' content as the store has it."""
-        keys, _ = self._bodies.read(bare.bodies)
-        for key, owners in zip(keys, self._readers.stored_under(bare.owners), strict=True):
-            self._refuse(key, owners, error)
+    def refuse(self, bare: Batch, error: RowError, *, when_fails: bool) -> None:
+        """Leave these rows' content as the store has it.
 
-    def _refuse(self, key: bytes, owners: Owners, error: RowError, *, is_one_row: bool = True) -> None:
-        """`owners` are those that it has in the source."""
+        If a rule's `when` fails, the batch has all the readers that one might let in. None of those counts as let in.
+        """
+        keys, _ = self._bodies.read(bare.bodies)
+        for key, given in zip(keys, bare.owners, strict=True):
+            certain = self._readers.without_conditions(given) if when_fails else given
+            owners, perhaps = self._readers.stored_under([certain, given])
+            self._refuse(key, owners, error, perhaps=perhaps)
+
+    def _refuse(
+        self, key: bytes, owners: Owners, error: RowError, *, perhaps: Owners = (), is_one_row: bool = True
+    ) -> None:
+        """`owners` are those that it has in the source. Answers are stale for those that it `perhaps` has too."""
         held = self._writer.current([key])
         live = [version.stamp for version in held if not version.deleted]
         readers = [version.owner for version in held if not version.deleted or version.stamp >= self._first]
         unstored = int(not live) if is_one_row else None
-        self._bad_rows.refuse(key, [*owners, *readers], error, unstored=unstored, outdated=self._first if live else 0)
+        concerned = [*owners, *perhaps, *readers]
+        self._bad_rows.refuse(key, concerned, error, unstored=unstored, outdated=self._first if live else 0)
         if live and is_one_row and max(live) < self._first and not self._scratch.seen(live):  # no other row has its key
             self._withdraw(held, owners)
         self._scratch.see(live)

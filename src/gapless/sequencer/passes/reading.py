@@ -97,15 +97,16 @@ class Reader:
                 self.look_up(keys[: len(keys) // 2])
                 self.look_up(keys[len(keys) // 2 :])
                 return
-            for bare in self._readers_of(keys):
-                self.diff.refuse(bare, error)
+            self._refuse(keys, error)
 
-    def _readers_of(self, keys: list[bytes]) -> list[Batch]:
-        """Of a row that cannot be read. If it is a rule's `when` that fails, they are all whom that might let in."""
+    def _refuse(self, keys: list[bytes], error: RowError) -> None:
+        """For a row that cannot be read, though its readers perhaps can."""
         try:
-            return list(self.snapshot.with_deleted(content=False).rows_with(keys))
+            found, when_fails = list(self.snapshot.with_deleted(content=False).rows_with(keys)), False
         except RowError:
-            return list(self.snapshot.bare().rows_with(keys))
+            found, when_fails = list(self.snapshot.bare().rows_with(keys)), True
+        for bare in found:
+            self.diff.refuse(bare, error, when_fails=when_fails)
 
     def delete_missing(self, keys: list[bytes]) -> None:
         """Of these stored keys, which are not bodies, delete those that the source no longer has."""
