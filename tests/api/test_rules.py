@@ -11,6 +11,7 @@ from gapless.status.collecting import collect
 from gapless.store.model import ApiKey
 from support.open_mail import RULES, open_mail, settings
 from support.post_office import EXACT_FEEDS, GRANTS, SyncFollower, following, join, leave, listed
+from support.site import eventually
 
 STALE = "Gapless-Stale-Since"
 
@@ -184,6 +185,45 @@ def test_a_row_whose_condition_fails_is_given_to_nobody_new(api):
     api.source.execute("UPDATE mail SET box = 1, sender = 0 WHERE id = 20", "UPDATE mail SET box = 1 WHERE id = 50")
     answer = api.get("/mail", key)
     assert [row["id"] for row in answer.json()["data"]] == [10, 11, 12, 21, 30, 50] and STALE in answer.headers
+
+
+def test_a_condition_that_fails_lets_nobody_in_until_it_is_mended(api):
+    member = open_mail(api, rules=RULES.replace('"secret = 0"', f'"{failing_on_zero("recipient")} > 0"'))
+    keys = [api.key(**GRANTS), member, api.key(owners={"user_id": "6"}, **GRANTS), api.key(raw=True)]
+    client = SyncFollower(api, keys[0])
+    assert client.sync() == [30]
+
+    api.source.execute("UPDATE mail SET recipient = 0, secret = 1, body = 'new' WHERE id IN (10, 30)")
+    answers = [api.get("/mail/30", key) for key in keys]
+    assert [answer.json().get("body") for answer in answers] == [None, None, "f", "f"]  # its sender needs no condition
+    assert all(STALE in answer.headers for answer in answers) and client.sync() == [-30]
+
+    api.source.execute("UPDATE mail SET recipient = 1, secret = 0 WHERE id IN (10, 30)")
+    assert [api.read("/mail/30", key)["body"] for key in keys] == ["new"] * 4 and client.sync() == [30]
+
+
+def test_a_field_is_withheld_until_it_obeys_its_childrens_new_rules(sqlite_api):
+    api = sqlite_api
+    api.source.execute(
+        "CREATE TABLE topics (id integer PRIMARY KEY, team integer)",
+        "CREATE TABLE notes (id integer PRIMARY KEY, topic integer REFERENCES topics, team integer, shy integer)",
+        "INSERT INTO topics VALUES (1, 7); INSERT INTO notes VALUES (1, 1, 7, 0), (2, 1, 7, 1)",
+    )
+    both = """
+        [tables.topics]
+        owner_column = "team"
+        fields.notes = { children = "notes.topic", value = "id" }
+        watermark = {}
+        [tables.notes]
+        visible_to = [{ owner_column = "team" %s }]
+    """
+    key = api.serve(both % "").key(scopes=["topics:read"], owners={"team": "7"})
+    assert api.read("/topics/1", key)["notes"] == [1, 2]
+
+    api.source.execute("ALTER TABLE topics RENAME TO away")  # so that it cannot be read again
+    assert api.serve(both % ', when = "shy = 0"').get("/topics/1", key).status_code == 503
+    api.source.execute("ALTER TABLE away RENAME TO topics")
+    assert eventually(lambda: api.read("/topics/1", key))["notes"] == [1]
 
 
 def test_a_bad_row_is_still_taken_from_those_whom_its_rules_let_go(api):

@@ -34,9 +34,17 @@ class Served:
             self.spec.has_rules_of(spec)
             and (layout.key or not self.spec.needs_key)
             and all(c.field not in self.spec.reserved for c in layout.columns)
-            and (is_being_replaced or all(allows(self.spec, c) for c in layout.columns))
+            and (is_being_replaced or self._hides_nothing_of(spec, layout))
         )
         return layout if safe else None
+
+    def _hides_nothing_of(self, spec: Spec, layout: Layout) -> bool:
+        """A field obeys the rules of the tables that it reads. Only the source knows which those are, so all count."""
+        has_fields = any(column.origin for column in layout.columns)
+        with_new_rules = {name for name, owner in self.spec.owners.items() if owner != spec.owners.get(name)}
+        if has_fields and with_new_rules - {self.name}:
+            return False
+        return all(allows(self.spec, column) for column in layout.columns)
 
     def last_served(self, state: State | None) -> Spec | None:
         """For the next settings, by the table's state if that is known."""
