@@ -1,6 +1,7 @@
 """When the source, the store or one table fails, nothing is lost and the rest goes on."""
 
 import resource
+import threading
 from contextlib import closing, contextmanager
 
 import pytest
@@ -85,6 +86,24 @@ def test_through_an_outage_of_the_source_the_last_state_is_served_and_no_checkpo
     birds.sequencer.start()
     cluster.admin(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
     await_rows(birds, 2)
+
+
+@only("sqlite")
+def test_a_round_that_begins_as_the_server_stops_lets_its_snapshot_go(source, birds, monkeypatch):
+    scheduler, site, closed = birds.sequencer.scheduler, birds.sequencer.site, threading.Event()
+    take = site.source.snapshot
+
+    def take_while_stopping(store_id):
+        snapshot = take(store_id)
+        scheduler._stopped = True
+        scheduler._shop.pools.close()
+        snapshot._release.callback(closed.set)
+        return snapshot
+
+    source.execute("DELETE FROM birds WHERE id = 1")
+    monkeypatch.setattr(site.source, "snapshot", take_while_stopping)
+    birds.sequencer.start()
+    assert closed.wait(10)
 
 
 def test_a_broken_table_delays_no_other(source, birds):

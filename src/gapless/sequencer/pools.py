@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from enum import Enum
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -47,6 +47,11 @@ class Attempt(Generic[T]):
                 self.outcome.set_exception(error)
 
 
+class _Job(NamedTuple):
+    work: Callable[[], None]
+    if_dropped: Callable[[], None]
+
+
 class Pools:
     def __init__(self, most_passes: int) -> None:
         """`most_passes` is how many there are connections for. One of those is always left to the quick rounds."""
@@ -58,30 +63,36 @@ class Pools:
             self._sizes[Lane.RESCANS] = spare
         else:
             self._sizes |= {lane: max(1, most * spare // wanted) for lane, most in _MOST_ALONE.items()}
-        self._queues = {lane: SimpleQueue[Callable[[], None] | None]() for lane in self._sizes}
+        self._queues = {lane: SimpleQueue[_Job | None]() for lane in self._sizes}
         self._threads = {lane: list[threading.Thread]() for lane in self._sizes}
         self._idle = {lane: threading.Semaphore(0) for lane in self._sizes}
         self._closed = False
+        self._closing = threading.Lock()  # so that no job is queued behind the end
 
-    def submit(self, lane: Lane, work: Callable[[], None]) -> None:
-        """The work must not raise. A lane's threads start as they are needed."""
+    def submit(self, lane: Lane, work: Callable[[], None], if_dropped: Callable[[], None] = lambda: None) -> None:
+        """One of the two is called, and must not raise. A lane's threads start as they are needed."""
         lane = lane if lane in self._sizes else Lane.RESCANS
-        self._queues[lane].put(work)
+        with self._closing:
+            if self._closed:
+                if_dropped()
+                return
+            self._queues[lane].put(_Job(work, if_dropped))
         if not self._idle[lane].acquire(blocking=False) and len(self._threads[lane]) < self._sizes[lane]:
             thread = threading.Thread(target=self._work, args=[lane], name=f"gapless {lane.value}", daemon=True)
             self._threads[lane].append(thread)
             thread.start()
 
     def _work(self, lane: Lane) -> None:
-        while (work := self._queues[lane].get()) and not self._closed:
-            work()
-            del work  # an idle thread must not keep its last snapshot or error alive
+        while job := self._queues[lane].get():
+            (job.if_dropped if self._closed else job.work)()
+            del job  # an idle thread must not keep its last snapshot or error alive
             self._idle[lane].release()
         self._queues[lane].put(None)
 
     def close(self) -> list[threading.Thread]:
         """Drop the work that has not begun. Returns the threads, to wait for."""
-        self._closed = True
+        with self._closing:
+            self._closed = True
         for queue in self._queues.values():
             queue.put(None)
         return [thread for threads in self._threads.values() for thread in threads]

@@ -115,7 +115,7 @@ class Round:
     def _start_passes(self, routine: Mapping[str, str], may_be_late: bool) -> list[Attempt[Passed]]:
         """Returns those that should be quick."""
 
-        def pass_all(attempts: list[Attempt[Passed]], release: ExitStack) -> None:
+        def pass_all(release: ExitStack, *attempts: Attempt[Passed]) -> None:
             with suppress(GaplessError), release:
                 for attempt in attempts:
                     attempt.run()
@@ -134,7 +134,8 @@ class Round:
                 self.attempts[table.name] = attempt
                 self._tables.begin(table, attempt)
             if line:
-                self._shop.pools.submit(Lane.ROUND, partial(pass_all, [*self.attempts.values()], stack.pop_all()))
+                run = partial(pass_all, stack.pop_all())
+                self._shop.pools.submit(Lane.ROUND, partial(run, *self.attempts.values()), if_dropped=run)
         return [self.attempts[table.name] for table in line if not (may_be_late and table.slowness)]
 
     def _leave_out(self, changed: Collection[str]) -> dict[str, str | None]:
