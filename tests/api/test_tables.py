@@ -81,6 +81,19 @@ def test_sync_times_rise_though_the_clock_falls(api):
     assert list(listed(api, key, since)) == ["leases"]
 
 
+def test_no_change_is_hidden_when_the_clock_falls_back_into_a_downtime(api):
+    key = estate(api)
+    api.close()
+    api.travel(days=2)
+    since = newest(api.serve(SETTINGS), key)
+    api.travel(days=-1)
+    for unit in range(4):
+        api.source.execute(f"INSERT INTO leases VALUES ({unit})")
+        news = listed(api, key, since)
+        assert "leases" in news
+        since = news["leases"]
+
+
 def test_total_counts_down_on_category_routes_and_stands_on_raw_ones(api):
     key = estate(api)
     for path, params, expected in [("/v1/property/units", {"floor": 1}, [3, 1]), ("/v1/raw/units", {}, [5, 5, 5])]:
