@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from glob import glob
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,14 +37,18 @@ def in_turns(repeats, measure, subjects):
 
 
 def _family(pid):
-    """The folders in /proc of a process and its descendants."""
-    yield (folder := Path(f"/proc/{pid}"))
-    for child in " ".join(path.read_text() for path in folder.glob("task/*/children")).split():
-        yield from _family(child)
+    """The ids of a process and its descendants. Any of them, or of their threads, may end at any moment."""
+    yield pid
+    children = []
+    for path in glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError):
+            children += Path(path).read_text().split()
+    for child in children:
+        yield from _family(int(child))
 
 
 def _status(pid, name, file="status"):
-    found = (re.search(rf"{name}:\s*(\d+)", (folder / file).read_text()) for folder in _family(pid))
+    found = (re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{each}/{file}").read_text()) for each in _family(pid))
     return sum(int(match[1]) for match in found if match)
 
 
@@ -63,8 +68,14 @@ def megabytes_written(pid):
 
 def cpu_seconds(pid):
     """What a process and its descendants have used so far, in user and system mode. Those that have ended count too."""
-    fields = ((folder / "stat").read_text().rpartition(")")[2].split() for folder in _family(pid))
-    return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
+    used = 0
+    for each in _family(pid):
+        with suppress(OSError):
+            ticks_of_the_ended = Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()[13:15]
+            used += sum(map(int, ticks_of_the_ended)) / os.sysconf("SC_CLK_TCK")
+            # Ticks are too coarse for an idle server. This is the clock that Linux's clock_getcpuclockid gives.
+            used += time.clock_gettime(~each << 3 | 2)
+    return used
 
 
 class Finished(NamedTuple):

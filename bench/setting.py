@@ -13,6 +13,7 @@ import apsw
 
 from bench.lab import ROOT, TOOLS
 from bench.measuring import command
+from bench.peers import zero
 from support import mysql
 from support.postgres import find_tools
 
@@ -32,6 +33,7 @@ def describe(lab):
     for name in ("CouchDB", "Gitea"):
         for record in TOOLS.parent.glob(f".venv-vendors/*/conda-meta/{name.lower()}-*.json"):
             peers.append(f"{name} {json.loads(record.read_text())['version']}")
+    peers += zero.versions()
     return {
         "Date": date.today().isoformat(),
         "Commit": _commit(),
