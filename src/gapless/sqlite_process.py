@@ -3,6 +3,8 @@
 POSIX file locks belong to a process, so two copies of SQLite in one cannot see each other's: each would delete the
 other's write-ahead log. We bring our own copy, and the program that imports us probably uses the `sqlite3` module.
 So there, we touch the user's files from a child process.
+
+`multiprocessing.managers` would not do. After a Ctrl-C during one call, its proxies give that answer to the next.
 """
 
 import inspect

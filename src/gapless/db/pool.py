@@ -14,6 +14,8 @@ class _Closeable(Protocol):
 
 C = TypeVar("C", bound=_Closeable)
 
+_WAIT = 5  # seconds, for a connection to be free
+
 
 class Pool(Generic[C]):
     """Lends at most `size` connections at once.
@@ -22,11 +24,10 @@ class Pool(Generic[C]):
     prompt 503 need. A connection goes back into the pool only if `reusable` says so.
     """
 
-    def __init__(self, connect: Callable[[], C], reusable: Callable[[C], bool], size: int, wait: float = 5) -> None:
+    def __init__(self, connect: Callable[[], C], reusable: Callable[[C], bool], size: int) -> None:
         self._connect = connect
         self._reusable = reusable
         self._slots = threading.BoundedSemaphore(size)
-        self._wait = wait
         self._idle: list[C] = []
         self._generation = 0  # how often the pool has been closed
 
@@ -37,7 +38,7 @@ class Pool(Generic[C]):
 
     @contextmanager
     def connection(self) -> Iterator[C]:
-        if not self._slots.acquire(timeout=self._wait):
+        if not self._slots.acquire(timeout=_WAIT):
             raise TryAgainError("Every database connection is in use.")
         try:
             generation = self._generation
