@@ -1,16 +1,12 @@
 """Grows the tree of a plan: follows foreign keys, and notes which columns are read in each table on the way."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import count
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from gapless.config.expressions import columns_in, dotted_names, objection, reads_whole_row, tokens, unqualified
-from gapless.config.load import listed
 from gapless.config.references import Reference
 from gapless.config.spec import ColumnType, Spec
 from gapless.db import quote
@@ -18,17 +14,11 @@ from gapless.errors import nearest
 from gapless.source.layout import MisfitError
 from gapless.source.paths import Paths, Restrict
 from gapless.source.plan import BadSqlError, Catalog, Join, Relation, Route, Scalar, Tap
-from gapless.source.references import bare_name, means, references_of, targets_of
+from gapless.source.references import Resolver, bare_name
 
 T = TypeVar("T")
 
 MAX_STEPS = 12
-
-
-class NoSuchTableError(MisfitError):
-    def __init__(self, table: str, known: Iterable[str]) -> None:
-        super().__init__(f"the source has no table {table!r}", nearest(table, known))
-        self.table = table
 
 
 class Node:
@@ -61,7 +51,7 @@ class Node:
 
     @cached_property
     def references(self) -> dict[str, Reference]:
-        return self._tree.references_of(self.relation)
+        return self._tree.resolver.references_of(self.relation)
 
     @property
     def names(self) -> list[str]:
@@ -176,7 +166,7 @@ class Node:
         if self.relation.columns[column] == "integer":  # as most are, and it saves describing the parent
             return False
         try:
-            reference, parent = tree.target_of(self.name, self.relation, column)
+            reference, parent = tree.resolver.target_of(self.name, self.relation, column)
         except MisfitError:
             return False
         if reference.columns != [column] or reference.when:
@@ -186,7 +176,7 @@ class Node:
         return is_new and bool(tree.catalog.collation(parent, target)) and (parent.watchable or tree.spec.polled)
 
     def parent(self, name: str) -> "Node":
-        reference, relation = self._tree.target_of(self.name, self.relation, name)
+        reference, relation = self._tree.resolver.target_of(self.name, self.relation, name)
         node = self._step(reference.to, Join.of(name, reference, self.relation, relation, to_children=False))
         if reference.when:
             if name in self._following:
@@ -205,8 +195,8 @@ class Node:
 
     def children(self, foreign_key: str) -> "Node":
         table, _, name = foreign_key.rpartition(".")
-        relation = self._tree.relation(table)
-        reference, parent = self._tree.target_of(table, relation, name)
+        relation = self._tree.resolver.relation(table)
+        reference, parent = self._tree.resolver.target_of(table, relation, name)
         if parent.sql != self.relation.sql:
             raise MisfitError(
                 f"{foreign_key!r} leads to {reference.to!r}, not to {self.name!r}",
@@ -303,8 +293,8 @@ class Tree:
         self.spec = spec
         self.catalog = catalog
         self.taps = [Tap(table, [])]
+        self.resolver = Resolver(spec, catalog)
         self.root = Node(self, spec.relation, table, "t0", (), self.taps[0])
-        self._describe = cache(catalog.describe)
         self._numbers = count(1)
         self.is_deleting = False
         self.is_unsteady = False  # see `Plan`
@@ -328,15 +318,6 @@ class Tree:
             tap.hiding.append(route)
         return Node(self, name, relation, f"t{next(self._numbers)}", route, tap)
 
-    def relation(self, name: str) -> Relation:
-        if relation := self._describe(name):
-            return relation
-        raise NoSuchTableError(name, self.catalog.names())
-
-    def names_for(self, relation: Relation, names: Iterable[str]) -> Iterator[str]:
-        """Those of a configuration's table names that mean this relation: `orders` may be `public.orders`."""
-        return (name for name in names if means(name, relation, self._describe))
-
     def setting(self, relation: Relation, by_table: Mapping[str, T]) -> T | None:
         """What the tables that are served from a relation say. If only some of them hide rows, those are obeyed.
 
@@ -345,65 +326,11 @@ class Tree:
         spec = self.spec
         if spec.source_tables and relation.sql == self.root.relation.sql:
             return by_table.get(spec.table)
-        shapes = [name for name in by_table if any(self.names_for(relation, [spec.source_tables.get(name, name)]))]
-        if other := next((name for name in shapes if by_table[name] != by_table[shapes[0]]), None):
+        served = [name for name in by_table if self.resolver.means(spec.source_tables.get(name, name), relation)]
+        if other := next((name for name in served if by_table[name] != by_table[served[0]]), None):
             raise MisfitError(
-                f"{relation.sql} is served as both {shapes[0]!r} and {other!r}, which show different rows",
+                f"{relation.sql} is served as both {served[0]!r} and {other!r}, which show different rows",
                 "Say which rows are meant in a `deleted_when` of its own, which may follow foreign keys. "
                 "It takes the place of `deleted_with`, and in a field it goes with all_rows = true.",
             )
-        return by_table[shapes[0]] if shapes else None
-
-    def references_of(self, relation: Relation) -> dict[str, Reference]:
-        return references_of(relation, self.spec.references, self._describe)
-
-    def target_of(self, table: str, relation: Relation, name: str) -> tuple[Reference, Relation]:
-        """One of a table's references, with its `targets` filled in, and the table that it leads to."""
-        references = self.references_of(relation)
-        if name not in references:
-            raise _no_reference(table, relation, name, references)
-        reference = references[name]
-        parent = self.relation(reference.to)
-        declared = [listed(self.spec.unique[other]) for other in self.names_for(parent, self.spec.unique)]
-        targets = targets_of(reference, parent, next(iter(declared), []))
-        for holder, found, columns in (
-            (table, relation, reference.columns),
-            (reference.to, parent, [*targets, *reference.matching]),
-        ):
-            for column in columns:
-                if column not in found.columns:
-                    raise MisfitError(f"table {holder!r} has no column {column!r}", nearest(column, found.columns))
-        if len(targets) != len(reference.columns):
-            raise MisfitError(
-                f"{name!r} of {table!r} has the columns {reference.columns}, and the key of {reference.to!r} {targets}",
-                "Under [references], name as many `targets` as `columns`.",
-            )
-        self._require_unique(f"{name!r} of {table!r}", reference.to, parent, [*targets, *reference.matching], declared)
-        return replace(reference, targets=targets), parent
-
-    def _require_unique(
-        self, subject: str, table: str, relation: Relation, columns: list[str], declared: list[list[str]]
-    ) -> None:
-        if any(key and set(key) <= set(columns) for key in (relation.primary_key, *declared)):
-            return
-        if any(index.unique and set(index.columns) <= set(columns) for index in self.catalog.indexes(relation)):
-            return
-        raise MisfitError(
-            f"{subject} leads to {', '.join(map(repr, columns))} of {table!r}, which is not known to be unique, "
-            "so it could join another owner's rows",
-            f"If it is unique, add a unique index, or serve {table!r} with pk = {json.dumps(columns)}. If it takes "
-            f'more columns to name a row, give them all under [references]: {{ columns = […], to = "{table}" }}.',
-        )
-
-
-def _no_reference(table: str, relation: Relation, name: str, references: Mapping[str, Reference]) -> MisfitError:
-    if name not in relation.columns:
-        return MisfitError(f"table {table!r} has no column {name!r}", nearest(name, {**relation.columns, **references}))
-    declare = (
-        f'Name its target under [references], like "{table}.{name}" = "TABLE.id", '
-        'or with several columns = { columns = […], to = "TABLE" }.'
-    )
-    return MisfitError(
-        f"it goes through {name!r} of {table!r}, which is no foreign key",
-        f"{nearest(name, references)} {declare}" if references else declare,
-    )
+        return by_table[served[0]] if served else None

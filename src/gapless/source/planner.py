@@ -11,9 +11,10 @@ from gapless.config.field_checks import bad_field
 from gapless.config.members import OWNER_FIELD
 from gapless.config.spec import Column, FieldSpec, Spec
 from gapless.errors import ConfigError, all_of
-from gapless.source.joins import Node, NoSuchTableError, Tree
+from gapless.source.joins import Node, Tree
 from gapless.source.layout import MisfitError, lay_out, lay_out_object, spelled
 from gapless.source.plan import BadSqlError, Catalog, MissingTableError, Nested, Plan, Scalar, Value
+from gapless.source.references import NoSuchTableError
 from gapless.source.visibility import Visibility, owner_of, readers_value
 
 
@@ -99,7 +100,7 @@ def _plan_readers(tree: Tree, spec: Spec) -> _Readers:
 def _refuse_writable(tree: Tree, spec: Spec, rule: str) -> None:
     """A caller could otherwise give a row to others, or take it from them."""
     for tap in tree.taps:
-        for name in tree.names_for(tap.relation, spec.writable):
+        for name in (name for name in spec.writable if tree.resolver.means(name, tap.relation)):
             for column in sorted(set(spec.writable[name]).intersection(tap.used)):
                 raise ConfigError(
                     f"Column {column!r} of {name!r} cannot be writable, since {rule} of table {spec.table!r} reads it.",
