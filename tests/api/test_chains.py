@@ -74,7 +74,7 @@ def test_check_refuses_links_that_only_the_database_can_join(sqlite_api):
     api = sqlite_api
     company(api, team="text COLLATE NOCASE")
     api.source.execute("INSERT INTO seats VALUES ('North', 5)", "INSERT INTO shares VALUES (3, 'north')")
-    [misfit] = check(api.config, api.sequencer.site.source).misfits
+    [misfit] = check(api.config, api.site.source).misfits
     assert all(word in misfit for word in ("'north'", "'seats'", "'shares'"))
 
 
@@ -83,9 +83,9 @@ def test_a_link_costs_one_entry_however_many_inherit_it(sqlite_api):
     key = company(api)
     api.source.execute(f"INSERT INTO seats VALUES {', '.join(f'(1, {user})' for user in range(100, 400))}")
     listed(api, key)
-    before = api.sequencer.site.state(ledger := api.config.tables["mail"].ledger).changes
+    before = api.site.state(ledger := api.config.tables["mail"].ledger).changes
     api.source.execute("INSERT INTO shares VALUES (3, 1)")
-    assert (listed(api, key), api.sequencer.site.state(ledger).changes) == ([10, 30], before + 1)
+    assert (listed(api, key), api.site.state(ledger).changes) == ([10, 30], before + 1)
 
 
 def test_turning_inherit_on_and_off_is_a_joining_and_a_leaving(sqlite_api):

@@ -58,7 +58,7 @@ def test_a_member_gets_its_owners_rows_and_loses_them(api, kind):
     }[kind]
     key = office(api, type_, seat, [ours, theirs])
     assert feed(api, key) == [1]
-    assert not check(api.config, api.sequencer.site.source).misfits
+    assert not check(api.config, api.site.source).misfits
     api.source.execute(f"UPDATE seats SET team = {theirs}")
     assert feed(api, key) == [-1, 2]
 
@@ -80,7 +80,7 @@ def test_under_a_foreign_key_an_owner_is_as_its_own_row_spells_it(api):
     member = office(api, api.caseless, "'NORTH'", ["'north'", "'North'", "'south'"], more=foreign_key)
     owner = api.key(owners={"team": "north"}, scopes=["tasks:read"])
     assert feed(api, member) == feed(api, owner) == [1, 2]
-    assert not check(api.config, api.sequencer.site.source).misfits
+    assert not check(api.config, api.site.source).misfits
 
     api.source.execute("UPDATE teams SET name = 'nOrth' WHERE name = 'north'", "INSERT INTO tasks VALUES (4, 'norTH')")
     assert [row["id"] for row in api.read("/tasks", member)["data"]] == [1, 2, 4]
@@ -88,12 +88,12 @@ def test_under_a_foreign_key_an_owner_is_as_its_own_row_spells_it(api):
 
 def test_with_no_foreign_key_check_names_two_spellings_and_a_reference_mends_it(api):
     key = office(api, api.caseless, "'North'", ["'north'", "'south'"])
-    [misfit] = check(api.config, api.sequencer.site.source).misfits
+    [misfit] = check(api.config, api.site.source).misfits
     assert "'North'" in misfit and "[references]" in misfit
 
     api.source.execute(f"CREATE TABLE teams (name {api.caseless} PRIMARY KEY)", "INSERT INTO teams VALUES ('north')")
     api.serve(SETTINGS + '[references]\n"seats.team" = "teams.name"\n"tasks.team" = "teams.name"')
-    assert feed(api, key) == [1] and not check(api.config, api.sequencer.site.source).misfits
+    assert feed(api, key) == [1] and not check(api.config, api.site.source).misfits
 
 
 def test_check_names_two_spellings_within_a_table_and_between_types(api):
@@ -106,7 +106,7 @@ def test_check_names_two_spellings_within_a_table_and_between_types(api):
     )
     by_org = '[tables.by_org]\nfrom = "tasks"\nowner_column = "org"\n[tables.bills]\nowner_column = "org"'
     api.serve('[tables.tasks]\nowner_column = "team"\n' + by_org)
-    within, between = check(api.config, api.sequencer.site.source).misfits
+    within, between = check(api.config, api.site.source).misfits
     assert "orth' of table 'tasks' is spelled in another way in table 'tasks'" in within
     assert "The org '7.0' of table 'bills'" in between
 

@@ -42,7 +42,7 @@ def test_every_request_with_a_good_key_counts_until_its_hour_is_over(api):
 
 def test_keys_and_rate_counts_do_not_wait_for_a_pass(api):
     garden(api)
-    with api.sequencer.site.store.write("trees", wait=10):
+    with api.site.store.write("trees", wait=10):
         assert api.get("/v1/catalog", api.key(rate_limit=9)).headers["X-RateLimit-Remaining"] == "8"
 
 

@@ -36,7 +36,7 @@ def columns(api, key):
 
 
 def status(api):
-    return collect(api.sequencer.site)
+    return collect(api.site)
 
 
 def test_a_later_column_stays_private_and_sends_nothing_and_status_names_it(api):
@@ -124,7 +124,7 @@ def test_no_style_and_no_answer_to_a_patch_has_a_later_column(api, poll):
     ]
     for answer in answers:
         assert "patched" in answer.text and "token" not in f"{answer.headers} {answer.text}"
-    found = check(api.config, api.sequencer.site.source)
+    found = check(api.config, api.site.source)
     assert found.misfits == found.warnings == []
 
 

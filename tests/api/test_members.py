@@ -206,7 +206,7 @@ def test_a_joining_is_not_lost_while_the_table_is_in_a_long_pass(api, impatient)
     api.source.execute(join(3))
     for client in clients:
         client.sync()
-    with api.sequencer.site.store.write("mail", wait=30):
+    with api.site.store.write("mail", wait=30):
         api.source.execute(join(2), leave(3))
         api.travel(seconds=5)
         assert api.get("/mail/30", key).status_code == 404
@@ -239,7 +239,7 @@ def test_while_memberships_cannot_be_read_members_see_nothing_new_and_then_nothi
     assert api.get("/mail/11", key).status_code == api.get("/mail", key).status_code == 503
     assert api.http.patch("/mail/10", json={"body": "late"}, headers={"X-API-Key": key}).status_code == 503
     assert api.http.post("/_gapless/sync", json={"tables": {"mail": {}}}, headers={"X-API-Key": key}).status_code == 503
-    assert "shares" in " ".join(collect(api.sequencer.site).problems)
+    assert "shares" in " ".join(collect(api.site).problems)
 
     api.travel(seconds=61)
     for path, params in [("/mail/10", {}), ("/mail", client.checkpoint), ("/v1/post/mail", {})]:
@@ -391,7 +391,7 @@ def test_memberships_that_take_long_to_record_arrive_whole_and_hold_up_no_other_
     key = post_office(api)
     clients, owner = followers(api, key), api.key(owners={"box": "1"}, **GRANTS)
     monkeypatch.setattr(ledger_writer, "_BATCH", 1)
-    with api.sequencer.site.store.write(api.config.tables["mail"].ledger, wait=30):  # as another worker would
+    with api.site.store.write(api.config.tables["mail"].ledger, wait=30):  # as another worker would
         api.source.execute("BEGIN", join(2), leave(1), *(join(1, user=user) for user in range(10, 30)), "COMMIT")
         api.source.execute("INSERT INTO mail (id, box) VALUES (11, 1)")
         eventually(lambda: _equal(STALE in api.get("/mail/11", owner).headers, False))

@@ -61,7 +61,7 @@ def test_a_joining_waits_for_a_table_at_fault(api):
 def test_a_joining_and_a_leaving_wait_for_a_table_that_is_busy(sqlite_api, impatient):
     api = sqlite_api
     key, clients = office(api)
-    with api.sequencer.site.store.write("mail", wait=30):
+    with api.site.store.write("mail", wait=30):
         for statement in (*BEFORE_SHE_JOINS, join(2), leave(1), join(3), leave(3)):
             api.source.execute(statement)
             record_memberships(api, key)
@@ -111,7 +111,7 @@ def test_the_tables_style_serves_the_other_owners_while_a_leaving_waits(sqlite_a
     key, _ = office(api)
     api.source.execute(join(2), join(3))
     eventually(lambda: _assert_total(api, key, 5))
-    with api.sequencer.site.store.write("mail", wait=30):
+    with api.site.store.write("mail", wait=30):
         api.source.execute(*BEFORE_SHE_JOINS, leave(1))
         record_memberships(api, key)
         first = api.get("/v1/post/mail", key, limit=2)
@@ -134,7 +134,7 @@ def test_a_new_table_adds_nothing_to_the_ledger_for_each_member(sqlite_api, sett
     """Or the first start would cost the memberships times the tables."""
 
     def entries():
-        with api.sequencer.site.store.read(api.config.tables["pings"].ledger) as ledger:
+        with api.site.store.read(api.config.tables["pings"].ledger) as ledger:
             return list(entries_of(ledger, [member_id("user_id", b"6")]))
 
     api = sqlite_api
@@ -156,7 +156,7 @@ def test_a_joining_waits_for_a_first_read_that_is_older(sqlite_api, monkeypatch)
         state = run(passes, **options)
         if passes.table == "mail":
             api.source.execute(*BEFORE_SHE_JOINS, join(2), join(3), leave(3))
-            recorded = api.sequencer.site.state(ledger).changes
+            recorded = api.site.state(ledger).changes
             eventually(lambda: _assert_more_changes(api, ledger, recorded))
         return state
 
@@ -167,7 +167,7 @@ def test_a_joining_waits_for_a_first_read_that_is_older(sqlite_api, monkeypatch)
 
 
 def _assert_more_changes(api, table, than):
-    assert api.sequencer.site.state(table).changes > than
+    assert api.site.state(table).changes > than
 
 
 def test_slow_tables_do_not_hold_up_a_members_quick_one(sqlite_api, impatient, monkeypatch):
@@ -177,7 +177,7 @@ def test_slow_tables_do_not_hold_up_a_members_quick_one(sqlite_api, impatient, m
         return run_in_round(passes, *arguments)
 
     def assert_late(*tables):
-        assert api.sequencer.site.store.cuts.after(0)[-1].waiting.keys() >= set(tables)
+        assert api.site.store.cuts.after(0)[-1].waiting.keys() >= set(tables)
 
     api, run_in_round = sqlite_api, Passes.run_in_round
     api.source.execute("CREATE TABLE slow (id integer PRIMARY KEY)", "INSERT INTO slow VALUES (1), (2), (3)")
@@ -189,7 +189,7 @@ def test_slow_tables_do_not_hold_up_a_members_quick_one(sqlite_api, impatient, m
         api.source.execute("BEGIN", *BEFORE_SHE_JOINS, "DELETE FROM slow WHERE id = 1", "COMMIT")
         eventually(lambda: assert_late("mail", "slow"))
         monkeypatch.setattr(decide, "QUICK", 10)  # so whatever waits for the late round goes on waiting
-        published = api.sequencer.site.state("mail").changes
+        published = api.site.state("mail").changes
         gates["mail"].set()
         eventually(lambda: _assert_more_changes(api, "mail", published))
         for ping in (1, 2, 3):
@@ -202,4 +202,4 @@ def test_slow_tables_do_not_hold_up_a_members_quick_one(sqlite_api, impatient, m
 
 def test_a_server_has_recorded_the_memberships_by_the_time_it_is_healthy(sqlite_api):
     post_office(sqlite_api)
-    assert sqlite_api.sequencer.site.state(sqlite_api.config.tables["mail"].ledger).changes == 2
+    assert sqlite_api.site.state(sqlite_api.config.tables["mail"].ledger).changes == 2

@@ -43,14 +43,14 @@ def test_user_7_is_not_company_7(api):
     assert statuses(api, "users", "companies") == statuses(api, "profiles", "invoices") == [403, 403]
     assert statuses(api, "users", categories=["firms"]) == [403]
     assert statuses(api, "users", "profiles") == statuses(api, "companies", "invoices") == [200, 200]
-    [problem] = collect(api.sequencer.site).problems
+    [problem] = collect(api.site).problems
     assert "'users'" in problem and "'companies'" in problem and "owner = " in problem
 
     api.serve(SETTINGS.format(user='owner = "user_id"', company='owner = "company_id"'))
     key = api.key(owners={"user_id": "7", "company_id": "1"}, scopes=["*:read"])
     assert [[row["id"] for row in api.read(path, key)["data"]] for path in ("/users", "/companies")] == [[7], [1]]
     assert statuses(api, "users") == [403]
-    assert collect(api.sequencer.site).ok
+    assert collect(api.site).ok
 
 
 def test_tables_that_appear_after_the_start_are_kept_apart_too(sqlite_api):

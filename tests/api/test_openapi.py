@@ -86,10 +86,10 @@ def test_what_it_promises_of_nulls_and_fields_holds_through_migrations_and_for_t
     assert api.read("/bills/1", key)["kind"] == 0
     assert nullable_fields() == ["note", "payer", "name"]
     if api.source.engine == "postgres":
-        changes = api.sequencer.site.state("bills").changes
+        changes = api.site.state("bills").changes
         api.source.execute("ALTER TABLE bills ALTER kind DROP NOT NULL", "UPDATE bills SET kind = NULL, rate = 'NaN'")
         assert nullable_fields() == ["note", "payer", "kind", "name"]
-        assert api.sequencer.site.state("bills").changes == changes + 1
+        assert api.site.state("bills").changes == changes + 1
 
 
 def test_each_kind_of_key_is_shown_only_its_own_routes(sqlite_api):

@@ -65,7 +65,7 @@ def test_the_row_is_checked_as_it_would_be_after_the_write(make_api, engine):
 
 def test_check_names_a_reference_that_only_a_patch_would_follow(sqlite_api):
     api = shops(sqlite_api).serve(SETTINGS.replace('to = "photos"', 'to = "fotos"'))
-    [misfit] = check(api.config, api.sequencer.site.source).misfits
+    [misfit] = check(api.config, api.site.source).misfits
     assert "no row of 'fotos'" in misfit
     key = api.key(owners={"shop": "7"}, scopes=["notes:write"])
     assert not api.http.patch("/notes/1", json={"kind": "Photo"}, headers={"X-API-Key": key}).is_success
@@ -73,7 +73,7 @@ def test_check_names_a_reference_that_only_a_patch_would_follow(sqlite_api):
 
 def test_the_rest_of_a_reference_is_written_as_it_was_checked(sqlite_api):
     api = shops(sqlite_api).serve(SETTINGS)
-    more = check_references(api.config, api.sequencer.site.source, "notes", [1], {"about": 3}, lambda _: [b"7"])
+    more = check_references(api.config, api.site.source, "notes", [1], {"about": 3}, lambda _: [b"7"])
     assert more == {"kind": "Post"}
 
 

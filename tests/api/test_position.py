@@ -99,7 +99,7 @@ def test_a_timestamp_includes_its_own_instant_and_converts_its_offset(sqlite_api
 def test_handles_and_times_from_before_an_expiry_or_another_store_are_expired(sqlite_api):
     api, key = sqlite_api, notebook(sqlite_api)
     handle, time = api.read(LIST, key)["next_since"], api.ago()
-    api.sequencer.passes["notes"].expire(wait=10)
+    api.expire("notes")
     assert code(api.get(CHANGES, key, since=handle)) == code(api.get(CHANGES, key, since=time)) == "sync_window_expired"
     handle = api.read(LIST, key)["next_since"]
     assert step(api, key, handle)[:2] == ([], [])

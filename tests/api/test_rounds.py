@@ -104,7 +104,7 @@ def test_a_server_is_healthy_only_once_it_has_recorded_the_tables_that_it_read_i
 
 def test_a_write_to_a_table_that_is_not_served_makes_no_pass(shop):
     def stored():
-        states = [shop.sequencer.site.state(table) for table in ("orders", "lines")]
+        states = [shop.site.state(table) for table in ("orders", "lines")]
         return [(state.bookmark, state.rescanned) for state in states]
 
     assert fresh_ids(shop, "orders") == fresh_ids(shop, "lines") == [1]
@@ -149,7 +149,7 @@ def test_a_table_at_fault_says_how_far_it_is_complete_and_holds_back_only_those_
 @contextmanager
 def behind_by_turns(api, first, second, writes):
     """Gives a round after the first's write. Each table has been in a cut since then, but never with the other."""
-    store, scheduler = api.sequencer.site.store, api.sequencer.scheduler
+    store, scheduler = api.site.store, api.sequencer.scheduler
 
     def await_behind(*tables):
         scheduler.ask(request := Request(frozenset(), advance=False))
@@ -190,7 +190,7 @@ def test_a_member_is_behind_if_its_table_and_the_memberships_were_in_rounds_only
     writes = "INSERT INTO mail (id, box) VALUES (11, 1)", join(3, user=6)
 
     with behind_by_turns(api, "mail", members.name, writes) as asked:
-        site = api.sequencer.site
+        site = api.site
         assert site.state(ledger).horizon < site.state("mail").changed  # so no member reads the new mail yet
         assert list(api.sequencer.scheduler.freshness.stale(["mail"], asked, beside=[ledger])) == ["mail"]
 
@@ -248,7 +248,7 @@ def test_tables_whose_every_pass_is_slow_take_turns_and_starve_no_other(shop, im
     shop.sequencer.scheduler.listen(1)  # as a long poll does
 
     def changes(table):
-        return shop.sequencer.site.state(table).changes
+        return shop.site.state(table).changes
 
     def write_until_published(table, count):
         shop.source.execute(*(f"UPDATE {name} SET seconds = 0.3, writes = writes + 1" for name in slow))
@@ -269,7 +269,7 @@ def test_workers_share_their_passes_over_a_slow_table_and_the_others_go_on_meanw
                 db.execute("UPDATE heavy SET seconds = 0.15, writes = writes + 1")
 
     def note_cuts():
-        cuts.update((cut.number, cut) for cut in shop.sequencer.site.store.cuts.after(0))
+        cuts.update((cut.number, cut) for cut in shop.site.store.cuts.after(0))
 
     serve_with_slow_tables(shop, ["heavy"])
     done, cuts, fresh = threading.Event(), {}, 0
@@ -317,8 +317,8 @@ def test_a_slow_table_gets_new_instants_with_the_fewest_connections(shop, impati
         assert horizons["heavy"] > first
 
     serve_with_slow_tables(shop, ["heavy"], top="max_connections = 9\n")
-    assert shop.sequencer.site.shares.passes == 2
-    first = shop.sequencer.site.state("heavy").horizon
+    assert shop.site.shares.passes == 2
+    first = shop.site.state("heavy").horizon
     with writing_all_the_time(shop, "UPDATE heavy SET seconds = 0.6, writes = writes + 1"):
         eventually(has_moved_on)
 
@@ -326,10 +326,10 @@ def test_a_slow_table_gets_new_instants_with_the_fewest_connections(shop, impati
 @on_postgres
 def test_a_table_whose_every_pass_is_slow_gets_its_daily_rescan(shop):
     def has_changed():
-        assert shop.sequencer.site.state("heavy").changes > 3
+        assert shop.site.state("heavy").changes > 3
 
     def is_rescanned():
-        assert shop.sequencer.site.state("heavy").rescan_reason == rescans.DAILY
+        assert shop.site.state("heavy").rescan_reason == rescans.DAILY
 
     serve_with_slow_tables(shop, ["heavy"])
     with writing_all_the_time(shop, "UPDATE heavy SET seconds = 0.15, writes = writes + 1"):
@@ -353,7 +353,7 @@ def test_missing_triggers_are_repaired_though_every_pass_outlasts_its_round(shop
 
 def test_a_poll_that_another_worker_made_does_not_count_against_the_next_requests_patience(sqlite_api):
     sqlite_api.source.execute("CREATE TABLE notes (id int PRIMARY KEY)")
-    site = sqlite_api.serve('[tables.notes]\npoll = "1h"').sequencer.site
+    site = sqlite_api.serve('[tables.notes]\npoll = "1h"').site
     tables = sqlite_api.sequencer.scheduler.tables
 
     def is_waiting(expected):
@@ -368,7 +368,7 @@ def test_a_poll_that_another_worker_made_does_not_count_against_the_next_request
 
 
 def _assert_rows(shop, table, count):
-    assert shop.sequencer.site.state(table).rows == count
+    assert shop.site.state(table).rows == count
 
 
 def test_the_log_and_status_say_why_a_table_was_rescanned(shop, caplog):
@@ -378,7 +378,7 @@ def test_the_log_and_status_say_why_a_table_was_rescanned(shop, caplog):
     shop.travel(days=1, seconds=1)
 
     def rescanned():
-        assert [table.last_rescan.reason for table in collect(shop.sequencer.site).tables] == [rescans.DAILY] * 2
+        assert [table.last_rescan.reason for table in collect(shop.site).tables] == [rescans.DAILY] * 2
 
     eventually(rescanned)
     assert f"Rescanning table 'orders', because {rescans.DAILY}." in caplog.messages
@@ -395,7 +395,7 @@ def test_a_routine_rescan_of_a_large_table_goes_in_slices_and_leaves_every_answe
         shop.source.execute(f"UPDATE orders SET note = '{len(slices)}' WHERE id = 1")
         answer = shop.get("/orders/1", shop.raw)
         assert (answer.json()["note"], answer.headers.get(STALE)) == (str(len(slices)), None)
-        state = shop.sequencer.site.state("orders")
+        state = shop.site.state("orders")
         assert state.rescan_reason != rescans.DAILY
         slices |= {state.sweep.in_store} if state.sweep else set()
 

@@ -163,7 +163,7 @@ def test_erasing_an_owner_takes_its_content_from_under_every_reader(sqlite_api):
         assert "JANE" in api.get("/mail", key, updated_after=0).text
     result = erase_from(api.config, None, None, "user_id=6", guest=False)
     assert "cannot tell whose" in result.warnings[0]
-    with api.sequencer.site.store.write("mail", wait=30) as writer:
+    with api.site.store.write("mail", wait=30) as writer:
         assert not any(b"JANE" in version.body for version in writer.fetch(writer.stamps(0, 2**62, 1000)))
 
 
@@ -176,7 +176,7 @@ def test_a_bad_row_is_stale_for_those_whom_its_rules_let_in(api):
     sender, stranger = api.key(owners={"user_id": "8"}, **GRANTS), api.key(**GRANTS)
     api.source.execute("UPDATE mail SET sender = 8, recipient = 0 WHERE id = 12")  # which is secret
     assert [STALE in api.get("/mail", one).headers for one in (sender, key, stranger)] == [True, False, False]
-    [table] = (table for table in collect(api.sequencer.site).tables if table.name == "mail")
+    [table] = (table for table in collect(api.site).tables if table.name == "mail")
     assert table.bad_rows[0].owners == ["user_id=0", "user_id=6", "user_id=7", "user_id=8"]
 
 

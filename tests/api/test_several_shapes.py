@@ -51,7 +51,7 @@ def test_each_shape_has_its_own_rows_triggers_and_writes(make_api, engine):
     api = forge(make_api(engine))
     key = reader(api.serve(SHAPES + REPOS))
     assert (listed(api, key, "issues"), listed(api, key, "pulls")) == ([1, 4], [2])
-    assert not check(api.config, api.sequencer.site.source).misfits
+    assert not check(api.config, api.site.source).misfits
 
     def patch(row, **body):
         return api.http.patch(f"/issues/{row}", json=body, headers={"X-API-Key": key}).status_code
@@ -114,7 +114,7 @@ def test_an_erasure_reaches_every_shape(sqlite_api):
 def test_a_missing_source_table_is_named(sqlite_api):
     api = forge(sqlite_api).serve(ISSUES)
     api.config.tables["issues"].source_table = "isue"
-    [misfit] = check(api.config, api.sequencer.site.source).misfits
+    [misfit] = check(api.config, api.site.source).misfits
     assert "no table 'isue'" in misfit
 
 

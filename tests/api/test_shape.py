@@ -85,7 +85,7 @@ def test_an_expiry_new_columns_another_owner_or_another_filter_make_the_client_s
     api = sqlite_api
     stream = Stream(api, post_office(api, MEMBERS + MAIL.replace("filters", 'columns = "all"\nfilters')))
     stream.sync()
-    api.sequencer.passes["mail"].expire(wait=10)
+    api.expire("mail")
     assert (stream.ids(), stream.refetches) == ([10], 1)
 
     def has_the_new_column():

@@ -96,7 +96,7 @@ def test_status_names_it(office):
     office.source.execute(f"{SPOIL} WHERE team = 2")
     office.get("/mail", office.key(raw=True))
 
-    report = collect(office.sequencer.site)
+    report = collect(office.site)
     [mail] = [table for table in report.tables if table.name == "mail"]
     assert [(row.key, row.owners) for row in mail.bad_rows] == [("2", ["2"]), ("3", ["2"])]
     assert report.problems[0].startswith("The row 2 of table 'mail' cannot be read: ")

@@ -27,7 +27,7 @@ def serve_notes(api, count, settings=SETTINGS):
 
 
 def replaced_versions(api):
-    with api.sequencer.site.store.write("notes", wait=10) as writer:
+    with api.site.store.write("notes", wait=10) as writer:
         return len(writer.replaced_between(0, 2**62, 10**6))
 
 

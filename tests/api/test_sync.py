@@ -133,7 +133,7 @@ def test_an_expiry_ends_a_run_and_resets_the_next(api):
     client.sync()
     api.source.execute("UPDATE orders SET status = 'sent'")
     cursor = client.page()["next_cursor"]
-    api.sequencer.passes["orders"].expire(wait=10)
+    api.expire("orders")
     assert refusal(client.post(cursor=cursor)) == (404, "resource_missing")
     assert client.sync()[0]["reset"] == ["orders"]
 
@@ -142,7 +142,7 @@ def test_an_expiry_just_as_a_run_begins_is_a_reset_and_no_error(sqlite_api, monk
     async def plan_and_expire(*arguments):
         monkeypatch.setattr(sync_run, "plan", plan)
         run = await plan(*arguments)
-        api.sequencer.passes["orders"].expire(wait=10)
+        api.expire("orders")
         return run
 
     api, plan = sqlite_api, sync_run.plan
@@ -274,7 +274,7 @@ def test_a_wait_ends_when_one_of_its_tables_falls_behind_in_a_long_pass(sqlite_a
     monkeypatch.setattr(freshness, "PATIENCE", 0.5)
     with ThreadPoolExecutor(1) as threads:
         pages = waiting(sqlite_api, threads, everything(sqlite_api, shop(sqlite_api)))
-        with sqlite_api.sequencer.site.store.write("goods", wait=30):  # as another worker's rescan does
+        with sqlite_api.site.store.write("goods", wait=30):  # as another worker's rescan does
             sqlite_api.source.execute("DELETE FROM goods", "DELETE FROM lines")
             assert pages.result(30)[0]["stale"] == ["goods"]
 
@@ -328,14 +328,14 @@ def test_only_the_tables_that_changed_are_opened(sqlite_api, monkeypatch):
     api = sqlite_api
     client = everything(api, shop(api))
     client.sync()
-    opened, read = [], type(api.sequencer.site.store).read
+    opened, read = [], type(api.site.store).read
 
     def spy(store, table):
         if any(frame.name in ("plan", "_fill_page") for frame in traceback.extract_stack()):
             opened.append(table)
         return read(store, table)
 
-    monkeypatch.setattr(type(api.sequencer.site.store), "read", spy)
+    monkeypatch.setattr(type(api.site.store), "read", spy)
     api.travel(seconds=5)
     api.source.execute("UPDATE goods SET name = 'oil'")
     client.sync()

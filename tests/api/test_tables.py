@@ -35,12 +35,12 @@ def test_a_table_is_listed_when_it_really_changes_or_is_loaded(api):
     assert sorted(listed(api, key, api.ago(days=1))) == ["leases", "units"]
     since = newest(api, key)
     api.source.execute("UPDATE units SET floor = floor")
-    note_load(api.sequencer.site, "later")
+    note_load(api.site, "later")
     assert listed(api, key, since) == {}
 
     api.source.execute("INSERT INTO leases VALUES (1)")
     assert list(listed(api, key, since)) == ["leases"]
-    note_load(api.sequencer.site, "units")
+    note_load(api.site, "units")
     assert list(listed(api, key, since)) == ["units", "leases"]
 
 

@@ -236,7 +236,7 @@ def test_it_ends_when_deletions_may_be_forgotten(sqlite_api, end):
     if end == "retention":
         api.travel(days=2)
     else:
-        api.sequencer.passes["bills"].expire(wait=30)
+        api.expire("bills")
     assert api.get("/bills", key, updated_after=watermark).json()["error"]["code"] == "sync_window_expired"
 
 

@@ -176,7 +176,7 @@ def test_a_server_on_the_log_syncs_patches_wakes_members_and_reports_how_it_foll
         client.sync()
 
         def is_all_from_the_log():
-            assert {table.capture for table in collect(api.sequencer.site).tables} == {"log"}
+            assert {table.capture for table in collect(api.site).tables} == {"log"}
 
         eventually(is_all_from_the_log)
         with logged.expecting(scan=False):
@@ -188,7 +188,7 @@ def test_a_server_on_the_log_syncs_patches_wakes_members_and_reports_how_it_foll
             waiting.result()
         assert {id_: row["name"] for id_, row in client.rows["birds"].items()} == {1: "jay", 2: "rook"}
 
-        report = collect(api.serve(settings + "[tables.loose]").sequencer.site)
+        report = collect(api.serve(settings + "[tables.loose]").site)
         assert '"loose" has no primary key' in "".join(report.warnings)
         assert table_rows(report)[1][4].startswith("scan")
         metrics = api.get("/_gapless/metrics", raw).text

@@ -43,7 +43,7 @@ def test_each_user_holds_what_gitea_shows_them(require, request, tmp_path):
 
     with closing(Api(tmp_path, Database(gitea.home / "data/gitea.db"), "store")) as api:
         api.serve(settings)
-        assert not check(api.config, api.sequencer.site.source).misfits
+        assert not check(api.config, api.site.source).misfits
         copies, changes = {user: Copy(api, forge.ids[user]) for user in USERS}, []
         for _ in range(ROUNDS):
             for user, copy in copies.items():

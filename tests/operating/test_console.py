@@ -113,7 +113,7 @@ def test_console_refreshes_itself_and_says_when_it_cannot(page, sqlite_shop):
     shop.read("/orders/1", shop.raw)
     for step in ({"days": 35.5}, {"seconds": 10}, {"seconds": 10}):
         shop.travel(**step)
-        history.sample_if_due(shop.sequencer.site.store, shop.config)
+        history.sample_if_due(shop.site.store, shop.config)
     shop.source.execute("DROP TABLE orders")
 
     page.shows("1 problem, with 1 warning")
@@ -260,7 +260,7 @@ def test_names_are_text_and_fit_a_phone_in_light_and_dark(page, sqlite_shop):
     sqlite_shop.key(MARKUP, owners={"customer": MARKUP})
     for _ in range(3):
         sqlite_shop.travel(seconds=10)
-        history.sample_if_due(sqlite_shop.sequencer.site.store, sqlite_shop.config)
+        history.sample_if_due(sqlite_shop.site.store, sqlite_shop.config)
     page.open(sqlite_shop.url, sqlite_shop.raw)
     page.shows("with 1 warning")
 

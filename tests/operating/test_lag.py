@@ -10,7 +10,7 @@ DAY = 86400
 
 def report(shop):
     shop.read("/_gapless/status", shop.raw)  # which writes the server's notes to the store
-    return msgspec.to_builtins(collect(shop.sequencer.site))
+    return msgspec.to_builtins(collect(shop.site))
 
 
 def acme(shop):
@@ -54,12 +54,12 @@ def test_lag_counts_from_the_first_change_missed_however_often_the_row_changes_a
     sync(shop, "tables")
     report(shop)
     shop.travel(days=7)
-    history.sample_if_due(shop.sequencer.site.store, shop.config)
+    history.sample_if_due(shop.site.store, shop.config)
 
     for note in "xyz":
         write(shop, f"UPDATE orders SET note = '{note}' WHERE id = 1")
         shop.travel(seconds=1000)
-        history.sample_if_due(shop.sequencer.site.store, shop.config)
+        history.sample_if_due(shop.site.store, shop.config)
 
     assert 3000 <= acme(shop)["lag_seconds"] < 3060
     samples = shop.read("/_gapless/status", shop.raw)["history"]
@@ -68,11 +68,11 @@ def test_lag_counts_from_the_first_change_missed_however_often_the_row_changes_a
 
 def test_lag_grows_while_a_table_is_at_fault(shop):
     def sample():
-        history.sample_if_due(shop.sequencer.site.store, shop.config)
-        return history.read(shop.sequencer.site.store)[-1].lag_seconds
+        history.sample_if_due(shop.site.store, shop.config)
+        return history.read(shop.site.store)[-1].lag_seconds
 
     def is_at_fault():
-        assert shop.sequencer.site.state("orders").fault
+        assert shop.site.state("orders").fault
 
     sync(shop, "watermark")
     assert acme(shop)["lag_seconds"] == 0
@@ -134,7 +134,7 @@ def test_a_key_gets_one_warning_for_all_its_checkpoints(sqlite_shop):
 def test_expiring_a_table_shows_in_its_keys(sqlite_shop):
     sync(sqlite_shop, "position")
 
-    sqlite_shop.sequencer.passes["orders"].expire(wait=5)
+    sqlite_shop.expire("orders")
 
     assert acme(sqlite_shop)["expires_in_seconds"] == 0
 

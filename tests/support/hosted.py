@@ -88,7 +88,7 @@ class Api:
             f"source = {json.dumps(self.source.url)}\nstore = {json.dumps(self.store_location)}\n{settings}"
         )
         self.config = read_config(self.file)
-        site = Site(self.config, clock=self.now)
+        self.site = site = Site(self.config, clock=self.now)
         with closing(site):
             starting.check(site, take_over=True)
         self.app = Application(self.config, lambda: site)
@@ -123,12 +123,15 @@ class Api:
             api_keys.update(store, self.config, api_keys.find(store, name), **settings)
         time.sleep(0.6)  # until no worker trusts what it read before
 
+    def expire(self, table):
+        self.sequencer.passes[table].expire(wait=10)
+
     def prune(self, table):
         eventually(lambda: self._prune(table))
 
     def _prune(self, table):
         try:
-            assert not prune(self.sequencer.site, table, settled=self.now() - micros(self.config.snapshot_ttl))
+            assert not prune(self.site, table, settled=self.now() - micros(self.config.snapshot_ttl))
         except TryAgainError as error:
             raise AssertionError from error
 

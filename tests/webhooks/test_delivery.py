@@ -59,7 +59,7 @@ def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, rece
     monkeypatch.setattr(lease, "_TERM", HOUR)  # or a stall would hand it to the other server
     secret, signing = subscribe(api, receiver, "acme", 7, ["invoices:read"])
     subscribe(api, receiver, "globex", 8)
-    with closing(Sender(api.sequencer.site.store, api.config)):  # as of a second server
+    with closing(Sender(api.site.store, api.config)):  # as of a second server
         bill(api, 1, 7)
         [call] = receiver.wait_for("/acme")
         message = Webhook(signing).verify(call.body, call.headers)
@@ -76,7 +76,7 @@ def test_a_key_is_called_once_for_what_it_may_see_and_for_nothing_else(api, rece
 def test_a_change_that_comes_while_the_sender_reads_the_keys_is_told_once(api, receiver, monkeypatch):
     def read_keys_during_a_change(turn):
         read_keys(turn)
-        if unbilled and receiver.calls("/globex") and api.sequencer.site.store.syncs.latest() != turn._outbox.heard:
+        if unbilled and receiver.calls("/globex") and api.site.store.syncs.latest() != turn._outbox.heard:
             subscribe(api, receiver, "late", 7, ["invoices:read"])
             bill(api, unbilled.pop(), 7)
 
@@ -146,7 +146,7 @@ def test_a_failed_call_is_tried_again_after_a_restart_with_what_changed_meanwhil
 
 def test_a_failing_webhook_shows_in_status_and_the_metrics_until_it_recovers(api, receiver):
     def shows(state):
-        report = collect(api.sequencer.site)
+        report = collect(api.site)
         assert terminal.key_rows(report)[0][-1] == state
         return report
 
@@ -201,7 +201,7 @@ def test_calls_follow_the_key_as_it_is_disabled_granted_more_moved_and_removed(a
 @on_sqlite
 def test_a_thousand_receivers_that_hang_or_flood_delay_no_feed_and_no_other_receiver(api, receiver, monkeypatch):
     monkeypatch.setattr(courier, "TIMEOUT", 600)  # so that they all hang until the end
-    keys = KeyManager(api.config, lambda: nullcontext(api.sequencer.site.store), "a test")
+    keys = KeyManager(api.config, lambda: nullcontext(api.site.store), "a test")
     for n in range(1000):
         keys.create(f"key {n}", owners={"org": n}, scopes=["rates:read"])
         keys.set_webhook(f"key {n}", f"{receiver.url}/{'hang' if n % 10 else 'flood'}")
@@ -257,7 +257,7 @@ def test_a_410_ends_the_calls_and_retry_after_delays_them(api, receiver):
     bill(api, 1, 7)
 
     def noted():
-        states = {key.name: key.webhook.state for key in collect(api.sequencer.site).keys if key.webhook}
+        states = {key.name: key.webhook.state for key in collect(api.site).keys if key.webhook}
         assert states == {"gone": "paused", "busy": "failing", "fine": "ok"}
 
     def calls_after(seconds, id_):
