@@ -278,7 +278,7 @@ def test_under_rules_only_those_who_could_see_the_row_are_told(sqlite_api):
         ('deleted_with = "issue_id"', '[tables.pulls]\nfrom = "issue"\ndeleted_when = "NOT is_pull"'),
     ],
 )
-def test_it_is_refused_where_rows_may_only_belong_to_another_shape(tmp_path, ours, others):
+def test_it_is_refused_where_rows_may_only_belong_to_another_variant(tmp_path, ours, others):
     (file := tmp_path / "gapless.toml").write_text(
         f'source = "a.db"\n{others}\n[tables.ours]\nwatermark = {{}}\ncomplete_since = 2020-01-01T00:00:00Z\n{ours}'
     )

@@ -87,7 +87,7 @@ def erase_from(
         result, failures = EraseResult(warnings=_warnings(site, table)), list[GaplessError]()
         scopes = {name: _scope(site, name, ids, owner_name, owners) for name in names}
         for name in names:
-            for other in _other_shapes(site, name):
+            for other in _other_variants(site, name):
                 if other not in scopes:
                     same_ids = None if ids is None else _ids_in(site, name, other, ids)
                     scopes[other] = _scope(site, other, same_ids, owner_name, owners)
@@ -125,7 +125,7 @@ def _scope(
     return Scope(keys, [readers.stored(owner_name, value) for value in owners])
 
 
-def _other_shapes(site: Site, name: str) -> list[str]:
+def _other_variants(site: Site, name: str) -> list[str]:
     """The tables that are served from the same one. The store has its content under each of them."""
     tables, own = site.config.tables, site.config.tables[name].source_table
 
@@ -135,11 +135,11 @@ def _other_shapes(site: Site, name: str) -> list[str]:
         ours, theirs = site.source.relation(own), site.source.relation(other)  # `orders` may be `public.orders`
         return bool(ours and theirs and ours.sql == theirs.sql)
 
-    return [other for other in site.config.shapes_of(own) if other != name and is_same(tables[other].source_table)]
+    return [other for other in site.config.variants_of(own) if other != name and is_same(tables[other].source_table)]
 
 
 def _ids_in(site: Site, name: str, other: str, ids: Sequence[str]) -> Sequence[str] | None:
-    """What another shape calls these rows, if that can be told."""
+    """What another variant calls these rows, if that can be told."""
     ours, theirs = ((layout.key if (layout := site.state(table).layout) else []) for table in (name, other))
     if not ours or [column.name for column in ours] != [column.name for column in theirs]:
         return None

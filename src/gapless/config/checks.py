@@ -112,24 +112,24 @@ def _check_complete_since(config: Config, name: str, table: Table) -> None:
     problem = f"Table {name!r} cannot have `complete_since`, which would send tombstones for rows that it never showed:"
     if _may_choose_rows(config, table):
         raise ConfigError(
-            f"{problem} what it counts as deleted may only belong to another shape of {table.source_table!r}.",
-            hint="Give every shape the same `deleted_when`, and one of them the source's name (`api_name` renames it). "
+            f"{problem} what it counts as deleted may only belong to another variant of {table.source_table!r}.",
+            hint="Give all variants one `deleted_when`, and one of them the source's name (`api_name` renames it). "
             "Choose each one's rows with `when` in `visible_to`.",
         )
     # Only the source knows which table is the parent.
-    shapes = [other for other, shape in config.tables.items() if _may_choose_rows(config, shape)]
-    if table.deleted_with and shapes:
+    variants = [other for other, variant in config.tables.items() if _may_choose_rows(config, variant)]
+    if table.deleted_with and variants:
         raise ConfigError(
-            f"{problem} its `deleted_with` may lead to a row that is only left out of the shape {shapes[0]!r}.",
+            f"{problem} its `deleted_with` may lead to a row that is only left out of the variant {variants[0]!r}.",
             hint='Say when the parent is deleted instead, like deleted_when = "parent_id.deleted_at IS NOT NULL".',
         )
 
 
 def _may_choose_rows(config: Config, table: Table) -> bool:
-    """Whether it hides rows as one shape of a source table, and not as that table itself and all its shapes do."""
-    shapes = {name: config.tables[name] for name in config.shapes_of(table.source_table)}
-    all_agree = len({(shape.deleted_when, shape.deleted_with) for shape in shapes.values()}) == 1
-    has_itself = any(shape.source_table == name for name, shape in shapes.items())
+    """Whether it hides rows as one variant of a source table, and not as that table itself and all its variants do."""
+    variants = {name: config.tables[name] for name in config.variants_of(table.source_table)}
+    all_agree = len({(variant.deleted_when, variant.deleted_with) for variant in variants.values()}) == 1
+    has_itself = any(variant.source_table == name for name, variant in variants.items())
     return bool(table.deleted_when or table.deleted_with) and not (all_agree and has_itself)
 
 

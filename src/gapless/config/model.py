@@ -293,7 +293,7 @@ class Config(Struct, kw_only=True, dict=True):
                 raise ConfigError(f"The configuration has no table {name!r}.", hint=nearest(name, self.tables))
         return list(dict.fromkeys(names or self.tables))
 
-    def shapes_of(self, source_table: str) -> list[str]:
+    def variants_of(self, source_table: str) -> list[str]:
         """The tables that may be served from this one. Only the source can tell whether `a.orders` is `orders`."""
         bare = source_table.rpartition(".")[2].lower()
         return [name for name, table in self.tables.items() if table.source_table.rpartition(".")[2].lower() == bare]

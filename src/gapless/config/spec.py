@@ -93,12 +93,12 @@ class Owner(Struct, array_like=True, omit_defaults=True):
 def writable_beside(config: Config, name: str) -> dict[str, list[str]]:
     """By source table, the columns that a PATCH may change, and that this table's rules therefore must not read.
 
-    An `owner_column` is held only to its table's other shapes here. For its own PATCH, see `require_writable`.
+    An `owner_column` is held only to its table's other variants here. For its own PATCH, see `require_writable`.
     """
     own, found = config.tables[name], dict[str, list[str]]()
-    shapes = config.shapes_of(own.source_table) if own.rules and renamed(config) else []
+    variants = config.variants_of(own.source_table) if own.rules and renamed(config) else []
     for other, table in config.tables.items():
-        if table.watermark and table.watermark.writable and (own.visible_to or (other != name and other in shapes)):
+        if table.watermark and table.watermark.writable and (own.visible_to or (other != name and other in variants)):
             found[table.source_table] = sorted({*found.get(table.source_table, ()), *table.watermark.writable})
     return found
 

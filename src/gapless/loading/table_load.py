@@ -175,7 +175,7 @@ class TableLoad:
     def _other_names(self, database: Database) -> list[str]:
         """Those with a `from`, and such as `Orders` in SQLite, or `public.orders` in PostgreSQL."""
         tables = self._config.tables
-        alike = [name for name in self._config.shapes_of(self._source_table) if name != self.name]
+        alike = [name for name in self._config.variants_of(self._source_table) if name != self.name]
         return [name for name in alike if database.sql_name(tables[name].source_table) == self.target.sql]
 
     def _refuse_part_for_whole(self) -> None:

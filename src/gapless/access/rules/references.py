@@ -170,7 +170,7 @@ def _may_refer(
 
 
 def _lookups(config: Config, describe: Describe, name: str, reference: Reference) -> list[_Lookup]:
-    """The parent must pass each. If it is served in several shapes, those with the row's own kind of owner decide."""
+    """The parent must pass each. If it is served in several variants, those with the row's own kind of owner decide."""
     table, parent = config.tables[name], describe(reference.to)
     declared = (
         listed(key) for other, key in declared_keys(config).items() if parent and means(other, parent, describe)
@@ -183,15 +183,17 @@ def _lookups(config: Config, describe: Describe, name: str, reference: Reference
         )
     key = [*targets, *reference.matching]
     spec = partial(replace, _spec(config, reference.to, name), pk=key, columns=key)
-    shapes = {other: served for other, served in config.tables.items() if means(served.source_table, parent, describe)}
+    variants = {
+        other: served for other, served in config.tables.items() if means(served.source_table, parent, describe)
+    }
     owned = []
-    for served_as, served in shapes.items():
+    for served_as, served in variants.items():
         if served.rules:
             is_akin = bool({*served.owner_names} & {*table.owner_names}) and served_as not in table.lookalikes
             owned.append(_Lookup(spec(rules=rules_of(served)), served_as, is_akin))
     if owned:
         return [lookup for lookup in owned if lookup.is_akin] or owned
-    if not any(served.shared for served in shapes.values()) and (rules := _evident_rules(table, parent)):
+    if not any(served.shared for served in variants.values()) and (rules := _evident_rules(table, parent)):
         return [_Lookup(spec(rules=rules))]
     return []
 

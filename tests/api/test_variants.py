@@ -7,7 +7,7 @@ from gapless.commands.check import check
 from gapless.commands.erase import erase_from
 from gapless.errors import ConfigError, GaplessError
 
-SHAPES = """
+VARIANTS = """
 [tables.issues]
 from = "issue"
 owner_column = "org"
@@ -24,7 +24,7 @@ watermark = {}
 """
 REPOS = '[tables.repos]\nfrom = "repo"\nowner_column = "org"\ncolumns = ["id"]\nwatermark = {}\n'
 LIST = 'fields.issues = { children = "issue.repo", value = "id" }\n'
-ISSUES = SHAPES.partition("[tables.pulls]")[0]
+ISSUES = VARIANTS.partition("[tables.pulls]")[0]
 
 
 def forge(api):
@@ -47,9 +47,9 @@ def listed(api, key, table, field="id"):
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres", "mariadb"])
-def test_each_shape_has_its_own_rows_triggers_and_writes(make_api, engine):
+def test_each_variant_has_its_own_rows_triggers_and_writes(make_api, engine):
     api = forge(make_api(engine))
-    key = reader(api.serve(SHAPES + REPOS))
+    key = reader(api.serve(VARIANTS + REPOS))
     assert (listed(api, key, "issues"), listed(api, key, "pulls")) == ([1, 4], [2])
     assert not check(api.config, api.site.source).misfits
 
@@ -85,15 +85,15 @@ def test_fields_and_deleted_with_obey_a_table_under_its_other_name(sqlite_api):
     assert listed(api, key, "issues") == [1]
 
 
-def test_shapes_that_show_different_rows_leave_a_field_to_say_which_it_means(sqlite_api):
+def test_variants_that_show_different_rows_leave_a_field_to_say_which_it_means(sqlite_api):
     api = forge(sqlite_api)
     with pytest.raises(ConfigError, match=r"'issues' and 'pulls', which show different rows.*all_rows"):
-        api.serve(SHAPES + REPOS + LIST)
-    api.serve(SHAPES + REPOS + LIST.replace(" }", ', all_rows = true, deleted_when = "is_pull = 0" }'))
+        api.serve(VARIANTS + REPOS + LIST)
+    api.serve(VARIANTS + REPOS + LIST.replace(" }", ', all_rows = true, deleted_when = "is_pull = 0" }'))
     assert listed(api, reader(api), "repos", "issues") == [[], [2]]
 
 
-def test_an_erasure_reaches_every_shape(sqlite_api):
+def test_an_erasure_reaches_every_variant(sqlite_api):
     api = forge(sqlite_api)
     others = (
         '[tables.v2]\nfrom = "issue"\nprefixes = { id = "is_" }\n[tables.by_title]\nfrom = "ISSUE"\npk = ["title"]\n'
@@ -119,7 +119,7 @@ def test_a_missing_source_table_is_named(sqlite_api):
 
 
 def test_a_load_goes_to_the_source_table_and_never_takes_a_part_for_the_whole(sqlite_site):
-    site = forge(sqlite_site).configure(SHAPES + REPOS)
+    site = forge(sqlite_site).configure(VARIANTS + REPOS)
     (site.folder / "repos.csv").write_text("id,org,gone\n1,7,0\n2,7,0\n3,7,0\n")
     (site.folder / "pulls.csv").write_text("id,org,is_pull,title,repo\n2,7,1,new,1\n")
     assert not gapless.load(site.folder / "repos.csv", "repos", config=site.config).warnings
