@@ -120,7 +120,7 @@ class Taps(NamedTuple):
     """A table and those that its rows are joined to, by number. The table itself is 0."""
 
     number: int = 1
-    shape: str = ""  # as long as this is the same, the same rows make the same objects
+    signature: str = ""  # as long as this is the same, the same rows make the same objects
     queued: Sequence[int] = ()  # those with entries in the queue
     # If `TableSnapshot.rescan_reason` concerns only joined tables, which they are. The queue tells every other change.
     unwatched: Sequence[int] | None = None

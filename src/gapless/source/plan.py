@@ -255,7 +255,7 @@ class Plan:
         taps = [Tap(tap.relation, tap.columns)]
         return Plan(spec, layout, taps, values, rows, rows, rows, "NULL", None, bare_rows=rows)
 
-    def shape(self, type_of: Callable[[Relation, str], tuple[object, object]]) -> str:
+    def signature(self, type_of: Callable[[Relation, str], tuple[object, object]]) -> str:
         """A digest of all that turns rows into objects, but for the settings. It is empty if there is no use for it.
 
         `type_of` gives a column's exact type, and then all of that which matters when its values stay the same.

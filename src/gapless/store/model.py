@@ -68,7 +68,7 @@ class Sweep(Struct):
 class Linked(Struct):
     """Which of the tables that a table's rows are joined to have links: see `sequencer.passes.linking`."""
 
-    shape: str  # of the joins
+    signature: str  # of the joins
     taps: list[int]
     rows: int  # how many the table had when those were chosen
 

@@ -36,7 +36,7 @@ def can_tell(linked: Linked | None, taps: Taps) -> bool:
     """Whether links make up for all that the queue has missed."""
     if not linked or taps.unwatched is None:
         return False
-    return linked.shape == taps.shape and set(taps.unwatched) <= set(linked.taps)
+    return linked.signature == taps.signature and set(taps.unwatched) <= set(linked.taps)
 
 
 class Linker:
@@ -50,7 +50,7 @@ class Linker:
         scratch: Scratch,
         check_stopped: Callable[[], None],
     ) -> None:
-        self.linked = linked if linked and linked.shape == snapshot.taps.shape else None
+        self.linked = linked if linked and linked.signature == snapshot.taps.signature else None
         self._store = store
         self._snapshot = snapshot
         self._scratch = scratch
@@ -79,12 +79,12 @@ class Linker:
 
     def is_due(self, rows: int) -> bool:
         """Whether to choose again which tables have links, now that the served one has so many rows."""
-        return bool(self._snapshot.taps.shape) and (not self.linked or rows > max(2 * self.linked.rows, LEAST_ROWS))
+        return bool(self._snapshot.taps.signature) and (not self.linked or rows > max(2 * self.linked.rows, LEAST_ROWS))
 
     def renew(self, rows: int) -> None:
         """Make the links anew. The store must have every change in the snapshot."""
         taps, kept = self._snapshot.taps, []
-        for tap in range(1, taps.number) if taps.shape else ():
+        for tap in range(1, taps.number) if taps.signature else ():
             if tap not in taps.by_row and rows < LEAST_ROWS:
                 continue
             most = max(rows, LEAST_ROWS) * LARGEST_SHARE_BY_ROW if tap in taps.by_row else int(rows * LARGEST_SHARE)
@@ -99,7 +99,7 @@ class Linker:
 
     def _keep_only(self, taps: list[int], rows: int) -> None:
         self._store.clear(keep=taps)
-        self.linked = Linked(shape, taps, rows) if (shape := self._snapshot.taps.shape) else None
+        self.linked = Linked(signature, taps, rows) if (signature := self._snapshot.taps.signature) else None
 
     def _update(self, tap: int, *, whole: bool) -> Iterator[list[bytes]]:
         """Bring a tap's links up to date. Yields the joining values of those that have changed, as bodies."""

@@ -51,7 +51,7 @@ class MySqlTableSnapshot:
             if entries and n not in (changes.unwatched or ())
         }
         self.layout = plan.layout
-        self.taps = Taps(len(plan.taps), plan.shape(_type_of), [*self._queued], changes.unwatched)
+        self.taps = Taps(len(plan.taps), plan.signature(_type_of), [*self._queued], changes.unwatched)
         self.queued, self.rescan_reason, self.ahead = changes.queued, changes.rescan_reason, changes.ahead
 
     @property

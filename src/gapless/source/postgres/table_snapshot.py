@@ -57,10 +57,10 @@ class PostgresTableSnapshot:
         self._by_row = changes.by_row
         self._counts = changes.counts
         self.layout = plan.layout
-        if (shape := plan.shape(_type_of)) and changes.by_row:  # their links are of another kind
-            shape += str(changes.by_row)
+        if (signature := plan.signature(_type_of)) and changes.by_row:  # their links are of another kind
+            signature += str(changes.by_row)
         by_row = {n: self._joining(n).layout.key for n in changes.by_row}
-        self.taps = Taps(len(plan.taps), shape, [*changes.entries], changes.unwatched, by_row, 0 in changes.counts)
+        self.taps = Taps(len(plan.taps), signature, [*changes.entries], changes.unwatched, by_row, 0 in changes.counts)
         self.queued, self.rescan_reason, self.ahead = changes.queued, changes.rescan_reason, changes.ahead
 
     def _watch(self) -> Watchdog:

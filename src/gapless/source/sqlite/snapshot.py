@@ -140,7 +140,7 @@ class SqliteTableSnapshot:
         self._now = Bookmark(fingerprint, definitions=self._definitions.digest, taps=self._definitions.of_taps)
         self._after_ddl = fingerprint != self._before.fingerprint
         self._queued: dict[int, _Query] = {}  # for each tap that has new entries, a subquery of their values
-        self.taps = Taps(len(plan.taps), plan.shape(_type_of))
+        self.taps = Taps(len(plan.taps), plan.signature(_type_of))
         self.queued = False
         self.rescan_reason: str | None = "it is polled"
         if not plan.spec.polled:
