@@ -89,20 +89,20 @@ def _value_of(found: re.Match[str], encode: Callable[[str], str]) -> str:
     return encode(os.environ[name])
 
 
-def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = (), place: str = "") -> None:
+def refuse_unknown(value: Any, type_: inspect.Type, section: tuple[str, ...] = (), place: str = "") -> None:
     """`place` says where the value is, if its section does not."""
-    if isinstance(shape, inspect.UnionType):
-        for option in shape.types:
+    if isinstance(type_, inspect.UnionType):
+        for option in type_.types:
             refuse_unknown(value, option, section)
-    elif isinstance(shape, inspect.ListType) and isinstance(shape.item_type, inspect.StructType):
-        _refuse_unknown_in_list(value, shape.item_type, section)
+    elif isinstance(type_, inspect.ListType) and isinstance(type_.item_type, inspect.StructType):
+        _refuse_unknown_in_list(value, type_.item_type, section)
     elif not isinstance(value, dict):
         return
-    elif isinstance(shape, inspect.DictType):
+    elif isinstance(type_, inspect.DictType):
         for name, item in value.items():
-            refuse_unknown(item, shape.value_type, (*section, name))
-    elif isinstance(shape, inspect.StructType):
-        known = {setting.encode_name: setting.type for setting in shape.fields}
+            refuse_unknown(item, type_.value_type, (*section, name))
+    elif isinstance(type_, inspect.StructType):
+        known = {setting.encode_name: setting.type for setting in type_.fields}
         for name, item in value.items():
             if name not in known:
                 where = f" in {place or '[' + '.'.join(section) + ']'}" if section else ""
@@ -116,7 +116,7 @@ def refuse_unknown(value: Any, shape: inspect.Type, section: tuple[str, ...] = (
             refuse_unknown(item, known[name], (*section, name))
 
 
-def _refuse_unknown_in_list(value: Any, shape: inspect.StructType, section: tuple[str, ...]) -> None:
+def _refuse_unknown_in_list(value: Any, type_: inspect.StructType, section: tuple[str, ...]) -> None:
     *above, name = section
     setting = f"`{name}` in [{'.'.join(above)}]" if above else ""
     if isinstance(value, dict) and above:
@@ -124,12 +124,12 @@ def _refuse_unknown_in_list(value: Any, shape: inspect.StructType, section: tupl
     if isinstance(value, dict):
         raise ConfigError(f"There may be several [{name}].", hint=f"Head each one [[{name}]].")
     for number, item in enumerate(value if isinstance(value, list) else (), 1):
-        refuse_unknown(item, shape, (*above, f"[{name}]"), setting and f"item {number} of {setting}")
+        refuse_unknown(item, type_, (*above, f"[{name}]"), setting and f"item {number} of {setting}")
 
 
-def _words_of(shape: inspect.Type) -> list[str]:
+def _words_of(type_: inspect.Type) -> list[str]:
     """Those that a setting takes, if it takes no other text."""
-    options = shape.types if isinstance(shape, inspect.UnionType) else [shape]
+    options = type_.types if isinstance(type_, inspect.UnionType) else [type_]
     return [str(word) for option in options if isinstance(option, inspect.LiteralType) for word in option.values]
 
 

@@ -111,7 +111,7 @@ def test_a_lost_slot_costs_scans_until_the_writers_that_were_open_have_ended(sou
         assert "transactions that were open" in logged.method().why
         assert not logged.listen()
         late.execute("COMMIT")
-    until(lambda: logged.method().behind is not None)
+    until(lambda: logged.method().unread_bytes is not None)
 
     assert ids(logged.sync(scan=True).put) == [1], "it committed before the new slot began"
     logged.settle()
@@ -365,7 +365,7 @@ def test_a_stream_that_is_held_up_leaves_answers_fresh_and_is_dropped_if_far_beh
         source.execute("DELETE FROM birds WHERE id = 1")
         assert logged.rig.with_work() == {"birds"}
         assert ids(logged.sync(scan=True).deleted) == [1]
-        assert logged.method().behind > 0
+        assert logged.method().unread_bytes > 0
         monkeypatch.setattr(stream, "MOST_LAG", 0)
     finally:
         os.kill(sender, signal.SIGCONT)

@@ -103,7 +103,7 @@ class Method(NamedTuple):
 
     name: str  # triggers, log or scan
     why: str | None = None  # if it is not as the settings ask, the reason. It follows "because".
-    behind: int | None = None  # bytes of the log that have not been read
+    unread_bytes: int | None = None  # of the log
 
 
 class Batch(NamedTuple):
