@@ -41,13 +41,13 @@ _SECRET_TABLE = "# This table looks as if it holds credentials or sessions."
 _PASSWORD = "# The password is not kept here. Put it in the environment as {}.\n"
 
 
-class Written(NamedTuple):
+class InitResult(NamedTuple):
     tables: int  # how many it serves
     left_out: list[str]  # the tables, and the columns as TABLE.COLUMN, that are commented out
     password_variable: str | None  # where to put the password, if the source's URL had one. The file does not.
 
 
-def write_config(source: str, file: Path, *, everything: bool = False, capture: str | None = None) -> Written:
+def write_config(source: str, file: Path, *, everything: bool = False, capture: str | None = None) -> InitResult:
     """Unless `everything` is asked for, what looks like credentials or sessions is commented out.
 
     `capture` is "triggers", "log" or "poll". With none, a standby is polled, and any other source gets triggers.
@@ -91,7 +91,7 @@ def write_config(source: str, file: Path, *, everything: bool = False, capture: 
         source=_text(location), password=_PASSWORD.format(variable) if variable else "", capture=setting
     )
     file.write_text("\n".join([head, *sections]), encoding="utf-8")
-    return Written(served, left_out, variable)
+    return InitResult(served, left_out, variable)
 
 
 def _without_password(url: str) -> tuple[str, bool]:

@@ -113,8 +113,8 @@ def _check_complete_since(config: Config, name: str, table: Table) -> None:
     if _may_choose_rows(config, table):
         raise ConfigError(
             f"{problem} what it counts as deleted may only belong to another variant of {table.source_table!r}.",
-            hint="Give all variants one `deleted_when`, and one of them the source's name (`api_name` renames it). "
-            "Choose each one's rows with `when` in `visible_to`.",
+            hint="Give every variant the same `deleted_when`, and one of them the source's name "
+            "(`api_name` renames it). Choose each one's rows with `when` in `visible_to`.",
         )
     # Only the source knows which table is the parent.
     variants = [other for other, variant in config.tables.items() if _may_choose_rows(config, variant)]

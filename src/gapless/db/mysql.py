@@ -13,7 +13,7 @@ from pymysql.constants import CLIENT, CR, ER, SERVER_STATUS
 from pymysql.cursors import SSCursor
 
 from gapless.db import without_secrets
-from gapless.db.mysql_rows import Row, Rows
+from gapless.db.mysql_rows import Row, StreamedRows
 from gapless.db.mysql_url import connection_settings
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 
@@ -79,7 +79,7 @@ class Connection:
     def __init__(self, url: str) -> None:
         settings = connection_settings(url)
         self._turn = threading.RLock()  # between the connection's user and its heartbeat
-        self._rows: Rows | None = None  # while a `stream` is open
+        self._rows: StreamedRows | None = None  # while a `stream` is open
         try:
             self._driver = _connect(
                 **settings,
@@ -145,7 +145,7 @@ class Connection:
     def stream(self, query: str) -> Generator[Row, None, None]:
         """Rows as they arrive. The protocol cannot stop a result, so leaving before the end closes the connection."""
         cursor = self._driver.cursor(SSCursor)
-        with closing(Rows(iter(cursor.read_next, None))) as rows:
+        with closing(StreamedRows(iter(cursor.read_next, None))) as rows:
             try:
                 with self._turn:
                     cursor.execute(query)

@@ -16,7 +16,7 @@ _CHUNK_BYTES = 2**16
 _PROGRESS_BYTES = 2**22
 
 
-class Rows:
+class StreamedRows:
     """Gives them in chunks. Those that `read_ahead` takes from the server wait in a file. It is not thread-safe."""
 
     def __init__(self, arriving: Iterator[Row]) -> None:

@@ -12,7 +12,7 @@ from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 
 
-class News:
+class NewsForKeys:
     """For one list of keys. It works out who listens to a table when that first changes, and remembers."""
 
     def __init__(self, store: Store, config: Config, keys: list[ApiKey]) -> None:

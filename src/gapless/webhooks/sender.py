@@ -19,7 +19,7 @@ from gapless.store.interface import Store
 from gapless.store.model import ApiKey
 from gapless.store.webhooks import pause_webhook
 from gapless.webhooks.lease import Lease
-from gapless.webhooks.news import News
+from gapless.webhooks.news import NewsForKeys
 from gapless.webhooks.outbox import Outbox, fingerprint
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class _Turn:
         self._store = store
         self._config = config
         self._outbox = Outbox(store)
-        self._news = News(store, config, [])
+        self._news = NewsForKeys(store, config, [])
         self._keys: dict[str, ApiKey] = {}
         self._keys_read = 0.0
         self._calls: dict[str, _Call] = {}  # those under way, by their key's id
@@ -133,7 +133,7 @@ class _Turn:
         self._keys, self._keys_read = {key.id: key for key in keys}, time.monotonic()
         self._outbox.keep_only(self._keys)
         if keys != self._news.keys:
-            self._news = News(self._store, self._config, keys)
+            self._news = NewsForKeys(self._store, self._config, keys)
 
     def _hear_news(self, latest: int) -> None:
         first_set = min(key.webhook.since for key in self._keys.values() if key.webhook)

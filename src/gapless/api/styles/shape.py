@@ -17,7 +17,7 @@ from gapless.api.request.errors import bad_parameter, encode, json_response
 from gapless.api.request.query import Query
 from gapless.api.styles import sync_run
 from gapless.api.styles.cursors import BadSealError
-from gapless.api.styles.shape_messages import MUST_REFETCH, UP_TO_DATE, Messages, MisfitError
+from gapless.api.styles.shape_messages import MUST_REFETCH, UP_TO_DATE, Messages, MistypedError
 from gapless.api.styles.sync_run import PageSize, RunLostError, RunPage
 from gapless.api.styles.sync_tables import Directory, Wanted
 from gapless.config.spec import Layout
@@ -145,7 +145,7 @@ class _Shape:
             try:
                 render = partial(self._handle.messages(layout).of, changes, replacing=span.after > 0)
                 messages = await service.in_thread(render)
-            except MisfitError as misfit:
+            except MistypedError as misfit:
                 self._handle = self._handle.mixing(layout, misfit.fields)
                 # A client takes the types once, from its first page.
                 return await self._response(page, new_copy=True) if new_copy else self.must_refetch()

@@ -19,7 +19,7 @@ _NUMBER = re.compile(rb"[-0-9].*")
 _NOT_FINITE = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 
 
-class MisfitError(Exception):
+class MistypedError(Exception):
     """These columns hold a value that their type cannot, as SQLite allows. A client would fail to parse it."""
 
     def __init__(self, fields: set[str]) -> None:
@@ -95,7 +95,7 @@ class Messages:
         self._misfits: set[str] = set()
 
     def of(self, changes: ChangesPage, *, replacing: bool) -> list[bytes]:
-        """Raises MisfitError.
+        """Raises MistypedError.
 
         The store does not know which rows a client holds, and clients drop an update of a row that they lack. So
         where the client may hold a row, it is deleted and inserted again. Clients show the two as one change.
@@ -109,7 +109,7 @@ class Messages:
                 messages.append(self._message(b"delete", {field: row[field] for field in self._key}))
             messages.append(self._message(b"insert", row))
         if self._misfits:
-            raise MisfitError(self._misfits)
+            raise MistypedError(self._misfits)
         return messages
 
     def _message(self, operation: bytes, row: dict[str, bytes]) -> bytes:

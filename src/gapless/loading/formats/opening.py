@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_TEXT = 16_000_000  # characters in a cell, a line or a JSON record
 
 
-class UnreadableError(GaplessError):
+class WrongFormatError(GaplessError):
     """The file is not in the format that its name says."""
 
 
@@ -72,7 +72,7 @@ def duckdb_reading(file: File, what: str) -> Iterator[tuple["DuckDBPyConnection"
                 ) from None
             if malformed := re.search(r"record/value ([0-9]+): (.*)", reason):  # its count runs one ahead
                 reason = f"near record {max(1, int(malformed[1]) - 1)}, {malformed[2]}"
-            raise UnreadableError(f"Cannot read {file.name} as {what}: {reason.rstrip('. ')}.") from None
+            raise WrongFormatError(f"Cannot read {file.name} as {what}: {reason.rstrip('. ')}.") from None
 
 
 def fetched(db: "DuckDBPyConnection") -> Iterator[tuple[Any, ...]]:

@@ -10,7 +10,7 @@ import msgspec
 
 from gapless.errors import GaplessError
 from gapless.loading.formats.json_mistakes import mistake_in, mistake_in_line
-from gapless.loading.formats.opening import MAX_TEXT, UnreadableError, duckdb_reading, fetched, lines_of
+from gapless.loading.formats.opening import MAX_TEXT, WrongFormatError, duckdb_reading, fetched, lines_of
 from gapless.loading.kinds import INT64, Kind, fold
 from gapless.loading.options import Options
 from gapless.loading.spool import Cell, File, Row, shown
@@ -33,7 +33,7 @@ def read_json(path: Path, file: File, options: Options) -> None:
     file.unit = "record"
     try:
         _read_document(path, file, options)
-    except UnreadableError:
+    except WrongFormatError:
         # DuckDB gives only an offset in bytes. A likely cause, and its line, are of more use.
         previous = ""
         for number, line in enumerate(lines_of(path, file, options, whole=False), 1):
@@ -55,7 +55,7 @@ def _read_document(path: Path, file: File, options: Options) -> None:
                 copy.write(piece)
                 first, last = first or piece.lstrip()[:1], piece.rstrip()[-1:] or last
         if (first, last) not in (("[", "]"), ("{", "}")):
-            raise UnreadableError(
+            raise WrongFormatError(
                 f"{file.name} is not a whole JSON array or object.",
                 hint="Check that the export finished, and that the file holds nothing but JSON.",
             )

@@ -23,7 +23,7 @@ from gapless.source.indexes import index_warnings
 from gapless.source.interface import RoleNeeds
 from gapless.source.mysql import capture, catalog, planning, updating
 from gapless.source.mysql.by_triggers import Triggers
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.memory import Memory
 from gapless.source.mysql.progress import Present
 from gapless.source.mysql.snapshot import MySqlSnapshot
@@ -71,7 +71,7 @@ class MySqlSource(Captures):
         """Unless it makes an account for them, the triggers will run as whoever runs the script."""
         specs = [spec for spec in specs if not spec.polled]
         with self._connection() as db:
-            captures = [Capture.of(db, spec) for spec in specs]
+            captures = [TableCapture.of(db, spec) for spec in specs]
             return capture.script(db, captures, with_account=with_account) if specs else ""
 
     def grant(self, grant: RoleNeeds) -> None:

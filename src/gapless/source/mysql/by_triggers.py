@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from gapless.config.spec import Spec
 from gapless.db.mysql import Connection, translating
 from gapless.db.pool import Pool
-from gapless.source import capturing
+from gapless.source.capturing import Capture
 from gapless.source.mysql import capture, queue
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.installer import Installer
 from gapless.source.mysql.memory import Memory
 
 
-class Triggers(capturing.Capture):
+class Triggers(Capture):
     def __init__(self, readers: Pool[Connection], others: Pool[Connection], memory: Memory) -> None:
         self._readers = readers
         self._others = others
@@ -48,6 +48,6 @@ class Triggers(capturing.Capture):
     def backlog(self, spec: Spec, bookmark: str) -> int:
         with translating(), self._others.connection() as db:
             if not self._memory.recall(spec):  # a queue that no write can reach is empty too, so this raises then
-                Capture.of(db, spec).is_sound(db)
+                TableCapture.of(db, spec).is_sound(db)
             queues = capture.queues_of(db, spec.table)
             return sum(db.query(f"SELECT COUNT(*) FROM {queue.entries_in(name)}")[0][0] for name in queues)

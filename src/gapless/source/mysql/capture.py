@@ -51,7 +51,7 @@ _LOCKED_ACCOUNT = (
 
 
 @dataclass(frozen=True)
-class Capture:
+class TableCapture:
     """What one served table needs, and the tables that it concerns as they were then."""
 
     plan: Plan
@@ -60,7 +60,7 @@ class Capture:
     feeding: list[set[str]]  # for each tap, those of them that queue its entries
 
     @classmethod
-    def of(cls, db: Connection, spec: Spec) -> "Capture":
+    def of(cls, db: Connection, spec: Spec) -> "TableCapture":
         source = MySqlCatalog(db, spec)
         plan = make_plan(spec, source)
         dialect = Dialect.of(db)
@@ -114,7 +114,7 @@ class Capture:
             raise DefinerError(self.plan.spec.table, lack)
         return True
 
-    def _ask(self, db: Connection) -> definer.Answer | None:
+    def _ask(self, db: Connection) -> definer.DefinerRights | None:
         is_ours = any(trigger.definer == db.account for trigger in self.found)
         return definer.ask(db, self.plan.spec.table, self.probe.table, is_ours=is_ours)
 
@@ -152,7 +152,7 @@ def queues_of(db: Connection, table: str) -> list[str]:
     return sorted(name for name in catalog.all_names(db) if _belongs(name, table) and name != probe_name(table))
 
 
-def install(db: Connection, capture: Capture, run: Callable[[str], None], *, keeping: bool) -> None:
+def install(db: Connection, capture: TableCapture, run: Callable[[str], None], *, keeping: bool) -> None:
     """Does what is still needed, as the present user. Unless it is `keeping` them, it replaces even sound triggers.
 
     `run` carries out one statement of DDL.
@@ -180,13 +180,13 @@ def install(db: Connection, capture: Capture, run: Callable[[str], None], *, kee
             run(_dropping_table(name))
 
 
-def _making_tables(capture: Capture, but: Collection[str] = ()) -> Iterator[str]:
+def _making_tables(capture: TableCapture, but: Collection[str] = ()) -> Iterator[str]:
     wanted = {capture.probe.table: _PROBE} | dict.fromkeys(capture.queues, _QUEUE)
     yield from (_TABLE.format(quote(name), columns) for name, columns in wanted.items() if name not in but)
     yield from map(_ROW_0.format, map(quote, capture.queues))
 
 
-def script(db: Connection, captures: Sequence[Capture], *, with_account: bool) -> str:
+def script(db: Connection, captures: Sequence[TableCapture], *, with_account: bool) -> str:
     """It captures these tables and no others. MySQL can drop only what is named, so it names what is here now too."""
     account = LOCKED_ACCOUNT if with_account else "CURRENT_USER"
     wanted = [trigger for capture in captures for trigger in (capture.probe, *capture.triggers)]

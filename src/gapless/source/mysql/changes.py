@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gapless.db.mysql import Connection
 from gapless.source.mysql import queue
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.exchanges import Alters
 from gapless.source.mysql.progress import Bookmark, Present
 from gapless.source.mysql.queue import Taken
@@ -20,7 +20,9 @@ class Changes(NamedTuple):
     unwatched: list[int] | None = None  # see `Taps`
 
 
-def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Present, alters: Alters | None) -> Changes:
+def find_changes(
+    db: Connection, capture: TableCapture, before: Bookmark, now: Present, alters: Alters | None
+) -> Changes:
     """`alters` is needed only if `loads` has changed."""
     plan, receipt = capture.plan, now.receipt(capture.plan.spec.table)
     taken = Taken(capture.queues, len(plan.taps))
@@ -65,7 +67,7 @@ def find_changes(db: Connection, capture: Capture, before: Bookmark, now: Presen
 
 
 def _what_was_missed(
-    capture: Capture, before: Bookmark, now: Present, taken: Taken, alters: Alters | None
+    capture: TableCapture, before: Bookmark, now: Present, taken: Taken, alters: Alters | None
 ) -> tuple[str | None, set[int]]:
     """Why the queues may not tell every change, and for which taps. Tap 0 stands for them all."""
     plan, rescan_reason, unwatched = capture.plan, None, set[int]()

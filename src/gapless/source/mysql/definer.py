@@ -41,7 +41,7 @@ class DefinerError(GaplessError):
         )
 
 
-class Answer(NamedTuple):
+class DefinerRights(NamedTuple):
     label: str  # as of its trigger
     has_rights: bool
     account: str  # a long one is cut short
@@ -52,7 +52,7 @@ def probe_body(label: str, tables: Iterable[str], queues: Iterable[str]) -> str:
     return _BODY.format(longest=_LONGEST_MESSAGE, label=label, has_rights="\n        AND ".join(rights))
 
 
-def ask(db: Connection, table: str, probe: str, *, is_ours: bool) -> Answer | None:
+def ask(db: Connection, table: str, probe: str, *, is_ours: bool) -> DefinerRights | None:
     """Returns None if we cannot ask just now, and an empty answer if the probe or its trigger is gone.
 
     If the account `is_ours`, the server would go by the rights that this session had when it began.
@@ -65,11 +65,11 @@ def ask(db: Connection, table: str, probe: str, *, is_ours: bool) -> Answer | No
     except pymysql.Error as error:
         if code(error) == _SIGNALLED:
             label, has_rights, account = error.args[1].split(" ", 2)
-            return Answer(label, has_rights == "1", account)
+            return DefinerRights(label, has_rights == "1", account)
         if code(error) in _GONE or (code(error) in DENIED and (is_ours or "TRIGGER" in reason(error))):
             raise DefinerError(table, reason(error)) from None
         if code(error) in DENIED or (is_transient(error) and not db.closed):
             return None
         if code(error) not in (ER.NO_SUCH_TABLE, ER.BAD_NULL_ERROR):
             raise
-    return Answer("", has_rights=False, account="")
+    return DefinerRights("", has_rights=False, account="")

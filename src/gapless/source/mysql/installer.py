@@ -12,7 +12,7 @@ from gapless.db.mysql import DENIED, LOCKED, Connection, code, reason
 from gapless.db.pool import Pool
 from gapless.errors import GaplessError, TryAgainError
 from gapless.source.mysql import capture, catalog, locks, progress
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.definer import LOCKED_ACCOUNT, DefinerError
 
 _CALM = 0.3  # seconds for which the tables must stand still before we repair their triggers
@@ -49,7 +49,7 @@ class Installer:
         if store_id:
             self.claim(store_id, take_over=False)
         with self._alone():
-            wanted, failure = Capture.of(db, spec), None
+            wanted, failure = TableCapture.of(db, spec), None
             try:
                 if wanted.is_sound(db) and (store_id or not _needs_taking_over(db, wanted)):
                     return
@@ -72,7 +72,7 @@ class Installer:
 
     def repair(self, spec: Spec, store_id: str) -> None:
         """A restore makes a table, locks it to fill it, and then makes our triggers. It fails if we have been first."""
-        before = Capture.of(self._db, spec)
+        before = TableCapture.of(self._db, spec)
         with suppress(DefinerError):  # which fails the application's writes, and so cannot wait
             if not before.is_sound(self._db):
                 time.sleep(_CALM)
@@ -99,6 +99,6 @@ class Installer:
             self._db.attempt(f"DO RELEASE_LOCK({_OUR_LOCK})")
 
 
-def _needs_taking_over(db: Connection, sound: Capture) -> bool:
+def _needs_taking_over(db: Connection, sound: TableCapture) -> bool:
     """An operator's install frees the triggers from another person's account, so that it can be dropped."""
     return not {trigger.definer for trigger in sound.found} <= {db.account, LOCKED_ACCOUNT}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gapless.config.spec import Spec
 from gapless.db.mysql import Connection
 from gapless.source.mysql import replication
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.definer import DefinerError
 from gapless.source.mysql.exchanges import Alters
 
@@ -18,7 +18,7 @@ _REVIEW_EVERY = 2.0  # seconds
 class Known(NamedTuple):
     """Capture that was sound when its tables were last described."""
 
-    capture: Capture
+    capture: TableCapture
     since: float  # by the monotonic clock: from when on it is known to have had this fingerprint
     loads: str = ""  # `Present.loads` when it was last found to be current
 
@@ -40,7 +40,7 @@ class Memory:
     def learn(self, db: Connection, spec: Spec) -> Known | None:
         """Describe a table's capture afresh. Returns None unless it is sound. Raises DefinerError."""
         before = self.known.pop(spec.table, None)
-        capture = Capture.of(db, spec)
+        capture = TableCapture.of(db, spec)
         if not capture.is_sound(db):
             return None
         is_same = before and before.capture.fingerprint == capture.fingerprint

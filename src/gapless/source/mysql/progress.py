@@ -73,7 +73,7 @@ class Bookmark(msgspec.Struct, frozen=True):
     witnesses: list[dict[str, Witnesses]] = []  # for each tap, by partition
     replicated: str = ""
     alters: str = ""  # `Alters.counted`
-    taps: list[str] = []  # `Capture.tap_fingerprints`
+    taps: list[str] = []  # `TableCapture.tap_fingerprints`
 
     @classmethod
     def parse(cls, text: str) -> "Bookmark":

@@ -12,7 +12,7 @@ from gapless.db.mysql import SERVER, Connection, code, translating
 from gapless.db.pool import Pool
 from gapless.source.interface import CaptureBrokenError, SnapshotTooOldError, Watched
 from gapless.source.mysql import locks, planning
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.catalog import native
 from gapless.source.mysql.changes import Changes, find_changes
 from gapless.source.mysql.definer import DefinerError
@@ -111,7 +111,7 @@ class MySqlSnapshot:
         watchdog = stack.enter_context(closing(locks.giving_way(self._db, self._server, locked, self._others)))
         return Session(self._db, watchdog, self._others)
 
-    def _lock(self, spec: Spec) -> tuple[Capture, Present]:
+    def _lock(self, spec: Spec) -> tuple[TableCapture, Present]:
         """Keep DDL off a table's capture, which must have been sound from before the snapshot until now.
 
         The catalog is not part of a snapshot. Triggers that are there now may have been missing at its instant.

@@ -8,7 +8,7 @@ import pymysql
 from gapless.config.spec import Spec
 from gapless.db.mysql import Connection
 from gapless.source.mysql import catalog, locks, queue
-from gapless.source.mysql.capture import Capture
+from gapless.source.mysql.capture import TableCapture
 from gapless.source.mysql.exchanges import Alters
 from gapless.source.mysql.memory import Memory
 from gapless.source.mysql.progress import Bookmark
@@ -35,7 +35,7 @@ def with_empty_queues(db: Connection, memory: Memory, specs: Sequence[Spec]) -> 
 
 
 def untouched_by_ddl(
-    db: Connection, other: Connection, suspects: Sequence[tuple[Capture, Bookmark]], alters: Alters
+    db: Connection, other: Connection, suspects: Sequence[tuple[TableCapture, Bookmark]], alters: Alters
 ) -> set[str]:
     """Of tables with empty queues, those that were neither altered nor truncated since their bookmarks.
 
