@@ -11,21 +11,21 @@ from importlib import import_module
 from pathlib import Path
 
 from bench import setting
-from bench.lab import ALL_FLIGHTS, Lab
+from bench.lab import ALL_FLIGHTS, RELEASE, Lab
 from bench.report import RESULTS, SAMPLES, Report, markdown, progress, table
-from bench.sections import ON_REQUEST, USUAL
+from bench.sections import SECTIONS
 
-SECTIONS = {name: import_module(f"bench.sections.{name}") for name in (*USUAL, *ON_REQUEST)}
+_MODULES = {name: import_module(f"bench.sections.{name}") for name in SECTIONS}
 _FEWEST_ROWS = 5000
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
         prog="make bench ARGS=...",
-        epilog="\n".join(f"{name:13}{module.__doc__.splitlines()[0]}" for name, module in SECTIONS.items()),
+        epilog="\n".join(f"{name:13}{module.__doc__.splitlines()[0]}" for name, module in _MODULES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all that the manual shows")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
     sample = "a sample: only the first N flights, and all else smaller in proportion"
     parser.add_argument("--rows", type=int, default=ALL_FLIGHTS, metavar="N", help=sample)
     arguments = parser.parse_args()
@@ -42,7 +42,7 @@ def run_section(name, lab):
     report, began = Report(name, setting.describe(lab)), time.monotonic()
     try:
         with report.unless_unavailable(f"the section `{name}`"):
-            SECTIONS[name].run(lab, report)
+            _MODULES[name].run(lab, report)
         report.finished = True
     except Exception as error:
         traceback.print_exc()
@@ -58,7 +58,9 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     with tempfile.TemporaryDirectory(prefix="gapless-bench-") as folder:
         lab = Lab(Path(folder), arguments.rows)
-        reports = [run_section(name, lab) for name in arguments.sections or USUAL]
+        if RELEASE not in lab.versions:
+            progress(f"Nothing is compared with {RELEASE}: to install it takes the repository's whole history.")
+        reports = [run_section(name, lab) for name in arguments.sections or SECTIONS]
     for report in reports:
         print(f"## {report.section}\n\n{markdown([report])}\n")
     print(table(("Part", "As measured"), reports[-1].setting.items()))

@@ -5,7 +5,7 @@ from xml.sax.saxutils import escape
 
 from bench.report import TIMES, number
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 860, 330, 800, 64, 38
+_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 860, 350, 700, 64, 22
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 
 _STYLE = """
@@ -40,10 +40,10 @@ def draw(rows):
         start, end = sorted((x(1), x(row.ratio)))
         style = "faster" if row.ratio >= 1 else "slower"
         shapes += [
-            _text(16, y + 14, row.work),
-            _text(16, y + 28, f"against {row.against}", "minor"),
-            f'<rect class="{style}" x="{start}" y="{y + 8}" width="{end - start:.1f}" height="18"/>',
-            _text(_WIDTH - 12, y + 22, f"{number(row.ratio)}{TIMES}", anchor="end"),
+            _text(16, y + 15, row.work),
+            f'<rect class="{style}" x="{start}" y="{y + 4}" width="{end - start:.1f}" height="14"/>',
+            _text(_RIGHT + 50, y + 15, f"{number(row.ratio)}{TIMES}", anchor="end"),
+            _text(_RIGHT + 58, y + 15, row.against, "minor"),
         ]
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 30}" width="{_WIDTH}" role="img">'
     return "\n".join([head, f"<style>{_STYLE}</style>", *shapes, "</svg>\n"])

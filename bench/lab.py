@@ -18,6 +18,7 @@ PEERS = TOOLS / "peers/bin"
 LIFETIME = 900  # seconds after which any server is killed, whatever has gone wrong
 
 OURS, RELEASE = "Gapless", "release 0.2.0"
+ENGINES, MYSQLS = ("SQLite", "PostgreSQL"), ("MySQL", "MariaDB")
 ALL_FLIGHTS = 336_776
 FEED = "[tables.flights.watermark]\n"
 _RATE_LIMIT = 10**9  # every request is counted against it, and none is refused
@@ -85,12 +86,6 @@ class Lab:
             cluster.remove()
 
     @contextmanager
-    def postgres(self):
-        """A new PostgreSQL source that holds the flights."""
-        with self.cluster() as cluster:
-            yield self.fill(cluster)
-
-    @contextmanager
     def mysql(self, engine):
         """A server of "mysql" or "mariadb"."""
         if not mysql.find_server(engine):
@@ -106,10 +101,6 @@ class Lab:
         write = flights.write_mysql if url.startswith("mysql") else flights.write_postgres
         write(url, flights.read(self.flights))
         return url
-
-    @property
-    def engines(self):
-        return {"SQLite": self.sqlite, "PostgreSQL": self.postgres}
 
     @contextmanager
     def site(self, source, tables=FEED, store="gapless-store", command=GAPLESS):

@@ -48,17 +48,16 @@ def _family(pid):
 
 
 def _status(pid, name, file="status"):
-    found = (re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{each}/{file}").read_text()) for each in _family(pid))
-    return sum(int(match[1]) for match in found if match)
+    total = 0
+    for each in _family(pid):
+        with suppress(OSError):
+            total += sum(map(int, re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{each}/{file}").read_text())))
+    return total
 
 
 def peak_memory(pid):
     """In MB: the sum of the peak resident sizes of a process and its descendants."""
     return _status(pid, "VmHWM") * 1024 / 1e6
-
-
-def thread_count(pid):
-    return _status(pid, "Threads")
 
 
 def megabytes_written(pid):
@@ -102,8 +101,7 @@ def _watch(process, peaks):
     # The usage that wait4 reports would count this process's own memory, which the child had until its exec.
     while process.returncode is None:
         time.sleep(0.02)
-        with suppress(OSError):
-            peaks.append(peak_memory(process.pid))
+        peaks.append(peak_memory(process.pid))
 
 
 @contextmanager

@@ -10,12 +10,12 @@ import sys
 from bench import chart
 from bench.lab import RELEASE, ROOT
 from bench.report import RESULTS, SAMPLES, load, markdown, table
-from bench.sections import USUAL
+from bench.sections import SECTIONS
 
 _PAGE = ROOT / "docs/performance.md"
 _PLACE = re.compile(r"(<!-- bench: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SETTING = "setting"  # the place of the machine and the versions
-_CHARTED = ("zero", "feed", "mirror", "polls", "load")  # the sections that have peers
+_CHARTED = ("zero", "feed", "mirror", "polls", "load", "couchdb")  # the sections that have peers
 
 
 def fill(page, reports):
@@ -49,15 +49,15 @@ def main():
     parser.add_argument("--draft", action="store_true", help=f"take the runs on samples, and write to {SAMPLES}")
     is_draft = parser.parse_args().draft
     kept = load(SAMPLES if is_draft else RESULTS)
-    if missing := [name for name in USUAL if not (name in kept and kept[name].is_whole)]:
+    if missing := [name for name in SECTIONS if not (name in kept and kept[name].is_whole)]:
         sys.exit(
             "Some sections have failed, were skipped, or have not run at full size. "
             f'First: make bench ARGS="{" ".join(missing)}"'
         )
-    reports = {name: kept[name] for name in USUAL}
+    reports = {name: kept[name] for name in SECTIONS}
     page = SAMPLES / _PAGE.name if is_draft else _PAGE
     page.write_text(fill(_PAGE.read_text("utf-8"), reports), "utf-8")
-    charted = [row for name in USUAL if name in _CHARTED for row in reports[name].comparisons]
+    charted = [row for name in SECTIONS if name in _CHARTED for row in reports[name].comparisons]
     page.with_suffix(".svg").write_text(chart.draw([row for row in charted if row.against != RELEASE]), "utf-8")
     print(f"Wrote {page} and its chart, from:\n\n{_setting(reports)}")
 

@@ -26,7 +26,7 @@ class Sample(Struct):
         value, unit = self.median, self.unit
         if unit == "s" and value < 1:
             value, unit = value * 1000, "ms"
-        return f"{number(value)}{'' if unit.startswith(('/', '%', TIMES)) else ' '}{unit}"
+        return f"{number(value)}{'' if unit.startswith(('/', '%', TIMES)) else ' '}{unit}".strip()
 
 
 def number(value):
@@ -44,7 +44,7 @@ class Comparison(Struct):
     def ratio(self):
         """How many times as fast, or as frugal, Gapless is."""
         ratio = self.ours.median / self.theirs.median
-        return ratio if self.ours.unit == "/s" else 1 / ratio
+        return ratio if self.ours.unit.endswith("/s") else 1 / ratio
 
     @property
     def met(self):
@@ -86,11 +86,9 @@ class Report(Struct):
         progress(f"{work}: {row.ours} against {row.theirs} for {against}, {row.ratio:.2f}{TIMES}")
 
     def compare_versions(self, work, samples, target=0.9, unit="s"):
-        """`samples` are by the names in `Lab.versions`. The default is for work that was not meant to get faster."""
+        """If `samples`, which are by name, have the last release's. The default goal is to be no slower."""
         if RELEASE in samples:
             self.compare(work, RELEASE, samples[OURS], samples[RELEASE], target, unit)
-        else:
-            progress(f"{work}: not compared with {RELEASE}, which takes the repository's whole history to install.")
 
     def grow(self, work, small, large, target, unit="s"):
         self.growths.append(row := Growth(work, Sample(small, unit), Sample(large, unit), target))

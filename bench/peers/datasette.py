@@ -1,9 +1,8 @@
-"""Datasette, on an immutable file, with large pages and no counts, facets or suggestions."""
+"""Datasette, on an immutable file, with large pages."""
 
 from contextlib import contextmanager
 
-from bench import flights
-from bench.client import PAGE, Feed, last_field, target, wait_until_up
+from bench.client import PAGE, Feed, target, wait_until_up
 from bench.lab import PEERS
 from bench.measuring import running
 from support.ports import free_port
@@ -18,17 +17,6 @@ def serving(lab):
     with running(PEERS / "datasette", "serve", "--immutable", lab.flights, "--port", port, *settings):
         wait_until_up(port, "/-/versions.json")
         yield port
-
-
-def table_feed(port):
-    """The same JSON objects as the other servers give."""
-    options = {"_shape": "objects", "_size": PAGE, "_nocount": 1, "_nofacet": 1, "_nosuggest": 1}
-    return Feed(
-        port,
-        page=lambda cursor: target("/flights/flights.json", _next=cursor, **options),
-        cursor=lambda body: last_field(body, "next"),
-        rows=lambda page: map(flights.as_row, page["rows"]),
-    )
 
 
 def query_feed(port):

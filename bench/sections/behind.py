@@ -8,11 +8,12 @@ from contextlib import ExitStack, closing, contextmanager
 
 from bench import flights
 from bench.client import Client
+from bench.lab import ENGINES
 from bench.measuring import running
 from bench.report import TIMES
 from support.site import GAPLESS
 
-_MINUTE = 60
+_PASSES = 8  # the heavy writer goes on for as long as so many take
 _SETTINGS = """
 [references]
 "items.rate" = "rates.id"
@@ -26,11 +27,13 @@ _BOTH = {"tables": {"clock": {}, "items": {"filters": {"id": 1}}}}
 
 
 def run(lab, report):
-    for engine in lab.engines:
+    for engine in ENGINES:
         with report.unless_unavailable(f"falling behind on {engine}"):
-            for measure, rows in ((_heavy_writer, 150_000), (_routine_rescan, 1_000_000), (_refills, 500_000)):
-                with _shop(lab, engine, min(rows, 3 * lab.rows)) as server:
-                    measure(report, engine, server)
+            with _shop(lab, engine, lab.scaled(150_000)) as server:
+                _heavy_writer(report, engine, server)
+            with _shop(lab, engine, lab.scaled(500_000)) as server:
+                _routine_rescan(report, engine, server)
+                _refills(report, engine, server, lab.scaled(10, least=3))
 
 
 @contextmanager
@@ -96,7 +99,8 @@ def _heavy_writer(report, engine, server):
                 while commits_shown() < len(commits):
                     time.sleep(0.02)
                 passes.append(time.monotonic() - commits[-1])
-        one_pass, end = sorted(passes)[1], time.monotonic() + _MINUTE
+        one_pass = sorted(passes)[1]
+        end = time.monotonic() + max(_PASSES * one_pass, 3)
         with _repeating(server.source.url, rename, 1):
             while time.monotonic() < end:
                 if (shown := commits_shown()) < len(commits):
@@ -104,10 +108,9 @@ def _heavy_writer(report, engine, server):
                 sizes.append(_store_size(server))
                 time.sleep(0.2)
 
-    work = f"Renaming the parent of {server.rows:,} rows every second, on {engine}"
-    report.figure(f"{work}: one such pass", passes, "s")
-    report.figure(f"{work}: the greatest age of a sync's instant, in passes", [max(ages) / one_pass], TIMES)
-    report.figure(f"{work}: the store at its largest, against its first size", [max(sizes) / sizes[0]], TIMES)
+    report.figure(f"Renaming the parent of {server.rows:,} rows: one pass", passes, "s", engine)
+    report.figure("Doing so every second: an instant's greatest age", [max(ages) / one_pass], "passes", engine)
+    report.figure("Meanwhile: the store at its largest, against its first size", [max(sizes) / sizes[0]], TIMES, engine)
 
 
 def _store_size(server):
@@ -119,7 +122,7 @@ def _store_size(server):
         return int(db.execute(f"SELECT sum(pg_total_relation_size(oid)) FROM {tables}").fetchone()[0])
 
 
-def _count_stale(report, what, server, goes_on):
+def _count_stale(report, what, engine, server, goes_on):
     """Write to a row and read it back, five times a second."""
     stale = []
     with flights.connect(server.source.url) as db:
@@ -130,21 +133,21 @@ def _count_stale(report, what, server, goes_on):
             if not stale[-1] and answer.json()["stock"] != stock:
                 raise flights.WrongRowsError("An answer that was called fresh lacked a write.")
             time.sleep(0.2)
-    report.figure(f"{what}: stale answers", [sum(stale)], f"of {len(stale)}")
+    report.figure(f"{what}: stale answers", [sum(stale)], f"of {len(stale)}", engine)
 
 
 def _routine_rescan(report, engine, server):
-    what, held, began = f"A routine rescan of {server.rows:,} rows under writes, on {engine}", [0.0], time.monotonic()
+    what, held, began = f"A routine rescan of {server.rows:,} rows under writes", [0.0], time.monotonic()
     watch = _oldest_transaction if engine == "PostgreSQL" else _wait_for_readers
     with (
         running(*GAPLESS, "rescan", "items", cwd=server.folder, stdout=subprocess.DEVNULL) as rescan,
         _repeating(server.source.url, lambda db: held.append(watch(db)), 0.05),
     ):
-        _count_stale(report, what, server, lambda: rescan.poll() is None)
+        _count_stale(report, what, engine, server, lambda: rescan.poll() is None)
     if rescan.returncode:
         raise RuntimeError(f"`gapless rescan` exited with {rescan.returncode}.")
-    report.figure(f"{what}: the longest snapshot", [max(held)], "s")
-    report.figure(f"{what}: in all", [time.monotonic() - began], "s")
+    report.figure("Its longest snapshot", [max(held)], "s", engine)
+    report.figure("Its whole time", [time.monotonic() - began], "s", engine)
 
 
 def _oldest_transaction(db):
@@ -165,9 +168,9 @@ def _wait_for_readers(db):
         time.sleep(0.01)
 
 
-def _refills(report, engine, server):
-    empty, end = "TRUNCATE" if engine == "PostgreSQL" else "DELETE FROM", time.monotonic() + _MINUTE / 3
+def _refills(report, engine, server, seconds):
+    empty, end = "TRUNCATE" if engine == "PostgreSQL" else "DELETE FROM", time.monotonic() + seconds
     refill = f"BEGIN; {empty} rates; INSERT INTO rates VALUES (1, 0); COMMIT"
-    what = f"Emptying and refilling a lookup table every 2 s beside {server.rows:,} rows, on {engine}"
+    what = "Refilling those rows' lookup table every 2 s"
     with _repeating(server.source.url, lambda db: db.execute(refill), 2):
-        _count_stale(report, what, server, lambda: time.monotonic() < end)
+        _count_stale(report, what, engine, server, lambda: time.monotonic() < end)

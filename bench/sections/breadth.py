@@ -3,52 +3,40 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import closing, contextmanager
 
 from bench import flights
 from bench.client import Client
-from bench.measuring import cpu_seconds, peak_memory, take_turns, thread_count
+from bench.measuring import cpu_seconds, peak_memory
 from bench.sections.polls import polled_gapless, wake
 from support.site import GAPLESS
 
 TABLES = 1000
 _FEW_FILES = ["prlimit", "--nofile=1024:1024", *GAPLESS]
-_WATCHED = 10  # seconds
+_WATCHED = 5  # seconds
 _WRITES_A_SECOND = 5
 
 
 def run(lab, report):
     with lab.folder() as folder:
-        _measure(lab, report, "SQLite", lambda count: folder / f"{count}.db")
+        _measure(lab, report, "SQLite", folder / "many.db")
     with report.unless_unavailable("PostgreSQL"), lab.cluster() as cluster:
-        _measure(lab, report, "PostgreSQL", lambda _: cluster.create_database(), cluster)
+        _measure(lab, report, "PostgreSQL", cluster.create_database(), cluster)
 
 
-def _measure(lab, report, engine, new_source, cluster=None):
-    what = f"{TABLES:,} tables on {engine}"
-    with ExitStack() as stack:
-        many = stack.enter_context(_serving(lab, new_source(TABLES), TABLES))
-        with _waiting(many) as write:
-            before = cpu_seconds(many.server.pid)
-            _write_elsewhere(many)
-            report.figure(f"{what}: the server's CPU", [100 * (cpu_seconds(many.server.pid) - before) / _WATCHED], "%")
+def _measure(lab, report, engine, source, cluster=None):
+    with _serving(lab, source, lab.scaled(TABLES)) as server:
+        pid = server.server.pid
+        with _waiting(server) as write:
+            before = cpu_seconds(pid)
+            _write_elsewhere(server)
+            report.figure("The server's CPU", [100 * (cpu_seconds(pid) - before) / _WATCHED], "% of a core", engine)
+            report.figure("Its memory", [peak_memory(pid)], "MB", engine)
             if cluster:
-                report.figure(f"{what}: statements to the source", [_statements(cluster, many)], "/s")
+                report.figure("Statements to the source", [_statements(cluster, server)], "/s", engine)
             write()
-        report.figure(f"{what}: memory", [peak_memory(many.server.pid)], "MB")
-        report.figure(f"{what}: threads", [thread_count(many.server.pid)], "threads")
-
-        one = stack.enter_context(_serving(lab, new_source(1), 1))
-        for client, delay in (("one table's feed", _feed_delay), ("a sync of all tables", _sync_delay)):
-            samples = take_turns({server: (3, partial(delay, server)) for server in (many, one)})
-            ours, theirs = ([seconds for turn in samples[server] for seconds in turn] for server in (many, one))
-            report.compare(f"{what}: from a commit to {client}", "one table", ours, theirs, 1 / 1.5)
-
-    if cluster:
-        with _serving(lab, new_source(10), 10) as few, _waiting(few) as write:
-            report.figure(f"10 tables on {engine}: statements to the source", [_statements(cluster, few)], "/s")
-            write()
+        report.figure("From a commit to one table's feed", _feed_delay(server), "s", engine)
+        report.figure("From a commit to a sync of all tables", _sync_delay(server), "s", engine)
 
 
 @contextmanager

@@ -1,13 +1,14 @@
-"""From each source engine: `init`, `serve` and `mirror` make an exact copy, and how fast changes come through."""
+"""From each source engine: how fast rows and changes come through, and whether a copy is exact."""
 
 import random
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from statistics import quantiles
 
 from bench import flights
 from bench.client import Client, present
-from bench.measuring import seconds
+from bench.lab import MYSQLS, OURS
+from bench.measuring import command, in_turns, peak_memory, seconds
 from bench.sections.mirror import copy
 from bench.sections.polls import polled_gapless, wake
 
@@ -20,25 +21,46 @@ _CHURN = (
 
 
 def run(lab, report):
-    for engine, new_source in lab.engines.items():
-        with report.unless_unavailable(engine), new_source() as source:
-            from_source(lab, report, engine, source)
+    with ExitStack() as stack:
+        _measure(lab, report, "SQLite", {name: stack.enter_context(lab.sqlite()) for name in lab.versions})
+    with report.unless_unavailable("PostgreSQL"), lab.cluster() as cluster:
+        _measure(lab, report, "PostgreSQL", {name: lab.fill(cluster) for name in lab.versions})
+    lab = lab.first(100_000)
+    for engine in MYSQLS:
+        with report.unless_unavailable(engine), lab.mysql(engine.lower()) as mysql:
+            _measure(lab, report, engine, {OURS: lab.fill(mysql)}, repeats=1)
 
 
-def from_source(lab, report, engine, source):
-    with lab.site(source, tables=None) as server:
-        report.figure(f"Reading in from {engine}", [lab.rows / seconds(server.start)], "rows/s")
-        _copy_exactly(server, source)
-        report.note(
-            f"From {engine}, `init`, `serve` and `mirror` copied exactly, and again after updates and deletions."
-        )
+def _measure(lab, report, engine, sources, repeats=3):
+    """`sources` has one for each version that is to be measured."""
 
-        report.figure(f"Changes captured from {engine}", [captured(server, source) for _ in range(3)], "/s")
-        with polled_gapless(server) as polled:
-            delays = [wake(polled, waiters=1, settle=random.uniform(0.03, 0.06)) for _ in range(100)]
-        what = f"From a commit on {engine} to a waiting client"
-        report.figure(f"{what}, median", delays, "s")
-        report.figure(f"{what}, 95th percentile", quantiles(delays, n=20)[-1:], "s")
+    def record(work, samples, unit):
+        report.figure(work, samples[OURS], unit, engine)
+        report.compare_versions(f"{work}, on {engine}", samples, unit=unit)
+
+    def read_in(name):
+        if earlier := servers.get(name):
+            earlier.kill()
+            earlier.run("uninstall")  # so that a new store can claim the source
+        servers[name] = stack.enter_context(lab.site(sources[name], tables=None, command=lab.versions[name]))
+        return lab.rows / seconds(servers[name].start)
+
+    def rescan(server):
+        return lab.rows / command(*server.command, "rescan", cwd=server.folder).seconds
+
+    with ExitStack() as stack:
+        servers = {}
+        record("Reading in", in_turns(repeats, read_in, {name: name for name in sources}), "rows/s")
+        report.figure("The server's memory", [peak_memory(servers[OURS].server.pid)], "MB", engine)
+        record("A rescan", in_turns(repeats, rescan, servers), "rows/s")
+
+        polled = {name: stack.enter_context(polled_gapless(server)) for name, server in servers.items()}
+        delays = in_turns(20 * repeats + 20, lambda one: wake(one, 1, settle=random.uniform(0.03, 0.06)), polled)
+        record("From a commit to a waiting client", delays, "s")
+        report.figure("Its 95th percentile", quantiles(delays[OURS], n=20)[-1:], "s", engine)
+
+        record("Changes captured", in_turns(repeats + 2, captured, servers), "rows/s")
+        _copy_exactly(servers[OURS], sources[OURS])
 
 
 def _copy_exactly(server, source):
@@ -53,9 +75,9 @@ def _copy_exactly(server, source):
         flights.check("The mirror", flights.read(dest), source)
 
 
-def captured(server, source):
+def captured(server):
     """Rows a second, from the commit of a large update until the feed shows it. It shows all at once."""
-    with closing(Client(server.port, server.headers)) as client, flights.connect(source) as db:
+    with closing(Client(server.port, server.headers)) as client, flights.connect(server.source.url) as db:
         [(rows,)] = db.execute(f"SELECT count(*) FROM flights WHERE id <= {_BULK}")
         before = present(client)
         db.execute(f"UPDATE flights SET minute = minute + 1 WHERE id <= {_BULK}")

@@ -8,7 +8,7 @@ from bench import flights
 from bench.client import PAGE, Client
 from support.site import eventually
 
-_TEAM_SIZES = 10_000, 100_000
+_TEAM_SIZE = 100_000
 _GAINS = 10
 _TEAMS, _REPOS = 50, 2000  # each of which has each
 
@@ -27,10 +27,6 @@ inherit = true
 [tables.issues]
 owner_column = "repo"
 watermark = {}
-
-[tables.clock]
-shared = true
-watermark = {}
 """
 
 
@@ -46,9 +42,7 @@ def _forge(lab, links):
             CREATE TABLE seats (team integer, user_id integer, PRIMARY KEY (team, user_id));
             CREATE TABLE grants (repo integer, team integer, PRIMARY KEY (repo, team));
             CREATE TABLE issues (id integer PRIMARY KEY, repo integer);
-            CREATE TABLE clock (id integer PRIMARY KEY, tick integer);
             INSERT INTO issues SELECT i, i FROM {_numbers(_REPOS + _GAINS)};
-            INSERT INTO clock VALUES (1, 0);
             {links}
         """)
         with lab.gapless(source, _SETTINGS) as server:
@@ -93,24 +87,19 @@ def _gains(db, member, repos):
 
 def _large_team(lab, report, size):
     links = f"INSERT INTO seats SELECT 1, i FROM {_numbers(size)}; INSERT INTO grants VALUES (1, 1)"
-    with _forge(lab, links) as (server, db), _user(server, size) as member, _user(server, 0) as stranger:
-        waits, stale = list(_gains(db, member, range(2, 2 + _GAINS))), 0
-        for repo in range(100, 100 + _GAINS):
-            db.execute(f"BEGIN; INSERT INTO grants VALUES ({repo}, 1); UPDATE clock SET tick = {repo}; COMMIT")
-            stale += stranger.json("/clock/1")["tick"] != repo
-    report.figure(f"From the commit until a member sees it, when a team of {size:,} gains a repository", waits, "s")
-    report.note(f"While a team of {size:,} gained repositories, {stale} of {_GAINS} reads of another table were stale.")
+    with _forge(lab, links) as (server, db), _user(server, size) as member:
+        waits = list(_gains(db, member, range(2, 2 + _GAINS)))
+    report.figure(f"Until a member sees the repository that its team of {size:,} gains", waits, "s")
 
 
-def _many_routes(lab, report):
+def _many_routes(lab, report, repos):
     links = f"""INSERT INTO seats SELECT i, 1 FROM {_numbers(_TEAMS)};
-                INSERT INTO grants SELECT repos.i, teams.i FROM {_numbers(_REPOS)} repos, {_numbers(_TEAMS)} teams"""
+                INSERT INTO grants SELECT repos.i, teams.i FROM {_numbers(repos)} repos, {_numbers(_TEAMS)} teams"""
     with _forge(lab, links) as (server, db), _user(server, 1) as member:
-        waits = list(_gains(db, member, range(_REPOS + 1, _REPOS + 6)))
-    report.figure(f"The same, for a user in {_TEAMS} teams that all have {_REPOS:,} repositories", waits, "s")
+        waits = list(_gains(db, member, range(repos + 1, repos + 6)))
+    report.figure(f"The same for a user in {_TEAMS} teams that share {repos:,} repositories", waits, "s")
 
 
 def run(lab, report):
-    for size in _TEAM_SIZES:
-        _large_team(lab, report, min(size, lab.rows))
-    _many_routes(lab, report)
+    _large_team(lab, report, lab.scaled(_TEAM_SIZE))
+    _many_routes(lab, report, lab.scaled(_REPOS))

@@ -1,40 +1,36 @@
-"""Reading a whole feed: from Gapless with each store, from its peers, and from memory."""
+"""Reading a whole feed: from Gapless with each store, and from Datasette."""
 
 import os
-from contextlib import ExitStack
 
 from bench.client import watermark_feed
+from bench.lab import OURS
 from bench.measuring import take_turns
-from bench.peers import couchdb, datasette, memory
+from bench.peers import datasette
 
 _WORK = "Read a whole feed"
 
 
 def run(lab, report):
-    with ExitStack() as stack:
-        gapless = stack.enter_context(lab.gapless(stack.enter_context(lab.sqlite())))
-        ours = watermark_feed(gapless.port, gapless.headers)
-        port = stack.enter_context(datasette.serving(lab))
-        others = {  # each with its repeats and our goal
-            "Datasette, rows as objects": (datasette.table_feed(port), 3, 10),
-            "Datasette, own SQL, rows as arrays": (datasette.query_feed(port), 3, 14),
-        }
-        with report.unless_unavailable("CouchDB's feed"):
-            couch = stack.enter_context(couchdb.serving(lab, lab.rows, shards=os.cpu_count()))
-            others["CouchDB `_changes` with documents"] = couch.feed, 2, 25
-        others["the same bytes from memory"] = stack.enter_context(memory.serving(lab, ours)), 9, 0.5
-        feeds = {"Gapless": (ours, 9, None), **others}
-        with report.unless_unavailable("the PostgreSQL store"):
-            store = stack.enter_context(lab.cluster()).create_database()
-            shared = stack.enter_context(lab.gapless(stack.enter_context(lab.sqlite()), store=store))
-            feeds["the PostgreSQL store"] = watermark_feed(shared.port, shared.headers), 9, 0.5
+    with lab.each_version() as servers, datasette.serving(lab) as port:
+        times = time_feeds(lab, {**feeds_of(servers, 15), "Datasette": (2, datasette.query_feed(port))})
+    report.compare(_WORK, "Datasette", times[OURS], times["Datasette"])
+    report.compare_versions(_WORK, times, 1.3)
 
-        for name, (feed, _, _) in feeds.items():
-            feed.check(name, lab.flights)  # which also warms it up
-        os.sync()
-        times = take_turns({name: (repeats, feed.seconds) for name, (feed, repeats, _) in feeds.items()})
+    with report.unless_unavailable("the PostgreSQL store"), lab.cluster() as cluster:
+        with lab.each_version(cluster.create_database) as servers:
+            shared = time_feeds(lab, feeds_of(servers, 7))
+        work = f"{_WORK} from the PostgreSQL store"
+        report.compare(work, "Datasette", shared[OURS], times["Datasette"])
+        report.compare_versions(work, shared)
 
-    for name, (_, _, goal) in others.items():
-        report.compare(_WORK, name, times["Gapless"], times[name], goal)
-    if from_postgres := times.get("the PostgreSQL store"):
-        report.compare(f"{_WORK} from the PostgreSQL store", "the SQLite store", from_postgres, times["Gapless"], 0.5)
+
+def feeds_of(servers, repeats):
+    return {name: (repeats, watermark_feed(server.port, server.headers)) for name, server in servers.items()}
+
+
+def time_feeds(lab, feeds):
+    """Takes {name: (repeats, feed)}, and gives each name's times."""
+    for name, (_, feed) in feeds.items():
+        feed.check(name, lab.flights)  # which also warms it up
+    os.sync()
+    return take_turns({name: (repeats, feed.seconds) for name, (repeats, feed) in feeds.items()})

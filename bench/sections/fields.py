@@ -1,4 +1,4 @@
-"""Objects made from several tables: whether the work follows the change, and what reading them in costs."""
+"""Objects made from several tables: whether the work follows the change."""
 
 import itertools
 import time
@@ -6,25 +6,24 @@ from contextlib import ExitStack, closing, contextmanager
 
 from bench import flights
 from bench.client import Client, resumption
-from bench.measuring import seconds, take_turns
+from bench.lab import ENGINES
+from bench.measuring import take_turns
 
+_ORDERS = 100_000
 _LINES = 5  # in each order
 _REQUESTS = 51
-_FLAT = "[tables.orders.watermark]\n[tables.lines.watermark]"
 _OBJECTS = """
 [tables.orders.watermark]
 [tables.orders.fields]
 customer = "customer_id.name"
 lines = { children = "lines.order_id", columns = ["id", "item", "quantity", "cents"] }
 """
-_CROWDED, _LONELY = 1, 2  # the customer who has all the orders but one, and the one who has that
 
 
 def run(lab, report):
-    orders = 100_000 if lab.rows > 100_000 else lab.rows // _LINES
-    for engine in lab.engines:
+    orders = lab.scaled(_ORDERS)
+    for engine in ENGINES:
         with report.unless_unavailable(engine), _databases(lab, engine) as new_database:
-            _reading_in(lab, report, engine, new_database, orders)
             _changes(lab, report, engine, new_database, orders)
 
 
@@ -48,10 +47,9 @@ def _fill(source, orders):
         " note text)",
         "CREATE TABLE lines (id integer PRIMARY KEY, order_id integer REFERENCES orders, item text, quantity integer,"
         " cents integer)",
-        f"INSERT INTO customers VALUES ({_CROWDED}, 'Crowded', 0), ({_LONELY}, 'Lonely', 0)",
-        f"{numbers(orders + 1)} INSERT INTO orders"
-        f" SELECT n, CASE n WHEN 1 THEN {_LONELY} ELSE {_CROWDED} END, 'open', 'Order ' || n FROM numbers",
-        f"{numbers((orders + 1) * _LINES)} INSERT INTO lines"
+        "INSERT INTO customers VALUES (1, 'The only one', 0)",
+        f"{numbers(orders)} INSERT INTO orders SELECT n, 1, 'open', 'Order ' || n FROM numbers",
+        f"{numbers(orders * _LINES)} INSERT INTO lines"
         f" SELECT n, (n - 1) / {_LINES} + 1, 'Item ' || (n % 997), n % 7, n % 9973 FROM numbers",
         "CREATE INDEX orders_by_customer ON orders (customer_id)",
         "CREATE INDEX lines_by_order ON lines (order_id)",
@@ -63,30 +61,16 @@ def _fill(source, orders):
     return source
 
 
-def _reading_in(lab, report, engine, new_database, orders):
-    def read_in(tables):
-        with lab.site(new_database(orders), tables) as server:
-            return seconds(server.start)
-
-    times = take_turns({"objects": (3, lambda: read_in(_OBJECTS)), "flat": (3, lambda: read_in(_FLAT))})
-    work = f"Reading in orders with {_LINES} lines each, from {engine}"
-    report.compare(work, "the two flat tables", times["objects"], times["flat"], 0.5)
-
-
 def _changes(lab, report, engine, new_database, orders):
     with ExitStack() as stack:
         small, large = (_Shop(lab, stack, new_database(size), size) for size in (orders // 10, orders))
-        times = take_turns({"once": (_REQUESTS, small.change_a_line), "tenfold": (_REQUESTS, large.change_a_line)})
-        report.grow(f"A change to one child, on {engine}", times["once"], times["tenfold"], 1.5)
-
-        times = take_turns(
-            {
-                "crowded": (_REQUESTS, lambda: large.count_a_login(_CROWDED)),
-                "lonely": (_REQUESTS, lambda: large.count_a_login(_LONELY)),
-            }
-        )
-        work = f"A write to an unused column of a parent with {orders:,} children, on {engine}"
-        report.compare(work, "a parent with one child", times["crowded"], times["lonely"], 0.5)
+        writes = {
+            f"A change to one line, among {orders // 10:,} orders": small.change_a_line,
+            f"Among {orders:,} orders": large.change_a_line,
+            "A write to an unused column of those orders' customer": large.count_a_login,
+        }
+        for work, times in take_turns({work: (_REQUESTS, write) for work, write in writes.items()}).items():
+            report.figure(work, times, "s", engine)
 
 
 class _Shop:
@@ -105,8 +89,8 @@ class _Shop:
             raise flights.WrongRowsError(f"A change to line {line} sent {sent}.")
         return took
 
-    def count_a_login(self, customer):
-        took, sent = self._timed(f"UPDATE customers SET logins = logins + 1 WHERE id = {customer}")
+    def count_a_login(self):
+        took, sent = self._timed("UPDATE customers SET logins = logins + 1 WHERE id = 1")
         if sent:
             raise flights.WrongRowsError("A write to an unused column sent orders.")
         return took

@@ -1,55 +1,60 @@
-"""Making a copy, and running again with nothing new. Every client reads the same Gapless server."""
+"""Making a copy, and running again with nothing new. The peers read today's server, and a release its own."""
 
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 from bench import flights
-from bench.lab import PEERS, ROOT
+from bench.lab import OURS, PEERS, ROOT
 from bench.measuring import command, take_turns
+from bench.report import Sample
 
+_DLT, _SCRIPT = "dlt", "a plain script"
 _PEERS = {
-    "dlt": (PEERS / "python", "-P", ROOT / "bench/peers/mirror_with_dlt.py"),
-    "script": (PEERS / "python", "-P", ROOT / "bench/peers/mirror_with_script.py"),
+    _DLT: (PEERS / "python", "-P", ROOT / "bench/peers/mirror_with_dlt.py"),
+    _SCRIPT: (PEERS / "python", "-P", ROOT / "bench/peers/mirror_with_script.py"),
 }
-_REPEATS = {"Gapless": 5, "script": 3, "dlt": 2}
 
 
-def copy(server, dest, client="Gapless", **options):
-    dest.parent.mkdir(exist_ok=True)
-    program = _PEERS.get(client) or (*server.command, "mirror")  # of the server's own version
+def copy(server, dest, program=None, **options):
+    """By default with the mirror of the server's own version."""
+    program = program or (*server.command, "mirror")
     return command(*program, server.url, dest, env={"GAPLESS_API_KEY": server.secret}, **options)
 
 
 def run(lab, report):
-    with lab.sqlite() as source, lab.gapless(source) as server, lab.folder() as folder:
+    with lab.each_version() as servers, lab.folder() as folder:
         time.sleep(2)  # past the second of the rows' stamps, which a client with only a watermark would get again
-
-        def first_copies(name, clients):
-            """Each client's first copy is checked, and kept."""
-
-            def first_copy(client):
-                kept = folder / client / name
-                with lab.folder() as scratch:
-                    return copy(server, scratch / name if kept.exists() else kept, client).seconds
-
-            times = take_turns({client: (_REPEATS[client], partial(first_copy, client)) for client in clients})
-            for client in clients:
-                flights.check(client, flights.read(folder / client / name), source)
-            return times
-
-        times = first_copies("copy.db", ("Gapless", "dlt", "script"))
-        report.compare("First mirror into SQLite", "dlt's REST source", times["Gapless"], times["dlt"], 12)
-        report.compare("First mirror into SQLite", "a plain script", times["Gapless"], times["script"], 2)
+        latest = {}  # each client's copy
 
         def again(client):
-            return copy(server, folder / client / "copy.db", client).seconds
+            return copy(servers.get(client, servers[OURS]), latest[client], _PEERS.get(client)).seconds
 
-        again("dlt")  # its first merge changes its schema
-        times = take_turns({client: (5, partial(again, client)) for client in ("Gapless", "dlt")})
-        report.compare("A mirror run with nothing new", "dlt's REST source", times["Gapless"], times["dlt"], 6)
-        for client in times:
-            flights.check(client, flights.read(folder / client / "copy.db"), source)
-            (folder / client).rename(folder / f"{client}-sqlite")
+        def first_copy(new_dest, client):
+            latest[client] = new_dest()
+            return again(client)
 
-        times = first_copies("copy.duckdb", ("Gapless", "dlt"))
-        report.compare("First mirror into DuckDB", "dlt's REST source", times["Gapless"], times["dlt"], 8)
+        def new_file(name):
+            return Path(tempfile.mkdtemp(dir=folder)) / name
+
+        def compare(work, measure, repeats, peers, goal):
+            """`peers` has each one's repeats."""
+            clients = dict.fromkeys(servers, repeats) | peers
+            times = take_turns({client: (count, partial(measure, client)) for client, count in clients.items()})
+            for client in clients:
+                flights.check(client, flights.read(latest[client]), lab.flights)
+            for peer in peers:
+                report.compare(work, peer, times[OURS], times[peer])
+            report.compare_versions(work, times, goal)
+            return times[OURS]
+
+        into_sqlite, into_duckdb = (partial(first_copy, partial(new_file, name)) for name in ("copy.db", "copy.duckdb"))
+        compare("First mirror into SQLite", into_sqlite, 5, {_SCRIPT: 2, _DLT: 1}, 1.5)
+        again(_DLT)  # its first merge changes its schema
+        compare("A mirror run with nothing new", again, 7, {_DLT: 2}, 0.9)
+        compare("First mirror into DuckDB", into_duckdb, 5, {_DLT: 1}, 1.5)
+        with report.unless_unavailable("the mirror into PostgreSQL"), lab.cluster() as cluster:
+            work = "First mirror into PostgreSQL"
+            times = compare(work, partial(first_copy, cluster.create_database), 3, {}, 1.5)
+            report.note(f"A first mirror into PostgreSQL takes {Sample(times, 's')}.")

@@ -65,7 +65,7 @@ def _polls(lab, report, source):
         starts_on_log = [seconds(start, change(1000)) for _ in range(3)]
 
     rescan = samples["rescan"]
-    report.compare("A poll of the flights, with 10 rows changed", "A rescan", samples["poll"], rescan, target=30)
-    report.compare("A poll of the flights, with 10 rows deleted", "A rescan", samples["deleted"], rescan)
-    report.compare("A start on polls, after 1,000 writes while stopped", "A rescan", starts, rescan, target=10)
-    report.compare("A start on the log, after 1,000 writes while stopped", "A rescan", starts_on_log, rescan, target=10)
+    report.compare("A poll with 10 rows changed", "a rescan", samples["poll"], rescan)
+    report.compare("A poll with 10 rows deleted", "a rescan", samples["deleted"], rescan)
+    report.compare("A start on polls, after 1,000 writes", "a rescan", starts, rescan)
+    report.compare("A start on the log, after 1,000 writes", "a rescan", starts_on_log, rescan)

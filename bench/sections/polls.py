@@ -8,16 +8,16 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from bench import flights
 from bench.client import Client, present, target
-from bench.lab import program
-from bench.measuring import command, take_turns
+from bench.lab import OURS, program
+from bench.measuring import command, in_turns
 from bench.peers import couchdb
 
 WAITERS = 1000
+_FLIGHTS = 1000
 _SETTLE = 2.3  # seconds for a server to take up all long polls; not whole, so as not to keep step with its timers
 
 _news = (f"news{number:04}" for number in itertools.count())
@@ -47,8 +47,8 @@ def polled_gapless(server):
 
 @contextmanager
 def _polled_couchdb(lab):
-    """With one shard to ask and few rows, which is its best case."""
-    with couchdb.serving(lab, rows=1000, shards=1) as server, closing(Client(server.port)) as client:
+    """With one shard to ask, which is its best case."""
+    with couchdb.serving(lab, lab.rows, shards=1) as server, closing(Client(server.port)) as client:
         path, document = f"/flights/{couchdb.document_id(1)}", {}
 
         def poll(*, wait=False):
@@ -70,7 +70,7 @@ def _polled_couchdb(lab):
 def polls_a_second(server):
     wrk = program("wrk", "`make bench` takes it from conda-forge if micromamba is on PATH")
     headers = [f"--header={name}: {value}" for name, value in server.headers.items()]
-    output = command(wrk, "-t1", "-c16", "-d2s", *headers, f"http://127.0.0.1:{server.port}{server.poll()}").output
+    output = command(wrk, "-t1", "-c16", "-d1s", *headers, f"http://127.0.0.1:{server.port}{server.poll()}").output
     if "Non-2xx" in output or "Socket errors" in output:
         raise RuntimeError(f"Some polls failed:\n{output}")
     return float(re.search(r"Requests/sec:\s*([\d.]+)", output)[1])
@@ -105,19 +105,16 @@ def allow_many_files():
 
 def run(lab, report):
     allow_many_files()
-    with (
-        _polled_couchdb(lab) as theirs,
-        lab.sqlite() as source,
-        lab.gapless(source) as server,
-        polled_gapless(server) as ours,
-    ):
+    lab = lab.first(_FLIGHTS)
+    with lab.each_version() as servers, ExitStack() as stack:
+        polled = {name: stack.enter_context(polled_gapless(server)) for name, server in servers.items()}
+        polled["CouchDB"] = stack.enter_context(_polled_couchdb(lab))
 
-        def compare(work, measure, goal, unit):
-            for each in (ours, theirs):
-                measure(each)  # to warm it up
-            samples = take_turns({"ours": (5, partial(measure, ours)), "theirs": (5, partial(measure, theirs))})
-            report.compare(work, "CouchDB", samples["ours"], samples["theirs"], goal, unit)
+        def compare(work, measure, repeats, unit):
+            samples = {name: values[1:] for name, values in in_turns(1 + repeats, measure, polled).items()}  # warm
+            report.compare(work, "CouchDB", samples[OURS], samples["CouchDB"], unit=unit)
+            report.compare_versions(work, samples, unit=unit)
 
         with report.unless_unavailable("idle polls"):
-            compare("Idle polls", polls_a_second, 3, "/s")
-        compare(f"Waking {WAITERS:,} long polls", wake, 1, "s")
+            compare("Idle polls", polls_a_second, 7, "/s")
+        compare(f"Waking {WAITERS:,} long polls", wake, 3, "s")

@@ -4,15 +4,14 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from bench import flights
-from bench.client import Client
-from bench.measuring import seconds, take_turns
+from bench.client import Client, watermark_feed
+from bench.measuring import in_turns, seconds
 from bench.sections import chains
-from support.site import GAPLESS
+from bench.sections.capture import captured
 
 _TEAMS, _AUTHORS = 1000, 5003
-_PUBLIC_OWNERS = 100, 100_000
+_FEW_PUBLIC = 100  # owners, against one for each flight
 _PAGES = 100
-_ALIKE = 0.9
 
 _BY_TEAM, _BY_AUTHOR = '{ owner_column = "team" }', '{ owner_column = "author", owner = "user_id" }'
 _IF_PUBLIC = '{ everyone = true, when = "team.is_public = 1" }'
@@ -52,20 +51,29 @@ def _headers(server, *owners):
     return {"X-API-Key": server.key(*flags, "--scope", "flights:read", "--category", "travel")}
 
 
-def _read_in(lab, rules, program=GAPLESS):
-    with _source(lab) as source, lab.site(source, _settings(rules), command=program) as server:
+def _one_owner(lab, report):
+    """Against the last release alone. Each of two owners has half the rows."""
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(
+                lab.gapless(stack.enter_context(_source(lab, teams=2)), _settings(_ONE_OWNER), command=program)
+            )
+            for name, program in lab.versions.items()
+        }
+        feeds = {name: watermark_feed(server.port, _headers(server, "team=0")) for name, server in servers.items()}
+        report.compare_versions("One owner's whole feed", in_turns(11, lambda feed: feed.seconds(), feeds))
+        report.compare_versions("Changes captured, with owners", in_turns(5, captured, servers), unit="rows/s")
+
+
+def _read_in(lab, rules):
+    with _source(lab) as source, lab.site(source, _settings(rules)) as server:
         return seconds(server.start)
 
 
-def _in_turns(measure, sides, repeats):
-    return take_turns({n: (repeats, partial(measure, side)) for n, side in enumerate(sides)}).values()
-
-
 def _three_rules(lab, report):
-    one, with_public = _in_turns(partial(_read_in, lab), (_ONE_OWNER, _WITH_PUBLIC), 2)
-    owners = [_read_in(lab, _THREE_OWNERS)]
-    report.compare("Reading in with three rules: two owners, and a tenth public", "One rule", with_public, one, 0.5)
-    report.compare("Reading in with three rules: three owners for every row", "One rule", owners, one, 0.5)
+    one, with_public, owners = ([_read_in(lab, rules)] for rules in (_ONE_OWNER, _WITH_PUBLIC, _THREE_OWNERS))
+    report.compare("Reading in, with two owners for each row and a tenth public", "one owner", with_public, one)
+    report.compare("Reading in, with three owners for each row", "one owner", owners, one)
 
 
 def _first_page(lab, reader):
@@ -79,16 +87,20 @@ def _first_page(lab, reader):
 
 def _public_owners(lab, report):
     """Each team is public but the caller's own."""
+    least, most = _FEW_PUBLIC, lab.rows
     with ExitStack() as stack:
-        sources = [stack.enter_context(_source(lab, owners + 1, "id > 0")) for owners in _PUBLIC_OWNERS]
-        servers = [stack.enter_context(lab.gapless(source, _settings(_WITH_PUBLIC))) for source in sources]
-        readers = [(server.port, _headers(server, "team=0", "user_id=0")) for server in servers]
-        few, many = _in_turns(partial(_first_page, lab), readers, 7)
-    least, most = _PUBLIC_OWNERS
-    report.compare(f"A caller's first page with {most:,} public owners", f"With {least}", many, few, _ALIKE)
+        readers = {}
+        for owners in (most, least):
+            source = stack.enter_context(_source(lab, owners + 1, "id > 0"))
+            server = stack.enter_context(lab.gapless(source, _settings(_WITH_PUBLIC)))
+            readers[owners] = server.port, _headers(server, "team=0", "user_id=0")
+        times = in_turns(5, partial(_first_page, lab), readers)
+    report.compare(f"A first page and its total, with {most:,} public owners", f"with {least}", *times.values())
 
 
 def run(lab, report):
+    lab = lab.first(100_000)
+    _one_owner(lab, report)
     _three_rules(lab, report)
     _public_owners(lab, report)
     chains.run(lab, report)

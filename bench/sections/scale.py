@@ -2,63 +2,45 @@
 
 import itertools
 import time
-from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import partial
 
 from bench import flights
 from bench.client import PAGE, Client, last_field, present
 from bench.lab import FEED
-from bench.measuring import command, peak_memory, seconds, take_turns
+from bench.measuring import peak_memory, take_turns
 from bench.sections.mirror import copy
-from support.site import GAPLESS
 
 _TABLE = f'[tables.flights]\nowner_column = "carrier"\nfilters = ["dest"]\n{FEED}'
 _ORDERED = '[tables.{0}]\nowner_column = "carrier"\nfilters = ["dest"]\nposition = {{ list_order = "-distance" }}\n'
+_ROWS = 50_000
 _CHANGES = 100
 _LAST_PAGE = 1000
 _REQUESTS = 51
 
-_TIMES = ("Reading in", "A rescan", "A first mirror into SQLite", "A first mirror into DuckDB")
-_MEMORY = ("Peak memory of the server", "Peak memory of a mirror into SQLite", "Peak memory of a mirror into DuckDB")
-
 
 def run(lab, report):
-    _reading_in(lab, report)
-    _ordered_list(lab, report)
+    """`owners` has the growth of the server's work on a whole table."""
+    lab = lab.first(lab.scaled(_ROWS, least=2 * _LAST_PAGE))
     with ExitStack() as stack:
-        small, large = defaultdict(list), defaultdict(list)
-        for _ in range(2):
-            with ExitStack() as trial:
-                _whole_table(lab, trial, 1, small)
+        small, large = {}, {}
         servers = _whole_table(lab, stack, 1, small), _whole_table(lab, stack, 10, large)
+        for (work, unit), value in small.items():
+            report.grow(work, [value], [large[work, unit]], 12 if unit == "s" else 1.5, unit)
         once, tenfold = (_requests(server, stack) for server in servers)
         for work in once:
             times = take_turns({"once": (_REQUESTS, once[work]), "tenfold": (_REQUESTS, tenfold[work])})
             report.grow(work, times["once"], times["tenfold"], 1.5)
-    for work in _TIMES:
-        report.grow(work, small[work], large[work], 12)
-    for work in _MEMORY:
-        report.grow(work, small[work], large[work], 1.5, "MB")
-
-
-def _reading_in(lab, report):
-    """On the plain table that the other sections use."""
-    reading, mirroring = [], []
-    for _ in range(3):
-        with lab.sqlite() as source, lab.site(source) as server:
-            reading.append(seconds(server.start))
-            mirroring.append(copy(server, server.folder / "copy.db").seconds)
-    report.compare("Reading in", "our first mirror into SQLite", reading, mirroring, 1)
+    _ordered_list(lab, report)
 
 
 def _ordered_list(lab, report):
     """On tables of its own, since the indexes of `list_order` would change the other figures."""
-    with lab.sqlite() as source:
+    with lab.sqlite(10) as source:
         with flights.connect(source) as db:
             db.execute("CREATE TABLE tenth (id INTEGER PRIMARY KEY, carrier TEXT, dest TEXT, distance INTEGER)")
             db.execute("CREATE TABLE whole (id INTEGER PRIMARY KEY, carrier TEXT, dest TEXT, distance INTEGER)")
-            db.execute("INSERT INTO whole SELECT id, carrier, dest, distance FROM flights")
+            db.execute("INSERT INTO whole SELECT id, substr(carrier, 1, 2), substr(dest, 1, 3), distance FROM flights")
             db.execute("INSERT INTO tenth SELECT * FROM whole WHERE id % 10 = 0")
         with lab.gapless(source, _ORDERED.format("tenth") + _ORDERED.format("whole")) as server:
             key = server.key("--scope", "*:read", "--owner", "carrier=DL")
@@ -76,19 +58,17 @@ def _ordered_list(lab, report):
     report.grow("An owner's filtered page in `list_order`", times["tenth"], times["whole"], 1.5)
 
 
-def _whole_table(lab, stack, times, samples):
-    """Measure the work that touches every row. Returns the server, still running."""
+def _whole_table(lab, stack, times, figures):
+    """Mirror it, and put the figures by their work and unit. Returns the server, still running."""
     source = stack.enter_context(lab.sqlite(times))
-    server = stack.enter_context(lab.site(source, _TABLE))
-    samples["Reading in"].append(seconds(server.start))
-    samples["A rescan"].append(command(*GAPLESS, "rescan", cwd=server.folder).seconds)
+    server = stack.enter_context(lab.gapless(source, _TABLE))
     for engine, name in {"SQLite": "copy.db", "DuckDB": "copy.duckdb"}.items():
         with lab.folder() as folder:
             finished = copy(server, folder / name, watch_memory=True)
             flights.check("The mirror", flights.read(folder / name), source)
-        samples[f"A first mirror into {engine}"].append(finished.seconds)
-        samples[f"Peak memory of a mirror into {engine}"].append(finished.memory)
-    samples["Peak memory of the server"].append(peak_memory(server.server.pid))
+        figures[f"A first mirror into {engine}", "s"] = finished.seconds
+        figures[f"Memory of a mirror into {engine}", "MB"] = finished.memory
+    figures["Memory of the server", "MB"] = peak_memory(server.server.pid)
     return server
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from bench import flights
 from bench.client import Client, present
 from bench.lab import FEED
+from bench.report import TIMES
 from support.site import eventually
 
 _SETTINGS = f'snapshot_ttl = "1s"\n{FEED}'  # so that the replaced rows go soon
@@ -15,6 +16,7 @@ _ROWS_IN_A_COMMIT = 25
 
 
 def run(lab, report):
+    lab = lab.first(100_000)
     with lab.sqlite() as source, lab.gapless(source, _SETTINGS) as server:
         folder = server.folder / server.store
         [file] = folder.glob("table-*.db")
@@ -32,15 +34,13 @@ def run(lab, report):
 
 def _measure(lab, report, engine, server, sizes, await_pruning):
     """`sizes` gives the store's bytes and the source's."""
-    what = f"The {engine} store's size"
     stored, source = sizes()
-    report.figure(what, [stored / 1e6], "MB")
-    report.figure(f"{what}, against the source's", [stored / source], "times")
+    report.figure("The store's size, against the source's", [stored / source], TIMES, engine)
 
     _update_a_tenth(server, lab.rows)
     await_pruning()
     stored, source = sizes()
-    report.figure(f"{what}, against the source's, after a tenth of the rows changed", [stored / source], "times")
+    report.figure("After a tenth of the rows changed", [stored / source], TIMES, engine)
 
 
 def _update_a_tenth(server, rows):

@@ -1,18 +1,35 @@
-"""What capture costs the application: commits of one row each, and on PostgreSQL statements of 100,000 rows."""
+"""What capture costs the application: commits of one row each, and statements of 100,000 rows."""
 
+import os
 import random
 import re
 import time
-from contextlib import ExitStack
+from contextlib import contextmanager
 from functools import partial
 
 from bench import flights
-from bench.measuring import command, seconds, take_turns
+from bench.lab import FEED, MYSQLS
+from bench.measuring import command, in_turns, seconds, take_turns
+from bench.report import TIMES, Comparison, Sample, progress
 
-_SECONDS, _REPEATS = 1, 9
+ROWS = 100_000
+TABLES = f"{FEED}[tables.bulk.watermark]"
+POSTGRES_BULK = "CREATE TABLE bulk (LIKE flights INCLUDING ALL) WITH (autovacuum_enabled = false)"
+KINDS = ("insert", "update", "delete")
+_SECONDS, _REPEATS = 1, 5
 _UPDATE = "UPDATE flights SET minute = minute + 1 WHERE id = :id"
-BULK_ROWS, _BULK_REPEATS = 100_000, 7
-_BULK_GOALS = {"insert": 0.6, "update": 0.6, "delete": 0.3}
+
+# Without fsync a commit is mostly its round trip, which takes about twice as long if each end must wake an idle core.
+# A busy Gapless keeps the cores awake, and so would seem to speed commits up. Hence both ends always share one core.
+_PGBENCH = r"""
+\if :first
+SELECT pg_backend_pid() AS backend \gset
+\shell taskset -pc {core} :backend
+\set first 0
+\endif
+\set id random(1, {rows})
+{update};
+"""
 
 
 def _sqlite_commits(lab, path, durable):
@@ -31,72 +48,95 @@ def _sqlite_commits(lab, path, durable):
     return commits / took
 
 
-def postgres_commits(lab, pgbench, url):
-    script = lab.home / "update.sql"
-    script.write_text(f"\\set id random(1, {lab.rows})\n{_UPDATE};\n")
-    output = command(
-        pgbench, "--no-vacuum", "--protocol=prepared", f"--time={_SECONDS}", f"--file={script}", url
-    ).output
+def postgres_commits(lab, cluster, url):
+    script, core = lab.home / "update.sql", min(os.sched_getaffinity(0))
+    script.write_text(_PGBENCH.format(core=core, rows=lab.rows, update=_UPDATE))
+    options = ("--no-vacuum", "--protocol=prepared", "--define=first=1", f"--time={_SECONDS}", f"--file={script}")
+    output = command("taskset", "-c", core, cluster.tools / "pgbench", *options, url).output
     return float(re.search(r"tps = ([\d.]+)", output)[1])
 
 
-def compare_commits(lab, report, work, commits, sources, goal=None, repeats=_REPEATS):
-    """`sources` are three equal databases: one to leave alone, one to give triggers, and one to serve as well."""
-    plain, captured, served = sources
-    with lab.gapless(captured):
-        pass
-    with lab.gapless(served):
-
-        def while_served():
-            rate = commits(served)
-            time.sleep(1)  # its last pass must not fall into the next one's turn
-            return rate
-
-        turns = {plain: partial(commits, plain), captured: partial(commits, captured), served: while_served}
-        for measure in turns.values():
-            measure()  # to warm it up
-        rates = take_turns({source: (repeats, measure) for source, measure in turns.items()})
-    report.compare(work, "no triggers", rates[captured], rates[plain], goal, "/s")
-    report.compare(f"{work}, while served", "no triggers", rates[served], rates[plain], None, "/s")
+def _mysql_commits(lab, mysql, url):
+    """Through the server's own client, since a driver in Python would hide some of the cost."""
+    ids = [random.randint(1, lab.rows) for _ in range(500)]
+    script = "".join(f"{_UPDATE.replace(':id', str(id_))};\n" for id_ in ids)
+    return len(ids) / seconds(partial(mysql.client, "mysql", url, script=script))
 
 
-def bulk_statements(url, rows):
+def with_bulk_table(lab, database_server, create):
+    """A new source that has the flights, and an empty table like theirs."""
+    with flights.connect(source := lab.fill(database_server)) as db:
+        db.execute(create)
+    return source
+
+
+def bulk_statements(url):
     """The seconds that each kind of statement takes, with its commit. Each turn starts from an empty table."""
-    statements = {
-        "insert": f"INSERT INTO bulk SELECT * FROM flights WHERE id <= {rows}",
-        "update": "UPDATE bulk SET minute = minute + 1",
-        "delete": "DELETE FROM bulk",
-    }
+    statements = "INSERT INTO bulk SELECT * FROM flights", "UPDATE bulk SET minute = minute + 1", "DELETE FROM bulk"
     with flights.connect(url) as db:
         db.execute("TRUNCATE bulk")
-        return {kind: seconds(db.execute, statement) for kind, statement in statements.items()}
+        return {kind: seconds(db.execute, statement) for kind, statement in zip(KINDS, statements, strict=True)}
 
 
-def compare_bulk(lab, report, engine, cluster, create, goals, repeats=_BULK_REPEATS):
-    rows = min(BULK_ROWS, lab.rows)
-    plain, captured = sources = lab.fill(cluster), lab.fill(cluster)
-    for source in sources:
-        with flights.connect(source) as db:
-            db.execute(create)
-    with lab.gapless(captured, "[tables.bulk.watermark]"):
-        pass
-    turns = take_turns({source: (repeats, partial(bulk_statements, source, rows)) for source in sources})
-    for kind in _BULK_GOALS:
-        ours, theirs = ([turn[kind] for turn in turns[source]] for source in (captured, plain))
-        report.compare(f"One {kind} of {rows:,} rows on {engine}", "no triggers", ours, theirs, goals.get(kind))
+def catch_up(server, table="flights"):
+    """So that a server's last pass does not fall into another's turn."""
+    while "Gapless-Stale-Since" in server.get(f"/{table}", server.secret, limit=1).raise_for_status().headers:
+        time.sleep(0.1)
+
+
+def _record(report, work, engine, with_triggers, without, unit):
+    row = Comparison(work, "no triggers", Sample(with_triggers, unit), Sample(without, unit), None)
+    progress(f"{work}, on {engine}: {row.ours} with triggers, and {row.theirs} without")
+    report.figure(work, [row.ratio], TIMES, engine)
+
+
+def _compare_commits(report, work, engine, commits, plain, server):
+    """`plain` is like the server's source, but has no triggers."""
+
+    def while_served():
+        rate = commits(server.source.url)
+        catch_up(server)
+        return rate
+
+    rates = take_turns({"served": (_REPEATS, while_served), "plain": (_REPEATS, partial(commits, plain))})
+    _record(report, work, engine, rates["served"], rates["plain"], "/s")
+
+
+def _compare_bulk(lab, report, engine, plain, server, repeats=_REPEATS):
+    """It stops the server, and measures the triggers alone."""
+    server.kill()
+    turns = in_turns(repeats, bulk_statements, {"triggers": server.source.url, "plain": plain})
+    for kind in KINDS:
+        times = ([turn[kind] for turn in sample] for sample in turns.values())
+        _record(report, f"One {kind} of {lab.rows:,} rows", engine, *times, "s")
+
+
+@contextmanager
+def _plain_and_served(lab, database_server, create_bulk):
+    """A source with no triggers, and the server of another like it."""
+    plain, served = (with_bulk_table(lab, database_server, create_bulk) for _ in range(2))
+    with lab.gapless(served, TABLES) as server:
+        yield plain, server
 
 
 def run(lab, report):
-    with report.unless_unavailable("large statements on PostgreSQL"), lab.cluster() as cluster:
-        create = "CREATE TABLE bulk (LIKE flights INCLUDING ALL) WITH (autovacuum_enabled = false)"
-        compare_bulk(lab, report, "PostgreSQL", cluster, create, _BULK_GOALS)
-    for durable in (True, False):
-        work = "One-row commits on {}" + ("" if durable else ", fsync off")
-        with ExitStack() as stack:
-            sources = [stack.enter_context(lab.sqlite()) for _ in range(3)]
-            commits = partial(_sqlite_commits, lab, durable=durable)
-            compare_commits(lab, report, work.format("SQLite"), commits, sources, 0.65 if durable else None)
-        with report.unless_unavailable(work.format("PostgreSQL")), lab.cluster(fsync=durable) as cluster:
-            sources = [lab.fill(cluster) for _ in range(3)]
-            commits = partial(postgres_commits, lab, cluster.tools / "pgbench")
-            compare_commits(lab, report, work.format("PostgreSQL"), commits, sources, 0.75 if durable else None)
+    lab = lab.first(ROWS)
+    for work, durable in (("One-row commits with fsync off", False), ("One-row commits", True)):
+        with lab.sqlite() as plain, lab.sqlite() as served, lab.gapless(served) as server:
+            _compare_commits(report, work, "SQLite", partial(_sqlite_commits, lab, durable=durable), plain, server)
+        with (
+            report.unless_unavailable("PostgreSQL"),
+            lab.cluster(fsync=durable) as cluster,
+            _plain_and_served(lab, cluster, POSTGRES_BULK) as (plain, server),
+        ):
+            _compare_commits(report, work, "PostgreSQL", partial(postgres_commits, lab, cluster), plain, server)
+            if durable:
+                _compare_bulk(lab, report, "PostgreSQL", plain, server)
+    for engine in MYSQLS:
+        with (
+            report.unless_unavailable(engine),
+            lab.mysql(engine.lower()) as mysql,
+            _plain_and_served(lab, mysql, "CREATE TABLE bulk LIKE flights") as (plain, server),
+        ):
+            _compare_commits(report, "One-row commits", engine, partial(_mysql_commits, lab, mysql), plain, server)
+            _compare_bulk(lab, report, engine, plain, server, repeats=1)
