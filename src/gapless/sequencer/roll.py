@@ -112,8 +112,16 @@ class Roll:
 
     def is_outranked(self) -> bool:
         """Whether a server with newer settings seems to be alive. It writes nothing."""
+        return any(entry.order > self._own.order for entry in self._living())
+
+    def outranks_all(self) -> bool:
+        """Whether other servers seem to be alive, which would all take up our settings. It writes nothing."""
+        living = self._living()
+        return bool(living) and all(entry.order < self._own.order for entry in living)
+
+    def _living(self) -> list[_Entry]:
         self.read()
-        return any(entry.order > self._own.order and not self._is_gone(entry) for entry in self._others.values())
+        return [entry for entry in self._others.values() if not self._is_gone(entry)]
 
     def join(self) -> None:
         """Returns once it is clear which settings are in force, and every server that is awake has heard of ours."""

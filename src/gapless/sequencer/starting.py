@@ -23,15 +23,21 @@ def check(site: Site, *, take_over: bool = False) -> None:
     """Refuse settings that do not fit the source, before any other server hears of them."""
     restarts.settle(site.store, take_over=take_over)
     shared = Shared.of(site.config)
+    roll = Roll(site.store, shared)
     states = {spec.table: site.state(spec.table) for spec in shared.specs}
     try:
         site.source.pulse()
     except TryAgainError as error:
         if not any(state.layout for state in states.values()):
             raise
+        if roll.outranks_all():
+            raise TryAgainError(
+                f"{error.message} So these new settings cannot be checked, and the running servers keep theirs.",
+                hint="Start this server again when the source is back.",
+            ) from None
         log.warning("%s Until then, each table is served as it last was.", error)
         return
-    if not Roll(site.store, shared).is_outranked():  # or the source may have been migrated for the newer settings
+    if not roll.is_outranked():  # or the source may have been migrated for the newer settings
         for spec in shared.specs:
             _check_table(site, states[spec.table].fitted(spec), states[spec.table])
     persistently(lambda: site.source.claim(shared.specs, site.store.id, take_over=take_over))
