@@ -16,6 +16,7 @@ import pytest
 
 from support.database import Database
 from support.fleet import BIRDS, Copy, thaw
+from support.ports import free_port
 from support.site import eventually
 
 PATHS = ["/birds", "/birds?updated_after=0", "/birds/1", "/v1/property/birds", "/v1/raw/birds", "/v1/me/birds/items"]
@@ -166,9 +167,11 @@ def test_while_a_long_rescan_lasts_the_old_server_answers_and_the_new_one_is_not
         new.start(until=503)
         wait_for_one()
         fleet.source.execute("SET lock_timeout = '5s'", "ALTER TABLE birds ADD COLUMN song text")
-        assert "newer settings" in old.log.read_text()
         assert health(old) == 200 and "nest" in fleet.get(old, "/birds/1")
+        assert "newer settings" in old.log.read_text()
         assert health(new) == 503
+        with ThreadPoolExecutor(len(PATHS)) as threads:  # each waits for the rescan for a while
+            assert {*threads.map(lambda path: new.get(path, fleet.key).status_code, PATHS)} == {503}
 
     def read_in():
         assert health(new) == 200
@@ -176,6 +179,37 @@ def test_while_a_long_rescan_lasts_the_old_server_answers_and_the_new_one_is_not
 
     eventually(read_in)
     assert len(fleet.get(old, "/birds", name="wren")["data"]) == 5
+
+
+def test_an_old_server_stays_in_the_balancer_while_one_table_is_read_in_under_new_rules(make_fleet):
+    fleet = make_fleet()
+    fleet.source.execute("CREATE TABLE owls (id int PRIMARY KEY)", "INSERT INTO owls VALUES (7)")
+    old, new = fleet.add(), fleet.add('owner_column = "name"\n[tables.owls.watermark]')
+    old.env["PYTHONPATH"] = ""  # so that it gives up on a busy table at the usual time
+    old.start()
+
+    def serves_the_rest():
+        assert old.get("/owls/7", fleet.key).status_code == 200
+        assert old.get("/_gapless/health", None).json() == {"status": "partial"}
+
+    with fleet.holding_up_passes() as wait_for_one:
+        new.start(until=503)
+        wait_for_one()
+        eventually(serves_the_rest)
+        assert (old.get("/birds/1", fleet.key).status_code, health(new)) == (503, 503)
+
+
+def test_settings_that_cannot_be_checked_replace_no_others(make_fleet):
+    fleet = make_fleet()
+    old, misfit = fleet.add().start(), fleet.add('hidden = ["nest", "perch"]')
+    twin = fleet.add()
+    for site in (misfit, twin):  # they cannot reach the source
+        down = f"postgresql://127.0.0.1:{free_port()}/birds"
+        site.config.write_text(site.config.read_text().replace(fleet.source.url, down, 1))
+
+    assert "cannot be checked" in misfit.run("serve", "--port", misfit.port, code=75, timeout=30).stderr
+    assert all(shows_nests(fleet, old)) and "newer settings" not in old.log.read_text()
+    assert "nest" in fleet.get(twin.start(), "/birds/1")
 
 
 def test_a_table_that_cannot_be_rescanned_shows_no_hidden_column_and_takes_no_server_down(make_fleet):

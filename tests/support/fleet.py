@@ -49,14 +49,19 @@ class Fleet:
 
     @contextmanager
     def holding_up_passes(self):
-        """Passes wait at their first write to the store. Yields a function that returns once one does."""
+        """Passes wait where they index the birds, or replace one. Yields a function that returns once one does.
+
+        A lock on the whole table could catch the scheduler as it prunes, and so hold up everything.
+        """
         store, versions = Database(self.store), "gapless_store.versions_1"
 
         def one_waits():
-            assert store.query(f"SELECT FROM pg_locks WHERE NOT granted AND relation = '{versions}'::regclass")
+            assert store.query(f"SELECT FROM pg_stat_activity WHERE {holder} = ANY (pg_blocking_pids(pid))")
 
         with store.connect() as db, db.transaction():
-            db.execute(f"LOCK TABLE {versions} IN EXCLUSIVE MODE")
+            holder = db.info.backend_pid
+            db.execute(f"LOCK TABLE {versions} IN ROW EXCLUSIVE MODE")
+            db.execute(f"SELECT FROM {versions} WHERE replaced IS NULL FOR UPDATE")
             yield lambda: eventually(one_waits)
 
     def freeze_outside_locks(self, site):

@@ -87,28 +87,39 @@ async def health(service: Service) -> Response:
         raise unavailable("Newer servers check tokens with another secret.")
     if not service.has_started:
         raise unavailable("Tables are still being read in.")
-    if unfit := await _unfit_tables(service):
-        await service.freshen(unfit, advance=False)  # as a request for them would
-        if await _unfit_tables(service):
+    fitness = await _fitness(service)
+    if awaited := _awaited(service, fitness):
+        await service.freshen(awaited, advance=False)  # as a request for them would
+        fitness = await _fitness(service)
+        # Every server lacks the same tables, so for an old one to leave the balancer would only take the rest down.
+        is_of_use = service.opening.was_healthy and any(fitness.get(table.name) for table in service.tables)
+        if _awaited(service, fitness) and not is_of_use:
             raise unavailable("Tables are being read in under new settings.")
     await service.lookup(service.store.syncs.latest)
+    if not all(fitness.values()):
+        return json_response({"status": "partial"})
     is_stale = scheduler.failure or any(scheduler.freshness.stale(scheduler.tables.all, None).values())
     return json_response({"status": "stale" if is_stale else "ok"})
 
 
-async def _unfit_tables(service: Service) -> list[str]:
-    """Those that could be served until the settings changed, and cannot yet under the new ones.
+async def _fitness(service: Service) -> dict[str, bool]:
+    """For each table that has been read in, whether the settings in force can be served from what is stored.
 
-    One that is at fault does not count. Waiting may never mend it, and it must not take all other tables down.
+    A new table of memberships is unfit until it has been read, since members have to wait for it.
     """
     sequencer, states = service.sequencer, service.sequencer.known_states()
     unread = [name for name in sequencer.passes if name not in states and sequencer.is_reading_in([name])]
     for name in unread:  # the scheduler may not have come to them
         if (state := await service.lookup(service.site.state, name)).layout:
             states[name] = state
-    memberships = [name for name in unread if is_hidden(name) and name not in states]
-    unfit = [t.name for t in service.tables if t.name in states and not t.safe_layout(states[t.name])]
-    return [name for name in memberships + unfit if not sequencer.scheduler.tables.all[name].failure]
+    memberships = {name: False for name in unread if is_hidden(name) and name not in states}
+    return memberships | {t.name: bool(t.safe_layout(states[t.name])) for t in service.tables if t.name in states}
+
+
+def _awaited(service: Service, fitness: dict[str, bool]) -> list[str]:
+    """The unfit tables, less those at fault, which waiting may never mend."""
+    tables = service.sequencer.scheduler.tables.all
+    return [name for name, is_fit in fitness.items() if not (is_fit or tables[name].failure)]
 
 
 def health_asleep() -> Response:

@@ -132,7 +132,8 @@ def _discovery(key: ApiKey) -> Iterator[Operation]:
 
 
 def _operating() -> Iterator[Operation]:
-    status = {"enum": ["ok", "stale"], "description": "It is stale while any table is served as it last was."}
+    meaning = "It is stale while a table is served as it last was, and partial while new settings keep one from that."
+    status = {"enum": ["ok", "stale", "partial", "asleep"], "description": meaning}
     not_ready = {503: "Tables are still being read in, or the store cannot be read."}
     health = described("Whether this server can answer", record(status=status), not_ready)
     yield Operation("/_gapless/health", "get", "get health", _open(health))
