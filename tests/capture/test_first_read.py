@@ -12,6 +12,8 @@ from support.rig import ids, only
 
 ROWS = 14_000
 SETTINGS = '[tables.birds]\npk = ["id"]\n[tables.birds.watermark]'
+BY_NAME = '[tables.birds]\npk = ["id"]\nowner_column = "name"\n[tables.birds.watermark]'
+MEMBERS = '[[members]]\ntable = "keepers"\nowner_column = "name"\nmember_column = "user_id"\n'
 
 
 class AfterBatches(threading.Event):
@@ -103,6 +105,16 @@ def test_with_complete_since_it_ends_with_a_tombstone_for_each_deleted_row(sourc
 def test_it_takes_new_settings(source, cut_off):
     cut_off.start('[tables.birds]\npk = ["name", "id"]').sync()
     assert_exact(cut_off, source)
+
+
+@only("sqlite")
+@pytest.mark.parametrize("settings", [BY_NAME])
+@pytest.mark.parametrize("members", ["", MEMBERS], ids=["as it was", "with members"])
+def test_an_owner_has_no_row_until_the_end_and_then_all(source, cut_off, members):
+    assert cut_off.rows(owner=b"wren") == []
+    source.execute("CREATE TABLE keepers (user_id integer PRIMARY KEY, name text)")
+
+    assert len(cut_off.start(members + BY_NAME).sync(owner="wren").put) == ROWS
 
 
 @only("sqlite")

@@ -1,8 +1,10 @@
 """The SQLite store's files: only a few are open at once, and a damaged one gives way to a new one."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
+import apsw
 import pytest
 
 from gapless.errors import TryAgainError
@@ -40,6 +42,36 @@ DAMAGE = {
     "overwritten": lambda path: overwrite(path, 0, path.stat().st_size),
     "removed": Path.unlink,
 }
+
+
+def test_filling_a_table_leaves_it_with_the_schemas_indexes(store, location):
+    def indexes(table):
+        with closing(apsw.Connection(str(file_of(location, table)))) as db:
+            return sorted(db.execute("SELECT sql FROM sqlite_schema WHERE type = 'index'"))
+
+    fill(store, [version(1)], "plain")
+    fill(store, [version(1, owner=b"ann")], "owned")
+
+    assert indexes("owned") == indexes("plain")
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/io").exists(), reason="only Linux counts a thread's writes")
+def test_rows_that_come_for_many_owners_in_turn_write_each_page_only_a_few_times(store, location):
+    def written():
+        return int(Path("/proc/thread-self/io").read_text().split()[3])
+
+    def batch(n):
+        return [version(stamp, owner=b"%0400d" % (stamp * 7 % 1000)) for stamp in range(1000 * n, 1000 * (n + 1))]
+
+    fill(store, [one for n in range(1, 11) for one in batch(n)])
+    before = written()
+    with store.write("birds", 5) as writer:
+        for n in range(11, 31):
+            writer.append(batch(n))
+            writer.replace([stamp for stamp, *_ in batch(n - 10)], at=1000 * n)
+
+    assert written() - before < 5 * file_of(location).stat().st_size
+    assert stored(store, owner=b"%0400d" % 0) == list(range(21_000, 31_000, 1000))
 
 
 def test_open_files_do_not_grow_with_the_number_of_tables(store):

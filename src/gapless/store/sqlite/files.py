@@ -14,8 +14,7 @@ from gapless.errors import ConfigError
 
 WAIT = 5.0
 PAGE_SIZE = 8192
-# Page caches, in KiB. An open file keeps only a small one, since the system caches the same pages for all workers.
-SMALL_CACHE, LARGE_CACHE = 256, 4096
+SMALL_CACHE = 256  # KiB for each open file. It can be small, since the system caches the same pages for all workers.
 
 
 class StoreFile(File):

@@ -20,16 +20,8 @@ from gapless.errors import GaplessError, TryAgainError
 from gapless.store.interface import Notes, PassRunningError
 from gapless.store.model import State
 from gapless.store.sqlite.damage import check_length, is_damaged, remove, size_of
-from gapless.store.sqlite.files import (
-    LARGE_CACHE,
-    PAGE_SIZE,
-    SMALL_CACHE,
-    StoreFile,
-    checked_format,
-    make_private,
-    migrate,
-    waiting,
-)
+from gapless.store.sqlite.files import PAGE_SIZE, StoreFile, checked_format, make_private, migrate, waiting
+from gapless.store.sqlite.page_cache import PageCache
 from gapless.store.sqlite.scrubbing import scrub
 from gapless.store.sqlite.shrinking import Shrinker
 from gapless.store.sqlite.view import SqliteView
@@ -158,7 +150,7 @@ class TableFiles:
                 # With `born` set, reading it in again counts as an expiry, which refuses every earlier checkpoint.
                 columns = self._noted_columns(table)
                 state = State(born=1, horizon=horizon, clock=self._clock(), fault=_LOST, lost_columns=columns)
-                SqliteWriter(db).save(state)
+                SqliteWriter(db, PageCache(db)).save(state)
             replaced = self._put_in_place(file, db.serialize("main"), instead_of=inode)
         if replaced and (inode or horizon):
             log.warning("Table %r: %s", table, _LOST)
@@ -198,22 +190,27 @@ def _never_written() -> Iterator[SqliteView]:
 def _begin_read(file: File) -> Iterator[SqliteView]:
     with file.connection() as db, transaction(db):
         _check(db, file)
-        yield SqliteView(db)
+        if not (view := SqliteView(db)).state.unfinished:
+            yield view
+            return
+        with _never_written() as empty:  # its rows are not served yet, and may lack their indexes
+            empty.state = view.state
+            yield empty
 
 
 @contextmanager
 def _begin_write(file: File, table: str, wait: float) -> Iterator[SqliteWriter]:
     inode = file.inode()
     with file.connection() as db, ExitStack() as stack:
-        db.pragma("cache_size", -LARGE_CACHE)
-        stack.callback(db.pragma, "cache_size", -SMALL_CACHE)
+        cache = stack.enter_context(closing(PageCache(db)))
         try:
             with waiting(db, wait):
                 stack.enter_context(transaction(db, write=True))
         except apsw.BusyError:
             raise PassRunningError(table) from None
         _check(db, file)
-        yield SqliteWriter(db)
+        yield (writer := SqliteWriter(db, cache))
+        writer.finish()
         if file.inode() != inode:
             raise TryAgainError(f"Cannot commit to {file.what}: it was replaced during the pass.")
 

@@ -1,6 +1,11 @@
-"""Changes a table's file, inside the transaction that holds its lock."""
+"""Changes a table's file, inside the transaction that holds its lock.
+
+A statement for many rows is the quickest, but SQLite first copies each page that it changes to a temporary file, in
+case that one statement fails. So where rows are scattered over many pages, each gets a statement of its own.
+"""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import apsw
@@ -12,20 +17,28 @@ from gapless.store.model import NewVersion, State, Version
 from gapless.store.ranks import rank_scopes
 from gapless.store.sqlite.chunks import SqliteChunkTable
 from gapless.store.sqlite.links import SqliteLinks
-from gapless.store.sqlite.owners import SqliteStays, rank_columns
+from gapless.store.sqlite.owners import rank_columns
+from gapless.store.sqlite.page_cache import PageCache
+from gapless.store.sqlite.stays import SqliteStays
 from gapless.store.sqlite.view import SIZE, VERSION, read_state
 
 _STAMPS = "(SELECT value FROM json_each(?))"
 _CURRENT = "versions INDEXED BY by_key WHERE replaced IS NULL"
+_OWNER_INDEXES = {  # as in the schema
+    "by_owner": "(owner) WHERE owner IS NOT NULL",
+    "by_owner_key": "(owner, key) WHERE owner IS NOT NULL AND replaced IS NULL",
+}
 
 
 class SqliteWriter:
     lineage = ""  # a file does not go back in time by itself
     longest: Mapping[str, int] = {}
 
-    def __init__(self, db: apsw.Connection) -> None:
+    def __init__(self, db: apsw.Connection, cache: PageCache) -> None:
         self._db = db
+        self._cache = cache
         self.state = read_state(db)
+        self._may_lack_indexes = bool(self.state.unfinished)
         self.stays = SqliteStays(db)
         self.links = SqliteLinks(db)
         self._chunks = Chunks(SqliteChunkTable(db))
@@ -82,8 +95,23 @@ class SqliteWriter:
         return dict(self._db.execute(query, (_json(stamps),)))
 
     def append(self, versions: Sequence[NewVersion]) -> None:
-        if versions:
-            self._insert(_facets(len(versions[0]) - len(Version._fields)), versions)
+        if not versions:
+            return
+        if not self._db.execute("SELECT 1 FROM versions LIMIT 1").get and any(owner for _, _, owner, *_ in versions):
+            self._put_off_indexes()
+        self._insert(_facets(len(versions[0]) - len(Version._fields)), versions)
+
+    def _put_off_indexes(self) -> None:
+        """While an empty table is filled. Sorting its rows once costs the same however many owners they have."""
+        self._may_lack_indexes = True
+        for name in _OWNER_INDEXES:
+            self._db.execute(f"DROP INDEX IF EXISTS {name}")
+
+    def finish(self) -> None:
+        """Before the commit. A file lacks indexes only between the parts of a first read, when it is not served."""
+        if self._may_lack_indexes and not read_state(self._db).unfinished:
+            for name, definition in _OWNER_INDEXES.items():
+                self._db.execute(f"CREATE INDEX IF NOT EXISTS {name} ON versions {definition}")
 
     def pack(self, stamps: Sequence[int]) -> None:
         query = f"SELECT stamp, place FROM versions WHERE stamp IN {_STAMPS} AND length(body) <= {LARGEST}"
@@ -99,14 +127,19 @@ class SqliteWriter:
         """`others` names the columns that follow a Version's."""
         stamps, keys, owners, deleted, outdated, bodies, *rest = zip(*versions, strict=True)
         columns = [stamps, keys, owners, deleted, outdated, *self._chunks.pack(bodies, owners), *rest]
-        # OR FAIL needs no journal for each statement: a failure rolls the whole pass back anyway.
-        insert_columns(self._db, f"INSERT OR FAIL INTO versions ({VERSION}, place, size{others})", columns)
+        insert = f"INSERT OR FAIL INTO versions ({VERSION}, place, size{others})"  # the whole pass is then rolled back
+        with self._cache.fitting():
+            if self._cache.is_scattered:
+                self._db.executemany(f"{insert} VALUES ({','.join('?' * len(columns))})", zip(*columns, strict=True))
+            else:
+                insert_columns(self._db, insert, columns)
 
     def replace(self, stamps: Sequence[int], at: int) -> None:
-        self._db.execute(
-            f"UPDATE versions SET replaced = ?1, outdated = coalesce(outdated, ?1) WHERE stamp IN {_STAMPS}",
-            (at, _json(stamps)),
-        )
+        update = "UPDATE versions SET replaced = ?1, outdated = coalesce(outdated, ?1) WHERE stamp"
+        if self._cache.is_scattered:
+            self._db.executemany(f"{update} = ?2", zip(repeat(at), stamps))
+        else:
+            self._db.execute(f"{update} IN {_STAMPS}", (at, _json(stamps)))
 
     def outdate(self, stamps: Sequence[int], at: int) -> None:
         self._db.execute(f"UPDATE versions SET outdated = ? WHERE stamp IN {_STAMPS}", (at, _json(stamps)))
@@ -128,11 +161,15 @@ class SqliteWriter:
 
     def _delete(self, stamps: str, *values: Any) -> list[Any]:
         """Returns when each version had been replaced."""
-        gone: list[Any] = self._db.execute(
-            f"DELETE FROM versions WHERE stamp IN {stamps} RETURNING replaced, place", values
-        ).fetchall()
-        self._chunks.discard(place for _, place in gone)
-        return [replaced for replaced, _ in gone]
+        found = self._db.execute(
+            "SELECT json_group_array(stamp), json_group_array(place), json_group_array(replaced)"
+            f" FROM (SELECT stamp, place, replaced FROM versions WHERE stamp IN {stamps} ORDER BY owner, stamp)",
+            values,
+        ).get
+        gone, places, times = map(msgspec.json.decode, found)
+        self._db.executemany("DELETE FROM versions WHERE stamp = ?", zip(gone))
+        self._chunks.discard(places)
+        return list(times)
 
     def _facet_count(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM pragma_table_info('versions') WHERE name GLOB 'f[0-9]*'").get)
