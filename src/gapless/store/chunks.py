@@ -63,8 +63,7 @@ class Chunks:
         self._table = table
 
     def bodies(self, places: Sequence[int]) -> list[bytes]:
-        lines = self.lines(places)
-        return to_bodies(lines[place] for place in places)
+        return to_bodies(self.lines(places))
 
     def filled(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
         """These rows end in a body and a place. Returns them as tuples that end in the body, wherever it was."""
@@ -81,21 +80,19 @@ class Chunks:
             for stamp, key, owner, deleted, outdated, body, place in rows
         ]
 
-    def lines(self, places: Iterable[int]) -> dict[int, bytes]:
+    def lines(self, places: Sequence[int]) -> list[bytes]:
         """The line in each of these places. Each chunk is decompressed once, in whatever order they come."""
-        found: dict[int, bytes] = {}
-        by_chunk = _by_chunk(places)
-        for its_places, text in zip(by_chunk.values(), self.texts([*by_chunk]), strict=True):
-            found.update(zip(its_places, self.lines_in(text, its_places), strict=True))
-        return found
-
-    def lines_in(self, text: bytes, places: Iterable[int]) -> list[bytes]:
-        """Some lines of one chunk's text."""
-        lines = _split(text)
-        wanted = [lines[place % SLOTS] for place in places]
-        if _EMPTY in wanted:
+        positions = defaultdict(list)
+        for position, place in enumerate(places):
+            positions[place // SLOTS].append(position)
+        found, numbers = [_EMPTY] * len(places), sorted(positions)
+        for number, text in zip(numbers, self.texts(numbers), strict=True):
+            lines = _split(text)
+            for position in positions[number]:
+                found[position] = lines[places[position] % SLOTS]
+        if _EMPTY in found:
             raise self._table.damaged("a row is missing from its chunk")
-        return wanted
+        return found
 
     def texts(self, numbers: Sequence[int]) -> Iterator[bytes]:
         """These chunks, decompressed."""

@@ -30,7 +30,7 @@ class _Listed(NamedTuple):
 
     places: list[int]  # a loose body has the negative of its stamp
     endings: list[int]
-    last: Any  # the stamp or key to go on after
+    last: Any  # the stamp or key to go on after; None if there are no rows
 
 
 def read_state(db: apsw.Connection) -> State:
@@ -139,40 +139,50 @@ class SqliteView:
         if self.state.may_overfill(limit):
             sizes = self._db.execute(f"SELECT {SIZE} {matching} ORDER BY {order} LIMIT {limit:d}", values)
             limit = fitting([size for (size,) in sizes])
-        listed = _Listed([], [], values["after"])
-        if order == "stamp" and frame.closing and limit > _SMALL_PAGE:
-            listed = self._ending_alike(matching, values, limit)
-        if room := limit - len(listed.places):
-            rest = self._list(order, matching, {**values, "after": listed.last}, room, endings=bool(frame.closing))
-            listed = _Listed(listed.places + rest.places, listed.endings + rest.endings, rest.last)
+        places, endings, last = list[int](), list[int](), None
+        for listed in self._lists(order, index, matching, values, limit, endings=bool(frame.closing)):
+            places += listed.places
+            endings += listed.endings
+            last = listed.last or last
 
-        places, endings, last = listed
         parts = page_parts(self._chunks, frame, places, self._loose_bodies(places), endings)
         full = len(places) == limit
         more = full and bool(self._db.execute(f"SELECT 1 {matching} LIMIT 1", {**values, "after": last}).get)
-        return parts, len(places), more, last if places else None
+        return parts, len(places), more, last
 
-    def _ending_alike(self, matching: str, values: dict[str, Any], limit: int) -> _Listed:
-        """The first rows, up to the next second or tombstone. To list them with no endings takes half the time.
+    def _lists(
+        self, order: str, index: str | None, matching: str, values: dict[str, Any], room: int, *, endings: bool
+    ) -> Iterator[_Listed]:
+        """A page's rows. They are listed in bulk for as long as many in a row share a second, and none is deleted.
 
-        A large pass stamps its rows a microsecond apart, so for most of a large table this is the whole page.
+        A large pass stamps its rows a microsecond apart, so for most of a large table that is the whole page. Those
+        rows end alike, and a range of `room` stamps needs no LIMIT. Each of these facts halves the time.
         """
-        after = values["after"]
-        tombstone = self._db.execute(
-            "SELECT min(stamp) FROM versions INDEXED BY tombstones WHERE deleted AND stamp > ?", (after,)
-        ).get
-        end = min((after // SECOND + 1) * SECOND, tombstone or math.inf, values["upto"] + 1)
-        places, _, last = self._list("stamp", matching, {**values, "upto": end - 1}, limit, endings=False)
-        return _Listed(places, [ending(after, deleted=False)] * len(places), last)
+        values, in_bulk = dict(values), order == "stamp"
+        while in_bulk and room > _SMALL_PAGE:
+            if (first := self._db.execute(f"SELECT stamp {matching} ORDER BY stamp LIMIT 1", values).get) is None:
+                return
+            tombstone = self._db.execute(
+                "SELECT min(stamp) FROM versions INDEXED BY tombstones WHERE deleted AND stamp >= ?", (first,)
+            ).get
+            end = min((first // SECOND + 1) * SECOND, tombstone or math.inf, values["upto"] + 1)
+            end, limit = (end, room) if index else (min(end, first + room), None)
+            values["after"] = first - 1
+            places, _, last = self._list(order, matching, {**values, "upto": end - 1}, limit, endings=False)
+            yield _Listed(places, [ending(first, deleted=False)] * len(places) if endings else [], last)
+            values["after"], room, in_bulk = last or first - 1, room - len(places), len(places) > _SMALL_PAGE
+        if room:
+            yield self._list(order, matching, values, room, endings=endings)
 
-    def _list(self, order: str, matching: str, values: dict[str, Any], limit: int, *, endings: bool) -> _Listed:
+    def _list(self, order: str, matching: str, values: dict[str, Any], limit: int | None, *, endings: bool) -> _Listed:
+        """With no limit, the rows come as they lie in the table, which is by stamp."""
         places, found_endings, last = self._db.execute(
             f"SELECT json_group_array(place), {'json_group_array(ending)' if endings else 'json_array()'}, max({order})"
             f" FROM (SELECT {order}, coalesce(place, -stamp) AS place, {ENDING if endings else 0} AS ending"
-            f" {matching} ORDER BY {order} LIMIT :limit)",
+            f" {matching} {f'ORDER BY {order} LIMIT :limit' if limit else ''})",
             {**values, "limit": limit},
         ).get
-        return _Listed(_decode_numbers(places), _decode_numbers(found_endings), last or values["after"])
+        return _Listed(_decode_numbers(places), _decode_numbers(found_endings), last)
 
     def _loose_bodies(self, places: list[int]) -> Iterator[bytes]:
         """The query runs only if one is asked for."""
