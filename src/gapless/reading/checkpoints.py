@@ -6,6 +6,7 @@ never issued it, because the store was restored from a backup that is older: see
 
 from gapless.clock import SECOND
 from gapless.store.model import State
+from gapless.store.owners import FOR_EVER
 
 
 def is_issued(state: State, stamp: int) -> bool:
@@ -13,9 +14,14 @@ def is_issued(state: State, stamp: int) -> bool:
     return stamp <= state.horizon and not state.downtime_around(stamp, stamp)
 
 
+def has_expired(state: State, checkpoint: int) -> bool:
+    """Whether deletions after a checkpoint may have been forgotten."""
+    return checkpoint < state.floor
+
+
 def can_follow(state: State, checkpoint: int) -> bool:
     """Whether the store has every change since a checkpoint."""
-    return state.floor <= checkpoint and is_issued(state, checkpoint)
+    return is_issued(state, checkpoint) and not has_expired(state, checkpoint)
 
 
 def can_read_at(state: State, horizon: int) -> bool:
@@ -28,15 +34,22 @@ def can_follow_watermark(state: State, second: int, reached: int) -> bool:
 
     A run from 0 has no deletion to miss.
     """
-    if state.taken_over is not None and state.taken_over <= reached + 1:
-        reached = max(reached, state.born)  # it is another API's, and stands for all that we have recorded
-    return not second or (state.floor <= reached and not _is_lost_second(state, second))
+    return not second or _can_follow_clock(state, second, reached, earliest=FOR_EVER)
 
 
 def can_follow_time(state: State, time: int) -> bool:
-    """A time from before the table was first read in asks for all of it, unless `complete_since` says it is too old."""
-    reached = max(time - 1, state.born) if time >= (state.taken_over or 0) else time - 1
-    return state.floor <= reached and not _is_lost_second(state, time // SECOND)
+    """A time from before the table was first read in asks for all of it."""
+    return _can_follow_clock(state, time // SECOND, time - 1, earliest=0)
+
+
+def _can_follow_clock(state: State, second: int, reached: int, *, earliest: int) -> bool:
+    """A time from before the first read stands for that read, unless it is before `earliest`.
+
+    `complete_since` takes the place of `earliest`: it says from when another API's checkpoints can be followed.
+    """
+    if reached + 1 >= (earliest if state.taken_over is None else state.taken_over):
+        reached = max(reached, state.born)
+    return not (has_expired(state, reached) or state.downtime_around(second * SECOND, (second + 1) * SECOND - 1))
 
 
 def last_sync_for(state: State, last_sync: int, since: int) -> int:
@@ -47,7 +60,3 @@ def last_sync_for(state: State, last_sync: int, since: int) -> int:
     """
     ends = [down.ended for down in state.downtimes if max(down.horizon, down.last_sync) < since < down.ended]
     return max([last_sync, *ends])
-
-
-def _is_lost_second(state: State, second: int) -> bool:
-    return state.downtime_around(second * SECOND, (second + 1) * SECOND - 1) is not None

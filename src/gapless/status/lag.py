@@ -15,6 +15,7 @@ from gapless.access.rules import permissions
 from gapless.access.rules.grants import AccessReader, Grant, TooManyOwnersError, grant_of
 from gapless.clock import SECOND, micros
 from gapless.config import Config
+from gapless.reading.checkpoints import has_expired
 from gapless.reading.rows import rows_for
 from gapless.status import checkpoints
 from gapless.status.checkpoints import Checkpoint
@@ -87,7 +88,7 @@ def _status(checkpoint: Checkpoint, state: State, now: int, lag: int) -> Checkpo
     _, stamp = checkpoint.held()
     retention = micros(state.retention or 0)
     left = stamp + retention - now
-    if stamp < state.floor or (retention and left <= 0):
+    if has_expired(state, stamp) or (retention and left <= 0):
         status.state, status.expires_in_seconds = "expired", 0
     elif retention:
         status.state, status.expires_in_seconds = "expiring" if left < retention * _EXPIRING else "ok", _seconds(left)
