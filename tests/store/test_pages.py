@@ -1,12 +1,16 @@
 """What a reader gets, on each engine."""
 
+import itertools
 import json
 import random
 
 import pytest
 
+from gapless.access.rules.memberships import Memberships
 from gapless.clock import SECOND
-from gapless.store.model import PAGE_BYTES, Departure, Frame, Page, Selection, State, Tally, Version
+from gapless.reading.merged_rows import MergedRows
+from gapless.store.ledger import Span
+from gapless.store.model import PAGE_BYTES, Departure, FeedPosition, Frame, Page, Selection, State, Tally, Version
 from support.versions import END, by_key, by_stamp, fill, numbers, stored, version
 
 unpooled = pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)  # for the heavy tests
@@ -198,6 +202,30 @@ def test_large_pages_hold_what_small_ones_do(store, frame, tombstones):
 
     for at in (SECOND + 5000, END):
         assert run(at, 2001) == run(at, 2500) == run(at, 4000) == run(at, 500)
+
+
+@unpooled
+def test_a_member_gets_its_owners_rows_whatever_share_of_the_table_they_are(store):
+    """The share changes along the table, so that a run both sifts all versions and merges its owners'."""
+    dice, owners = random.Random(3), [b"%d" % n for n in range(30)]
+    mine, shares = owners[:20], [owners[:21]] * 500 + [owners[19:]] * 500 + [[*owners, None]] * 500
+    rows = [
+        version(stamp, owner=dice.choice(among), deleted=dice.random() < 0.2) for stamp, among in enumerate(shares, 10)
+    ]
+    fill(store, rows)
+
+    with store.read("birds") as view:
+        for joined, at, limit in itertools.product([1, 700], [1200, 2000], [90, 5000]):
+            member = MergedRows(view, Memberships({owner: [Span(joined)] for owner in mine}))
+            pages = [Page(more=True)]
+            while pages[-1].more:
+                after = FeedPosition(pages[-1].last_stamp, pages[-1].within)
+                pages.append(member.by_stamp(Selection(), Frame(), after=after, at=at, limit=limit, tombstones=False))
+            departed = member.departed(Selection(), after=FeedPosition(0), at=at, limit=limit)
+
+            own = [row for row in rows if row[2] in mine and row[0] <= at]
+            assert [n for page in pages for n in numbers(page)] == [row[0] for row in own if not row[3]]
+            assert [one.stamp for one in departed] == [row[0] for row in own if row[3] and row[0] > joined][:limit]
 
 
 @pytest.mark.parametrize(

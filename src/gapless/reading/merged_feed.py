@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from gapless.access.rules.memberships import Event
-from gapless.reading.repeats import repeats
+from gapless.reading.repeats import overlapping, repeats
 from gapless.reading.timeline import Stretch, Timeline
 from gapless.store.framing import ending, endings_of
 from gapless.store.interface import View
@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
     stretch: Stretch
     places: list[int]
-    endings: list[int]
+    deleted: Container[int]  # has the stamps of the tombstones among them
     sizes: Iterable[int]  # only a page that may be too large looks at them
 
 
@@ -45,13 +45,16 @@ class MergedFeed:
         """`batches` says how many entries to look up with each statement."""
         self._state = view.state
         self._view = view.owners
-        self._repeats = partial(repeats, view, owners, at=at)
         self._timeline = timeline
         self._owners = owners
         self._selection = selection
         self._at = at
         self._limit = limit
         self._batches = batches
+
+    @cached_property
+    def _may_repeat(self) -> bool:
+        return bool(overlapping(self._state, self._owners))
 
     def page(self, stretches: Iterator[Stretch], frame: Frame, *, tombstones: bool) -> Page:
         entries, places, endings = list[Any](), list[int](), list[int]()
@@ -67,7 +70,7 @@ class MergedFeed:
             if count:
                 entries += part.stretch.entries[:count]
                 places += part.places[:count]
-                endings += part.endings[:count]
+                endings += _endings(part)[:count] if frame.closing else ()
                 last = part.stretch.position_of(entries[-1])
             if more := count < len(part.places):
                 break
@@ -76,10 +79,10 @@ class MergedFeed:
 
     def _parts(self, batch: list[Stretch], *, tombstones: bool) -> Iterator[_Part]:
         listing = self._view.listing(_stamps_in(batch), self._selection, self._at)
-        repeated = self._repeats(listing.stamps)
+        may_repeat = listing.stamps and self._may_repeat
+        repeated = repeats(self._view, self._owners, listing.stamps, self._at) if may_repeat else set()
         if len(batch) == 1 and batch[0].kind != "left" and not (listing.deleted or repeated):  # as most batches are
-            stretch = batch[0]._replace(entries=listing.stamps)
-            yield _Part(stretch, listing.places, _endings(stretch, ()), listing.sizes)
+            yield _Part(batch[0]._replace(entries=listing.stamps), listing.places, (), listing.sizes)
             return
         places = {s: place for s, place in zip(listing.stamps, listing.places, strict=True) if s not in repeated}
         sizes = dict(zip(listing.stamps, listing.sizes, strict=True))
@@ -96,8 +99,7 @@ class MergedFeed:
                 unsent = deleted if stretch.kind == "joined" else superseded  # a joining mentions no deletion
                 sent = [stamp for stamp in stretch.entries if stamp in places and stamp not in unsent]
                 its_places, its_sizes = [places[stamp] for stamp in sent], (sizes[stamp] for stamp in sent)
-            kept = stretch._replace(entries=sent)
-            yield _Part(kept, its_places, _endings(kept, deleted), its_sizes)
+            yield _Part(stretch._replace(entries=sent), its_places, deleted, its_sizes)
 
     def _keys_of(self, stamps: list[int]) -> dict[int, bytes]:
         found = self._view.fetch(stamps, Selection(), self._at, bodies=False) if stamps else []
@@ -143,8 +145,7 @@ class MergedFeed:
             elif stamp > self._owners.get(owner, FOR_EVER):  # it is an entry of the feed itself
                 last_word.note(key, _change(stamp), stamp)
         for owner, its_keys in by_owner.items():
-            if stamp := self._timeline.last_leaving(owner, at):
-                leaving = Event(stamp, False, owner)
+            if leaving := self._timeline.last_leaving(owner, at):
                 for key, shown_until in self._timeline.deleted_by(leaving, its_keys):
                     last_word.note(key, leaving, shown_until)
         return last_word
@@ -186,9 +187,10 @@ def key_only(state: State, key: bytes) -> bytes:
     return msgspec.json.encode(dict(zip(fields, map(Raw, key_parts(key)), strict=True)))
 
 
-def _endings(stretch: Stretch, deleted: Container[int]) -> list[int]:
+def _endings(part: _Part) -> list[int]:
+    stretch = part.stretch
     if stretch.kind == "changed":
-        return endings_of(stretch.entries, deleted)
+        return endings_of(stretch.entries, part.deleted)
     return [ending(stretch.stamp, stretch.kind == "left")] * len(stretch.entries)
 
 

@@ -27,8 +27,8 @@ class MergedRows:
     def __init__(self, view: View, memberships: Memberships, ledger: State | None = None) -> None:
         self._view = view
         self._memberships = memberships
-        self.state = seen_by_member(view.state, memberships, ledger) if ledger else view.state
         self.members_known = _readable_until(view.state, memberships, ledger) if ledger else 0
+        self.state = _seen_until(view.state, memberships, ledger, self.members_known) if ledger else view.state
         self.newest_shown = 0
 
     def pin(self, members_known: int) -> int:
@@ -53,15 +53,15 @@ class MergedRows:
 
     def _count_repeats(self, rows: dict[bytes, int], selection: Selection) -> int:
         """`rows` says how many each owner has. The largest group of owners that share no row is not looked at."""
-        if not (groups := overlapping(self._view, rows)):
+        if not (groups := overlapping(self.state, rows)):
             return 0
         *smaller, largest = sorted(groups, key=lambda group: sum(rows[owner] for owner in group))
         others = [owner for group in smaller for owner in group]
         reached = dict.fromkeys(largest, 0) | dict.fromkeys(others, FOR_EVER)  # so the repeats are all the others'
-        stamps = self._timeline(_LARGEST_BATCH).live_stamps(others)
+        view, live = self._view.owners, self._timeline(_LARGEST_BATCH).live(b"", dict.fromkeys(others, 0))
         return sum(
-            len(repeats(self._view, reached, self._view.owners.listing(batch, selection, FOR_EVER).stamps, FOR_EVER))
-            for batch in self._batches(stamps, _LARGEST_BATCH)
+            len(repeats(view, reached, view.listing(batch, selection, FOR_EVER).stamps, FOR_EVER))
+            for batch in self._batches((stamp for _, _, stamp in live), _LARGEST_BATCH)
         )
 
     def find(self, key: bytes) -> Version | None:
@@ -80,11 +80,11 @@ class MergedRows:
 
     def _lost_by_leaving(self, key: bytes) -> Version | None:
         """So that a list can go on after a row of an owner that the caller has left since."""
-        view = self._view.owners
+        view, timeline = self._view.owners, self._timeline(1)
         for _, _, owner, *_ in view.fetch(view.stamps_of([key], FOR_EVER), Selection(), FOR_EVER, bodies=False):
-            spans = [span for span in self._memberships.spans.get(owner or b"", ()) if not span.is_open]
-            if owner is not None and spans and next(self._timeline(1).held(owner, spans, key), None) == key:
-                return Version(spans[-1].left, key, owner, True, None, key_only(self.state, key))
+            leaving = None if owner is None else timeline.last_leaving(owner, FOR_EVER)
+            if leaving and next(timeline.held(leaving, key), None) == key:
+                return Version(leaving.stamp, key, owner, True, None, key_only(self.state, key))
         return None
 
     def by_key(self, selection: Selection, frame: Frame, *, after: bytes, limit: int) -> Page:
@@ -151,7 +151,11 @@ def _readable_until(table: State, memberships: Memberships, ledger: State) -> in
 
 
 def seen_by_member(table: State, memberships: Memberships, ledger: State) -> State:
-    horizon = min(table.horizon, _readable_until(table, memberships, ledger))
+    return _seen_until(table, memberships, ledger, _readable_until(table, memberships, ledger))
+
+
+def _seen_until(table: State, memberships: Memberships, ledger: State, readable: int) -> State:
+    horizon = min(table.horizon, readable)
     downtime = table.downtime_around(horizon, horizon)  # a checkpoint from within one would be refused
     follows_ledger = table.spec and ledger.spec and table.spec.ledger == ledger.spec.table
     return replace(

@@ -7,23 +7,27 @@ sent nothing when it gains another way to see it.
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from gapless.store.interface import View
+from gapless.store.model import State
+from gapless.store.owners import OwnersView
 
 
-def overlapping(view: View, owners: Iterable[bytes]) -> list[list[bytes]]:
+def overlapping(state: State, owners: Iterable[bytes]) -> list[list[bytes]]:
     """These owners as `Readers.groups`, if any row can be under two of them. Otherwise it is empty."""
-    readers = view.state.spec.readers if view.state.spec else None
+    readers = state.spec.readers if state.spec else None
     groups = readers.groups(owners) if readers and readers.may_overlap else []
     return groups if len(groups) > 1 else []
 
 
-def repeats(view: View, owners: Mapping[bytes, int], stamps: Sequence[int], at: int) -> set[int]:
-    """Those of these versions that are repeats at the horizon `at`. `owners` says when the caller joined each."""
-    if not (stamps and overlapping(view, owners)):
+def repeats(view: OwnersView, owners: Mapping[bytes, int], stamps: Sequence[int], at: int) -> set[int]:
+    """Those of these versions that are repeats at the horizon `at`. `owners` says when the caller joined each.
+
+    There are none unless the owners are `overlapping`, which is much quicker to find out.
+    """
+    if not stamps:
         return set()
     return {
         stamp
-        for stamp, owner, other_stamp, other_owner in view.owners.twins(stamps, at)
+        for stamp, owner, other_stamp, other_owner in view.twins(stamps, at)
         if other_owner in owners
         and (max(other_stamp, owners[other_owner]), other_stamp) < (max(stamp, owners[owner]), stamp)
     }

@@ -23,6 +23,8 @@ Owner = TypeVar("Owner")
 _Keyed = tuple[bytes, int, int]  # a version's key, when it reached the caller, and its stamp
 
 _FEW_OWNERS = 8  # whose ranges are cheaper to read than to rule out
+_FIRST_LOOK = 4  # versions for each of a caller's owners, that are looked at to see how many are its own
+_WORTH_A_RANGE = 32  # versions of other owners, that take as long to pass over as one owner's range takes to begin
 
 
 class Stretch(NamedTuple):
@@ -86,28 +88,37 @@ class Timeline:
         """What came before a joining is part of that."""
         owners = self._memberships.owners_at(at)
         if len(owners) > _FEW_OWNERS:
-            recent = self._view.recent(max(after, self._memberships.first_joined), 4 * len(owners))
+            recent = self._view.recent(max(after, self._memberships.first_joined), _FIRST_LOOK * len(owners))
             owners = owners if recent is None else {owner: owners[owner] for owner in recent if owner in owners}
         starts = {owner: max(after, joined) for owner, joined in owners.items() if max(after, joined) < at}
         return self._stamps(starts, at, only_deleted=only_deleted)
 
     def _stamps(self, starts: dict[bytes, int], upto: int, *, only_deleted: bool = False) -> Iterator[int]:
+        """Of these owners' versions, in order. Each owner's begin after its start."""
+        return chain.from_iterable(self._stamps_in_lists(starts, upto, only_deleted))
+
+    def _stamps_in_lists(self, starts: dict[bytes, int], upto: int, only_deleted: bool) -> Iterator[list[int]]:
+        """There are two ways to find them. Sifting everyone's versions is quicker while most of those are wanted."""
+
         def read(wanted: list[tuple[bytes, int, int]]) -> list[list[int]]:
             ranges = [StampRange(owner, last, upto, limit) for owner, last, limit in wanted]
             return self._view.stamps(ranges, only_deleted=only_deleted)
 
-        return merged(read, starts, self._batch)
+        if len(starts) > _FEW_OWNERS and (after := min(starts.values())) == max(starts.values()):
+            most, is_quicker = _FIRST_LOOK * len(starts), True
+            while is_quicker:
+                stamps, after = self._view.sift(starts, after, upto, most, only_deleted=only_deleted)
+                yield stamps
+                if after == upto:
+                    return
+                passed_over_in_a_batch = self._batch * (most - len(stamps)) / (len(stamps) or 1)
+                is_quicker = bool(stamps) and passed_over_in_a_batch < _WORTH_A_RANGE * len(starts)
+                most = max(most, self._batch // 4)
+            starts = dict.fromkeys(starts, after)
+        yield from _merged_lists(read, starts, self._batch)
 
-    def live_stamps(self, owners: Iterable[bytes]) -> Iterator[int]:
-        """Of all these owners' live versions, in no order."""
-
-        def read(wanted: list[tuple[bytes, tuple[bytes, int], int]]) -> list[list[tuple[bytes, int]]]:
-            return self._view.keys([KeyRange(owner, key, limit) for owner, (key, _), limit in wanted])
-
-        return (stamp for _, stamp in merged(read, dict.fromkeys(owners, (b"", 0)), self._batch))
-
-    def by_key(self, after: bytes, owners: Mapping[bytes, int]) -> Iterator[int]:
-        """The stamps of these owners' live rows, in the order of their keys, and without repeats."""
+    def live(self, after: bytes, owners: Mapping[bytes, int]) -> Iterator[_Keyed]:
+        """These owners' live versions, in the order of their keys. `owners` says when the caller joined each."""
 
         def read(wanted: list[tuple[bytes, _Keyed, int]]) -> list[list[_Keyed]]:
             found = self._view.keys([KeyRange(owner, key, limit) for owner, (key, _, _), limit in wanted])
@@ -116,8 +127,11 @@ class Timeline:
                 for (owner, _, _), rows in zip(wanted, found, strict=True)
             ]
 
-        entries = merged(read, dict.fromkeys(owners, (after, 0, 0)), self._batch)
-        return (next(alike)[2] for _, alike in groupby(entries, itemgetter(0)))
+        return merged(read, dict.fromkeys(owners, (after, 0, 0)), self._batch)
+
+    def by_key(self, after: bytes, owners: Mapping[bytes, int]) -> Iterator[int]:
+        """The stamps of the same, without repeats."""
+        return (next(alike)[2] for _, alike in groupby(self.live(after, owners), itemgetter(0)))
 
     def _of_events(self, events: Iterator[Event], resumed: Mapping[Event, Any]) -> Iterator[Stretch]:
         for joining, alike in groupby(events, lambda event: event.joining):
@@ -128,9 +142,8 @@ class Timeline:
                 )
                 continue
             for event in alike:
-                spans = [span for span in self._memberships.spans[event.owner] if span.left <= event.stamp]
                 last = resumed.get(event, b"")
-                for keys in self._lists(key for key in self.held(event.owner, spans, last) if key != last):
+                for keys in self._lists(key for key in self.held(event, last) if key != last):
                     yield Stretch("left", keys, event.stamp, event.owner)
 
     def _joined(self, joinings: Iterator[_Joining]) -> Iterator[Stretch]:
@@ -151,31 +164,33 @@ class Timeline:
                     yield Stretch("joined", stamps, stamp)
             together = min(2 * together, self._batch // 8 + 1)
 
-    def held(self, owner: bytes, spans: Sequence[Span], start: bytes) -> Iterator[bytes]:
-        """From `start` on, the keys of the rows that an owner had at some time in these spans."""
-        spans = self._told_by_stays(spans)
+    def held(self, leaving: Event, start: bytes) -> Iterator[bytes]:
+        """A leaving's entries from `start` on: the keys of the rows that the owner had while it was the caller's."""
+        spans = self._spans_until(leaving)
         after, previous, more = (start, -1), None, bool(spans)
         while more:
-            stays = self._view.stays(owner, after, self._batch)
+            stays = self._view.stays(leaving.owner, after, self._batch)
             for stay in stays:
                 if stay.key != previous and _is_during(stay, spans):
                     yield (previous := stay.key)
                 after = stay.key, stay.came
             more = len(stays) == self._batch
 
-    def last_leaving(self, owner: bytes, at: int) -> int:
-        """Its stamp, if the caller has left this owner by the horizon `at`. Else 0."""
-        return max((span.left for span in self._memberships.spans.get(owner, ()) if span.left <= at), default=0)
+    def last_leaving(self, owner: bytes, at: int) -> Event | None:
+        """If the caller has left this owner by the horizon `at`."""
+        left = [span.left for span in self._memberships.spans.get(owner, ()) if span.left <= at and not span.is_open]
+        return Event(max(left), False, owner) if left else None
 
     def deleted_by(self, leaving: Event, keys: Sequence[bytes]) -> Iterator[tuple[bytes, int]]:
         """Those of these keys that are among the entries of a leaving, each with a stamp until which it was shown."""
-        spans = self._told_by_stays(s for s in self._memberships.spans[leaving.owner] if s.left <= leaving.stamp)
+        spans = self._spans_until(leaving)
         for stay in self._view.stays_of(leaving.owner, keys):
             yield from ((stay.key, min(stay.went, span.until)) for span in spans if _is_during(stay, [span]))
 
-    def _told_by_stays(self, spans: Iterable[Span]) -> list[Span]:
-        """For an earlier span, the stays would include rows that were made after it had ended."""
-        return [span for span in spans if span.until >= self._stays_since]
+    def _spans_until(self, leaving: Event) -> list[Span]:
+        """Not those from before there were stays, which would include rows that were made after the span had ended."""
+        spans = self._memberships.spans[leaving.owner]
+        return [span for span in spans if span.left <= leaving.stamp and span.until >= self._stays_since]
 
 
 def _is_during(stay: Stay, spans: Iterable[Span]) -> bool:

@@ -73,6 +73,14 @@ class OwnersView(Protocol):
     def stamps(self, ranges: Sequence[StampRange], *, only_deleted: bool = False) -> list[list[int]]:
         """The first stamps in each range, whether or not their versions have been replaced."""
 
+    def sift(
+        self, owners: Collection[bytes], after: int, upto: int, most: int, *, only_deleted: bool = False
+    ) -> tuple[list[int], int]:
+        """The same for many owners at once, by looking through the next `most` versions, or tombstones, of all owners.
+
+        Returns the stamps of those that are theirs, and the stamp up to which it has looked.
+        """
+
     def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
         """The first live rows in each range, each as its key and its stamp."""
 

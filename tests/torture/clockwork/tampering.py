@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 THRESHOLDS = {
     "gapless.access.rules.audiences": {"_FEW_OWNERS": 1},
     "gapless.reading.merged_rows": {"_SMALLEST_BATCH": 2, "_LARGEST_BATCH": 7},
-    "gapless.reading.timeline": {"_FEW_OWNERS": 1},
+    "gapless.reading.timeline": {"_FEW_OWNERS": 1, "_FIRST_LOOK": 2, "_WORTH_A_RANGE": 2},
     "gapless.api.request.compression": {"_LARGE": 300, "_WORTH_A_THREAD": 1000},
     "gapless.api.request.long_poll": {"_MANY": 4},
     "gapless.api.request.sending": {"PIECE": 1000},
@@ -33,10 +33,9 @@ THRESHOLDS = {
     "gapless.source.sqlite.capture": {"RING": 64, "_TRIM_EVERY": 8, "_QUEUES_AT_ONCE": 1},
     "gapless.store.chunks": {"_FEWEST": 3, "_CHUNK_BYTES": 300, "_STEP": 5},
     "gapless.store.model": {"PAGE_BYTES": 12_000},  # but a whole table must fit, for `Glance`
-    "gapless.store.pages": {"_SHORTEST_RUN": 2},
     "gapless.store.postgres.ranges": {"_FEW": 10},
     "gapless.store.sqlite.table_files": {"MOST_IDLE": 1},
-    "gapless.store.sqlite.view": {"_FEW": 10},
+    "gapless.store.sqlite.view": {"_FEW": 10, "_SMALL_PAGE": 2},
 }
 # And each time after which it does. A pass here takes from a few milliseconds to a few dozen.
 THRESHOLDS |= {

@@ -12,7 +12,7 @@ from gapless.store.model import Frame, Selection, Tally
 from gapless.store.owners import FOR_EVER, Fetched, KeyRange, Listing, Ranked, RankRange, StampRange, Stay, Twin
 from gapless.store.pages import page_parts
 from gapless.store.postgres.database import Transaction
-from gapless.store.postgres.ranges import Index, Term, Values, array_text, facet_column, terms_of
+from gapless.store.postgres.ranges import TOMBSTONES, Index, Term, Values, array_text, facet_column, terms_of
 from gapless.store.ranks import RankScope
 
 _STAYS = "gapless_store.stays"
@@ -86,6 +86,21 @@ class PostgresOwners:
             *map(array_text, numbers),
         )
         return [_decode_stamps(stamps) for (stamps,) in found]
+
+    def sift(
+        self, owners: Collection[bytes], after: int, upto: int, most: int, *, only_deleted: bool = False
+    ) -> tuple[list[int], int]:
+        index = TOMBSTONES if only_deleted else Index(None, "stamp")
+        walk = index.walk(self._versions, [f"{index.last} <= $2"], "stamp", "$1")
+        [(stamps, count, last)] = self._query(
+            "SELECT (json_agg(stamp) FILTER (WHERE owner IN (SELECT unnest($4::bytea[]))))::text, count(*), max(stamp)"
+            f" FROM (SELECT stamp, owner {walk} LIMIT $3) AS first",
+            after,
+            upto,
+            most,
+            [*owners],
+        )
+        return sorted(_decode_stamps(stamps or "[]")), last if count == most else upto
 
     def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
         if not ranges:

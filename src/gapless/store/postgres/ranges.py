@@ -86,6 +86,9 @@ class Index(Struct, frozen=True):
         return walk if self.gives(order) else f"FROM (SELECT * {walk}) AS few ORDER BY {order}"
 
 
+TOMBSTONES = Index(None, "+stamp", "deleted")
+
+
 def narrowest(table: str, indexes: Sequence[Index], order: str, after: str) -> str:
     """A query for the position of the first index that has few entries to walk, or else 0."""
     cases = []

@@ -13,13 +13,12 @@ from gapless.store.pages import page_parts
 from gapless.store.postgres.chunks import PostgresChunkTable
 from gapless.store.postgres.database import Rows, Transaction
 from gapless.store.postgres.owners import PostgresOwners
-from gapless.store.postgres.ranges import WHOLE, Index, Term, Values, narrowest, terms_of
+from gapless.store.postgres.ranges import TOMBSTONES, WHOLE, Index, Term, Values, narrowest, terms_of
 
 FIND_TABLE = "SELECT number, facets, state FROM gapless_store.tables WHERE name = %(table)s"
 VERSION = "stamp, key, owner, deleted, outdated, unclosed || '}'::bytea"
 SIZE = "coalesce(size, length(unclosed) + 1)"
 LIVE = "replaced IS NULL AND NOT deleted"
-TOMBSTONES = Index(None, "+stamp", "deleted")
 
 _PAGE = """
     SELECT places, endings, loose, last, count = {limit} AND (SELECT true {rest} LIMIT 1)

@@ -63,6 +63,18 @@ class SqliteOwners:
         )
         return [_decode_stamps(stamps) for (stamps,) in found]
 
+    def sift(
+        self, owners: Collection[bytes], after: int, upto: int, most: int, *, only_deleted: bool = False
+    ) -> tuple[list[int], int]:
+        among = "INDEXED BY tombstones WHERE deleted AND" if only_deleted else "NOT INDEXED WHERE"
+        later = f"FROM versions {among} stamp > ?1 AND stamp <= ?2"
+        last = self._db.execute(f"SELECT stamp {later} ORDER BY stamp LIMIT 1 OFFSET ?3", (after, upto, most - 1)).get
+        stamps = self._db.execute(
+            f"SELECT json_group_array(stamp) {later} AND owner IN carray(?3)",
+            (after, last or upto, apsw.carray(tuple(owners))),
+        ).get
+        return sorted(_decode_stamps(stamps)), last or upto
+
     def keys(self, ranges: Sequence[KeyRange]) -> list[list[tuple[bytes, int]]]:
         query = (
             "SELECT key, stamp FROM versions INDEXED BY by_owner_key"
