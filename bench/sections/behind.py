@@ -13,7 +13,7 @@ from bench.measuring import running
 from bench.report import TIMES
 from support.site import GAPLESS
 
-_PASSES = 8  # the heavy writer goes on for as long as so many take
+_PASSES = 6  # the heavy writer goes on for as long as so many take
 _SETTINGS = """
 [references]
 "items.rate" = "rates.id"

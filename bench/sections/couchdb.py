@@ -14,7 +14,7 @@ from bench.sections.vendors import DLT
 from support.real_vendors import CouchDB
 from support.site import GAPLESS
 
-_FLIGHTS = 50_000  # CouchDB takes minutes to take in all of them
+_FLIGHTS = 30_000  # CouchDB takes minutes to take in all of them
 
 
 def run(lab, report):

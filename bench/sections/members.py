@@ -62,7 +62,9 @@ def run(lab, report):
         with lab.gapless(single, _SETTINGS) as one_owner, lab.gapless(many, _SETTINGS) as server:
             members = {"many": _headers(server, "user_id=2"), "one": _headers(server, "user_id=1")}
             rates = in_turns(3, partial(_polls_a_second, server), members)
-            report.compare(f"Idle polls by a member of {OWNERS:,} owners", "of one", *rates.values(), unit="/s")
+            report.compare(
+                f"Idle polls by a member of {OWNERS:,} owners", "a member of one", *rates.values(), unit="/s"
+            )
 
             feeds = {
                 "member": watermark_feed(server.port, members["many"]),

@@ -95,7 +95,7 @@ def _public_owners(lab, report):
             server = stack.enter_context(lab.gapless(source, _settings(_WITH_PUBLIC)))
             readers[owners] = server.port, _headers(server, "team=0", "user_id=0")
         times = in_turns(5, partial(_first_page, lab), readers)
-    report.compare(f"A first page and its total, with {most:,} public owners", f"with {least}", *times.values())
+    report.compare(f"A first page and its total, with {most:,} public owners", f"{least} owners", *times.values())
 
 
 def run(lab, report):

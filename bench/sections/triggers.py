@@ -16,7 +16,7 @@ ROWS = 100_000
 TABLES = f"{FEED}[tables.bulk.watermark]"
 POSTGRES_BULK = "CREATE TABLE bulk (LIKE flights INCLUDING ALL) WITH (autovacuum_enabled = false)"
 KINDS = ("insert", "update", "delete")
-_SECONDS, _REPEATS = 1, 5
+_SECONDS, _REPEATS = 1, 3
 _UPDATE = "UPDATE flights SET minute = minute + 1 WHERE id = :id"
 
 # Without fsync a commit is mostly its round trip, which takes about twice as long if each end must wake an idle core.
@@ -121,7 +121,7 @@ def _plain_and_served(lab, database_server, create_bulk):
 
 def run(lab, report):
     lab = lab.first(ROWS)
-    for work, durable in (("One-row commits with fsync off", False), ("One-row commits", True)):
+    for work, durable in (("One-row commits", True), ("One-row commits with fsync off", False)):
         with lab.sqlite() as plain, lab.sqlite() as served, lab.gapless(served) as server:
             _compare_commits(report, work, "SQLite", partial(_sqlite_commits, lab, durable=durable), plain, server)
         with (
