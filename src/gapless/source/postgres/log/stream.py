@@ -28,7 +28,7 @@ MOST_LAG = 60
 # Bytes. A slot holds all the log since the oldest write that is still open, however promptly we read.
 MOST_HELD = 2**30
 _INSPECT_EVERY = 60  # seconds. Any slot holds about half a minute of the log, so the newest does not count.
-_SILENCE = 30  # seconds. The server speaks at least every five.
+_SILENCE = 30  # seconds. We ask the server to speak every three, since it is silent while nothing is written.
 _ACKNOWLEDGE_EVERY = 1.0  # seconds
 _LONGEST_READ = 0.02  # seconds
 
@@ -52,7 +52,7 @@ _INSPECTION = f"""
 _KEEPALIVE = ord("k")
 _KEEPALIVE_FIELDS = Struct(">xQ8x?").unpack_from  # how far it has sent, and whether it wants an answer
 _SENT_AT, _HEADER = Struct(">17xQ").unpack_from, 25
-_STATUS = Struct(">cQQQ8xx").pack  # how far we have written, flushed and applied
+_STATUS = Struct(">cQQQ8x?").pack  # how far we have written, flushed and applied, and whether we want an answer
 
 
 class News(msgspec.Struct, array_like=True, frozen=True):
@@ -118,11 +118,13 @@ class Stream:
         is_asked = self._receive(timeout)
         if time.monotonic() - self._heard_at > _SILENCE:
             raise TryAgainError("The source has stopped sending its log.")
-        is_due = self._position > self._acknowledged and time.monotonic() > self._acknowledged_at + _ACKNOWLEDGE_EVERY
+        written, since = self._decoder.take(), time.monotonic() - self._acknowledged_at
+        # It takes a query, for which the first rows after a pause should not have to wait.
+        is_due = self._position > self._acknowledged and since > _ACKNOWLEDGE_EVERY and not written
         # In a long transaction the server's question may wait behind many rows, so we do not wait for it.
-        if is_asked or is_due or time.monotonic() > self._acknowledged_at + 3 * _ACKNOWLEDGE_EVERY:
+        if is_asked or is_due or since > 3 * _ACKNOWLEDGE_EVERY:
             self._acknowledge()
-        return News(self._server, self._position, self._decoder.take())
+        return News(self._server, self._position, written)
 
     def _inspect(self) -> None:
         """Give the slot up if it has become useless or harmful, of which the stream itself shows nothing."""
@@ -196,7 +198,7 @@ class Stream:
             with self._others.connection() as db:  # the setting can change at any time
                 needs.require_no_commit_waits_for_us(db)
         self._acknowledged, self._acknowledged_at = self._position, time.monotonic()
-        self._db.pgconn.put_copy_data(_STATUS(b"r", self._position, self._position, 0))
+        self._db.pgconn.put_copy_data(_STATUS(b"r", self._position, self._position, 0, True))
         self._db.pgconn.flush()
 
     def close(self) -> None:
