@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from gapless import ConfigError
 from gapless.api.auth import key_set
+from gapless.api.request import long_poll
 from gapless.config import checks, read_config
 from support.site import eventually
 
@@ -109,6 +110,25 @@ def test_signing_keys_are_cached_and_follow_a_rotation(sqlite_api, key_server):
 
     eventually(rotated)
     assert status(old, "old") == 401
+
+
+def test_a_wait_ends_when_its_token_expires_or_its_signing_key_is_withdrawn(sqlite_api, key_server, monkeypatch):
+    monkeypatch.setattr(long_poll, "PATROL", 0.05)
+    monkeypatch.setattr(key_set, "_PAUSE", 0)
+    api, (old, new) = sqlite_api, (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    key_server.keys = {"old": old}
+    post_office(api, f'jwks_url = "http://127.0.0.1:{key_server.server_port}/jwks.json"')
+    lasting = bearer(old, "ES256", "old")
+    page = api.get("/mail", None, lasting, updated_after=0).json()
+    idle = {"updated_after": page["watermark"], "checkpoint": page["checkpoint"], "wait": 60}
+
+    with ThreadPoolExecutor(2) as clients:
+        brief = bearer(old, "ES256", "old", exp=time.time() + 2)
+        expiring, withdrawn = (clients.submit(api.get, "/mail", None, token, **idle) for token in (brief, lasting))
+        assert expiring.result(30).status_code == 401 and not withdrawn.done()
+        key_server.keys = {"new": new}
+        monkeypatch.setattr(key_set, "_KEPT_FOR", 0)
+        assert withdrawn.result(30).status_code == 401
 
 
 def test_a_key_server_that_hangs_delays_neither_keys_nor_tokens_whose_key_is_cached(

@@ -1,12 +1,17 @@
+import random
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import gapless
 from gapless.api.request import long_poll
+from gapless.api.request.call import Call
 from gapless.api.styles import shape
 from gapless.sequencer.maintenance.open_runs import OpenRuns
+from gapless.sequencer.sync_times import NEW_CUT
+from support.post_office import join, leave, post_office
 from support.site import eventually
 from support.sync_client import SyncClient
 
@@ -84,6 +89,53 @@ def test_a_wait_ends_when_its_key_loses_access(sqlite_api, hold, change, statuse
         status and request.result(30).status_code for status, request in zip(statuses, held, strict=True)
     ] == statuses
     sqlite_api.app._release_waiting()
+
+
+@pytest.mark.parametrize("end", ["delete", "rotate", "expire"])
+def test_a_wait_ends_with_its_secret(sqlite_api, hold, monkeypatch, end):
+    monkeypatch.setattr(long_poll, "PATROL", 0.05)
+    held, keys = hold(sqlite_api, board(sqlite_api)), gapless.Keys(sqlite_api.file)
+    keys.rotate("red", grace="1s") if end == "expire" else getattr(keys, end)("red")
+    assert {request.result(30).status_code for request in held} <= {401, 403}
+
+
+def test_a_wait_sleeps_through_all_that_does_not_concern_it(sqlite_api, hold, monkeypatch):
+    monkeypatch.setattr(long_poll, "PATROL", 0.01)
+    api, woken = sqlite_api, []
+    held, long_polls = hold(api, board(api)), api.pipeline.long_polls
+    syncs = api.sequencer.site.store.syncs
+
+    def all_is_long_past():
+        assert long_polls._shown == long_polls.heard == syncs.latest()
+
+    eventually(all_is_long_past)
+    check_key = Call._key_has_changed
+    monkeypatch.setattr(Call, "_key_has_changed", lambda call: woken.append(call) or check_key(call))
+    api.source.execute("INSERT INTO tasks VALUES (2, 'blue')")
+    api.read("/tasks/2", api.key(raw=True))
+    syncs.record("tasks", [NEW_CUT])
+    eventually(all_is_long_past)
+    assert not woken
+
+    api.source.execute("DELETE FROM tasks WHERE id = 1")
+    assert [request.result(30).status_code for request in held] == [200] * 3
+
+
+def test_a_member_is_woken_by_each_change_wherever_in_its_request_that_falls(api):
+    client, pauses = SyncClient(api, post_office(api), mail={}), random.Random(1)
+    client.sync()
+    others = set(client.ids("mail"))
+    with ThreadPoolExecutor(1) as thread:
+        for id_ in range(100, 108):
+            insert = f"INSERT INTO mail (id, box) VALUES ({id_}, {id_})"
+            steps = [[join(id_), insert] if id_ % 2 else [insert, join(id_)], [leave(id_)]]
+            for statements, expected in zip(steps, [others | {id_}, others], strict=True):
+                waiting = thread.submit(client.sync, wait=60)
+                for statement in statements:
+                    threading.Event().wait(pauses.uniform(0, 0.015))
+                    api.source.execute(statement)
+                waiting.result(30)
+                assert set(client.ids("mail")) == expected
 
 
 def test_an_expiry_ends_the_wait(sqlite_api, hold):

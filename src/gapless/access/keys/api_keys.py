@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from gapless.config import Config
 from gapless.config.members import stray_owners
 from gapless.config.model import DEFAULT_KEY_PREFIX
 from gapless.config.model import DEFAULT_RATE_LIMIT as DEFAULT_RATE_LIMIT
-from gapless.errors import ConfigError, nearest
+from gapless.errors import ConfigError, GaplessError, nearest
 from gapless.sequencer.restarts import note_start
 from gapless.sequencer.sync_times import key_audience
 from gapless.store.interface import Store
@@ -22,6 +23,7 @@ KeyType = Literal["raw", "transformed", "admin"]
 KeyState = Literal["active", "disabled", "expired"]
 
 SHORTEST_SECRET = 20  # characters. A wrong key costs its sender nothing, so a shorter one could be guessed.
+_KEYS, _VERSION = "keys", "version"  # the kind and the name of a note
 
 
 class NoSuchKeyError(ConfigError):
@@ -117,6 +119,7 @@ def update(store: Store, config: Config, key: ApiKey, **settings: Any) -> ApiKey
         note_start(store, config.tables)
     for table in granted:
         store.syncs.record(table, [key_audience(key.id)])
+    _note_change(store)
     return after
 
 
@@ -125,7 +128,24 @@ def rotate(store: Store, key: ApiKey, grace: int, prefix: str) -> str:
     secret = _new_secret(prefix)
     if not store.keys.rotate(key, digest(secret), until=store.now() + grace):
         raise NoSuchKeyError(key.name)
+    _note_change(store)
     return secret
+
+
+def remove(store: Store, key: ApiKey) -> None:
+    store.keys.remove(key)
+    _note_change(store)
+
+
+def version(store: Store) -> bytes | None:
+    """It changes whenever a key has been updated, rotated or removed."""
+    return store.notes.get(_KEYS, [_VERSION]).get(_VERSION)
+
+
+def _note_change(store: Store) -> None:
+    """It ends the key's long polls. If it is lost they last their time, but show nothing: each read checks the key."""
+    with suppress(GaplessError):
+        store.notes.put(_KEYS, {_VERSION: secrets.token_bytes(8)})
 
 
 def _new_secret(prefix: str) -> str:

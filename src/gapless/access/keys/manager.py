@@ -131,7 +131,7 @@ class KeyManager:
     def delete(self, name: str) -> None:
         with self._opened() as store:
             key = self._find(store, name)
-            store.keys.remove(key)
+            api_keys.remove(store, key)
             self._log(key, "deleted")
 
     def rotate(self, name: str, *, grace: str | timedelta = "0s") -> str:

@@ -1,5 +1,6 @@
 """Who is calling, and whether they have requests left this hour."""
 
+import math
 import time
 from collections.abc import Mapping
 
@@ -8,8 +9,8 @@ from gapless.api.auth.rates import RateCounter
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError, unauthorized, unavailable
 from gapless.api.request.service import Service
-from gapless.clock import SECOND
-from gapless.errors import TryAgainError
+from gapless.clock import SECOND, system_clock
+from gapless.errors import GaplessError, TryAgainError
 from gapless.store.model import ApiKey, Usage
 
 _TRUSTED_FOR = 0.5  # seconds, so that a change to a key takes effect quickly on every worker
@@ -40,6 +41,7 @@ class Authenticator:
             self._tokens = Tokens(service.config.auth.jwt)
         self._recent: dict[str, ApiKey] = {}
         self._recent_until = 0.0
+        self._versions: object = None  # of the stored keys and the signing keys
         self._rates = RateCounter(service)
         self._counts = Batcher(self._count_together)
 
@@ -49,12 +51,33 @@ class Authenticator:
         if time.monotonic() > self._recent_until:
             self._recent, self._recent_until = {}, time.monotonic() + _TRUSTED_FOR
         recent = self._recent
-        key = recent[secret] = (cached and recent.get(secret)) or await self._look_up(secret)
-        if key.expires is not None and key.expires <= self._service.store.now():
+        key = recent.get(secret) if cached else None
+        if not key or self.seconds_left(key) <= 0:
+            key = recent[secret] = await self._look_up(secret)
+        if not key.is_token and self.seconds_left(key) <= 0:
             raise unauthorized("This API key has expired.", 401, "API key required")
         if key.disabled:
             raise unauthorized("This API key is disabled.", 403, "API key is disabled")
         return key
+
+    def seconds_left(self, key: ApiKey) -> float:
+        """Until it expires. A token goes by this machine's clock, and a stored key by the store's."""
+        if key.expires is None:
+            return math.inf
+        return (key.expires - (system_clock() if key.is_token else self._service.store.now())) / SECOND
+
+    async def may_have_changed(self) -> bool:
+        """Whether, since the last call, anything but an expiry may have changed what `identify` says of some secret."""
+        before, service = self._versions, self._service
+        try:
+            stored = await service.lookup(api_keys.version, service.store)
+            self._versions = stored, self._tokens.version if self._tokens else 0
+        except GaplessError:
+            self._versions = None
+        if before and before == self._versions:
+            return False
+        self._recent = {}
+        return True
 
     async def _look_up(self, secret: str) -> ApiKey:
         reason = "too short to be a key" if len(secret) < api_keys.SHORTEST_SECRET else None
@@ -63,7 +86,7 @@ class Authenticator:
             try:
                 if self._service.opening.lacks_secret:
                     raise unavailable("This server cannot check tokens during a deploy. Please retry.")
-                return await self._service.checking_token(self._tokens.verify, secret)
+                return self._tokens.recall(secret) or await self._service.checking_token(self._tokens.verify, secret)
             except (ApiError, TryAgainError) as error:  # an imported key may look like a token
                 refusal = error
         # A key that was imported by its hash has had no check of its length.

@@ -8,9 +8,11 @@ from typing import Any
 
 import jwt
 
+from gapless.access.rules.cache import Cache
 from gapless.access.rules.permissions import has_scope
 from gapless.api.auth.key_set import KeySet
 from gapless.api.request.errors import unauthorized
+from gapless.clock import LAST_SECOND, SECOND, system_clock
 from gapless.config import Jwt
 from gapless.store.model import ApiKey
 
@@ -19,15 +21,28 @@ Claims = dict[str, Any]
 _SHARED = ["HS256", "HS384", "HS512"]
 _PUBLIC = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _CLOCK_SKEW = 60  # seconds by which the issuer's clock may be ahead of ours
+_REMEMBERED = 2**23  # characters of tokens, in one worker
 
 
 class Tokens:
     def __init__(self, settings: Jwt) -> None:
         self._settings = settings
         self._key_set = KeySet(settings.jwks_url) if settings.jwks_url else None
+        self._verified = Cache[tuple[int, ApiKey]](_REMEMBERED)  # with the version of the signing keys
+
+    @property
+    def version(self) -> int | None:
+        """See `KeySet.version`."""
+        return self._key_set.version if self._key_set else 0
+
+    def recall(self, token: str) -> ApiKey | None:
+        """What `verify` would give, if that is known. It never blocks."""
+        version, key = self._verified.get(token) or (None, None)
+        return key if key and version == self.version and system_clock() < (key.expires or 0) else None
 
     def verify(self, token: str) -> ApiKey:
         """May block on the key server."""
+        version = self.version
         try:
             claims = self._decode(token)
             self._check(claims)
@@ -40,13 +55,17 @@ class Tokens:
             if (values := _owner_values(_claim(claims, name))) is not None
         }
         subject = hashlib.sha256(ascii(str(claims["sub"])).encode()).hexdigest()[:32]
-        return ApiKey(
+        key = ApiKey(
             id=f"jwt:{subject}",
             name="a token",
             scopes=self._scopes(claims),
             owners=owners,
+            expires=min(int(claims["exp"]), LAST_SECOND) * SECOND,
             rate_limit=self._settings.rate_limit,
         )
+        if version is not None:
+            self._verified.put(token, (version, key), len(token))
+        return key
 
     def _decode(self, token: str) -> Claims:
         for key in self._possible_keys(token):

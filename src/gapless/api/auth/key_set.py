@@ -23,16 +23,23 @@ class KeySet:
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=5)
         self._fetching = threading.Lock()
         self._keys: list[jwt.PyJWK] = []
+        self._version = 0
         self._got_at = self._tried_at = -math.inf
         self._paused_until = 0.0
         self._failure: str | None = None
 
+    @property
+    def version(self) -> int | None:
+        """It changes with the keys, and is None while they are due to be fetched. It never blocks."""
+        now = time.monotonic()
+        is_resting = self._failure and now < self._tried_at + _RETRY_IN_OUTAGE
+        return None if now > self._got_at + (_KEPT_IN_OUTAGE if is_resting else _KEPT_FOR) else self._version
+
     def cached(self) -> list[jwt.PyJWK]:
         """It waits for no fetch while the keys are recent. While the key server is down, the last ones will do."""
-        now = time.monotonic()
-        if now > self._got_at + _KEPT_IN_OUTAGE:
+        if time.monotonic() > self._got_at + _KEPT_IN_OUTAGE:
             return self.fetched()
-        if now > self._got_at + _KEPT_FOR and not (self._failure and now < self._tried_at + _RETRY_IN_OUTAGE):
+        if self.version is None:
             with suppress(TryAgainError):
                 return self.fetched()
         return self._keys
@@ -50,10 +57,13 @@ class KeySet:
         self._tried_at = time.monotonic()
         try:
             # The library's get_signing_keys() would drop a key that has no kid.
-            self._keys = [key for key in self._client.get_jwk_set().keys if key.public_key_use in ("sig", None)]
+            keys = [key for key in self._client.get_jwk_set().keys if key.public_key_use in ("sig", None)]
         except (jwt.PyJWTError, ValueError, OSError) as error:
             if self._keys and not self._failure:
                 log.warning("Cannot get the signing keys from jwks_url: %s. The last ones serve for six hours.", error)
             self._failure = str(error) or type(error).__name__
         else:
+            are_new = [(key.key_id, key.key) for key in keys] != [(key.key_id, key.key) for key in self._keys]
+            self._keys = keys  # first, so that no token is checked with older keys than the version says
+            self._version += are_new
             self._failure, self._got_at = None, time.monotonic()

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,7 +15,7 @@ from gapless.api.auth.authenticate import Authenticator
 from gapless.api.request.access_log import LogEntry
 from gapless.api.request.caller import Caller, as_seen
 from gapless.api.request.errors import ApiError
-from gapless.api.request.long_poll import Listener, LongPolls
+from gapless.api.request.long_poll import PATROL, Listener, LongPolls
 from gapless.api.request.query import Query
 from gapless.api.request.service import Service
 from gapless.clock import to_datetime
@@ -149,52 +148,84 @@ class Call:
         `read` must check access each time, since the key may change meanwhile.
         """
         deadline = self.request.scope.setdefault("gapless.deadline", time.monotonic() + wait)  # if it is answered again
+        heard = self.long_polls.heard
         await self.freshen(tables, advance=advance)
         if wait:
             self.log_entry.long_poll = True
-            with self.long_polls.register(self.key.id) as listener:
-                response = await self._until_reported(tables, listener, deadline, read)
-            if response:
-                return response
-            await self.freshen(tables, advance=advance)
+            with self.long_polls.register(self.key.id, self._with_hidden(tables), heard) as listener:
+                leaving = asyncio.create_task(self._until_client_leaves(listener))
+                try:
+                    if response := await self._until_reported(tables, listener, deadline, read):
+                        return response
+                finally:
+                    leaving.cancel()
+            if advance or not await self._is_still_fresh(tables):
+                await self.freshen(tables, advance=advance)
         return (await read())[0]
 
     async def _until_reported(
         self, tables: Sequence[str], listener: Listener, deadline: float, read: Callable[[], Awaitable[Answer]]
     ) -> Response | None:
-        news, is_member, has_read = listener.news, bool(self.caller.hidden_tables(tables)), False
-        leaving = asyncio.create_task(self._until_client_leaves())
-        leaving.add_done_callback(lambda _: news.set())
-        try:
-            news.set()
-            while (left := deadline - time.monotonic()) > 0 and not self.long_polls.released:
-                if leaving.done():
-                    raise ClientDisconnect
-                before, self.key = self.key, await self.authenticator.identify(self.secret)
-                if self._is_held_back(tables):
-                    await self.freshen(tables, advance=False)
-                    news.set()
-                # Nothing announces that a member may see what was announced while its memberships were behind.
-                if news.is_set() or self.key != before or (is_member and self.stale):
-                    news.clear()
-                    if is_member and has_read:  # the news may be that its owners have changed
-                        await self.freshen(tables, advance=False)
-                    elif has_read:
-                        self._note_stale(tables)
-                    if is_member or not has_read:
-                        audiences = all_audiences(self.key, await self.caller.accesses(tables))
-                        if listener.listen_to(audiences) and is_member:
-                            news.set()  # a link may have changed since they were read
-                    (response, reported), has_read = await read(), True
-                    if reported:
-                        return response
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(1, left)):
-                        await news.wait()
-            self.key = await self.authenticator.identify(self.secret)
-            return None
-        finally:
-            leaving.cancel()
+        is_member = bool(self.caller.hidden_tables(tables))
+
+        async def listen_and_read() -> Response | None:
+            if is_member or not listener.audiences:
+                audiences = all_audiences(self.key, await self.caller.accesses(tables))
+                if self.long_polls.listen(listener, audiences) and is_member:
+                    listener.tell()  # its links may have changed since they were read
+            listener.wants_cuts = True
+            response, reported = await read()
+            listener.wants_cuts = bool(self.stale)
+            return response if reported else None
+
+        async def freshen_and_read() -> Response | None:
+            listener.heard = self.long_polls.heard
+            await self.freshen(tables, advance=False)
+            return await listen_and_read()
+
+        async def read_news() -> Response | None:
+            if not is_member:
+                self._note_stale(tables)
+                return await listen_and_read()
+            # It may take a round to let a member read what was announced. Mostly, the round that did so was enough.
+            response, reported = await read() if await self._is_still_fresh(tables) else (None, False)
+            return response if reported else await freshen_and_read()
+
+        await self._key_has_changed()  # the patrol may have come before we were registered
+        response = await listen_and_read()
+        while not response:
+            # Nothing announces that a member may see what was announced while its memberships were behind.
+            must_look = is_member and bool(self.stale)
+            left = min(deadline - time.monotonic(), self.authenticator.seconds_left(self.key))
+            await listener.sleep(0 if self.long_polls.released else min(left, PATROL) if must_look else left)
+            if listener.has_left:
+                raise ClientDisconnect
+            has_news, listener.has_news = listener.has_news, False
+            has_news |= await self._key_has_changed()
+            if time.monotonic() >= deadline or self.long_polls.released:
+                break
+            if must_look or self._is_held_back(tables):
+                response = await freshen_and_read()
+            elif has_news:
+                response = await read_news()
+        return response
+
+    async def _key_has_changed(self) -> bool:
+        """Refuses the call if it is no longer good."""
+        before, self.key = self.key, await self.authenticator.identify(self.secret)
+        return self.key != before
+
+    def _with_hidden(self, tables: Sequence[str]) -> list[str]:
+        return [*tables, *self.caller.hidden_tables(tables)]
+
+    async def _is_still_fresh(self, tables: Sequence[str]) -> bool:
+        """Whether what the store has now will do, with no new look at the source. The request has had one."""
+        is_behind = self.service.freshness.is_any_behind(self._with_hidden(tables))
+        if is_behind or self.stale or self.service.sequencer.scheduler.failure:
+            return False
+        self.caller.forget_memberships()
+        await self.caller.note_bad_rows(tables)
+        return self._reads_instants or not await self.caller.short_of_memberships(tables)  # `instant` sees to that
 
     def _is_held_back(self, tables: Sequence[str]) -> bool:
         """Whether a table has fallen behind during a wait for an instant, which then shows no other's news either."""
@@ -203,9 +234,13 @@ class Call:
             *self.service.freshness.holding_back(tables, None, hidden)
         }
 
-    async def _until_client_leaves(self) -> None:
-        while (await self.request.receive())["type"] != "http.disconnect":
-            pass
+    async def _until_client_leaves(self, listener: Listener) -> None:
+        try:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            listener.has_left = True
+            listener.wake()
 
 
 def stale_text(time: int) -> str:

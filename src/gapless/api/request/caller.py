@@ -40,6 +40,9 @@ class Caller:
 
     def note_freshened(self, hidden: Sequence[str], needed: int) -> None:
         self._needed |= dict.fromkeys(hidden, needed)
+        self.forget_memberships()
+
+    def forget_memberships(self) -> None:
         self._accesses.clear()
 
     async def access(self, table: str) -> Access:
@@ -115,7 +118,7 @@ class Caller:
 
     async def view_of(self, instant: Instant, tables: Sequence[str]) -> Instant:
         """A member's part of an instant of these tables and its hidden ones."""
-        self._accesses.clear()  # they must be no older than the instant
+        self.forget_memberships()  # they must be no older than the instant
         accesses = await self.accesses(tables)
         states = {table: as_seen(instant.states[table], accesses[table]) for table in tables}
         horizons = instant.horizons and {table: min(instant.horizons[table], states[table].horizon) for table in tables}

@@ -1,49 +1,91 @@
-"""Long polls. A waiting request is an entry in a dict; one task per worker watches the sync times for all of them."""
+"""Long polls. A waiting request is an entry in a few dicts, and costs nothing until something concerns it.
+
+Two tasks in each worker look out for all of them. One watches the sync times, and tells the audiences that have news.
+The other patrols once a second for what nobody announces: a change of keys, and a table that has fallen behind.
+"""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Generic, TypeVar
 
 from gapless.access.rules.audiences import Audience
+from gapless.api.auth.authenticate import Authenticator
 from gapless.api.request import stop_signals
 from gapless.api.request.errors import ApiError
 from gapless.api.request.service import Service
 from gapless.errors import GaplessError
 from gapless.sequencer.sync_times import NEW_CUT
 
+K = TypeVar("K", bound=Hashable)
+
 MAX_WAITING_PER_KEY = 2000  # in one worker
+PATROL = 1.0  # seconds
 _MANY = 10_000  # news items past which it is cheaper to wake everyone
+_CALM_PATROLS = 10  # in a row, with no table behind. A cut then shows all that was announced before them.
 
 
 class Listener:
-    """One waiting request."""
+    """One waiting request. When it is woken it checks its key and its tables, and if it `has_news` it reads again."""
 
-    def __init__(self, events: dict[Audience, set[asyncio.Event]]) -> None:
-        self.news = asyncio.Event()  # set whenever there may be some
-        self._events = events
-        self._audiences: set[Audience] = set()
+    def __init__(self, heard: int) -> None:
+        self.heard = heard  # what `LongPolls.heard` was, before its tables were last freshened
+        self.audiences: set[Audience] = set()
+        self.has_news = False
+        self.wants_cuts = True  # while it reads, and after a stale read. Any new cut may then be news.
+        self.has_left = False  # its client
+        self._woken = asyncio.Event()
 
-    def listen_to(self, audiences: set[Audience]) -> bool:
-        """These replace the ones before. Returns whether any is new: its news from before now will not be heard."""
-        for audience in (added := audiences - self._audiences):
-            self._events.setdefault(audience, set()).add(self.news)
-        for audience in self._audiences - audiences:
-            self._events[audience].remove(self.news)
-            if not self._events[audience]:
-                del self._events[audience]
-        self._audiences = audiences
-        return bool(added)
+    def wake(self) -> None:
+        self._woken.set()
+
+    def tell(self) -> None:
+        self.has_news = True
+        self.wake()
+
+    async def sleep(self, seconds: float) -> None:
+        """It returns at once if it has been woken since it last slept."""
+        timer = asyncio.get_running_loop().call_later(seconds, self.wake)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+        self._woken.clear()
+
+
+class _Index(Generic[K]):
+    """Listeners under some keys, in the order in which they came."""
+
+    def __init__(self) -> None:
+        self.keys: dict[K, dict[Listener, None]] = {}
+
+    def add(self, listener: Listener, keys: Iterable[K]) -> None:
+        for key in keys:
+            self.keys.setdefault(key, {})[listener] = None
+
+    def remove(self, listener: Listener, keys: Iterable[K]) -> None:
+        for key in keys:
+            del self.keys[key][listener]
+            if not self.keys[key]:
+                del self.keys[key]
+
+    def under(self, keys: Iterable[K]) -> list[Listener]:
+        return [listener for key in keys for listener in self.keys.get(key, ())]
 
 
 class LongPolls:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, authenticator: Authenticator) -> None:
         self._released = False
         self._service = service
-        self._events: dict[Audience, set[asyncio.Event]] = {}
+        self._authenticator = authenticator
+        self._by_audience = _Index[Audience]()
+        self._by_tables = _Index[tuple[str, ...]]()
         self._per_key: Counter[str] = Counter()
-        self._heard = service.store.syncs.latest()
+        self.heard = service.store.syncs.latest()  # the listeners have been told of the sync times up to this
+        self._shown = 0  # and those up to this have long been in a cut of all the tables
         self._watcher: asyncio.Task[None] | None = None
+        self._patroller: asyncio.Task[None] | None = None
 
     @property
     def released(self) -> bool:
@@ -51,63 +93,101 @@ class LongPolls:
         return self._released or stop_signals.is_stopping()
 
     def release(self) -> None:
+        """Any thread may call it."""
         self._released = True
+        self._service.sequencer.scheduler.on_news()
 
     @contextmanager
-    def register(self, key_id: str) -> Iterator[Listener]:
+    def register(self, key_id: str, tables: Sequence[str], heard: int) -> Iterator[Listener]:
+        """A member's `tables` include its hidden ones."""
         if self._per_key[key_id] >= MAX_WAITING_PER_KEY:
             message = f"This key has {MAX_WAITING_PER_KEY} requests waiting already."
             raise ApiError(429, "rate_limited", message, headers={"Retry-After": "1"})
-        listener = Listener(self._events)
-        scheduler = self._service.sequencer.scheduler
+        listener, names, scheduler = Listener(heard), tuple(tables), self._service.sequencer.scheduler
         self._per_key[key_id] += 1
-        scheduler.listen(+1)
+        self._by_tables.add(listener, [names])
+        scheduler.listen(names, +1)
         if not self._watcher or self._watcher.done():
             stop_signals.overhear()
             self._watcher = asyncio.create_task(self._watch())
+        if not self._patroller or self._patroller.done():
+            self._patroller = asyncio.create_task(self._patrol())
         try:
             yield listener
         finally:
-            scheduler.listen(-1)
-            listener.listen_to(set())
+            scheduler.listen(names, -1)
+            self._by_audience.remove(listener, listener.audiences)
+            self._by_tables.remove(listener, [names])
             self._per_key[key_id] -= 1
             if not self._per_key[key_id]:
                 del self._per_key[key_id]
 
+    def listen(self, listener: Listener, audiences: set[Audience]) -> bool:
+        """These replace the ones before. Returns whether it may have missed news for one that is new."""
+        self._by_audience.add(listener, added := audiences - listener.audiences)
+        self._by_audience.remove(listener, listener.audiences - audiences)
+        listener.audiences = audiences
+        return bool(added) and listener.heard != self.heard
+
     def close(self) -> None:
         self.release()
-        for event in set().union(*self._events.values()):
-            event.set()
-        if self._watcher:
-            self._watcher.cancel()
+        self._wake(self._everyone())
+        for task in filter(None, (self._watcher, self._patroller)):
+            task.cancel()
+
+    def _everyone(self) -> list[Listener]:
+        return self._by_tables.under(self._by_tables.keys)
+
+    def _wake(self, listeners: list[Listener]) -> None:
+        for listener in listeners:
+            listener.wake()
 
     async def _watch(self) -> None:
-        """Our own scheduler says when it has news. Other processes' news is found by looking."""
+        """Our own scheduler says when there may be news. What other processes announce is found by looking."""
         loop, told = asyncio.get_running_loop(), asyncio.Event()
 
         def tell() -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(told.set)
 
-        scheduler = self._service.sequencer.scheduler
+        scheduler, interval = self._service.sequencer.scheduler, 0.01 if self._service.store.local else 0.02
         scheduler.on_news = tell
         while self._per_key:
-            interval = 0.01 if self._service.store.local else 0.02
             timer = loop.call_later(0.25 if scheduler.is_quiet else interval, told.set)
             await told.wait()
             told.clear()
             timer.cancel()
-            with suppress(GaplessError):  # the waiting requests find out for themselves, when they check their keys
-                for audience in await self._news():
-                    for event in self._events.get(audience, ()):
-                        event.set()
+            if self.released:
+                self._wake(self._everyone())
+            else:
+                with suppress(GaplessError):  # the patrol finds that out too
+                    await self._tell_news()
 
-    async def _news(self) -> list[Audience]:
-        syncs = self._service.store.syncs
-        latest = await self._service.lookup(syncs.latest)
-        if latest == self._heard and not self.released:
-            return []
-        news = await self._service.lookup(syncs.after, self._heard, _MANY)
-        self._heard = latest
-        is_for_all = not 0 < len(news) < _MANY or any(audience == NEW_CUT for _, audience in news)
-        return list(self._events if is_for_all else news)
+    async def _tell_news(self) -> None:
+        syncs, lookup = self._service.store.syncs, self._service.lookup
+        if (latest := await lookup(syncs.latest)) == self.heard:
+            return
+        news = await lookup(syncs.after, self.heard, _MANY)
+        listeners = []
+        if any(audience == NEW_CUT for _, audience in news):  # for those who were told too early, or read an old cut
+            news |= await lookup(syncs.after, self._shown, _MANY)
+            listeners = [listener for listener in self._everyone() if listener.wants_cuts]
+        listeners += self._by_audience.under(news) if 0 < len(news) < _MANY else self._everyone()
+        self.heard = latest
+        for listener in listeners:
+            listener.tell()
+
+    async def _patrol(self) -> None:
+        freshness, calm = self._service.freshness, deque[int](maxlen=_CALM_PATROLS)
+        while self._per_key:
+            await asyncio.sleep(PATROL)
+            if await self._authenticator.may_have_changed():
+                self._wake(self._everyone())
+            if freshness.is_any_behind():
+                calm.clear()
+                behind = [tables for tables in self._by_tables.keys if freshness.is_any_behind(tables)]
+                self._wake(self._by_tables.under(behind))
+            else:
+                calm.append(self.heard)
+                if len(calm) == _CALM_PATROLS:
+                    self._shown = calm[0]

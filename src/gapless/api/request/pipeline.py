@@ -61,8 +61,8 @@ def _require(method: str, methods: Collection[str]) -> None:
 class Pipeline:
     def __init__(self, service: Service, routes: Routes) -> None:
         self.service = service
-        self.long_polls = LongPolls(service)
         self._authenticator = Authenticator(service)
+        self.long_polls = LongPolls(service, self._authenticator)
         self._routes = routes
         self._access_log = AccessLog(service.recorder)
 

@@ -58,7 +58,10 @@ class Freshness:
         """About what a request that came at this time was given. It is 0 for a time before our first round."""
         return next((look.round for look in reversed(self._looks) if look.ticks <= ticks), 0)
 
-    def _a_while_ago(self) -> int:
+    def _or_a_while_ago(self, needed: int | None) -> int:
+        """Whoever was given no round goes by that of a request which would have given up by now."""
+        if needed is not None:
+            return needed
         then = time.monotonic() - 2 * PATIENCE
         if not self._looks or self._last_look < then:
             return NO_ROUND
@@ -75,8 +78,7 @@ class Freshness:
 
         `beside` is what a member's memberships are read from. With no `needed`, it finds what has been behind a while.
         """
-        needed = self._a_while_ago() if needed is None else needed
-        everything = [*names, *beside]
+        needed, everything = self._or_a_while_ago(needed), [*names, *beside]
         if self.is_recorded(everything, needed) and not self._in_trouble(everything):
             return {}
         found = {name: self._stale_since([name, *beside], needed) for name in names}
@@ -103,9 +105,14 @@ class Freshness:
             overdue |= together if now > cut.time + micros(interval + PATIENCE) else set()
         return [table.name for table in self._tables.among(names) if table.failure or table.name in overdue]
 
+    def is_any_behind(self, names: Collection[str] | None = None) -> bool:
+        """Whether these tables, or all, have not been fresh together for a while. It then holds for any more, too."""
+        names = self._history.tables if names is None else names
+        return not self.is_recorded(names, self._or_a_while_ago(None)) or bool(self._in_trouble(names))
+
     def holding_back(self, names: Collection[str], needed: int | None, beside: Collection[str] = ()) -> list[str]:
         """If these tables are not fresh together, those that are to blame."""
-        needed = self._a_while_ago() if needed is None else needed
+        needed = self._or_a_while_ago(needed)
         if (stale := self.stale(names, needed, beside=beside)) or self.is_recorded([*names, *beside], needed):
             return sorted(stale)
         newest = self._history.cuts[0].horizons.keys() | self._tables.polled  # they have been in cuts only by turns
@@ -116,8 +123,9 @@ class Freshness:
         tables, history, everything = self._tables, self._history, [*names, *beside]
         history.add(self._site.store.cuts.after(history.last.number))
         # These two first, so that the cut cannot be older than they say.
+        needed = self._or_a_while_ago(needed)
         stale = self.holding_back(names, needed, beside)
-        since = self._stale_since(everything, self._a_while_ago() if needed is None else needed) if stale else None
+        since = self._stale_since(everything, needed) if stale else None
         watched = set(everything) - tables.polled
         cut = history.newest_with(watched) if watched else history.last
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from gapless.sequencer.ledger_writer import Ledger
 from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
+
+_FEW = 4  # tables
 
 
 @dataclass
@@ -30,6 +33,7 @@ class Requests:
         self._ledgers = ledgers
         self._known = known
         self.waiting: list[Request] = []
+        self.listeners: Counter[str] = Counter()  # long polls, for each table and ledger. Other threads change it.
 
     def urgency(self, name: str) -> float:
         """Lowest for a table that some request needs alone, and infinite for one that none needs."""
@@ -57,6 +61,17 @@ class Requests:
             for table in self._tables.among(ledger.served & request.tables)
             if ledger.is_out_of_step(table.name, table.state)
         }
+
+    def short_of_listeners(self) -> dict[str, int]:
+        """The same for long polls, if that is cheap. One that is woken then need not ask for another round."""
+        short = {
+            table.name: ledger.last_change
+            for ledger in self._ledgers
+            if self.listeners[ledger.name]
+            for table in self._tables.among(ledger.served - self._tables.polled)
+            if self.listeners[table.name] and ledger.is_out_of_step(table.name, table.state)
+        }
+        return short if len(short) <= _FEW else {}
 
     def horizons_lag(self, request: Request, left_out: Set[str], now: int) -> bool:
         """Whether a round could do more for it, though nothing was committed."""

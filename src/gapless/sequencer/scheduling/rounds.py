@@ -109,7 +109,7 @@ class Round:
         horizons = (horizon.resumed(table.state) + 1 for table in tables.among(self._before))
         self._stamp = max([self._stamp + 1, *horizons, *(next_stamp(ledger.state) for ledger in ledgers)])
         self.go_on()
-        for name, stamp in requests.short_of_members(requests.waiting).items():
+        for name, stamp in (requests.short_of_listeners() | requests.short_of_members(requests.waiting)).items():
             self._move_horizon(tables.all[name], partial(tables.all[name].passes.reach, stamp=stamp))
 
     def _start_passes(self, routine: Mapping[str, str], may_be_late: bool) -> list[Attempt[Passed]]:

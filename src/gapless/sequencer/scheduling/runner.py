@@ -56,7 +56,7 @@ class Scheduler:
         self._history = CutHistory([*tables.all, *(ledger.name for ledger in self._ledgers)])
         self.freshness = Freshness(site, tables, self._history)
         self.failure: str | None = None  # why the last step failed
-        self.on_news: Callable[[], object] = lambda: None  # called when this process has announced a change
+        self.on_news: Callable[[], object] = lambda: None  # called when a change may have been announced
         self._cleaner = Cleaner(site, tables, self._history)
         self._requests = Requests(tables, self._ledgers, self.freshness)
         pools = Pools(site.shares.passes)
@@ -69,7 +69,8 @@ class Scheduler:
         self._step_began: float | None = None
         self._captured = [table.passes.spec for table in tables.all.values() if not table.polled]
         self._is_told = False  # whether the source will say when there is work
-        self._told_at = -math.inf
+        self._hears_of_commits = False  # by that or by its pulse, and nothing else is going on
+        self._commit_heard_at = -math.inf
         self._thread = threading.Thread(target=self._loop, name="gapless scheduler", daemon=True)
 
         self._changed = threading.Condition()  # guards what other threads set:
@@ -99,19 +100,23 @@ class Scheduler:
 
     def _on_commit(self) -> None:
         if self.listeners:
-            was_quiet, self._told_at = self.is_quiet, time.monotonic()
             self.wake()
-            if was_quiet:  # another worker may be the one to publish it
-                self.on_news()
+            self._expect_news()
+
+    def _expect_news(self) -> None:
+        was_quiet, self._commit_heard_at = self.is_quiet, time.monotonic()
+        if was_quiet:  # another worker may be the one to publish it
+            self.on_news()
 
     @property
     def is_quiet(self) -> bool:
         """Whether no process is likely to have news before `on_news` is next called."""
-        return self._is_told and time.monotonic() > self._told_at + _BURST
+        return self._hears_of_commits and time.monotonic() > self._commit_heard_at + _BURST
 
-    def listen(self, more: int) -> None:
+    def listen(self, tables: Iterable[str], more: int) -> None:
         """Count the long polls that are waiting."""
         with self._changed:
+            self._requests.listeners.update(dict.fromkeys(tables, more))
             self.listeners += more
             if self.listeners == more:
                 self.wake()
@@ -185,6 +190,7 @@ class Scheduler:
         has_more = self._cleaner.backlog or tables.unacknowledged or next(tables.routine_rescans(), None)
         is_busy = is_awaited or has_more or self.failure or self._late or self._left_out
         self._is_told = self._site.source.listen(self._captured, self._on_commit) and not is_busy
+        self._hears_of_commits = self._is_told or not (is_busy or tables.polled or self._site.config.poll)
         polls = [self._site.config.poll, *(table.passes.poll for table in tables.among(tables.polled))]
         idle_tick = min([_TICK, *(poll / 10 for poll in polls if poll)])
         with self._changed:
@@ -212,6 +218,8 @@ class Scheduler:
         self._start_passes_alone(began, everything=is_new_second)
 
         pulse, to_clean = self._pulse(), self._cleaner.due(began.ticks) if is_new_second else []
+        if self.listeners and not self._is_told and before and before.pulse != pulse:
+            self._expect_news()
         # A late round must be heard from every second, or other workers would stop waiting for it.
         is_quiet = before and before.pulse == pulse and not to_clean and not (is_new_second and self._late)
         number = before.round if before and is_quiet and not self._has_work(began) else self._run_round(began, to_clean)
@@ -385,5 +393,6 @@ class Scheduler:
         self._last_cut = cut.number
         self._late = [one for one in dict.fromkeys([*self._late, round_]) if one.is_running]
         if self.tables.announce(before, cut) or round_.has_news:
-            self.on_news()
             self._burst_ends = time.monotonic() + _BURST
+        if self.listeners:  # even with no news of our own: the round before may have been another worker's
+            self.on_news()
