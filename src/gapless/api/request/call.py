@@ -147,7 +147,8 @@ class Call:
 
         `read` must check access each time, since the key may change meanwhile.
         """
-        deadline = self.request.scope.setdefault("gapless.deadline", time.monotonic() + wait)  # if it is answered again
+        # The first deadline holds, if the request is answered again.
+        deadline = self.request.scope.setdefault("gapless.deadline", self.long_polls.deadline(wait))
         heard = self.long_polls.heard
         await self.freshen(tables, advance=advance)
         if wait:

@@ -5,9 +5,11 @@ The other patrols once a second for what nobody announces: a change of keys, and
 """
 
 import asyncio
+import time
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from gapless.access.rules.audiences import Audience
@@ -22,6 +24,8 @@ K = TypeVar("K", bound=Hashable)
 
 MAX_WAITING_PER_KEY = 2000  # in one worker
 PATROL = 1.0  # seconds
+_LONG_WAIT = 20  # seconds
+_CROWD = 1000  # waiting requests. With each so many, those that end together are split further.
 _MANY = 10_000  # news items past which it is cheaper to wake everyone
 _CALM_PATROLS = 10  # in a row, with no table behind. A cut then shows all that was announced before them.
 
@@ -97,6 +101,11 @@ class LongPolls:
         self._released = True
         self._service.sequencer.scheduler.on_news()
 
+    def deadline(self, wait: float) -> float:
+        """A long wait ends up to a second early, with a few others, so that their next requests share work."""
+        end, step = time.monotonic() + wait, 1 / (1 + self._service.sequencer.scheduler.listeners // _CROWD)
+        return end - end % step if wait >= _LONG_WAIT else end
+
     @contextmanager
     def register(self, key_id: str, tables: Sequence[str], heard: int) -> Iterator[Listener]:
         """A member's `tables` include its hidden ones."""
@@ -146,12 +155,13 @@ class LongPolls:
         """Our own scheduler says when there may be news. What other processes announce is found by looking."""
         loop, told = asyncio.get_running_loop(), asyncio.Event()
 
-        def tell() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(told.set)
+        def from_any_thread(work: Callable[..., None], *args: object) -> None:
+            if self._per_key:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(work, *args)
 
         scheduler, interval = self._service.sequencer.scheduler, 0.01 if self._service.store.local else 0.02
-        scheduler.on_news = tell
+        scheduler.on_news, scheduler.tell = partial(from_any_thread, told.set), partial(from_any_thread, self._tell)
         while self._per_key:
             timer = loop.call_later(0.25 if scheduler.is_quiet else interval, told.set)
             await told.wait()
@@ -162,6 +172,11 @@ class LongPolls:
             else:
                 with suppress(GaplessError):  # the patrol finds that out too
                     await self._tell_news()
+
+    def _tell(self, table: str, audiences: Sequence[bytes]) -> None:
+        """A short cut. The same news comes again with its sync time."""
+        for listener in self._by_audience.under((table, audience) for audience in audiences):
+            listener.tell()
 
     async def _tell_news(self) -> None:
         syncs, lookup = self._service.store.syncs, self._service.lookup

@@ -24,6 +24,7 @@ from gapless.sequencer.scheduling.freshness import Freshness
 from gapless.sequencer.scheduling.requests import Request, Requests
 from gapless.sequencer.scheduling.rounds import Round, Workshop
 from gapless.sequencer.scheduling.state import Moment, Table, Tables
+from gapless.sequencer.sync_times import Tell
 from gapless.site import Site
 from gapless.store.interface import CutWriter, RoundRunningError
 from gapless.store.model import Cut
@@ -57,6 +58,7 @@ class Scheduler:
         self.freshness = Freshness(site, tables, self._history)
         self.failure: str | None = None  # why the last step failed
         self.on_news: Callable[[], object] = lambda: None  # called when a change may have been announced
+        self.tell: Tell = lambda *_: None  # called with what this process is about to announce
         self._cleaner = Cleaner(site, tables, self._history)
         self._requests = Requests(tables, self._ledgers, self.freshness)
         pools = Pools(site.shares.passes)
@@ -392,7 +394,8 @@ class Scheduler:
         self._history.add([cut])
         self._last_cut = cut.number
         self._late = [one for one in dict.fromkeys([*self._late, round_]) if one.is_running]
-        if self.tables.announce(before, cut) or round_.has_news:
-            self._burst_ends = time.monotonic() + _BURST
-        if self.listeners:  # even with no news of our own: the round before may have been another worker's
+        if round_.has_news:  # its ledger has announced that already
             self.on_news()
+        if self.tables.announce(before, cut, self.tell) or round_.has_news:
+            self._burst_ends = time.monotonic() + _BURST
+        self.on_news()  # even with none of our own: the round before may have been another worker's

@@ -223,7 +223,7 @@ class Tables:
             table.failure = str(error)
             log.warning("Table %r: %s", table.name, error, exc_info=None if isinstance(error, GaplessError) else error)
 
-    def announce(self, before: Cut, cut: Cut) -> bool:
+    def announce(self, before: Cut, cut: Cut, tell: sync_times.Tell) -> bool:
         """Give sync times to what a cut shows, and the one before did not. Returns whether there was any."""
         store, has_news = self._site.store, False
         self.unreported = {name for name in self.unreported if name not in cut.horizons}
@@ -233,7 +233,7 @@ class Tables:
         for name in sorted(self._unannounced):
             state = self.all[name].state
             try:
-                is_news = sync_times.announce(store, name, state)
+                is_news = sync_times.announce(store, name, state, tell)
             except GaplessError as error:  # it is announced after its next try
                 self.failed(self.all[name], error, time.monotonic())
                 continue

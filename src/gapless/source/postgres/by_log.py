@@ -22,9 +22,10 @@ from gapless.source.postgres import capture, planning
 from gapless.source.postgres.by_scans import Mark, Scans, catalog_version
 from gapless.source.postgres.captures import Changes, Connections, PostgresCapture, Session
 from gapless.source.postgres.changes import roots
+from gapless.source.postgres.fingerprint import CATALOG_VERSION
 from gapless.source.postgres.log import needs, publication
 from gapless.source.postgres.log.follower import Follower
-from gapless.source.postgres.log.instant import Instant
+from gapless.source.postgres.log.instant import POSITIONS, Instant
 from gapless.source.postgres.log.journal import Journal, Seen
 from gapless.source.postgres.log.publication import Published
 from gapless.source.postgres.log.stream import replication_connection
@@ -70,8 +71,8 @@ class Log(PostgresCapture):
     def with_work(self, session: Session, tables: Sequence[Watched]) -> set[str]:
         marks = {table.spec.table: Mark.parse(table.bookmark) for table in tables}
         every_root = {root for mark in marks.values() for root in mark.roots}
-        self._look_up(session, every_root)
         instant = self._instant(session)
+        self._look_up(session, every_root)
         work = {name for name, mark in marks.items() if self._is_repair_due(session, name, mark.roots)}
         self._told_of_all = None
         if not instant:
@@ -124,7 +125,7 @@ class Log(PostgresCapture):
     def _look_up(self, session: Session, oids: Iterable[int]) -> dict[int, Published]:
         """These tables, among others, as the snapshot shows them."""
         if publication not in session.found:
-            [(version,)] = session.db.execute(publication.VERSION)
+            [[(version,)]] = session.once(publication.VERSION)
             version = version, catalog_version(session)
             known = self._published
             if known[0] != version:
@@ -138,11 +139,10 @@ class Log(PostgresCapture):
     def _instant(self, session: Session) -> Instant | None:
         if Instant not in session.found:
             journal = self._follower.journal if self._follower else None
-            is_usable = journal and journal.server == session.now.server and not session.standby
-            session.found[Instant] = (
-                Instant(session, journal, self._look_up(session, ())) if journal and is_usable else None
-            )
-        instant: Instant | None = session.found[Instant]
+            if journal and journal.server == session.now.server and not session.standby:
+                session.once(publication.VERSION, CATALOG_VERSION, POSITIONS)  # each is needed in a moment
+                session.found[Instant] = Instant(session, journal, self._look_up(session, ()))
+        instant: Instant | None = session.found.setdefault(Instant, None)
         return instant
 
     def _is_repair_due(self, session: Session, table: str, oids: Collection[int]) -> bool:

@@ -17,7 +17,7 @@ import psycopg
 
 from gapless.config.spec import Spec
 from gapless.db import quote
-from gapless.db.postgres import Connection, constant, results
+from gapless.db.postgres import Connection, constant
 from gapless.errors import ConfigError, GaplessError
 from gapless.source.interface import Review, Watched
 from gapless.source.plan import ON_STANDBY, Plan, Relation, Tap
@@ -181,10 +181,8 @@ class Scans(PostgresCapture):
 
 
 def catalog_version(session: Session) -> str:
-    if CATALOG_VERSION not in session.found:
-        [(version,)] = session.db.execute(CATALOG_VERSION)
-        session.found[CATALOG_VERSION] = f"{session.now.server} {version}"
-    return str(session.found[CATALOG_VERSION])
+    [[(version,)]] = session.once(CATALOG_VERSION)
+    return f"{session.now.server} {version}"
 
 
 def _bounds(snapshot: str) -> tuple[int, int]:
@@ -305,9 +303,7 @@ def _scan(session: Session, tap: Tap, key: list[str], oldest: int, count_before:
     # A frozen row keeps its id, whose age may have wrapped round to below zero.
     recent = f"FROM {tap.relation.sql} WHERE age(xmin) BETWEEN 0 AND (SELECT age('{oldest % 2**32}'::xid))"
     listing = f"SELECT {', '.join(f'{quote(column)}::text' for column in key)} {recent} LIMIT {MOST_KEYS + 1}"
-    if listing not in session.found:  # several tables may be made from this one
-        [session.found[listing]] = results(session.db, listing)
-    keys, count = session.found[listing], _count(session, tap)
+    [keys], count = session.once(listing), _count(session, tap)  # several tables may be made from this one
     if not keys and count == count_before:
         return _Finding(count)
     if not key:
@@ -321,10 +317,8 @@ def _scan(session: Session, tap: Tap, key: list[str], oldest: int, count_before:
 
 
 def _count(session: Session, tap: Tap) -> int:
-    query = f"SELECT count(*) FROM {tap.relation.sql}"
-    if query not in session.found:
-        [(session.found[query],)] = session.db.execute(query)
-    return int(session.found[query])
+    [[(count,)]] = session.once(f"SELECT count(*) FROM {tap.relation.sql}")
+    return int(count)
 
 
 def _given(tap: Tap, key: list[str], keys: Keys) -> str:

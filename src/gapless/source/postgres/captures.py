@@ -65,6 +65,12 @@ class Session:
     standby: bool
     found: dict[object, Any] = field(default_factory=dict)  # what a capture need find out only once in a snapshot
 
+    def once(self, *queries: str) -> list[list[tuple[Any, ...]]]:
+        """The rows of each. Those that this snapshot has not run yet share a round trip."""
+        if new := [query for query in queries if query not in self.found]:
+            self.found.update(zip(new, results(self.db, ";".join(new)), strict=True))
+        return [self.found[query] for query in queries]
+
     def reset(self) -> None:
         """Let go of every lock and setting, and of a failure, but keep the snapshot."""
         with suppress(psycopg.Error):  # the next statement reports a lost connection

@@ -18,7 +18,7 @@ from gapless.source.postgres.log.follower import new_xid
 from gapless.source.postgres.log.journal import Journal, Seen
 from gapless.source.postgres.log.publication import Published
 
-_POSITIONS = "SELECT (pg_current_wal_insert_lsn() - '0/0')::int8, (pg_current_wal_flush_lsn() - '0/0')::int8"
+POSITIONS = "SELECT (pg_current_wal_insert_lsn() - '0/0')::int8, (pg_current_wal_flush_lsn() - '0/0')::int8"
 # Only what is on disk is streamed, and an asynchronous commit is seen before it gets there. This commit takes it along.
 _FENCE = """
     BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = local;
@@ -39,7 +39,7 @@ class Instant:
         self._began = time.monotonic()
         self._keys: dict[tuple[int, str], Keys | None] = {}
         # Every commit that the snapshot sees is in the log before this position, since it is read afterwards.
-        [(self.position, flushed)] = session.db.execute(_POSITIONS)
+        [[(self.position, flushed)]] = session.once(POSITIONS)
         if flushed < self.position:
             self._fence()
 
