@@ -10,7 +10,7 @@ from functools import partial
 
 from bench import namespace, projects
 from bench.followers import follow_gapless, following
-from bench.lab import UnavailableError
+from bench.lab import Server, UnavailableError
 from bench.measuring import cpu_seconds, peak_memory
 
 _MEMBERS = 10_000
@@ -33,9 +33,11 @@ def measure(lab, report, members):
     with (
         lab.cluster(logical=True) as cluster,
         closing(projects.Tracker(cluster, shared, shared, memberships)) as tracker,
-        lab.gapless(tracker.url, settings, store := cluster.create_database()) as one,
-        lab.gapless(tracker.url, settings, store) as other,
+        lab.gapless(tracker.url, settings, cluster.create_database()) as one,
+        lab.folder() as folder,
+        closing(Server(folder, one.source, one.store)) as other,
     ):
+        other.configure(settings).start()
         servers, postgres = (one.server.pid, other.server.pid), projects.postmaster(cluster)
 
         def figure(what, values, unit):
