@@ -5,6 +5,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from msgspec import inspect
 from gapless.errors import ConfigError, nearest
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_describe = cache(inspect.type_info)  # it takes far longer than reading a file of settings
 
 VARIABLE = re.compile(
     r"""
@@ -89,18 +91,23 @@ def _value_of(found: re.Match[str], encode: Callable[[str], str]) -> str:
     return encode(os.environ[name])
 
 
-def refuse_unknown(value: Any, type_: inspect.Type, section: tuple[str, ...] = (), place: str = "") -> None:
+def refuse_unknown(document: Any, model: type, section: tuple[str, ...] = ()) -> None:
+    """Name a misspelled setting, and the nearest one that the model has."""
+    _refuse_unknown(document, _describe(model), section)
+
+
+def _refuse_unknown(value: Any, type_: inspect.Type, section: tuple[str, ...] = (), place: str = "") -> None:
     """`place` says where the value is, if its section does not."""
     if isinstance(type_, inspect.UnionType):
         for option in type_.types:
-            refuse_unknown(value, option, section)
+            _refuse_unknown(value, option, section)
     elif isinstance(type_, inspect.ListType) and isinstance(type_.item_type, inspect.StructType):
         _refuse_unknown_in_list(value, type_.item_type, section)
     elif not isinstance(value, dict):
         return
     elif isinstance(type_, inspect.DictType):
         for name, item in value.items():
-            refuse_unknown(item, type_.value_type, (*section, name))
+            _refuse_unknown(item, type_.value_type, (*section, name))
     elif isinstance(type_, inspect.StructType):
         known = {setting.encode_name: setting.type for setting in type_.fields}
         for name, item in value.items():
@@ -113,7 +120,7 @@ def refuse_unknown(value: Any, type_: inspect.Type, section: tuple[str, ...] = (
             if isinstance(item, str) and (words := _words_of(known[name])) and item not in words:
                 hint = nearest(item, words) + (f' Or write a list, like ["{item}"].' if name == "columns" else "")
                 raise ConfigError(f"Unknown {name} {item!r} in [{'.'.join(section)}].", hint)
-            refuse_unknown(item, known[name], (*section, name))
+            _refuse_unknown(item, known[name], (*section, name))
 
 
 def _refuse_unknown_in_list(value: Any, type_: inspect.StructType, section: tuple[str, ...]) -> None:
@@ -124,7 +131,7 @@ def _refuse_unknown_in_list(value: Any, type_: inspect.StructType, section: tupl
     if isinstance(value, dict):
         raise ConfigError(f"There may be several [{name}].", hint=f"Head each one [[{name}]].")
     for number, item in enumerate(value if isinstance(value, list) else (), 1):
-        refuse_unknown(item, type_, (*above, f"[{name}]"), setting and f"item {number} of {setting}")
+        _refuse_unknown(item, type_, (*above, f"[{name}]"), setting and f"item {number} of {setting}")
 
 
 def _words_of(type_: inspect.Type) -> list[str]:

@@ -34,6 +34,7 @@ def _options():
     parser.add_argument("--seed", type=int, default=int(time()) * 1000, help="the first seed (default: a new one)")
     parser.add_argument("--seeds", type=int, help="how many to run (default: 1, or as many as --minutes allows)")
     parser.add_argument("--minutes", type=float)
+    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run just these seeds")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--events", type=int, default=40, help="how many of a failure's last events to print")
     parser.add_argument("--journal", action="store_true", help="print every event of every seed, in full")
@@ -121,13 +122,20 @@ def _report(seed, outcome, options):
     print(f'  make simulate SEED={seed} SEEDS=1 ARGS="--journal{flags}"')
 
 
+def _seeds(options):
+    if options.only:
+        return iter(options.only)
+    seeds = itertools.islice(itertools.count(options.seed), options.seeds or (None if options.minutes else 1))
+    if not options.minutes:
+        return seeds
+    end = monotonic() + 60 * options.minutes
+    return itertools.takewhile(lambda _: monotonic() < end, seeds)
+
+
 def _simulate(folder, options):
     _warm_up(folder, options)
     began, tally = monotonic(), Counter()
-    seeds = itertools.islice(itertools.count(options.seed), options.seeds or (None if options.minutes else 1))
-    if options.minutes:
-        seeds = itertools.takewhile(lambda _: monotonic() < began + 60 * options.minutes, seeds)
-    for seed, outcome in _outcomes(seeds, folder, options):
+    for seed, outcome in _outcomes(_seeds(options), folder, options):
         tally.update(seeds=1, **outcome.tally, failures=bool(outcome.failure))
         if options.journal:
             print(*outcome.journal, f"Seed {seed} has the digest {outcome.digest}.", sep="\n")
@@ -137,9 +145,8 @@ def _simulate(folder, options):
                 break
     counts = ", ".join(f"{count:,} {name}" for name, count in tally.items())
     cpu = os.times().children_user + os.times().children_system
-    print(
-        f"From seed {options.seed}: {counts}, in {monotonic() - began:.0f} s ({cpu / tally['seeds']:.2f} CPU s a seed)."
-    )
+    first = options.only[0] if options.only else options.seed
+    print(f"From seed {first}: {counts}, in {monotonic() - began:.0f} s ({cpu / tally['seeds']:.2f} CPU s a seed).")
     return int(tally["failures"] > 0)
 
 

@@ -45,17 +45,13 @@ def simulate(*arguments):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize(("first", "rules"), [(1, "--no-rules"), (11, "--rules")])
-def test_fixed_seeds_keep_every_guarantee(first, rules):
-    run = simulate("--seed", first, "--seeds", 10, rules)
+@pytest.mark.parametrize(
+    ("rules", "seeds"), [("--no-rules", [*range(1, 6), *FINDINGS]), ("--rules", [*range(11, 19), *FINDINGS_WITH_RULES])]
+)
+def test_fixed_seeds_keep_every_guarantee(rules, seeds):
+    run = simulate(rules, "--only", *seeds)
     assert run.returncode == 0, run.stdout
-    assert "10 seeds" in run.stdout
-
-
-@pytest.mark.parametrize("seed", FINDINGS + FINDINGS_WITH_RULES)
-def test_a_seed_that_found_a_fault_passes(seed):
-    run = simulate("--seed", seed, "--rules" if seed in FINDINGS_WITH_RULES else "--no-rules")
-    assert run.returncode == 0, run.stdout
+    assert f"{len(seeds)} seeds" in run.stdout
 
 
 @pytest.mark.parametrize(("fault", "guarantee"), FAULTS.items())

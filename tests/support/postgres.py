@@ -70,7 +70,7 @@ class Cluster:
 
     def create_database(self):
         name = f"d{uuid.uuid4().hex[:12]}"
-        self.admin(f"CREATE DATABASE {name} OWNER app")
+        self.admin(f"CREATE DATABASE {name} OWNER app STRATEGY file_copy")  # half the work, with fsync off
         return self.url(name)
 
     def drop_database(self, url):

@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from msgspec import inspect
-
 from gapless.config.checks import check
 from gapless.config.members import link_members
 from gapless.config.model import DEFAULT_RETENTION, Config, Field, Table
@@ -29,7 +27,7 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
 def parse_config(document: dict[str, Any], file: Path) -> Config:
     """For a file's content, with the environment's values filled in."""
     _check_references(document.get("references"))
-    refuse_unknown(document, inspect.type_info(Config))
+    refuse_unknown(document, Config)
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
             _check_fields(table, f"tables.{name}")
@@ -52,7 +50,7 @@ def _check_references(references: Any) -> None:
             column = next(iter(given), "COLUMN")
             raise ConfigError("A name in [references] has no quotes.", hint=f'Write it like "{table}.{column}" = "…".')
         if isinstance(given, dict):
-            refuse_unknown(given, inspect.type_info(Reference), ("references", f'"{table}"'))
+            refuse_unknown(given, Reference, ("references", f'"{table}"'))
             convert(given, Reference, f"the reference {table!r}")
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import inspect
 
 from gapless import settings
 from gapless.errors import ConfigError
@@ -40,7 +39,7 @@ def read_description(path: str | os.PathLike[str]) -> Described:
     variables, for_oauth = Variables(), Variables()  # apart, so that no link from the API can ask for the latter
     expanders: dict[str, Callable[[Any], Any]] = {"url": settings.expand, "oauth": for_oauth.expand}
     document = {name: expanders.get(name, variables.expand)(value) for name, value in written.items()}
-    settings.refuse_unknown(document, inspect.type_info(Description))
+    settings.refuse_unknown(document, Description)
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
             check_table(name, settings.convert(table, Table, f"[tables.{name}]"))
