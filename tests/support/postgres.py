@@ -70,7 +70,8 @@ class Cluster:
 
     def create_database(self):
         name = f"d{uuid.uuid4().hex[:12]}"
-        self.admin(f"CREATE DATABASE {name} OWNER app STRATEGY file_copy")  # half the work, with fsync off
+        has_strategies = int((self.home / "data/PG_VERSION").read_text()) >= 15  # the older way is half the work
+        self.admin(f"CREATE DATABASE {name} OWNER app {'STRATEGY file_copy' if has_strategies else ''}")
         return self.url(name)
 
     def drop_database(self, url):
