@@ -56,8 +56,10 @@ def test_load(url, cut_off):
 
 
 def test_mirror(url, database, cut_off):
+    shape = Shape((CopyColumn("id", "id", "integer"),))
     with closing(Postgres(url)) as copy, pytest.raises(TryAgainError), copy.transaction():
-        copy.insert("birds", Shape((CopyColumn("id", "id", "integer"),)), [cut_off(7)])
+        copy.insert("birds", shape, [[2]])
+        copy.insert("birds", shape, [list(cut_off(7))])
 
     assert database.query("SELECT * FROM birds") == []
 

@@ -397,3 +397,32 @@ def test_wide_tables_and_long_values_fit(vendor, copy, sync, rows, fields, lengt
         vendor.put(*({"id": id_} | {f"c{n}": f"{id_}{letter * length}" for n in range(fields)} for id_ in range(rows)))
 
         assert sync(copy) == counts
+
+
+AWKWARD_TEXTS = [
+    *(None, "", "null", '"', '""', "\\", '\\"', "\\\\n", "\\u0000", "\\x00", "\\N", ",", " ", "]\n[", "a\n\\.\nb"),
+    *("\r", "\r\n", "\xff\u2028\U0001f426", "".join(map(chr, range(1, 128)))),
+]
+
+
+def test_awkward_text_is_exact(vendor, copy, sync):
+    rows = [{"id": id_, "text": text, "nested": [text]} for id_, text in enumerate(AWKWARD_TEXTS)]
+    vendor.put(*rows)
+    sync(copy)
+
+    stored = copy.query("SELECT text, CAST(nested AS text) FROM items ORDER BY id")
+    assert [(text, json.loads(nested)) for text, nested in stored] == [(row["text"], row["nested"]) for row in rows]
+
+
+@pytest.mark.parametrize("deleted", [[], [{"id": 7, "deleted": True}]], ids=["all live", "one deleted"])
+def test_a_large_page_may_repeat_a_key_widen_a_column_and_add_one_late(vendor, copy, sync, deleted):
+    rows = [{"id": id_, "n": id_} for id_ in range(4100)]
+    late = [{"id": 5, "n": 2**70}, {"id": 6, "n": 0, "note": "late"}, *deleted]
+    vendor.script += [
+        {"data": rows[:1], "has_more": True, "next_cursor": "c", "watermark": 5},
+        {"data": rows[1:] + late, "has_more": False, "watermark": 5},
+    ]
+
+    assert sync(copy) == (4100 - len(deleted), 0, 0)
+    found = copy.query("SELECT CAST(n AS text), note FROM items WHERE id IN (5, 6, 4099) ORDER BY id")
+    assert found == [(str(2**70), None), ("0", "late"), ("4099", None)]

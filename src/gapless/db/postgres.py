@@ -98,10 +98,10 @@ def results(db: Connection, statements: str) -> list[list[tuple[Any, ...]]]:
 
 
 @contextmanager
-def copying(db: Connection, target: str, *, binary: bool = False) -> Iterator[psycopg.Copy]:
+def copying(db: Connection, target: str, options: str = "FORMAT text") -> Iterator[psycopg.Copy]:
     """A COPY into `target`, which is SQL for a table and perhaps its columns."""
     try:
-        with db.cursor().copy(f"COPY {target} FROM STDIN (FORMAT {'binary' if binary else 'text'})") as copy:
+        with db.cursor().copy(f"COPY {target} FROM STDIN ({options})") as copy:
             yield copy
     except ValueError as error:
         # When a session ends, PostgreSQL and a pooler each send an error. psycopg fails to unpack the two as one.

@@ -8,6 +8,8 @@ from gapless.mirroring.decoding import decode_rows, fields_in
 from gapless.mirroring.feeds import Page
 from gapless.mirroring.staging import Stage
 
+_BATCH_ROWS = 2000  # so few that their values stay in the processor's cache from decoding to writing
+
 
 class Incoming:
     """What has arrived for one table since its last commit. That may be several runs, each from the end of the last."""
@@ -44,16 +46,27 @@ class Incoming:
     def take(self, page: Page, *, in_flux: bool = False) -> None:
         if page.rows or page.deleted:
             self.saw_rows = True
-            # Rows that are dropped still shape the columns, so that the next run does not have to widen them again.
-            rows = decode_rows(page, self.shape, self.copy.offer, self.copy.naming)
-            self._note_fields(page)
-            self._widen(self.copy.with_room_for_old_values(rows.shape))
-            if self.receiving:
-                self.stage.add(
-                    replace(rows, shape=self.shape), deletes_last=self.copy.offer.feed.deletes_last, in_flux=in_flux
-                )
+            for batch in self._batches(page):
+                self._take_batch(batch, in_flux)
+            self.copy.destination.end_page()
         if self.receiving and page.checkpoint is not None:
             self.checkpoint = page.checkpoint
+
+    def _batches(self, page: Page) -> list[Page]:
+        """A page stays in one piece if it has deletions, which are not in its rows' order, or has types to tell."""
+        columns = self.shape.columns
+        if page.deleted or not (columns and all(column.used or column.declared for column in columns)):
+            return [page]
+        return [Page(page.rows[start : start + _BATCH_ROWS]) for start in range(0, len(page.rows), _BATCH_ROWS)]
+
+    def _take_batch(self, batch: Page, in_flux: bool) -> None:
+        # Rows that are dropped still shape the columns, so that the next run does not have to widen them again.
+        rows = decode_rows(batch, self.shape, self.copy.offer, self.copy.naming)
+        self._note_fields(batch)
+        self._widen(self.copy.with_room_for_old_values(rows.shape))
+        if self.receiving:
+            deletes_last = self.copy.offer.feed.deletes_last
+            self.stage.add(replace(rows, shape=self.shape), deletes_last=deletes_last, in_flux=in_flux)
 
     def _note_fields(self, page: Page) -> None:
         """To look into every row is slow, and the first one usually has all the fields."""

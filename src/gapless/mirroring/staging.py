@@ -113,12 +113,17 @@ class Stage:
 
     def become(self, table: str, shape: Shape) -> None:
         """Turn into a table that does not exist yet, which saves copying the rows."""
-        self.settle(shape)
-        if self._has(f"WHERE {STATE} <> {LIVE}"):
+
+        def rename() -> None:
+            for column in _OWN_COLUMNS:
+                self.destination.query(f"ALTER TABLE {self.name} DROP COLUMN {column.name}")
+            self.destination.put_in_place(self.name, table, shape)
+
+        self._prepare(shape)
+        if self._has(f"WHERE {STATE} <> {LIVE}") or not self.destination.unless_keys_repeat(rename):
+            self.settle(shape)
             self.destination.change(f"DELETE FROM {self.name} WHERE {STATE} <> {LIVE}")
-        for column in _OWN_COLUMNS:
-            self.destination.query(f"ALTER TABLE {self.name} DROP COLUMN {column.name}")
-        self.destination.put_in_place(self.name, table, shape)
+            rename()
 
 
 class KeyedStage(Stage):

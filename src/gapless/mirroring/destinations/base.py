@@ -1,7 +1,7 @@
 """What each engine offers the mirror. SQL that all three read alike is here and in `staging` and `applying`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
@@ -68,7 +68,13 @@ class Destination(ABC):
 
     @abstractmethod
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        """The bulk path. `values` has a list for each of the shape's columns."""
+        """The bulk path. `values` has a list for each of the shape's columns.
+
+        The engine may go on with it while the next rows are decoded. Then a later call raises its failure.
+        """
+
+    def end_page(self) -> None:  # noqa: B027
+        """The next insert may be another table's, which must not get the blame if the engine refuses these rows."""
 
     def replace(self, table: str, shape: Shape, rows: Grid) -> None:
         """Insert rows, over those that have the same key. Needed only by an engine that `replaces_by_key`."""
@@ -126,6 +132,10 @@ class Destination(ABC):
     def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
         """Give a new table its own name, once it is full."""
         self.query(f"ALTER TABLE {stage} RENAME TO {quote(table)}")
+
+    def unless_keys_repeat(self, work: Callable[[], None]) -> bool:
+        """Try work that adds a primary key, and say if it is done. That is quicker than to look for repeats first."""
+        return False
 
     def readable(self, column: CopyColumn, value: str) -> str:
         """A value for a report. Drivers fail on dates that Python lacks, such as infinity."""

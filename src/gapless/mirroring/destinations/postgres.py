@@ -1,8 +1,8 @@
 """A copy in PostgreSQL, in the first schema of the connection's search path."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -11,6 +11,7 @@ from gapless.db import postgres, quote, without_secrets
 from gapless.errors import GaplessError
 from gapless.mirroring.columns import CopyColumn, Naming, Shape
 from gapless.mirroring.destinations.base import MARK, Described, Destination, Retyping, TooManyTables, names
+from gapless.mirroring.destinations.bulk import CSV, as_csv
 from gapless.mirroring.destinations.postgres_views import views_that_use
 
 _TYPES = {
@@ -48,9 +49,12 @@ class Postgres(Destination):
         self._lock: postgres.Connection | None = None
         self._db: postgres.Connection | None = None
         self._to_refresh: list[str] = []  # materialized views that this transaction has made again
+        self._copying = ExitStack()
+        self._copies: dict[str, psycopg.Copy] = {}  # the one that is open, by its target
 
     @property
     def db(self) -> postgres.Connection:
+        self.end_page()
         if self._db is None:
             self._db = postgres.connect(self._url)
         return self._db
@@ -77,7 +81,7 @@ class Postgres(Destination):
             if self._db and not postgres.is_idle(self._db):
                 self.release()
             try:
-                with self.db.transaction():
+                with self.db.transaction(), self._copying:
                     self.db.execute(_SETTINGS)
                     self._to_refresh = []
                     yield
@@ -97,13 +101,17 @@ class Postgres(Destination):
         return self.db.execute(sql).rowcount
 
     def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        try:
-            with postgres.copying(self.db, f"{quote(table)} ({names(shape.columns)})") as copy:
-                for row in zip(*values, strict=True):
-                    copy.write_row(row)
-        except psycopg.DataError:
-            _explain_nul(shape, values)
-            raise
+        """The COPY stays open for the next rows, so that PostgreSQL reads these while we decode those."""
+        lines, target = as_csv(shape.columns, values), f"{quote(table)} ({names(shape.columns)})"
+        if b"\0" in lines or (b"\\" in lines and b"\\u0000" in lines):
+            _refuse_nul(shape, values)
+        if target not in self._copies:
+            self._copies[target] = self._copying.enter_context(postgres.copying(self.db, target, CSV))
+            self._copying.callback(self._copies.clear)
+        self._copies[target].write(lines)
+
+    def end_page(self) -> None:
+        self._copying.close()
 
     def describe(self, tables: Sequence[str]) -> dict[str, Described]:
         return {name: Described(*found) for name, *found in self.query(_DESCRIBE, list(tables), MARK)}
@@ -123,6 +131,12 @@ class Postgres(Destination):
     def put_in_place(self, stage: str, table: str, shape: Shape) -> None:
         super().put_in_place(stage, table, shape)
         self._add_key(table, shape)
+
+    def unless_keys_repeat(self, work: Callable[[], None]) -> bool:
+        with suppress(psycopg.errors.UniqueViolation), self.db.transaction():
+            work()
+            return True
+        return False
 
     def column_type(self, column: CopyColumn) -> str:
         return _TYPES.get(column.kind, "text")
@@ -193,7 +207,7 @@ class Postgres(Destination):
             self._lock = None
 
 
-def _explain_nul(shape: Shape, values: Sequence[list[Any]]) -> None:
+def _refuse_nul(shape: Shape, values: Sequence[list[Any]]) -> None:
     by_field = dict(zip(shape.by_field, values, strict=True))
     for column in shape.columns:
         is_json = column.kind in ("any", "json")
@@ -203,4 +217,4 @@ def _explain_nul(shape: Shape, values: Sequence[list[Any]]) -> None:
                 raise GaplessError(
                     f"Field {column.field!r} of the row with {named} holds U+0000, which PostgreSQL cannot store.",
                     hint="Correct it at the source, or mirror into SQLite or DuckDB.",
-                ) from None
+                )

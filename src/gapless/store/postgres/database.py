@@ -135,7 +135,7 @@ class Transaction:
             return self._db.execute(statement, values, binary=True).fetchall()
 
     def copy(self, target: str, types: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        with _translating(self._db), copying(self._db, target, binary=True) as copy:
+        with _translating(self._db), copying(self._db, target, "FORMAT binary") as copy:
             copy.set_types(types)
             for row in rows:
                 copy.write_row(row)
