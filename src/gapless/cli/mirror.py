@@ -69,60 +69,26 @@ _COLUMN_NOTES = {
 )
 @click.option("--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON.")
 def mirror(
-    url: str,
-    dest: str | None,
-    style: str | None,
-    tables: Sequence[str],
-    pk: tuple[str, ...],
-    list_url: str | None,
-    filters: Sequence[str],
-    follow: bool,
-    together: bool | None,
-    replace: bool,
-    changelog: bool,
-    tenant: str | None,
-    history: bool,
-    synced_at: bool,
-    probe: bool,
-    as_json: bool,
+    url: str, dest: str | None, filters: Sequence[str], follow: bool, probe: bool, as_json: bool, **options: Any
 ) -> None:
     """Bring a copy of a server's tables up to date.
 
     The secret comes from GAPLESS_API_KEY. --table, --pk and --filter can be repeated.
     """
-    from gapless.mirroring.feeds.described import resolve
     from gapless.mirroring.job import Job
-    from gapless.mirroring.offers import OWN_FEEDS, Recipe
-    from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
 
     if probe:
-        _probe(url, tables, as_json)
+        _probe(url, options["tables"], as_json)
         return
     if dest is None:
         raise click.UsageError("Missing argument 'DEST'.")
-    url, feeds, headers = resolve(url, style=style)
-    replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
-    recipe = Recipe(url, OWN_FEEDS if feeds else style, pk, list_url, _parse_filters(filters))
-    with (
-        _Bar() as bar,
-        Job(
-            url,
-            dest,
-            feeds=feeds,
-            headers=headers,
-            patient=follow,
-            together=together,
-            replacing=replacing,
-            changelog=changelog,
-            tenant=tenant,
-            history=history,
-            synced_at=synced_at,
-            progress=bar.show,
-        ) as job,
-    ):
+    # Threads fetch and write while this one decodes. They need Python for a moment, but often, and must not queue long.
+    sys.setswitchinterval(0.0005)
+    wanted = _parse_filters(filters)
+    with _Bar() as bar, Job(url, dest, filters=wanted, patient=follow, progress=bar.show, **options) as job:
         if not follow:
-            results = job.run(job.plan(recipe, tables))
+            results = job.run(job.agenda())
             bar.clear()
             _print_run(results, as_json)
             raise_failures(results)
@@ -130,7 +96,7 @@ def mirror(
         from gapless.mirroring import following
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        for number, outcome in enumerate(following.follow(job, recipe, tables)):
+        for number, outcome in enumerate(following.follow(job)):
             bar.clear()
             if isinstance(outcome, GaplessError):
                 say(f"Warning: {outcome}")
@@ -150,34 +116,18 @@ def mirror(
 @click.option("--repair", is_flag=True, help="Put right whatever differs.")
 @_together_option
 @_tenant_option
-def verify(url: str, dest: str, repair: bool, together: bool | None, tenant: str | None) -> None:
+def verify(url: str, dest: str, repair: bool, **options: Any) -> None:
     """Check a copy against a fresh read of every row.
 
     Catches up first, then prints the keys that still differ, and exits with 1 if any are left.
     """
-    from gapless.mirroring.feeds.described import resolve
     from gapless.mirroring.job import Job
-    from gapless.mirroring.replacing import Replacing
     from gapless.mirroring.results import raise_failures
     from gapless.mirroring.verifying import verify_tables
 
-    url, feeds, headers = resolve(url)
     checks = []
-    with (
-        _Bar() as bar,
-        Job(
-            url,
-            dest,
-            feeds=feeds,
-            headers=headers,
-            tenant=tenant,
-            create=False,
-            together=together,
-            replacing=Replacing.NEVER,
-            progress=bar.show,
-        ) as job,
-    ):
-        for check in verify_tables(job, url, repair=repair):
+    with _Bar() as bar, Job(url, dest, verifying=True, progress=bar.show, **options) as job:
+        for check in verify_tables(job, repair=repair):
             bar.clear()
             _print_check(check)
             checks.append(check)
@@ -202,7 +152,7 @@ def _probe(description: str, tables: Sequence[str], as_json: bool) -> None:
         sys.exit(1)
 
 
-def _parse_filters(filters: Sequence[str]) -> tuple[tuple[str, str], ...]:
+def _parse_filters(filters: Sequence[str]) -> dict[str, str]:
     parsed: dict[str, str] = {}
     for text in filters:
         field, equals, value = text.partition("=")
@@ -210,7 +160,7 @@ def _parse_filters(filters: Sequence[str]) -> tuple[tuple[str, str], ...]:
             raise ConfigError(f"The filter {text!r} is not COL=VALUE.", hint="Write it like --filter status=open.")
         if parsed.setdefault(field, value) != value:
             raise ConfigError(f"No row can match two filters on {field!r}.", hint="Give each column one value.")
-    return tuple(sorted(parsed.items()))
+    return parsed
 
 
 def _print_run(results: "list[TableResult]", as_json: bool) -> None:

@@ -9,7 +9,7 @@ The modules, in the order that a run visits them:
     running        the one loop over a feed's pages
     feeds/         what a feed is, and ours: sync, the three styles and `described/` ones. They ask through `http`.
     held           what a feed may ask of the copy
-    incoming       a table's rows on their way in: `decoding` makes a `grid` of typed `columns`, by way of `values`
+    incoming       a table's rows on their way in: `decoding` makes typed `columns`, by way of `values`
     staging        where those rows wait for the commit
     committing     what a commit writes: the `bookkeeping`, the `status`, and the rows by way of
     applying       from the stage into the table and its history, with their `extras`, and into the `changelog`

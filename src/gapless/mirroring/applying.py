@@ -18,7 +18,6 @@ from gapless.mirroring.extras import SYNCED_AT, TENANT, VALID_FROM, VALID_TO
 from gapless.mirroring.results import Difference
 from gapless.mirroring.staging import GONE, LIVE, Stage
 
-NO_CHANGES = Changes(0, 0, 0)
 _WORTH_ANALYZING = 1000  # rows
 
 
@@ -37,7 +36,7 @@ def apply(copy: Copy, stage: Stage, shape: Shape, changelog: Changelog, now: str
         stage.become(copy.name, shape)
         changelog.add(copy.name, shape, "added", "t", f"{quote(copy.name)} AS t")
         return Changes(copy.destination.count(quote(copy.name)), 0, 0)
-    changes, merge = NO_CHANGES, None
+    changes, merge = Changes(0, 0, 0), None
     if shape.columns:  # a server that declares none shows them with the first row
         cleared = _reshape(copy, shape, changelog)
         if copy.extras.synced_at and not copy.held_extras.synced_at:

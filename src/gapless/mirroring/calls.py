@@ -4,12 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from gapless.errors import ConfigError
 from gapless.mirroring.feeds import Feed
-from gapless.mirroring.feeds.described import resolve
 from gapless.mirroring.job import Job
-from gapless.mirroring.offers import OWN_FEEDS, Recipe
-from gapless.mirroring.replacing import Replacing
 from gapless.mirroring.results import MirrorResult, VerifyResult, raise_failures
 from gapless.mirroring.verifying import verify_tables
 
@@ -42,25 +38,8 @@ def mirror(
     Every table is tried. If any failed or is stale, this then raises a GaplessError that names them, which is a
     TryAgainError if the same call may succeed later.
     """
-    conditions = sorted((field, _as_text(value)) for field, value in (filters or {}).items())
-    _check_feeds(feeds, style)
-    url, feeds, headers = resolve(url, feeds, headers, style)
-    recipe = Recipe(url, OWN_FEEDS if feeds else style, _as_tuple(pk), list_url, tuple(conditions))
-    replacing = Replacing.ALLOWED if replace else Replacing.GUARDED
-    with Job(
-        url,
-        dest,
-        api_key,
-        feeds=feeds,
-        headers=headers,
-        together=together,
-        replacing=replacing,
-        changelog=changelog,
-        tenant=tenant,
-        history=history,
-        synced_at=synced_at,
-    ) as job:
-        results = job.run(job.plan(recipe, _as_tuple(tables)))
+    with Job(**locals()) as job:  # every argument, by its name
+        results = job.run(job.agenda())
     raise_failures(results)
     return MirrorResult({result.name: result for result in results})
 
@@ -80,38 +59,9 @@ def verify(
 
     Differences are a result, not an error. With `repair` they are also put right. Failures raise as in `mirror`.
     """
-    _check_feeds(feeds, None)
-    url, feeds, headers = resolve(url, feeds, headers)
     with Job(
-        url,
-        dest,
-        api_key,
-        feeds=feeds,
-        headers=headers,
-        tenant=tenant,
-        create=False,
-        together=together,
-        replacing=Replacing.NEVER,
+        url, dest, api_key=api_key, headers=headers, feeds=feeds, tenant=tenant, together=together, verifying=True
     ) as job:
-        checks = list(verify_tables(job, url, repair=repair))
+        checks = list(verify_tables(job, repair=repair))
     raise_failures(checks)
     return VerifyResult({check.name: check for check in checks})
-
-
-def _check_feeds(feeds: object, style: str | None) -> None:
-    if feeds is None:
-        return
-    if not (isinstance(feeds, Mapping) and feeds and all(isinstance(feed, Feed) for feed in feeds.values())):
-        raise ConfigError(
-            "`feeds` must give a Feed for each table.", hint='Write it like {"name": gapless.Feed(read)}.'
-        )
-    if style:
-        raise ConfigError("`feeds` and `style` are two ways to say the same.", hint="Leave one out.")
-
-
-def _as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _as_text(value: str | int | bool | None) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

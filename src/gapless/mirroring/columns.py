@@ -1,6 +1,9 @@
-"""A mirrored table's columns, in terms that no engine owns."""
+"""A mirrored table's columns and their values, in terms that no engine owns."""
 
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import iadd
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -43,6 +46,31 @@ class Naming(Struct, frozen=True):
 
     max_bytes: int = 2**20
     reserved: tuple[str, ...] = ()
+
+
+class Grid:
+    """Values in one list, row after row, as they are decoded and as SQLite takes them. To copy them is costly."""
+
+    def __init__(self, rows: Iterable[Iterable[Any]], width: int) -> None:
+        self.values: list[Any] = reduce(iadd, rows, [])
+        self.width = width
+
+    def column(self, place: int) -> list[Any]:
+        return self.values[place :: self.width]
+
+    def columns(self) -> list[list[Any]]:
+        return [self.column(place) for place in range(self.width)]
+
+    def set_column(self, place: int, values: list[Any]) -> None:
+        self.values[place :: self.width] = values
+
+    def drop_column(self, place: int) -> None:
+        del self.values[place :: self.width]
+        self.width -= 1
+
+    def only_rows(self, numbers: Iterable[int]) -> "Grid":
+        width = self.width
+        return Grid((self.values[number * width : (number + 1) * width] for number in numbers), width)
 
 
 def with_fields(shape: Shape, fields: Iterable[str], naming: Naming) -> Shape:

@@ -9,7 +9,7 @@ from gapless.db import literal, quote
 from gapless.errors import ConfigError, nearest
 from gapless.mirroring.bookkeeping import Books, Record, TableRecord
 from gapless.mirroring.columns import Naming, Shape, with_declared, with_fields
-from gapless.mirroring.destinations.base import Described
+from gapless.mirroring.destinations.base import Existing
 from gapless.mirroring.extras import SYNCED_AT, TENANT, Extras
 from gapless.mirroring.feeds import sync
 from gapless.mirroring.offers import Offer, have_same_rows, style_of
@@ -25,7 +25,7 @@ class Copy:
     """
 
     def __init__(
-        self, offer: Offer, books: Books, described: Mapping[str, Described], wanted: Extras, credential: str
+        self, offer: Offer, books: Books, described: Mapping[str, Existing], wanted: Extras, credential: str
     ) -> None:
         self.offer, self.name, self.books, self.destination = offer, offer.name, books, books.destination
         self.record, self.credential = books.records.get(offer.name), credential
@@ -97,7 +97,7 @@ class Copy:
         if len(self.name.encode()) > (most := self.destination.naming.max_bytes):
             raise ConfigError(f"{self.destination.label} allows a table's name only {most} bytes.")
 
-    def _held_shape(self, table: str | None, described: Mapping[str, Described], *, is_recorded: bool) -> Shape:
+    def _held_shape(self, table: str | None, described: Mapping[str, Existing], *, is_recorded: bool) -> Shape:
         """The record alone cannot say, since the user may have dropped the table or some of its columns."""
         if table is None or (found := described.get(table)) is None:
             return Shape()
@@ -109,7 +109,7 @@ class Copy:
         shape = self.recorded.shape
         return Shape(tuple(column for column in shape.columns if column.name in found.columns), shape.key)
 
-    def _extras(self, described: Mapping[str, Described], wanted: Extras) -> tuple[Extras, Extras]:
+    def _extras(self, described: Mapping[str, Existing], wanted: Extras) -> tuple[Extras, Extras]:
         """Those that it has, and those that it is to have. The user ends one by dropping its column or table."""
         recorded = self.recorded.extras
         if self.is_new and recorded.history not in described:  # it starts afresh

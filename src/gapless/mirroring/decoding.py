@@ -15,9 +15,8 @@ from msgspec.structs import astuple
 
 from gapless.errors import GaplessError
 from gapless.mirroring import nesting
-from gapless.mirroring.columns import CopyColumn, Naming, Shape, with_fields
+from gapless.mirroring.columns import CopyColumn, Grid, Naming, Shape, with_fields
 from gapless.mirroring.feeds import Page
-from gapless.mirroring.grid import Grid
 from gapless.mirroring.offers import Offer
 from gapless.mirroring.values import NULL, PLAIN, fit
 
@@ -45,20 +44,13 @@ class _Columns(NamedTuple):
         return self.grid.column(self.places[field]) if field in self.places else [NULL] * self.size
 
 
-class _Verdicts(NamedTuple):
-    """Positions in a page."""
-
-    live: list[int] | None  # None for all
-    gone: list[int]
-
-
 def decode_rows(sent: Page, shape: Shape, offer: Offer, naming: Naming) -> DecodedRows:
     partial_rows = _merged(_objects(_as_json(sent.rows)), shape.key) if offer.feed.partial else None
     deleted = nesting.decode(_as_json(sent.deleted), list[Raw])
     page = _decode(_as_json(partial_rows or sent.rows), shape, offer, has_deleted=bool(deleted))
     shape = with_fields(shape, (field for field in page.places if field not in offer.feed.protocol_fields), naming)
-    verdicts = _sort_out(page, shape.key, offer)
-    live = page.grid if verdicts.live is None else page.grid.only_rows(verdicts.live)
+    kept, gone = _sort_out(page, shape.key, offer)
+    live = page.grid if kept is None else page.grid.only_rows(kept)
 
     columns, fitted = shape.by_field, {}
     for field, column in shape.by_field.items():
@@ -67,7 +59,7 @@ def decode_rows(sent: Page, shape: Shape, offer: Offer, naming: Naming) -> Decod
         if field in shape.key:
             _require_key(field, fitted[field] if field in fitted else live.column(page.places[field]))
 
-    removals = _removed_keys(deleted, page, verdicts.gone, [columns[field] for field in shape.key])
+    removals = _removed_keys(deleted, page, gone, [columns[field] for field in shape.key])
     for field in shape.key:
         if field not in page.typed:
             columns[field], removals[field] = _fit(columns[field], removals[field], page, shape.key)
@@ -126,11 +118,16 @@ def _decode(rows: bytes, shape: Shape, offer: Offer, *, has_deleted: bool) -> _C
     # Filters compare a value's JSON, and deleted keys come as JSON, so those fields stay raw.
     stay_raw = {field for field, _ in offer.recipe.filters} | set(shape.key if has_deleted else ())
     kinds = {c.field: c.kind for c in shape.columns if c.used and c.kind in PLAIN and c.field not in stay_raw}
-    expected = [*shape.by_field, *offer.feed.protocol_fields]
-    try:
-        return _decode_expected(rows, {field: kinds.get(field) for field in expected})
+    fields: Collection[str] = dict.fromkeys([*shape.by_field, *offer.feed.protocol_fields])
+    try:  # the fast way, for rows with no new field and no surprise in a column of known kind
+        decoded = _decoder(tuple((field, kinds.get(field)) for field in fields)).decode(rows)
+        values: Iterable[Sequence[Any]] = map(astuple, decoded)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        return _decode_anything(rows, expected)
+        decoded, kinds = _objects(rows), {}
+        fields = dict.fromkeys(chain(fields, *decoded))
+        values = ([row.get(field, NULL) for field in fields] for row in decoded)
+    places = {field: place for place, field in enumerate(fields)}
+    return _Columns(len(decoded), Grid(values, len(fields)), places, kinds)
 
 
 def _require_key(field: str, values: list[Any]) -> None:
@@ -161,24 +158,8 @@ def _decoder(kinds: tuple[tuple[str, str | None], ...]) -> Decoder[list[Any]]:
     return Decoder(list[row])
 
 
-def _decode_expected(rows: bytes, kinds: dict[str, str | None]) -> _Columns:
-    """The fast way, for rows with no new field and no surprise in a column of known kind."""
-    structs = _decoder(tuple(kinds.items())).decode(rows)
-    return _columns(len(structs), map(astuple, structs), kinds, {field for field, kind in kinds.items() if kind})
-
-
-def _decode_anything(rows: bytes, expected: list[str]) -> _Columns:
-    objects = _objects(rows)
-    names = dict.fromkeys(chain(expected, *objects))
-    return _columns(len(objects), ([row.get(field, NULL) for field in names] for row in objects), names, ())
-
-
-def _columns(size: int, rows: Iterable[Sequence[Any]], fields: Collection[str], typed: Collection[str]) -> _Columns:
-    return _Columns(size, Grid(rows, len(fields)), {field: place for place, field in enumerate(fields)}, typed)
-
-
-def _sort_out(page: _Columns, key: tuple[str, ...], offer: Offer) -> _Verdicts:
-    """Tombstones and rows that fail a filter are to be removed. If a key comes twice, its last row counts."""
+def _sort_out(page: _Columns, key: tuple[str, ...], offer: Offer) -> tuple[list[int] | None, list[int]]:
+    """The rows to keep (None for all), and the tombstones and those that fail a filter. A key's last row counts."""
     size, unwanted = page.size, set[int]()
     if (tombstone := offer.feed.tombstone_field) and b"true" in encode(flags := page.values(tombstone)):
         unwanted.update(row for row, flag in enumerate(flags) if bytes(flag) == b"true")
@@ -190,9 +171,9 @@ def _sort_out(page: _Columns, key: tuple[str, ...], offer: Offer) -> _Verdicts:
     if parts:
         keys = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
     if not unwanted and len(set(keys)) == size:
-        return _Verdicts(None, [])
+        return None, []
     last = sorted(dict(zip(keys, range(size), strict=True)).values())
-    return _Verdicts([row for row in last if row not in unwanted], [row for row in last if row in unwanted])
+    return [row for row in last if row not in unwanted], [row for row in last if row in unwanted]
 
 
 def _as_text(value: Raw) -> str:

@@ -2,18 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.http import Request, Response
-from gapless.mirroring.job import STALE_PAUSES, Job, Plan
-from gapless.mirroring.offers import Offer, Recipe, by_feed
+from gapless.mirroring.job import STALE_PAUSES, Agenda, Job
+from gapless.mirroring.offers import Offer, by_feed
 from gapless.mirroring.results import TableResult, raise_failures
 
 _POLL_SECONDS = 5.0  # between rounds where there is no long poll, and after a failure
 _RETRY_SECONDS = 30  # before a table that failed or was stale is tried again, if others are doing well
-_REPLAN_SECONDS = 300  # between looks for new tables
+_ASK_AGAIN_SECONDS = 300  # between looks for new tables
 _LONG_POLL_SECONDS = 50  # under the minute at which many proxies give up
 _BUSY_PAUSE = 0.2  # lets a burst of changes gather, and gives others a turn at a DuckDB file
 _IDLE_PAUSE = 1.0  # in case something on the way cuts long polls short
@@ -21,15 +21,15 @@ _IDLE_PAUSE = 1.0  # in case something on the way cuts long polls short
 Polls = dict[str, Future[Response]]  # the long polls under way, by their request's identity
 
 
-def follow(job: Job, recipe: Recipe, tables: Sequence[str]) -> Iterator[list[TableResult] | TryAgainError]:
+def follow(job: Job) -> Iterator[list[TableResult] | TryAgainError]:
     """Yield each round's results, or the outage that prevented it. Raises when no table can make progress."""
     polls: Polls = {}
-    plan = job.plan(recipe, tables)  # at the start, a wrong URL or a second mirror is not worth waiting out
+    agenda = job.agenda()  # at the start, a wrong URL or a second mirror is not worth waiting out
     while True:
-        yield from _rounds(job, plan, polls)
+        yield from _rounds(job, agenda, polls)
         while True:
             try:
-                plan = job.plan(recipe, tables)
+                agenda = job.agenda()
                 break
             except TryAgainError as outage:
                 job.destination.release()
@@ -37,33 +37,31 @@ def follow(job: Job, recipe: Recipe, tables: Sequence[str]) -> Iterator[list[Tab
                 time.sleep(_POLL_SECONDS)
 
 
-def _rounds(job: Job, plan: Plan, polls: Polls) -> Iterator[list[TableResult]]:
+def _rounds(job: Job, agenda: Agenda, polls: Polls) -> Iterator[list[TableResult]]:
     """Follow these tables until it is time to ask the server again what it offers."""
-    replan_at = time.monotonic() + _REPLAN_SECONDS
-    due = healthy = plan.offers
-    results = _round(job, plan)
+    ask_again_at = time.monotonic() + _ASK_AGAIN_SECONDS
+    due = healthy = agenda.offers
+    results = _round(job, agenda)
     _raise_if_hopeless(results)
     while True:
         yield results
         requests = len(by_feed(due))
         if troubled := {result.name for result in results if result.error or result.status == "pending"}:
-            if job.keeps_together(plan.offers) and any(result.error for result in results):
+            if job.keeps_together(agenda.offers) and any(result.error for result in results):
                 healthy = []
-            healthy = [
-                offer for offer in healthy if offer.name not in troubled
-            ]  # until the next plan, which comes early
-            requests += len(STALE_PAUSES) + 3  # the new tries, the two halves of the group, and that plan
-            replan_at = min(replan_at, time.monotonic() + (_RETRY_SECONDS if healthy else _POLL_SECONDS))
+            healthy = [offer for offer in healthy if offer.name not in troubled]  # until the next agenda, made early
+            requests += len(STALE_PAUSES) + 3  # the new tries, the two halves of the group, and that agenda
+            ask_again_at = min(ask_again_at, time.monotonic() + (_RETRY_SECONDS if healthy else _POLL_SECONDS))
         busy = any(result.has_news for result in results)
         pause = max(requests * job.http.seconds_per_request(), _BUSY_PAUSE if busy else _IDLE_PAUSE)
-        due = _await_changes(job, healthy, polls, pause, replan_at)
+        due = _await_changes(job, healthy, polls, pause, ask_again_at)
         if not due:
             return
-        results = _round(job, Plan(due, [], plan.named))
+        results = _round(job, Agenda(due, [], agenda.named))
 
 
-def _round(job: Job, plan: Plan) -> list[TableResult]:
-    results = job.run(plan)
+def _round(job: Job, agenda: Agenda) -> list[TableResult]:
+    results = job.run(agenda)
     job.destination.release()
     return results
 
@@ -95,7 +93,7 @@ def _await_changes(job: Job, offers: list[Offer], polls: Polls, pause: float, un
         return []
     for outdated in polls.keys() - requests.keys():
         del polls[outdated]
-    seconds = min(math.ceil(left), _LONG_POLL_SECONDS)  # so that no request is still held when the next plan is made
+    seconds = min(math.ceil(left), _LONG_POLL_SECONDS)  # so that no request is still held when the next agenda is made
     for asked in requests.keys() - polls.keys():
         polls[asked] = http.start(requests[asked], wait=seconds)
     wait(polls.values(), return_when=FIRST_COMPLETED)

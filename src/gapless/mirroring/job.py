@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import TracebackType
 from typing import NamedTuple, Self
 
 from gapless.db import free_name
@@ -16,6 +15,7 @@ from gapless.mirroring.destinations import open_destination
 from gapless.mirroring.destinations.base import NeededMoreRoom
 from gapless.mirroring.extras import Extras
 from gapless.mirroring.feeds import Feed
+from gapless.mirroring.feeds.described import resolve
 from gapless.mirroring.http import Http, Refusal
 from gapless.mirroring.offers import OWN_FEEDS, Offer, Recipe, find_offers, with_free_names
 from gapless.mirroring.replacing import Replacing, check_source
@@ -30,53 +30,56 @@ STALE_PAUSES = (0.5, 1.5)  # seconds before each new try, since a table is often
 Results = Mapping[str, TableResult]
 
 
-class Plan(NamedTuple):
+class Agenda(NamedTuple):
     offers: list[Offer]  # to copy
     gone: list[str]  # tables that were copied, and that the server no longer offers
     named: bool  # the user chose these tables, so to do without one is a failure
 
 
-def _quiet(table: str, received: int, total: int | None) -> None:
-    pass
-
-
 class Job:
-    """One server and one destination, open until the end of the `with` block."""
+    """One server and one destination, open until the end of the `with` block. `gapless.mirror` explains the options."""
 
     def __init__(
         self,
-        url: str,
+        url: str | os.PathLike[str],
         dest: str | os.PathLike[str],
-        api_key: str | None = None,
         *,
-        feeds: Mapping[str, Feed] | None = None,
+        api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        create: bool = True,
-        patient: bool = False,
+        feeds: Mapping[str, Feed] | None = None,
+        style: str | None = None,
+        tables: str | Sequence[str] = (),
+        pk: str | Sequence[str] = (),
+        list_url: str | None = None,
+        filters: Mapping[str, object] | None = None,
         together: bool | None = None,
-        replacing: Replacing = Replacing.GUARDED,
+        replace: bool = False,
         changelog: bool = False,
         tenant: str | None = None,
         history: bool = False,
         synced_at: bool = False,
-        progress: Progress = _quiet,
+        verifying: bool = False,
+        patient: bool = False,
+        progress: Progress = lambda *_: None,
     ) -> None:
+        url, self.feeds, headers = resolve(url, feeds, headers, style)
+        conditions = tuple(sorted((field, _as_text(value)) for field, value in (filters or {}).items()))
+        self.recipe = Recipe(url, OWN_FEEDS if self.feeds else style, _as_tuple(pk), list_url, conditions)
         if tenant is not None and not (isinstance(tenant, str) and tenant.strip() and tenant.isprintable()):
             raise ConfigError("A tenant's name must be a line of text, and not empty.")
         if api_key is None:  # the environment's key is not meant for whatever server a feed of the user's reads
-            api_key = "" if feeds else os.environ.get("GAPLESS_API_KEY", "")
-        self.feeds = feeds or {}
-        self.destination = open_destination(dest, create=create)
+            api_key = "" if self.feeds else os.environ.get("GAPLESS_API_KEY", "")
+        self.destination = open_destination(dest, create=not verifying)
         self.http = Http(url, api_key.strip(), headers, patient=patient)
         self.books = Books(self.destination, tenant)
-        self.progress = progress
-        self._together, self._replacing, self._changelog = together, replacing, changelog
-        self._history, self._synced_at = history, synced_at
+        self.progress, self._tables, self._together = progress, _as_tuple(tables), together
+        self._replacing = Replacing.NEVER if verifying else Replacing.ALLOWED if replace else Replacing.GUARDED
+        self._changelog, self._history, self._synced_at = changelog, history, synced_at
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.http.close()
         self.destination.close()
 
@@ -86,7 +89,9 @@ class Job:
             if self._changelog:
                 start_changelog(self.destination)
 
-    def plan(self, recipe: Recipe, tables: Sequence[str]) -> Plan:
+    def agenda(self, recipe: Recipe | None = None, tables: Sequence[str] = ()) -> Agenda:
+        """Ask the server what it offers, by the job's own options unless others are given."""
+        recipe, tables = recipe or self.recipe, tables or self._tables
         recipe.check(tables)
         try:
             offered = find_offers(self.http, recipe, tables, self.feeds)
@@ -98,7 +103,7 @@ class Job:
             raise
         self.load_records()
         if recipe.is_one_feed:
-            return Plan(offered, [], named=True)
+            return Agenda(offered, [], named=True)
         given = {table.numbered_from or name: name for name, table in self.books.tables.items()}
         offered = with_free_names(offered, given, self.books.names, tables, self.destination.naming.max_bytes)
         by_name = {offer.table_name: offer for offer in offered if offer.table_name}
@@ -121,7 +126,7 @@ class Job:
                 "This server cannot show several tables at one instant.",
                 hint="--together needs the root URL of a Gapless server, and no --style.",
             )
-        return Plan(offers, gone, named=bool(tables))
+        return Agenda(offers, gone, named=bool(tables))
 
     def _copied(self, recipe: Recipe) -> set[str]:
         return {name for name, record in self.books.records.items() if record.recipe.root == recipe.root}
@@ -154,19 +159,19 @@ class Job:
             wanted[name] = Extras(self.books.tenant is not None, synced_at, history)
         return wanted
 
-    def run(self, plan: Plan, *, rebuild: Collection[str] = ()) -> list[TableResult]:
-        """Bring the plan's tables up to date. A failure is in the table's result."""
-        results = {offer.name: TableResult(offer.name) for offer in plan.offers}
-        for name in plan.gone:
+    def run(self, agenda: Agenda, *, rebuild: Collection[str] = ()) -> list[TableResult]:
+        """Bring the agenda's tables up to date. A failure is in the table's result."""
+        results = {offer.name: TableResult(offer.name) for offer in agenda.offers}
+        for name in agenda.gone:
             error = GaplessError("The server no longer offers it to this key.", "Check what the key may read.")
-            results[name] = TableResult(name, "gone", error=error if plan.named else None)
-        copies = self._open_copies(plan, results)
+            results[name] = TableResult(name, "gone", error=error if agenda.named else None)
+        copies = self._open_copies(agenda, results)
         for copy in copies:
             if copy.name in rebuild:
                 copy.checkpoint = None
         pauses = iter(STALE_PAUSES)  # for all the tables, so that many stale ones take no longer than one
         for group in [copies] if any(copy.offer.is_discovered for copy in copies) else [[copy] for copy in copies]:
-            self._update(group, results, pauses, together=len(results) > 1 and self.keeps_together(plan.offers))
+            self._update(group, results, pauses, together=len(results) > 1 and self.keeps_together(agenda.offers))
         self._forget_lost_causes(copies, results)
         for status in ("stale", "pending", "gone", "failed"):
             # A table that was refused for its name or its flags may be none of ours.
@@ -187,21 +192,21 @@ class Job:
             with suppress(GaplessError), self.destination.transaction():
                 Unfinished(self.books).forget(lost)
 
-    def _open_copies(self, plan: Plan, results: Results) -> list[Copy]:
+    def _open_copies(self, agenda: Agenda, results: Results) -> list[Copy]:
         try:
-            open_copy = self.copy_opener(plan.offers)
+            open_copy = self.copy_opener(agenda.offers)
         except GaplessError as error:
-            _mark(results, [offer.name for offer in plan.offers], "failed", error)
+            _mark(results, [offer.name for offer in agenda.offers], "failed", error)
             return []
         copies = []
-        for offer in plan.offers:
+        for offer in agenda.offers:
             try:
                 if offer.ready:
                     copy = open_copy(offer)
                     if self._replacing is not Replacing.ALLOWED:
                         check_source(copy)
                     copies.append(copy)
-                elif plan.named or offer.name in self.books.records:
+                elif agenda.named or offer.name in self.books.records:
                     raise TryAgainError("The server has not finished reading it in.", hint="Try again later.")
                 else:
                     results[offer.name].status = "pending"
@@ -244,6 +249,14 @@ class Job:
             _mark(results, failed.names, "failed", failed.error)
             return [copy for copy in copies if results[copy.name].status != "failed"]
         return []
+
+
+def _as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _as_text(value: object) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _mark(results: Results, names: Collection[str], status: Status, error: GaplessError) -> None:

@@ -29,19 +29,14 @@ def check_source(copy: Copy) -> None:
         if server != old_server:
             raise GaplessError("It holds the rows of another server, or of this one before its store was new.", _WAY_ON)
         if owner != old_owner:
-            raise GaplessError(
-                f"It holds the rows of {_whose(old_owner)}, and this key reads {_whose(owner)}.", _WAY_ON
-            )
+            held, read = old_owner or "every owner", owner or "every owner"
+            raise GaplessError(f"It holds the rows of {held}, and this key reads {read}.", _WAY_ON)
         return
     old_url, url = parse_url(was.url), parse_url(now.url)
     same_url = was.root == now.root and old_url.query == url.query
     only_another_style = was.style != now.style and old_url.netloc == url.netloc and not copy.has_new_secret
     if not (same_url or only_another_style):
         raise GaplessError(f"It holds the rows of another URL, at {shown(was.url)}.", _WAY_ON)
-
-
-def _whose(owner: str | None) -> str:
-    return owner or "every owner"
 
 
 def check_whole_read(copy: Copy, changes: Changes, replacing: Replacing) -> None:

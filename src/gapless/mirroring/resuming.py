@@ -60,6 +60,7 @@ class _Saved(Struct):
 def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """Release 0.2 kept a request and a draft in place of the feed's own bookmark, and wrapped each checkpoint."""
     if "params" in (old := stored["bookmark"]):
+        old["tally"] = {"received": 0, "promised": 0}  # it kept none, so the rest of its list is not checked
         stored["bookmark"] = {"received": old.pop("received"), "checkpoint": old}
         for table in stored["tables"].values():
             table["checkpoint"] = table["checkpoint"] and table["checkpoint"]["marks"]

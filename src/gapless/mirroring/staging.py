@@ -45,22 +45,13 @@ class Stage:
 
     def add(self, rows: DecodedRows, *, deletes_last: bool, in_flux: bool) -> None:
         """Keys that are `in_flux` changed during a comparison, and are left out of it."""
-        if not deletes_last:  # then, where keys such as 1.0 and 1.00 are equal to the engine, the live one stays
-            self._add_gone(rows, IN_FLUX if in_flux else GONE)
-        if rows.live.values:
-            self._begin_step(rows.shape)
-            self._write_live(rows, IN_FLUX if in_flux else LIVE)
-        if deletes_last:
-            self._add_gone(rows, IN_FLUX if in_flux else GONE)
-
-    def _add_gone(self, rows: DecodedRows, state: int) -> None:
-        if rows.gone and rows.gone[0]:
-            self._begin_step(rows.shape)
-            self._write_gone(rows, state)
-
-    def _begin_step(self, shape: Shape) -> None:
-        self._prepare(shape)
-        self.state.steps += 1
+        # If deletions go first, then of keys that are equal to the engine, such as 1.0 and 1.00, the live one stays.
+        live, gone = (self._write_live, rows.live.values, LIVE), (self._write_gone, any(rows.gone), GONE)
+        for write, has_rows, state in (live, gone) if deletes_last else (gone, live):
+            if has_rows:
+                self._prepare(rows.shape)
+                self.state.steps += 1
+                write(rows, IN_FLUX if in_flux else state)
 
     def _write_gone(self, rows: DecodedRows, state: int) -> None:
         self._log(Shape(tuple(rows.shape.key_columns), rows.shape.key), rows.gone, state)

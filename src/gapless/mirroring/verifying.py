@@ -16,7 +16,7 @@ from gapless.mirroring.destinations.base import NeededMoreRoom
 from gapless.mirroring.feeds import Restart
 from gapless.mirroring.http import Refusal, shown
 from gapless.mirroring.incoming import Incoming
-from gapless.mirroring.job import Job, Plan
+from gapless.mirroring.job import Agenda, Job
 from gapless.mirroring.offers import OWN_FEEDS, Offer, Recipe
 from gapless.mirroring.results import TableCheck, TableResult, stale_error
 from gapless.mirroring.running import Run, StaleTables
@@ -29,12 +29,12 @@ class _RollBack(Exception):
     pass
 
 
-def verify_tables(job: Job, url: str, *, repair: bool) -> Iterator[TableCheck]:
-    """Check each table that was mirrored from `url`, in the way that it was mirrored."""
+def verify_tables(job: Job, *, repair: bool) -> Iterator[TableCheck]:
+    """Check each table that was mirrored from the job's URL, in the way that it was mirrored."""
     job.load_records()
     recipes: dict[Recipe, list[str]] = {}
     for name, record in job.books.records.items():
-        if record.recipe.root != Recipe(url).root:
+        if record.recipe.root != job.recipe.root:
             continue
         if record.recipe.style == OWN_FEEDS and not job.feeds:
             raise ConfigError(
@@ -46,19 +46,20 @@ def verify_tables(job: Job, url: str, *, repair: bool) -> Iterator[TableCheck]:
         lacks = "only tables that tenants share" if job.books.tenant is None else f"no tenant {job.books.tenant!r}"
         raise ConfigError(f"{job.destination.label} has {lacks}.", hint="Name one of its tenants with --tenant.")
     if not recipes:
+        url = shown(job.recipe.url)
         known = {shown(record.recipe.url) for record in job.books.records.values()}
-        hint = nearest(shown(url), known) if known else "Make the copy with `gapless mirror` first."
-        raise ConfigError(f"{job.destination.label} has no table that was mirrored from {shown(url)}.", hint)
+        hint = nearest(url, known) if known else "Make the copy with `gapless mirror` first."
+        raise ConfigError(f"{job.destination.label} has no table that was mirrored from {url}.", hint)
     for recipe, names in recipes.items():
         for tables in [[name] for name in names] if recipe.is_one_feed else [names]:
-            plan = job.plan(recipe, tables)
-            yield from _verify(job, plan.offers, repair)
-            yield from (TableCheck(name, "gone") for name in plan.gone)
+            agenda = job.agenda(recipe, tables)
+            yield from _verify(job, agenda.offers, repair)
+            yield from (TableCheck(name, "gone") for name in agenda.gone)
 
 
 def _verify(job: Job, offers: list[Offer], repair: bool) -> list[TableCheck]:
     checks = {offer.name: TableCheck(offer.name) for offer in offers}
-    _note_errors(checks, job.run(Plan(offers, [], named=True)))
+    _note_errors(checks, job.run(Agenda(offers, [], named=True)))
     open_copy, rebuild = job.copy_opener(offers), set[str]()
     for offer in offers:
         # With no checkpoint, the catching up has just compared every row.
@@ -80,7 +81,7 @@ def _verify(job: Job, offers: list[Offer], repair: bool) -> list[TableCheck]:
         along = [
             offer for offer in offers if offer.name in rebuild or (offer.uses_sync and not checks[offer.name].error)
         ]
-        _note_errors(checks, job.run(Plan(along, [], named=True), rebuild=rebuild))
+        _note_errors(checks, job.run(Agenda(along, [], named=True), rebuild=rebuild))
     return list(checks.values())
 
 

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from gapless.db import literal, quote
 from gapless.errors import GaplessError, TryAgainError
-from gapless.mirroring.columns import TEMPORAL, CopyColumn, Naming, Shape
-from gapless.mirroring.grid import Grid
+from gapless.mirroring.columns import TEMPORAL, CopyColumn, Grid, Naming, Shape
 
 # How the names of stages begin.
 TEMPORARY_STAGE = "_gapless_stage_"
@@ -27,7 +26,7 @@ class TooManyTables(GaplessError):
     """The engine cannot write so many tables in one transaction."""
 
 
-class Described(NamedTuple):
+class Existing(NamedTuple):
     """A table, view or index that the destination has."""
 
     is_ours: bool  # it carries the MARK
@@ -85,7 +84,7 @@ class Destination(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+    def describe(self, tables: Sequence[str]) -> dict[str, Existing]:
         """What stands under each of these names. A name that is free is left out."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from msgspec.json import encode
 from gapless.db import literal, quote
 from gapless.errors import GaplessError, TryAgainError
 from gapless.mirroring.columns import CopyColumn, Shape
-from gapless.mirroring.destinations.base import MARK, Described, NeededMoreRoom, Retyping, names
+from gapless.mirroring.destinations.base import MARK, Existing, NeededMoreRoom, Retyping, names
 from gapless.mirroring.destinations.bulk import Arrays
 from gapless.mirroring.destinations.file import FileDestination
 
@@ -155,9 +155,9 @@ class DuckDB(FileDestination):
             assert self._db  # not `db`, which would wait for every insert
             self._inserts.append((self._inserter.submit(self._db.execute, statement, arrays.parameters), arrays.size))
 
-    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+    def describe(self, tables: Sequence[str]) -> dict[str, Existing]:
         found = self.query(_DESCRIBE, encode([table.lower() for table in tables]).decode(), MARK)
-        by_name = {name: Described(is_ours, columns) for name, is_ours, columns in found}
+        by_name = {name: Existing(is_ours, columns) for name, is_ours, columns in found}
         return {table: by_name[table.lower()] for table in tables if table.lower() in by_name}
 
     def as_json(self, column: CopyColumn, value: str) -> str:

@@ -10,12 +10,8 @@ from gapless.mirroring.destinations.base import Destination
 
 class FileDestination(Destination):
     def __init__(self, path: str) -> None:
-        self.label = path
+        self.label, self._lock_file = path, f"{os.path.realpath(path)}-mirror.lock"
         self._lock: apsw.Connection | None = None
-
-    @property
-    def _lock_file(self) -> str:
-        return f"{os.path.realpath(self.label)}-mirror.lock"
 
     def may_hold_a_copy(self) -> bool:
         return os.path.exists(self.label) and os.path.exists(self._lock_file)

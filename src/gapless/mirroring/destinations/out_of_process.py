@@ -3,17 +3,19 @@
 Only the statements run there. The feeds stay here, since they may be the caller's own functions.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from gapless.db import sqlite
 from gapless.errors import GaplessError
-from gapless.mirroring.columns import CopyColumn, Shape
 from gapless.mirroring.destinations.sqlite import SQLite
-from gapless.mirroring.grid import Grid
 from gapless.sqlite_process import Child
+
+
+def _in_child(method: str) -> Any:
+    return lambda self, *arguments: self._call(method, *arguments)
 
 
 class SQLiteInChild(SQLite):
@@ -37,20 +39,8 @@ class SQLiteInChild(SQLite):
                 raise
             self._call("commit")
 
-    def query(self, sql: str, *params: Any) -> list[tuple[Any, ...]]:
-        return list(self._call("query", sql, *params))
-
-    def change(self, sql: str) -> int:
-        return int(self._call("change", sql))
-
-    def insert(self, table: str, shape: Shape, values: Sequence[list[Any]]) -> None:
-        self._call("insert", table, shape, values)
-
-    def replace(self, table: str, shape: Shape, rows: Grid) -> None:
-        self._call("replace", table, shape, rows)
-
-    def remove(self, table: str, key: Sequence[CopyColumn], values: Sequence[list[Any]]) -> None:
-        self._call("remove", table, key, values)
+    query, change = _in_child("query"), _in_child("change")
+    insert, replace, remove = _in_child("insert"), _in_child("replace"), _in_child("remove")
 
     def close(self) -> None:
         if self._child:

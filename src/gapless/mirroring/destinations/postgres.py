@@ -10,7 +10,7 @@ import psycopg
 from gapless.db import postgres, quote, without_secrets
 from gapless.errors import GaplessError
 from gapless.mirroring.columns import CopyColumn, Naming, Shape
-from gapless.mirroring.destinations.base import MARK, Described, Destination, Retyping, TooManyTables, names
+from gapless.mirroring.destinations.base import MARK, Destination, Existing, Retyping, TooManyTables, names
 from gapless.mirroring.destinations.bulk import CSV, as_csv
 from gapless.mirroring.destinations.postgres_views import views_that_use
 
@@ -113,8 +113,8 @@ class Postgres(Destination):
     def end_page(self) -> None:
         self._copying.close()
 
-    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
-        return {name: Described(*found) for name, *found in self.query(_DESCRIBE, list(tables), MARK)}
+    def describe(self, tables: Sequence[str]) -> dict[str, Existing]:
+        return {name: Existing(*found) for name, *found in self.query(_DESCRIBE, list(tables), MARK)}
 
     def as_json(self, column: CopyColumn, value: str) -> str:
         if column.kind == "bytes":

@@ -10,10 +10,9 @@ import msgspec
 
 from gapless.db import quote, sqlite
 from gapless.errors import GaplessError
-from gapless.mirroring.columns import STEP, TEMPORAL, CopyColumn, Shape
-from gapless.mirroring.destinations.base import MARK, TEMPORARY_STAGE, Described, Retyping, names
+from gapless.mirroring.columns import STEP, TEMPORAL, CopyColumn, Grid, Shape
+from gapless.mirroring.destinations.base import MARK, TEMPORARY_STAGE, Existing, Retyping, names
 from gapless.mirroring.destinations.file import FileDestination
-from gapless.mirroring.grid import Grid
 from gapless.mirroring.values import is_float
 
 # The other kinds have no declared type, since any affinity would turn some numbers or strings into others.
@@ -88,11 +87,11 @@ class SQLite(FileDestination):
         rows = zip(*map(_adapted, key, values), strict=True)
         self.db.executemany(f"DELETE FROM {quote(table)} WHERE {matches}", rows)
 
-    def describe(self, tables: Sequence[str]) -> dict[str, Described]:
+    def describe(self, tables: Sequence[str]) -> dict[str, Existing]:
         schema = self.query("SELECT name, instr(sql, $1) FROM sqlite_schema WHERE type <> 'trigger'", MARK)
         marked = {name.encode().lower(): bool(mark) for name, mark in schema}  # SQLite folds only ASCII
         return {
-            table: Described(is_ours, [name for name, *_ in self._columns(table)] if is_ours else [])
+            table: Existing(is_ours, [name for name, *_ in self._columns(table)] if is_ours else [])
             for table in tables
             if (is_ours := marked.get(table.encode().lower())) is not None
         }

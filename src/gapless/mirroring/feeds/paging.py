@@ -60,8 +60,3 @@ def tallied(tally: Marks | None, response: Response, *, is_last: bool, is_snapsh
         message = f"{shown(response.url)} ended its list after {received:,} of the {promised:,} rows in its `total`."
         raise GaplessError(message, SERVERS_FAULT)
     return {"received": received, "promised": promised}
-
-
-def tally_in(bookmark: Marks) -> Marks:
-    """Release 0.2 kept none, so the rest of its list is not checked."""
-    return bookmark.get("tally") or {"received": 0, "promised": 0}

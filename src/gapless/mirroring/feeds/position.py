@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from gapless.errors import GaplessError
 from gapless.mirroring.feeds import Expired, Feed, Page
-from gapless.mirroring.feeds.paging import Marks, follow_cursor, is_bookmark, tallied, tally_in
+from gapless.mirroring.feeds.paging import Marks, follow_cursor, is_bookmark, tallied
 from gapless.mirroring.http import Http, Params, Refusal, Request, Response, shown
 
 _DATE_MARGIN = 300  # for a slow first page, and for a front end whose clock is ahead of the database's
@@ -24,7 +24,7 @@ class _List(Struct):
     total: object = None
 
 
-class _Changes(Struct):
+class _Data(Struct):
     updated: list[Raw]
     deleted: list[Raw]
     has_more: bool
@@ -32,7 +32,7 @@ class _Changes(Struct):
 
 
 class _Body(Struct):
-    data: _Changes
+    data: _Data
 
 
 class Position(Feed):
@@ -58,7 +58,7 @@ class Position(Feed):
             if marks is None:
                 marks = yield from self._list(http, {"limit": _LIMIT}, {}, None)
             elif is_bookmark(marks):
-                marks = yield from self._list(http, marks["params"], marks["draft"], tally_in(marks))
+                marks = yield from self._list(http, marks["params"], marks["draft"], marks["tally"])
             yield from self._changes(http, marks)
         except Refusal as refusal:
             expired = "sync_window_expired" in refusal.text or "invalid_since" in refusal.text
@@ -90,6 +90,6 @@ class Position(Feed):
     def _changes(self, http: Http, marks: Marks) -> Iterator[Page]:
         cursor_in, exact_at = attrgetter("data.has_more", "data.next_since"), None
         for response, _ in follow_cursor(http, self._changes_request(marks), "since", cursor_in):
-            changes: _Changes = response.body.data
+            changes: _Data = response.body.data
             checkpoint, exact_at = marks | {"since": changes.next_since}, exact_at or response.asked_at
             yield Page(changes.updated, changes.deleted, checkpoint, stale=response.stale, exact_at=exact_at)

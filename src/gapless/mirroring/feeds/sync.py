@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from gapless.mirroring.held import Held
 
 
-class _Changes(Struct):
+class _TableRows(Struct):
     rows: Sequence[Raw] = ()
     deleted: Sequence[Raw] = ()
 
 
 class _Body(Struct):
-    changes: dict[str, _Changes]
+    changes: dict[str, _TableRows]
     reset: frozenset[str]
     stale: frozenset[str]
     has_more: bool
@@ -76,7 +76,7 @@ class Sync(Feed):
             if not body.checkpoints or table not in body.checkpoints:
                 raise GaplessError(f"{shown(self._url)} ended a run with no checkpoint for {table!r}.")
             checkpoint = {"token": body.checkpoints[table]}
-        changes = body.changes.get(table, _Changes())
+        changes = body.changes.get(table, _TableRows())
         return Page(
             changes.rows,
             changes.deleted,

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from gapless.errors import TryAgainError
 from gapless.mirroring.feeds import Expired, Feed, Page
-from gapless.mirroring.feeds.paging import Marks, follow_cursor, is_bookmark, tallied, tally_in
+from gapless.mirroring.feeds.paging import Marks, follow_cursor, is_bookmark, tallied
 from gapless.mirroring.http import Http, Params, Refusal, Request
 
 _LOOK_BACK = timedelta(days=110)  # a server refuses more than 120
@@ -81,7 +81,7 @@ class Tables(Feed):
     def _read(self, http: Http, checkpoint: Any) -> Iterator[Page]:
         try:
             if is_bookmark(checkpoint):
-                yield from self._list(http, checkpoint["params"], checkpoint["draft"], tally_in(checkpoint))
+                yield from self._list(http, checkpoint["params"], checkpoint["draft"], checkpoint["tally"])
             else:
                 yield from self._list_if_changed(http, checkpoint or {})
         except Refusal as refusal:

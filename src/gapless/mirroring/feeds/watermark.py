@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from gapless.errors import GaplessError
 from gapless.mirroring.feeds import Expired, Feed, Page, Restart
-from gapless.mirroring.feeds.paging import Marks, follow_cursor, is_bookmark, tallied, tally_in
+from gapless.mirroring.feeds.paging import Marks, follow_cursor, is_bookmark, tallied
 from gapless.mirroring.http import Http, Params, Refusal, Request, shown
 
 # On a server with no exact checkpoint, a slow commit can land behind the watermark. Once a day a run
@@ -48,7 +48,7 @@ class Watermark(Feed):
 
     def _read(self, http: Http, checkpoint: Any) -> Iterator[Page]:
         if is_bookmark(checkpoint):
-            yield from self._walk(http, checkpoint["params"], checkpoint["draft"], tally_in(checkpoint), whole=True)
+            yield from self._walk(http, checkpoint["params"], checkpoint["draft"], checkpoint["tally"], whole=True)
             return
         params, draft = _start(checkpoint, http.now())
         while True:

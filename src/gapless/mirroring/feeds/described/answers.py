@@ -10,7 +10,7 @@ from msgspec import Raw
 from msgspec.json import Decoder, encode
 
 from gapless.errors import GaplessError
-from gapless.mirroring.feeds.described.model import Table, listed
+from gapless.mirroring.feeds.described.model import TableSettings, listed
 from gapless.mirroring.feeds.described.places import Fields, choices, find, looks_like, opened, places_in
 from gapless.mirroring.http import Response
 
@@ -18,7 +18,7 @@ _ENTRIES = Decoder(list[dict[str, Raw]] | None)
 
 
 class Answer:
-    def __init__(self, response: Response, table: Table, shown: str) -> None:
+    def __init__(self, response: Response, table: TableSettings, shown: str) -> None:
         self.response, self._table, self._shown = response, table, shown
         self._raw = Raw(b"null")
         if response.status_code < 300:

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from gapless.mirroring.feeds import Expired, Page
 from gapless.mirroring.feeds.described.answers import Answer
-from gapless.mirroring.feeds.described.checkpoint import Checkpoint
 from gapless.mirroring.feeds.described.counting import EVER, MOST_KEYS, Counts
+from gapless.mirroring.feeds.described.endpoint import Checkpoint
 from gapless.mirroring.feeds.described.entries import Key, comparable
 from gapless.mirroring.feeds.described.listing import Listing
 from gapless.mirroring.feeds.described.model import Since

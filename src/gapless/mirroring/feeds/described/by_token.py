@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from gapless.mirroring.feeds import Page
 from gapless.mirroring.feeds.described.answers import Answer
-from gapless.mirroring.feeds.described.checkpoint import Checkpoint
-from gapless.mirroring.feeds.described.endpoint import Endpoint, Step
+from gapless.mirroring.feeds.described.endpoint import Checkpoint, Endpoint, Step
 from gapless.mirroring.feeds.described.listing import Listing, Rounds, ended_short
 from gapless.mirroring.feeds.described.model import Token
 from gapless.mirroring.feeds.described.places import opened

@@ -1,4 +1,4 @@
-"""Asking for one table: the request, the login, and the tests on each answer."""
+"""Asking for one table: the request and where to go on from, the login, and the tests on each answer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from msgspec.json import encode
 from gapless.mirroring.feeds import Expired, Restart
 from gapless.mirroring.feeds.described.answers import Answer
 from gapless.mirroring.feeds.described.entries import Entries
-from gapless.mirroring.feeds.described.model import Table
+from gapless.mirroring.feeds.described.model import TableSettings
 from gapless.mirroring.feeds.described.oauth import AccessTokens
 from gapless.mirroring.feeds.described.places import Test, opened
 from gapless.mirroring.feeds.described.variables import Variables
@@ -28,8 +28,22 @@ class Step(Struct, frozen=True):
         return Step({**self.params, name: encode(value).decode()}, self.link)
 
 
+class Checkpoint(Struct, frozen=True, omit_defaults=True):
+    """What a described feed keeps between runs. It holds no secret."""
+
+    identity: str | None  # a digest
+    read_whole_at: float  # when the last whole read began, by our clock
+    knows_rows: bool = False  # see Listing
+
+    step: Step | None = None  # with `token`: the next request
+
+    mark: int | None = None  # with `since`: the copy has each row that was last changed before this second
+    until_includes: bool | None = None  # whether the server lists a row whose time is just that of `until`
+    unread: tuple[int, int] | None = None  # in a bookmark: the next page before `mark`, and the stride of pages
+
+
 class Endpoint:
-    def __init__(self, table: Table, variables: Variables, tokens: AccessTokens | None) -> None:
+    def __init__(self, table: TableSettings, variables: Variables, tokens: AccessTokens | None) -> None:
         self.table, self.entries = table, Entries(table)
         self._variables, self._tokens = variables, tokens
         self._is_expired, self._must_restart = Test(table.expired_when), Test(table.restart_when)

@@ -11,7 +11,7 @@ from msgspec import Raw
 from gapless.errors import GaplessError
 from gapless.mirroring.feeds import Page
 from gapless.mirroring.feeds.described.answers import Answer
-from gapless.mirroring.feeds.described.model import Table, listed
+from gapless.mirroring.feeds.described.model import TableSettings, listed
 from gapless.mirroring.feeds.described.places import Fields, Test, choices, find, opened, places_in, value_of
 
 Key = tuple[str, ...]
@@ -30,7 +30,7 @@ def _first_byte(raw: Raw) -> bytes:
 
 
 class Entries:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TableSettings) -> None:
         self._place, self._key = table.row, listed(table.key)
         self._needed = [*self._key, *([table.since.field] if table.since else [])]  # as columns
         self._needs_nested = any("." in name for name in self._needed)

@@ -10,8 +10,7 @@ from msgspec.json import encode
 from gapless.mirroring.feeds import Expired, Feed, Page
 from gapless.mirroring.feeds.described.by_time import TimeRun
 from gapless.mirroring.feeds.described.by_token import read_by_token
-from gapless.mirroring.feeds.described.checkpoint import Checkpoint
-from gapless.mirroring.feeds.described.endpoint import Endpoint
+from gapless.mirroring.feeds.described.endpoint import Checkpoint, Endpoint
 from gapless.mirroring.feeds.described.listing import Listing
 from gapless.mirroring.feeds.described.model import listed
 from gapless.mirroring.feeds.described.places import value_of

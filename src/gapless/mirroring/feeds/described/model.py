@@ -27,7 +27,7 @@ class Since(Struct, kw_only=True):
     settle: Duration = Duration.parse("1m")
 
 
-class Pages(Struct, kw_only=True):
+class Paging(Struct, kw_only=True):
     number: _Text | None = None
     offset: _Text | None = None
     param: _Text | None = None
@@ -44,7 +44,7 @@ class Identity(Struct, kw_only=True):
     place: _Texts = field(name="from")
 
 
-class Table(Struct, kw_only=True):
+class TableSettings(Struct, kw_only=True):
     get: str | None = None
     post: str | None = None
     json: dict[str, Any] = {}
@@ -55,7 +55,7 @@ class Table(Struct, kw_only=True):
     more: _Text | None = None
     done: _Text | None = None
     since: Since | None = None
-    pages: Pages = field(default_factory=Pages)
+    pages: Paging = field(default_factory=Paging)
     deleted_when: Tests = []
     skip_when: Tests = []
     deleted: _Text | None = None
@@ -80,7 +80,7 @@ class OAuth(Struct, kw_only=True):
 
 class Description(Struct, kw_only=True):
     url: _Text
-    tables: Annotated[dict[str, Table], Meta(min_length=1)]
+    tables: Annotated[dict[str, TableSettings], Meta(min_length=1)]
     headers: dict[str, str] = {}
     oauth: OAuth | None = None
 
@@ -90,7 +90,7 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def check_table(name: str, table: Table) -> None:
+def check_table(name: str, table: TableSettings) -> None:
     def refuse(problem: str, hint: str) -> ConfigError:
         return ConfigError(f"[tables.{name}] {problem}.", hint)
 

@@ -3,9 +3,8 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,7 +13,7 @@ from gapless import settings
 from gapless.errors import ConfigError
 from gapless.mirroring.feeds.described.endpoint import Endpoint
 from gapless.mirroring.feeds.described.feed import DescribedFeed
-from gapless.mirroring.feeds.described.model import Description, Table, check_table
+from gapless.mirroring.feeds.described.model import Description, TableSettings, check_table
 from gapless.mirroring.feeds.described.oauth import AccessTokens
 from gapless.mirroring.feeds.described.variables import Variables
 from gapless.mirroring.http import parse_url
@@ -23,8 +22,7 @@ from gapless.mirroring.http import parse_url
 _HARMLESS = ("expired_when", "restart_when", "identity", "reread")
 
 
-@dataclass(frozen=True)
-class Described:
+class Described(NamedTuple):
     url: str
     headers: Mapping[str, str]
     feeds: Mapping[str, DescribedFeed]
@@ -42,7 +40,7 @@ def read_description(path: str | os.PathLike[str]) -> Described:
     settings.refuse_unknown(document, Description)
     if isinstance(tables := document.get("tables"), dict):  # one at a time, so that an error can name its table
         for name, table in tables.items():
-            check_table(name, settings.convert(table, Table, f"[tables.{name}]"))
+            check_table(name, settings.convert(table, TableSettings, f"[tables.{name}]"))
     description: Description = settings.convert(document, Description, str(file))
     _check_url("url", description.url)
     if "?" in description.url:
@@ -66,7 +64,7 @@ def _check_url(setting: str, url: str) -> None:
         raise ConfigError(f"`{setting}` is not a plain URL.", hint) from None
 
 
-def _digest(written: dict[str, Any], table: Table) -> str:
+def _digest(written: dict[str, Any], table: TableSettings) -> str:
     """What decides the table's rows. A variable in the path chooses them, and any other is taken for a secret."""
     deciding = {name: value for name, value in written.items() if name not in _HARMLESS}
     text = msgspec.json.encode([deciding, urlsplit(table.url).path], order="sorted")
