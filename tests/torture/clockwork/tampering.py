@@ -16,6 +16,7 @@ THRESHOLDS = {
     "gapless.api.request.sending": {"PIECE": 1000},
     "gapless.db.sqlite": {"_MOST_VALUES": 100},
     "gapless.mirroring.destinations.sqlite": {"_ROWS_WORTH_A_RENAME": 20},
+    "gapless.mirroring.incoming": {"_BATCH_ROWS": 5},
     "gapless.mirroring.offers": {"_PAGE_ROWS": 16},
     "gapless.sequencer.passes.diff": {"_MOST_BYTES": 500},
     "gapless.sequencer.ledger_writer": {"_BATCH": 1},
