@@ -8,6 +8,7 @@ import apsw
 import pytest
 
 from gapless.sequencer.maintenance import cleaner, pruning
+from gapless.sequencer.scheduling import decide
 from support.site import eventually
 
 SETTINGS = "[tables.notes.watermark]"
@@ -88,7 +89,8 @@ def test_many_batches_are_pruned_between_the_passes_of_a_busy_table(sqlite_api, 
     eventually(most_are_pruned_while_the_writer_goes_on, 80)  # too short for one batch in each turn
 
 
-def test_a_failure_to_prune_is_logged_once_and_tried_again_and_the_feed_goes_on(sqlite_api, caplog):
+def test_a_failure_to_prune_is_logged_once_and_tried_again_and_the_feed_goes_on(sqlite_api, caplog, monkeypatch):
+    monkeypatch.setattr(decide, "SLOW", 0)  # so that each pass prunes too
     api, key = sqlite_api, serve_notes(sqlite_api, 3, f'snapshot_ttl = "1s"\n{SETTINGS}')
     [file] = (api.file.parent / "store").glob("table-notes-*.db")
 

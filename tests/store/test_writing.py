@@ -29,6 +29,23 @@ def test_rows_and_state_appear_together_and_outlive_the_process(store, location,
     assert (again.id, again.secret) == (store.id, store.secret)
 
 
+def test_an_attempt_that_fails_is_undone_and_the_rest_commits(store):
+    def failing():
+        writer.forget([1])
+        writer.save(State(horizon=9))
+        writer.append([version(3), version(2)])
+
+    with store.write("birds", 0) as writer:
+        writer.append([version(1), version(2)])
+        writer.save(State(horizon=2))
+        assert writer.attempt(failing)
+        assert writer.attempt(lambda: writer.append([version(4)])) is None
+
+    assert stored(store) == [1, 2, 4]
+    with store.read("birds") as view:
+        assert view.state == writer.state == State(horizon=2)
+
+
 @pytest.mark.parametrize("first_pass", [True, False])
 def test_pass_that_raises_leaves_nothing_and_frees_its_lock(store, first_pass):
     if not first_pass:

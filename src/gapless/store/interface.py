@@ -1,6 +1,6 @@
 """What every store engine offers. Methods block, are thread-safe, and raise only `GaplessError`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -135,6 +135,9 @@ class Writer(Protocol):
         """Forget every version, tally, stay and link."""
 
     def save(self, state: State) -> None: ...
+
+    def attempt(self, work: Callable[[], None]) -> Exception | None:
+        """If this work fails, undo it alone and return its error. It raises if the transaction cannot go on."""
 
 
 class Keys(Protocol):

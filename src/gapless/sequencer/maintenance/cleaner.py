@@ -114,12 +114,18 @@ class Cleaner:
     def _after_pass(self, began: float, writer: Writer, before: State) -> None:
         """It runs in the pass's thread. A table whose passes are all slow is never free for the scheduler's turn."""
         state = writer.state
-        if time.monotonic() - began >= decide.SLOW and before.layout and state.spec:
-            record, runs = self._records[state.spec.table], cache(self._runs.periods)
-            self._note_sighting(record, before, began)
+        if time.monotonic() - began < decide.SLOW or not (before.layout and state.spec):
+            return
+        name, runs = state.spec.table, cache(self._runs.periods)
+        self._note_sighting(self._records[name], before, began)
+
+        def keep_up() -> None:
             for _ in range(1 + 2 * (state.changes - before.changes) // batch_size(state)):
-                if not self._tidy(state.spec.table, writer, runs):
+                if not self._tidy(name, writer, runs):
                     break
+
+        if error := writer.attempt(keep_up):  # the pass is published all the same
+            self._report(name, error)
 
     def take_turns(self, names: Sequence[str], seconds: float) -> None:
         """Add these tables to the backlog, and work on that for so many seconds, a batch of each table in turn."""
@@ -146,13 +152,16 @@ class Cleaner:
         except PassRunningError:
             return False
         except Exception as error:  # the feeds go on, and its next turn tries again
-            if record.failure != str(error):
-                trace = not isinstance(error, GaplessError)
-                log.warning("Cannot tidy the store of table %r: %s", name, error, exc_info=trace)
-            record.failure = str(error)
+            self._report(name, error)
             return False
         record.failure = None
         return more
+
+    def _report(self, name: str, error: Exception) -> None:
+        if self._records[name].failure != str(error):
+            trace = None if isinstance(error, GaplessError) else error
+            log.warning("Cannot tidy the store of table %r: %s", name, error, exc_info=trace)
+        self._records[name].failure = str(error)
 
     def _tidy(self, name: str, writer: Writer, runs: Callable[[], list[Period]]) -> bool:
         """Do one batch of work. Returns whether there may be more."""

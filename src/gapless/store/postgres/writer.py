@@ -3,7 +3,7 @@
 Nothing here takes a lock that a reader would wait for, which rules out TRUNCATE, ALTER TABLE and DROP INDEX.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -244,3 +244,14 @@ class PostgresWriter:
             self._table,
             msgspec.json.encode(state),
         )
+
+    def attempt(self, work: Callable[[], None]) -> Exception | None:
+        state = self.state
+        self._execute("SAVEPOINT attempt")
+        try:
+            work()
+        except Exception as error:
+            self._execute("ROLLBACK TO attempt")
+            self.state = state
+            return error
+        return None

@@ -4,14 +4,14 @@ A statement for many rows is the quickest, but SQLite first copies each page tha
 case that one statement fails. So where rows are scattered over many pages, each gets a statement of its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 import apsw
 import msgspec
 
-from gapless.db.sqlite import insert_columns
+from gapless.db.sqlite import insert_columns, translate
 from gapless.store.chunks import LARGEST, Chunks
 from gapless.store.model import NewVersion, State, Version
 from gapless.store.ranks import rank_scopes
@@ -220,6 +220,19 @@ class SqliteWriter:
     def save(self, state: State) -> None:
         self.state = state
         self._db.execute("UPDATE state SET json = ?", (msgspec.json.encode(state),))
+
+    def attempt(self, work: Callable[[], None]) -> Exception | None:
+        state = self.state
+        self._db.execute("SAVEPOINT attempt")
+        try:
+            work()
+        except Exception as error:
+            if not self._db.in_transaction or isinstance(error, apsw.CorruptError):
+                raise
+            self._db.execute("ROLLBACK TO attempt")
+            self.state = state
+            return translate(error, f"the store's file {self._db.filename}") if isinstance(error, apsw.Error) else error
+        return None
 
 
 def _facets(count: int) -> str:
