@@ -56,6 +56,7 @@ class Diff:
         self.found = 0  # how many that were live the source still has
         self.widest = writer.state.widest
         self.changes = 0  # in versions
+        self.updates = 0  # some of those, which only gave a live row new content
         self._deletions = 0
         self._tallies: Counter[bytes | None] = Counter()  # how many more rows each owner has than the store says
 
@@ -196,6 +197,7 @@ class Diff:
                     edits.kept.append(main.stamp)
                 else:
                     stamp = self.last_stamp + 1 + len(edits.versions)
+                    self.updates += 1
                     edits.replaced.append(main.stamp)
                     edits.versions.append((stamp, key, main.owner, False, None, *row[2:]))
                     self._tallies[main.owner] += 0  # which notes that it has changed

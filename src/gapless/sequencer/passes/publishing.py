@@ -120,7 +120,7 @@ class Publisher:
             new_facets = _indexed(before) != _indexed(spec)
             if new_facets or bodies.narrowed or _tombstones(before) != _tombstones(spec):
                 self._finish(diff.rewrite_earlier(live_too=new_facets))
-        if spec.ledger and diff.changes:
+        if spec.ledger and diff.changes > diff.updates:  # or no row has come to an owner, or gone
             self._writer.stays.note(after=first_stamp - 1)
 
         now = self._now()

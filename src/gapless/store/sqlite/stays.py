@@ -30,8 +30,9 @@ class SqliteStays:
         )
 
     def prune(self, upto: int, limit: int) -> None:
-        ended = "SELECT owner, key, came FROM stays WHERE went <= ? LIMIT ?"
-        self._db.execute(f"DELETE FROM stays WHERE (owner, key, came) IN ({ended})", (upto, limit))
+        # As one statement with IN, it would read every stay.
+        ended = self._db.execute("SELECT owner, key, came FROM stays WHERE went <= ? LIMIT ?", (upto, limit))
+        self._db.executemany("DELETE FROM stays WHERE owner = ? AND key = ? AND came = ?", sorted(ended))
 
     def clear(self) -> None:
         self._db.execute("DELETE FROM stays")

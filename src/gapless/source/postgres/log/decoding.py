@@ -68,6 +68,17 @@ class Decoder:
         values = self._values.setdefault(oid, [])
         if values is None:
             return
+        # The usual row has one key, in its first column. This takes half the time, and a pass waits for the last row.
+        if len(self._tables[oid].up_to_key) == 1 and message[5] == _NEW_ROW and message[8] == _TEXT:
+            [length] = _UINT32(message, 9)
+            values.append(message[13 : 13 + length])
+            self._size += length + _PER_VALUE
+        else:
+            self._any_row(kind, message, oid, values)
+        if self._size > MOST_BYTES:
+            self._forget_largest()
+
+    def _any_row(self, kind: int, message: bytes, oid: int, values: list[bytes]) -> None:
         table = self._tables[oid]
         if kind == _UPDATE and message[5] != _NEW_ROW:  # the old key comes first, if it changed or is stored apart
             old, end = _key(message, 8, table.is_key)
@@ -82,8 +93,6 @@ class Decoder:
             assert value is not None
             values.append(value)
             self._size += len(value) + _PER_VALUE
-        if self._size > MOST_BYTES:
-            self._forget_largest()
 
     def _forget_largest(self) -> None:
         sizes = {oid: sum(map(len, held)) + _PER_VALUE * len(held) for oid, held in self._values.items() if held}
