@@ -114,12 +114,13 @@ class Chunks:
         if len(positions) < _FEWEST:
             return packed
         if any(owners):  # so that one owner's page needs few chunks
-            positions.sort(key=lambda n: owners[n] or b"")
+            positions.sort(key=[owner or b"" for owner in owners].__getitem__)
         chunks = dict(enumerate(_groups(positions, sizes), self._table.last_number() + 1))
+        loose, places, packed_sizes = packed
         for number, members in chunks.items():
             for place, n in enumerate(members, number * SLOTS):
-                packed.bodies[n], packed.places[n], packed.sizes[n] = b"", place, sizes[n]
-        self._save((number, to_lines(bodies[n] for n in members)) for number, members in chunks.items())
+                loose[n], places[n], packed_sizes[n] = b"", place, sizes[n]
+        self._save((number, to_lines([bodies[n] for n in members])) for number, members in chunks.items())
         return packed
 
     def worth_moving(self, places: Mapping[int, int | None]) -> list[int]:
@@ -194,7 +195,7 @@ def _by_chunk(places: Iterable[int]) -> dict[int, list[int]]:
 
 def _groups(positions: list[int], sizes: list[int]) -> Iterator[list[int]]:
     """The positions of the bodies that go in each chunk."""
-    start, bytes_before = 0, list(accumulate((sizes[n] for n in positions), initial=0))
+    start, bytes_before = 0, list(accumulate([sizes[n] for n in positions], initial=0))
     while start < len(positions):
         end = min(start + SLOTS, bisect_left(bytes_before, bytes_before[start] + _CHUNK_BYTES))
         yield positions[start:end]

@@ -155,35 +155,3 @@ class SqliteOwners:
             (apsw.carray(tuple(keys)), owner),
         )
         return list(starmap(Stay, found))
-
-
-class SqliteStays:
-    def __init__(self, db: apsw.Connection) -> None:
-        self._db = db
-
-    def begin(self) -> None:
-        self._db.execute(
-            "INSERT INTO stays SELECT owner, key, 0, iif(deleted, stamp, NULL) FROM versions INDEXED BY by_owner_key"
-            " WHERE owner IS NOT NULL AND replaced IS NULL"
-        )
-
-    def note(self, after: int) -> None:
-        new = "versions AS new NOT INDEXED"
-        its_stay = "stays AS stay WHERE (stay.owner, stay.key) = (new.owner, new.key) AND went IS NULL"
-        self._db.execute(
-            f"REPLACE INTO stays SELECT stay.owner, stay.key, came, stamp FROM {new} CROSS JOIN {its_stay}"
-            " AND stamp > ? AND deleted",
-            (after,),
-        )
-        self._db.execute(
-            f"INSERT INTO stays SELECT owner, key, stamp, NULL FROM {new} WHERE stamp > ? AND owner IS NOT NULL"
-            f" AND replaced IS NULL AND NOT deleted AND NOT EXISTS (SELECT 1 FROM {its_stay})",
-            (after,),
-        )
-
-    def prune(self, upto: int, limit: int) -> None:
-        ended = "SELECT owner, key, came FROM stays WHERE went <= ? LIMIT ?"
-        self._db.execute(f"DELETE FROM stays WHERE (owner, key, came) IN ({ended})", (upto, limit))
-
-    def clear(self) -> None:
-        self._db.execute("DELETE FROM stays")
