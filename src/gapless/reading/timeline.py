@@ -105,15 +105,16 @@ class Timeline:
             return self._view.stamps(ranges, only_deleted=only_deleted)
 
         if len(starts) > _FEW_OWNERS and (after := min(starts.values())) == max(starts.values()):
-            most, is_quicker = _FIRST_LOOK * len(starts), True
-            while is_quicker:
+            most, found = _FIRST_LOOK * len(starts), 0
+            while True:
                 stamps, after = self._view.sift(starts, after, upto, most, only_deleted=only_deleted)
                 yield stamps
                 if after == upto:
                     return
-                passed_over_in_a_batch = self._batch * (most - len(stamps)) / (len(stamps) or 1)
-                is_quicker = bool(stamps) and passed_over_in_a_batch < _WORTH_A_RANGE * len(starts)
-                most = max(most, self._batch // 4)
+                share, found = len(stamps) / most, found + len(stamps)
+                if self._batch * (1 - share) >= share * _WORTH_A_RANGE * len(starts):
+                    break
+                most = int((self._batch - found % self._batch) / share) + len(starts)  # enough to fill the batch
             starts = dict.fromkeys(starts, after)
         yield from _merged_lists(read, starts, self._batch)
 
