@@ -207,7 +207,7 @@ def test_large_pages_hold_what_small_ones_do(store, frame, tombstones):
 @unpooled
 def test_a_member_gets_its_owners_rows_whatever_share_of_the_table_they_are(store):
     """The share changes along the table, so that a run both sifts all versions and merges its owners'."""
-    dice, owners = random.Random(3), [b"%d" % n for n in range(30)]
+    dice, owners = random.Random(3), [b"x" * n for n in range(30)]
     mine, shares = owners[:20], [owners[:21]] * 500 + [owners[19:]] * 500 + [[*owners, None]] * 500
     rows = [
         version(stamp, owner=dice.choice(among), deleted=dice.random() < 0.2) for stamp, among in enumerate(shares, 10)
