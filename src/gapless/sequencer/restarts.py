@@ -24,7 +24,7 @@ _NEWEST_KEPT, _LONGEST_KEPT = 16, 16
 _WAIT = 0.2  # seconds, for a table's lock
 
 
-def settle(store: Store, *, take_over: bool) -> None:
+def refuse_copy(store: Store, *, take_over: bool) -> None:
     """Refuse a copy of a store, such as staging gets with a dump, unless it is meant. It must call no customer."""
     if store.is_copy():
         if not take_over:
@@ -37,7 +37,7 @@ def settle(store: Store, *, take_over: bool) -> None:
             pause_webhook(store.keys, key, "The store was copied from another database.")
         roll.clear(store)
     with suppress(GaplessError):  # it takes no writes at present, and the next start will do
-        store.settle()
+        store.adopt_home()
 
 
 def note_start(store: Store, tables: Iterable[str]) -> None:

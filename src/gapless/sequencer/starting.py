@@ -21,7 +21,7 @@ _REMOVAL_PAUSE = 10.0  # seconds between attempts, each of which can hold up the
 
 def check(site: Site, *, take_over: bool = False) -> None:
     """Refuse settings that do not fit the source, before any other server hears of them."""
-    restarts.settle(site.store, take_over=take_over)
+    restarts.refuse_copy(site.store, take_over=take_over)
     shared = Shared.of(site.config)
     roll = Roll(site.store, shared)
     states = {spec.table: site.state(spec.table) for spec in shared.specs}

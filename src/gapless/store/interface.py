@@ -273,9 +273,9 @@ class Store(Protocol):
         """
 
     def is_copy(self) -> bool:
-        """Whether it was copied here with its database, and has not settled since."""
+        """Whether it was copied here with its database, and has not adopted this home since."""
 
-    def settle(self) -> None:
+    def adopt_home(self) -> None:
         """Take the place where it is now for its own."""
 
     def check_writable(self) -> None:

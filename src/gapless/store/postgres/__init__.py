@@ -69,8 +69,8 @@ class PostgresStore:
     def is_copy(self) -> bool:
         return self._home.is_copy()
 
-    def settle(self) -> None:
-        self._home.settle()
+    def adopt_home(self) -> None:
+        self._home.adopt()
 
     def check_writable(self) -> None:
         self._catalog.check_writable()

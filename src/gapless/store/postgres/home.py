@@ -37,7 +37,7 @@ class PostgresHome:
         recorded = self._noted() or self._of_last_pass()
         return recorded is not None and self._here().is_copy_of(recorded)
 
-    def settle(self) -> None:
+    def adopt(self) -> None:
         if (here := self._here()) != self._noted():
             self._notes.put(_NOTE, {_NOTE: msgspec.json.encode(here)})
 

@@ -70,7 +70,7 @@ class SqliteStore:
         """No dump of a database carries this store, and nothing tells a folder that was copied from one that moved."""
         return False
 
-    def settle(self) -> None:
+    def adopt_home(self) -> None:
         pass
 
     def check_writable(self) -> None:
