@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gapless.db import quote
 
 
-class Changes(NamedTuple):
+class MergeCounts(NamedTuple):
     added: int
     changed: int
     removed: int
@@ -109,7 +109,7 @@ class Merge:
             scratch=scratch,
         )
 
-    def apply(self, differences: Differences) -> Changes:
+    def apply(self, differences: Differences) -> MergeCounts:
         """Deletes first and inserts last, so that a value in a unique column can pass from one row to another."""
         removed = self.delete(differences.extra)
         if self.updates_in_place or not differences.changed:
@@ -119,7 +119,7 @@ class Merge:
             changed = self.write(f"DELETE FROM {self.table} AS t USING {self.stage} AS s WHERE {differences.changed}")
             added = self.insert(differences.missing) - changed
         self.finish(differences)
-        return Changes(added, changed, removed)
+        return MergeCounts(added, changed, removed)
 
     # The steps of `apply`, for a caller that must order them across several tables.
 

@@ -10,7 +10,7 @@ from typing import Any
 from gapless.config import Config, Table
 from gapless.config.load import listed
 from gapless.config.model import Load
-from gapless.db.merge import Changes
+from gapless.db.merge import MergeCounts
 from gapless.errors import ConfigError, GaplessError, TryAgainError
 from gapless.loading.formats import read_file
 from gapless.loading.options import Options
@@ -52,7 +52,7 @@ class TableLoad:
         self.columns: set[str] = set()  # the names that are known to be no cells
         self.rows = 0  # in the files
         self.held = 0  # in the table, of those that the files replace
-        self.changes = Changes(0, 0, 0)
+        self.changes = MergeCounts(0, 0, 0)
         self._new_rows: int | None = None
         self._config, self._patterns, self._flags = config, patterns, flags
 
@@ -113,7 +113,7 @@ class TableLoad:
                 )
             )
 
-    def verify(self, changes: Changes, loaded: Mapping[str, str]) -> None:
+    def verify(self, changes: MergeCounts, loaded: Mapping[str, str]) -> None:
         """Check what was written. `loaded` has the name of each of the load's tables, by its name in SQL."""
         # The source does not count the rows that a foreign key deleted for us.
         self.changes = changes._replace(removed=self.held + changes.added - self.rows)

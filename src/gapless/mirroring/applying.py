@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from gapless.db import literal, quote
-from gapless.db.merge import Changes, Differences, Merge, MergeColumn
+from gapless.db.merge import Differences, Merge, MergeColumn, MergeCounts
 from gapless.mirroring.changelog import Changelog, Operation
 from gapless.mirroring.columns import STATE, STEP, Shape
 from gapless.mirroring.copies import Copy
@@ -30,13 +30,13 @@ class _Rows(NamedTuple):
     source: str  # what follows FROM
 
 
-def apply(copy: Copy, stage: Stage, shape: Shape, changelog: Changelog, now: str, *, whole: bool) -> Changes:
+def apply(copy: Copy, stage: Stage, shape: Shape, changelog: Changelog, now: str, *, whole: bool) -> MergeCounts:
     """Use up the stage. If it is `whole`, the table also loses the rows that it lacks. `now` is SQL."""
     if copy.is_made_from_its_stage and not stage.is_empty:
         stage.become(copy.name, shape)
         changelog.add(copy.name, shape, "added", "t", f"{quote(copy.name)} AS t")
-        return Changes(copy.destination.count(quote(copy.name)), 0, 0)
-    changes, merge = Changes(0, 0, 0), None
+        return MergeCounts(copy.destination.count(quote(copy.name)), 0, 0)
+    changes, merge = MergeCounts(0, 0, 0), None
     if shape.columns:  # a server that declares none shows them with the first row
         cleared = _reshape(copy, shape, changelog)
         if copy.extras.synced_at and not copy.held_extras.synced_at:
@@ -95,7 +95,7 @@ def _settled(copy: Copy, stage: Stage, shape: Shape, *, whole: bool) -> Merge:
 
 def _change_rows(
     copy: Copy, stage: Stage, merge: Merge, shape: Shape, changelog: Changelog, now: str, *, whole: bool
-) -> Changes:
+) -> MergeCounts:
     differences = _differences(copy, merge, shape, whole=whole)
     for rows in _differing_rows(merge, differences):
         changelog.add(copy.name, copy.extras.with_tenant(shape), rows.operation, rows.alias, rows.source)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from gapless.clock import system_clock
-from gapless.db.merge import Changes
+from gapless.db.merge import MergeCounts
 from gapless.mirroring.applying import apply
 from gapless.mirroring.bookkeeping import Books, Record, TableRecord
 from gapless.mirroring.changelog import Changelog
@@ -23,7 +23,7 @@ class Commit:
         self._changelog, self._status = Changelog(books.destination), StatusTable(books.destination, books.tenant)
         dates_rows = any(table.copy.extras.synced_at or table.copy.extras.history for table in tables.values())
         self._now = self._status.next_instant() if dates_rows else system_clock()
-        self._changes: dict[str, Changes] = {}
+        self._changes: dict[str, MergeCounts] = {}
         self._entries: dict[str, tuple[TableRecord, Record]] = {}
 
     def write_rows(self, name: str, replacing: Replacing) -> None:

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from gapless.db.merge import Changes
+from gapless.db.merge import MergeCounts
 from gapless.errors import GaplessError
 from gapless.mirroring.copies import Copy
 from gapless.mirroring.http import parse_url, shown
@@ -39,7 +39,7 @@ def check_source(copy: Copy) -> None:
         raise GaplessError(f"It holds the rows of another URL, at {shown(was.url)}.", _WAY_ON)
 
 
-def check_whole_read(copy: Copy, changes: Changes, replacing: Replacing) -> None:
+def check_whole_read(copy: Copy, changes: MergeCounts, replacing: Replacing) -> None:
     """After a whole read is applied, and before it commits. Only a Gapless server says whose rows it sends."""
     record, offer = copy.record, copy.offer
     if record is None or copy.is_new or offer.is_discovered or replacing is Replacing.ALLOWED:

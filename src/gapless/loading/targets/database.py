@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from gapless.db.merge import Changes, Differences, Merge
+from gapless.db.merge import Differences, Merge, MergeCounts
 from gapless.errors import GaplessError
 from gapless.loading.kinds import Kind, TargetColumn, TargetTable
 
@@ -100,7 +100,7 @@ class Database(Protocol):
     def write(self, sql: str) -> int:
         """The number of rows written, not counting those of triggers and foreign keys."""
 
-    def apply(self, writes: Sequence[Write]) -> list[Changes]:
+    def apply(self, writes: Sequence[Write]) -> list[MergeCounts]:
         """Foreign keys between these tables need hold only when all of them are written."""
 
     def advance_sequences(self, table: str, *, has_new_rows: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 
 from gapless.db import quote
-from gapless.db.merge import Changes
+from gapless.db.merge import MergeCounts
 from gapless.db.postgres import LONGEST_NAME, SYSTEM_COLUMNS, Connection, connect, copying, translating, unhurried
 from gapless.errors import GaplessError
 from gapless.loading.kinds import MOMENTS, NUMBERS, Kind, TargetColumn, TargetTable
@@ -221,7 +221,7 @@ class PostgresDatabase:
     def write(self, sql: str) -> int:
         return self._db.execute(sql).rowcount
 
-    def apply(self, writes: Sequence[Write]) -> list[Changes]:
+    def apply(self, writes: Sequence[Write]) -> list[MergeCounts]:
         self.write("SET CONSTRAINTS ALL DEFERRED")
         loaded = {write.merge.table for write in writes}
         links = [(w.merge.table, r.parent) for w in writes for r in w.table.references if r.parent in loaded]
@@ -249,7 +249,7 @@ class PostgresDatabase:
                     hint=f"Run GRANT SELECT, UPDATE ON SEQUENCE {sequence} TO this role.",
                 )
 
-    def _apply_at_once(self, writes: Sequence[Write]) -> dict[str, Changes]:
+    def _apply_at_once(self, writes: Sequence[Write]) -> dict[str, MergeCounts]:
         """In one statement, since its end is when PostgreSQL checks a foreign key that cannot be deferred."""
         steps = {
             f"_gapless_{step}_{number}": statement
@@ -264,7 +264,7 @@ class PostgresDatabase:
         for write in writes:
             write.merge.finish(write.differences)
         return {
-            write.name: Changes(added, changed, removed)
+            write.name: MergeCounts(added, changed, removed)
             for write, removed, changed, added in zip(writes, found[::3], found[1::3], found[2::3], strict=True)
         }
 

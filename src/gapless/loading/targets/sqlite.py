@@ -9,7 +9,7 @@ from typing import Any
 import apsw
 
 from gapless.db import quote
-from gapless.db.merge import Changes
+from gapless.db.merge import MergeCounts
 from gapless.db.sqlite import connect, insert_columns, translating
 from gapless.db.sqlite_owner import refuse_to_lock_out_owner
 from gapless.loading.kinds import Kind, TargetColumn, TargetTable
@@ -151,12 +151,12 @@ class SqliteDatabase:
         self._db.execute(sql)
         return self._db.changes()
 
-    def apply(self, writes: Sequence[Write]) -> list[Changes]:
+    def apply(self, writes: Sequence[Write]) -> list[MergeCounts]:
         """SQLite checks foreign keys at the commit, but carries out ON DELETE at once.
 
         So a row that moves to another parent must be written before its old parent is deleted.
         """
-        changes: dict[str, Changes] = {}
+        changes: dict[str, MergeCounts] = {}
         early: dict[str, int] = {}
         waiting = list(writes)
         while waiting:
