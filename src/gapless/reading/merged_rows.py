@@ -143,10 +143,10 @@ def _readable_until(table: State, memberships: Memberships, ledger: State) -> in
 
     It also stops short of a joining that would bring the last good version of a bad row, overwritten before then.
     """
-    newest_first = sorted((row for row in table.bad_rows if row.outdated), key=lambda row: -row.outdated)
-    outdated = {owner: row.outdated for row in newest_first for owner in row.owners}  # each one's oldest
-    joinings = memberships.present.items() if outdated else ()
-    held_up = (joined - 1 for owner, joined in joinings if joined >= outdated.get(owner[:OWNER_BYTES], FOR_EVER))
+    newest_first = sorted((row for row in table.bad_rows if row.refused_at), key=lambda row: -row.refused_at)
+    refused_at = {owner: row.refused_at for row in newest_first for owner in row.owners}  # each one's oldest
+    joinings = memberships.present.items() if refused_at else ()
+    held_up = (joined - 1 for owner, joined in joinings if joined >= refused_at.get(owner[:OWNER_BYTES], FOR_EVER))
     return min([ledger.horizon, *held_up])
 
 

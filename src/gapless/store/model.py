@@ -83,7 +83,7 @@ class BadRow(Struct):
     since: int  # the store has what it was at this time
     sweep: int  # when the sweep began during which it was last tried; 0 if there was none
     unstored: int | None  # how many more live rows have this key in the source than in the store; None if unknown
-    outdated: int = 0  # the first stamp of the pass that first refused it, if the store has a version of it
+    refused_at: int = 0  # the first stamp of the pass that first refused it, if the store has a version of it
 
 
 class State(Struct, kw_only=True):

@@ -35,7 +35,7 @@ class BadRows:
         self.refused: set[bytes] = set()  # in this pass
 
     def refuse(
-        self, key: bytes, owners: Iterable[bytes | None], error: RowError, *, unstored: int | None, outdated: int
+        self, key: bytes, owners: Iterable[bytes | None], error: RowError, *, unstored: int | None, refused_at: int
     ) -> None:
         """Raises if the whole table must stop. The last two are as in `BadRow`."""
         if not self._has_key:
@@ -51,8 +51,8 @@ class BadRows:
         state, before = self._state, self._before.get(digest)
         since = before.since if before else max(state.complete, state.rescanned) or state.clock
         sweep = state.sweep.began if state.sweep else 0
-        outdated = (before and before.outdated) or outdated
-        self._staying[digest] = BadRow(digest, name, sorted(readers), problem, since, sweep, unstored, outdated)
+        refused_at = (before and before.refused_at) or refused_at
+        self._staying[digest] = BadRow(digest, name, sorted(readers), problem, since, sweep, unstored, refused_at)
         self._unmet.pop(digest, None)
         self.refused.add(key)
         refuse_too_many(self._staying.values())

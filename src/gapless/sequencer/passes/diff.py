@@ -121,7 +121,7 @@ class Diff:
         readers = [version.owner for version in held if not version.deleted or version.stamp >= self._first]
         unstored = int(not live) if is_one_row else None
         concerned = [*owners, *perhaps, *readers]
-        self._bad_rows.refuse(key, concerned, error, unstored=unstored, outdated=self._first if live else 0)
+        self._bad_rows.refuse(key, concerned, error, unstored=unstored, refused_at=self._first if live else 0)
         if live and is_one_row and max(live) < self._first and not self._scratch.seen(live):  # no other row has its key
             self._withdraw(held, owners)
         self._scratch.see(live)
