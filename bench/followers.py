@@ -13,7 +13,7 @@ from bench.client import PAGE
 
 _PATIENCE = 180  # seconds
 _LONGEST_WAIT = 60
-_ARRIVING = 16  # users who make their first sync at once
+_ARRIVING = 100  # users who make their first sync at once
 
 
 class Copy:
@@ -22,6 +22,7 @@ class Copy:
     def __init__(self, user):
         self.user = user
         self.rows = {}
+        self.refusals = 0  # answers that said to try again later
         self._updates = asyncio.Queue()
 
     def updated(self):
@@ -72,12 +73,16 @@ async def follow_gapless(port, copy):
 
     async def post(request):
         body = msgspec.json.encode(request)
-        writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
-        headers = await reader.readuntil(b"\r\n\r\n")
-        answer = await reader.readexactly(int(re.search(rb"content-length: (\d+)", headers, re.IGNORECASE)[1]))
-        if not headers.startswith(b"HTTP/1.1 200"):
-            raise RuntimeError(f"A sync gave {headers.splitlines()[0]}: {answer[:500]}")
-        return msgspec.json.decode(answer)
+        while True:
+            writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
+            headers = await reader.readuntil(b"\r\n\r\n")
+            answer = await reader.readexactly(int(re.search(rb"content-length: (\d+)", headers, re.IGNORECASE)[1]))
+            if (status := int(headers.split()[1])) == 200:
+                return msgspec.json.decode(answer)
+            if status != 503:
+                raise RuntimeError(f"A sync gave {status}: {answer[:500]}")
+            copy.refusals += 1
+            await asyncio.sleep(1)
 
     async def run(request):
         changed, cursor = False, {}

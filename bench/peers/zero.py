@@ -24,7 +24,6 @@ _INSTALLED = _HOME / "installed"
 _NODE = TOOLS / "node/bin/node"
 _PACKAGE = _HOME / "node_modules/@rocicorp/zero"
 _PING_AFTER = 5  # seconds, as in Zero's own client
-KEEPS_QUERIES = 5  # seconds for which it goes on working for a client that has left
 
 _SETTINGS = {
     "NODE_ENV": "production",

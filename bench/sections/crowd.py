@@ -1,7 +1,11 @@
-"""10,000 waiting members on two servers that share a PostgreSQL store: idle CPU, memory and delays."""
+"""Many waiting members on two servers that share a PostgreSQL store: idle CPU, memory and delays.
+
+There are 2,000, or as many as in `make bench ARGS=crowd CROWD=10000`, whose first syncs take minutes on 2 cores.
+"""
 
 import asyncio
 import gc
+import os
 import random
 import resource
 import time
@@ -13,12 +17,11 @@ from bench.followers import follow_gapless, following
 from bench.lab import Server, UnavailableError
 from bench.measuring import cpu_seconds, peak_memory
 
-_MEMBERS = 10_000
 _IDLE = 10  # seconds
 
 
 def run(lab, report):
-    members = lab.scaled(_MEMBERS)
+    members = lab.scaled(int(os.environ.get("CROWD", 2000)), least=20)
     namespace.run_inside(partial(measure, members=members), lab, report)
 
 
@@ -55,11 +58,12 @@ def measure(lab, report, members):
                 *ours, theirs = await _shares_of_a_core(*servers, postgres)
                 figure("CPU of both servers while idle", [sum(ours)], "% of a core")
                 figure("PostgreSQL's CPU meanwhile", [theirs], "% of a core")
-                delays = [await delay(copy.user, [copy]) for copy in random.sample(copies, 21)]
+                delays = [await delay(copy.user, [copy]) for copy in random.sample(copies, 15)]
                 figure("From a commit to one member", delays, "s")
                 delays = [await delay(shared, copies[: len(team)]) for _ in range(3)]
                 figure(f"From a commit to the last of {len(team):,}", delays, "s")
                 figure("Peak memory of both servers", [sum(map(peak_memory, servers))], "MB")
+                figure("Answers of 503, which were retried", [sum(copy.refusals for copy in copies)], "in all")
             return copies
 
         for copy in asyncio.run(trial()):

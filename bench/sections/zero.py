@@ -10,6 +10,7 @@ import os
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +37,7 @@ _GRANT = f"INSERT INTO members VALUES ({_SMALL}, {_PROJECTS})"
 _REVOKE = f"DELETE FROM members WHERE user_id = {_SMALL} AND project_id = {_PROJECTS}"
 
 _QUIET = 1.1  # seconds between a contender's commits: triggers are looked at more often for a second after a change
-_IDLE_WINDOW = 10  # seconds
+_IDLE_WINDOW = 6  # seconds
 
 
 @dataclass
@@ -70,7 +71,8 @@ def measure(lab, report):
         with report.unless_unavailable(ZERO):
             zero.require()
             names.append(ZERO)
-        race.contenders = [_start(name, race.issues, lab, stack) for name in names]
+        with ThreadPoolExecutor() as pool:
+            race.contenders = list(pool.map(lambda name: _start(name, race.issues, lab, stack), names))
         os.sync()
         for step in (race.delays, race.idle_cpu, race.first_sync, race.many_changes, race.memory):
             asyncio.run(step())
@@ -106,8 +108,8 @@ class Race:
                 for statement in (_EDIT, _GRANT, _REVOKE) * 15:
                     await contender.delay(statement, copies[contender.name])
             await self._settle()
-            [edits] = await self._take_turns(15, partial(delay, _EDIT))
-            grants, revocations = await self._take_turns(9, partial(delay, _GRANT), partial(delay, _REVOKE))
+            [edits] = await self._take_turns(13, partial(delay, _EDIT))
+            grants, revocations = await self._take_turns(7, partial(delay, _GRANT), partial(delay, _REVOKE))
         self._compare("From a commit to a waiting member", edits, {LOG: 1})
         self._compare("A membership granted", grants, {LOG: 1})
         self._compare("A membership revoked", revocations, {LOG: 1})
@@ -139,7 +141,6 @@ class Race:
             contender.tracker.check(contender.name, copy)
             return took
 
-        await asyncio.sleep(zero.KEEPS_QUERIES)
         [times] = await self._take_turns(3, first_sync)
         self._compare(f"First sync of {_LARGE} projects", times, {LOG: 7, TRIGGERS: 7})
 
@@ -150,7 +151,6 @@ class Race:
 
         async with following() as join:
             copies = await self._join(join, _MEDIUM)
-            await asyncio.sleep(zero.KEEPS_QUERIES)
             [times] = await self._take_turns(3, delay)
         changes = self.issues * _MEDIUM // _PROJECTS
         self._compare(f"{changes:,} changes to a member", times, {LOG: 4, TRIGGERS: 4})
