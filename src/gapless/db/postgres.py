@@ -8,7 +8,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 
 from gapless.db import literal, without_secrets
 from gapless.errors import ConfigError, GaplessError, TryAgainError
@@ -95,6 +95,15 @@ def results(db: Connection, statements: str) -> list[list[tuple[Any, ...]]]:
             found.append(cursor.fetchall())
         if not cursor.nextset():
             return found
+
+
+def quick_value(db: Connection, query: str) -> bytes | None:
+    """A query's first value, as text. For one that runs many times a second, since a cursor costs more than it."""
+    result = db.pgconn.exec_(query.encode())
+    if result.status != ExecStatus.TUPLES_OK:
+        error = psycopg.errors.error_from_result(result)
+        raise psycopg.OperationalError(str(error)) if db.broken else error
+    return result.get_value(0, 0)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from gapless.api.request.service import Service
 from gapless.clock import SECOND, micros
 from gapless.reading.merged_rows import seen_by_member
 from gapless.sequencer.scheduling.freshness import Instant
-from gapless.store.model import OWNER_BYTES, ApiKey, State
+from gapless.store.model import OWNER_BYTES, ApiKey, Cut, State
 
 _LONGEST_UNRECORDED = 60 * SECOND  # for which members are served by the memberships last known
 
@@ -23,6 +23,7 @@ class Caller:
         self._key = key
         self._grants: dict[str, Grant] = {}
         self._accesses: dict[Hashable, Access] = {}  # as read since the memberships were last freshened
+        self._last_cut: Cut | None = None  # that was known by then, so that they are no older
         self._needed: dict[str, int] = {}  # for each ledger, what `Service.freshen` last gave
         self.behind: dict[str, int] = {}  # the ledgers that were last found stale, and how far each is complete
         self.bad_since: dict[str, int] = {}  # the tables in which it may see a row that cannot be published
@@ -44,6 +45,7 @@ class Caller:
 
     def forget_memberships(self) -> None:
         self._accesses.clear()
+        self._last_cut = self._service.freshness.last_cut
 
     async def access(self, table: str) -> Access:
         """The owners that it has now in a table. A member is refused if they are not known."""
@@ -118,7 +120,8 @@ class Caller:
 
     async def view_of(self, instant: Instant, tables: Sequence[str]) -> Instant:
         """A member's part of an instant of these tables and its hidden ones."""
-        self.forget_memberships()  # they must be no older than the instant
+        if self._last_cut is not self._service.freshness.last_cut:  # they must be no older than the instant
+            self.forget_memberships()
         accesses = await self.accesses(tables)
         states = {table: as_seen(instant.states[table], accesses[table]) for table in tables}
         horizons = instant.horizons and {table: min(instant.horizons[table], states[table].horizon) for table in tables}

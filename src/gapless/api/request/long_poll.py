@@ -24,8 +24,8 @@ K = TypeVar("K", bound=Hashable)
 
 MAX_WAITING_PER_KEY = 2000  # in one worker
 PATROL = 1.0  # seconds
-_LONG_WAIT = 20  # seconds
-_CROWD = 1000  # waiting requests. With each so many, those that end together are split further.
+_LONG_WAIT = 10  # seconds
+_CROWD = 2000  # waiting requests. With each so many, those that end together are split further.
 _MANY = 10_000  # news items past which it is cheaper to wake everyone
 _CALM_PATROLS = 10  # in a row, with no table behind. A cut then shows all that was announced before them.
 

@@ -54,6 +54,10 @@ class Freshness:
         true_until = {cut.round: self._true_until.get(cut.round, 0) for cut in self._history.cuts}
         self._true_until = true_until | {number: began.time}
 
+    @property
+    def last_cut(self) -> Cut:
+        return self._history.last
+
     def round_at(self, ticks: float) -> int:
         """About what a request that came at this time was given. It is 0 for a time before our first round."""
         return next((look.round for look in reversed(self._looks) if look.ticks <= ticks), 0)

@@ -175,6 +175,7 @@ class Scheduler:
                 self._step_failed(error)
             self._step_began = None
             self._rest(time.monotonic() - began.ticks)
+            self._wait_for_a_commit()
         self._requests.waiting += self._new_requests
         self._requests.release(None)
 
@@ -208,6 +209,22 @@ class Scheduler:
                 self._changed.wait_for(lambda: self._new_requests or self._stopped, min(spent, _TICK))
                 tick = 0
             self._changed.wait_for(lambda: self._new_requests or self._woken, idle_tick if self._is_told else tick)
+
+    def _wait_for_a_commit(self) -> None:
+        """Long polls need many pulses a second. With nothing else going on, one step a second is enough beside them."""
+        source, look = self._site.source, self._look
+        while look and self.listeners and self.is_quiet and not self._is_told:
+            if self._new_requests or self._woken or look.second != self._site.store.now() // SECOND:
+                return
+            self._step_began = began = time.monotonic()
+            try:
+                if source.pulse() != look.pulse:
+                    return
+            except Exception:  # the step will meet it again, and report it
+                return
+            self._step_began, pause = None, max(source.pulse_interval, time.monotonic() - began)
+            with self._changed:
+                self._changed.wait_for(lambda: self._new_requests or self._woken, pause)
 
     def _step(self, began: Moment) -> None:
         tables, before = self.tables, self._look

@@ -7,7 +7,7 @@ from typing import Any
 import psycopg
 
 from gapless.config.spec import Layout, Spec
-from gapless.db.postgres import IF_FROZEN, unhurried
+from gapless.db.postgres import IF_FROZEN, quick_value, unhurried
 from gapless.db.shares import UNCAPPED, Shares
 from gapless.source.capturing import Captures
 from gapless.source.indexes import index_warnings
@@ -94,7 +94,7 @@ class PostgresSource(Captures):
 
     def pulse(self) -> object:
         with self._connection() as db:
-            return db.execute(f"SELECT {SERVER}, pg_current_snapshot()::text").fetchone()
+            return quick_value(db, f"SELECT {SERVER} || ' ' || pg_current_snapshot()::text")
 
     def quick_pulse(self) -> object:
         return object()
