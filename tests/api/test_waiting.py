@@ -101,20 +101,23 @@ def test_a_wait_ends_with_its_secret(sqlite_api, hold, monkeypatch, end):
 
 def test_a_wait_sleeps_through_all_that_does_not_concern_it(sqlite_api, hold, monkeypatch):
     monkeypatch.setattr(long_poll, "PATROL", 0.01)
-    api, woken = sqlite_api, []
-    held, long_polls = hold(api, board(api)), api.pipeline.long_polls
-    syncs = api.sequencer.site.store.syncs
+    api, key, woken = sqlite_api, board(sqlite_api), []
+    long_polls, syncs = api.pipeline.long_polls, api.sequencer.site.store.syncs
+    path, params = idle_requests(api, key)[0]
 
-    def all_is_long_past():
-        assert long_polls._shown == long_polls.heard == syncs.latest()
+    def all_is_heard():
+        assert long_polls._heard == syncs.latest() and long_polls._authenticator._versions
+        assert not any(listener.may_be_stale for listener in long_polls._everyone())
 
-    eventually(all_is_long_past)
+    eventually(lambda: api.read(path, key, wait=0.3, **params) and all_is_heard())  # the news of the start
+    held = hold(api, key)
+    eventually(all_is_heard)
     check_key = Call._key_has_changed
     monkeypatch.setattr(Call, "_key_has_changed", lambda call: woken.append(call) or check_key(call))
     api.source.execute("INSERT INTO tasks VALUES (2, 'blue')")
     api.read("/tasks/2", api.key(raw=True))
     syncs.record("tasks", [NEW_CUT])
-    eventually(all_is_long_past)
+    eventually(all_is_heard)
     assert not woken
 
     api.source.execute("DELETE FROM tasks WHERE id = 1")

@@ -149,11 +149,11 @@ class Call:
         """
         # The first deadline holds, if the request is answered again.
         deadline = self.request.scope.setdefault("gapless.deadline", self.long_polls.deadline(wait))
-        heard = self.long_polls.heard
+        tellings = self.long_polls.tellings
         await self.freshen(tables, advance=advance)
         if wait:
             self.log_entry.long_poll = True
-            with self.long_polls.register(self.key.id, self._with_hidden(tables), heard) as listener:
+            with self.long_polls.register(self.key.id, self._with_hidden(tables), tellings) as listener:
                 leaving = asyncio.create_task(self._until_client_leaves(listener))
                 try:
                     if response := await self._until_reported(tables, listener, deadline, read):
@@ -171,16 +171,14 @@ class Call:
 
         async def listen_and_read() -> Response | None:
             if is_member or not listener.audiences:
-                audiences = all_audiences(self.key, await self.caller.accesses(tables))
-                if self.long_polls.listen(listener, audiences) and is_member:
-                    listener.tell()  # its links may have changed since they were read
-            listener.wants_cuts = True
+                self.long_polls.listen(listener, all_audiences(self.key, await self.caller.accesses(tables)))
+            listener.may_be_stale = True
             response, reported = await read()
-            listener.wants_cuts = bool(self.stale)
+            listener.may_be_stale = bool(self.stale)
             return response if reported else None
 
         async def freshen_and_read() -> Response | None:
-            listener.heard = self.long_polls.heard
+            listener.tellings = self.long_polls.tellings
             await self.freshen(tables, advance=False)
             return await listen_and_read()
 

@@ -7,9 +7,10 @@ The other patrols once a second for what nobody announces: a change of keys, and
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Generic, TypeVar
 
 from gapless.access.rules.audiences import Audience
@@ -27,17 +28,19 @@ PATROL = 1.0  # seconds
 _LONG_WAIT = 10  # seconds
 _CROWD = 2000  # waiting requests. With each so many, those that end together are split further.
 _MANY = 10_000  # news items past which it is cheaper to wake everyone
-_CALM_PATROLS = 10  # in a row, with no table behind. A cut then shows all that was announced before them.
+_RECENT, _RECENT_ITEMS = 32, 1000  # how many tellings are remembered, and how large they may be
 
 
 class Listener:
     """One waiting request. When it is woken it checks its key and its tables, and if it `has_news` it reads again."""
 
-    def __init__(self, heard: int) -> None:
-        self.heard = heard  # what `LongPolls.heard` was, before its tables were last freshened
+    def __init__(self, tellings: int) -> None:
+        self.tellings = tellings  # how many there had been, before its tables were last freshened
         self.audiences: set[Audience] = set()
         self.has_news = False
-        self.wants_cuts = True  # while it reads, and after a stale read. Any new cut may then be news.
+        # A fresh read shows all that was announced before it was asked for. So only these two can gain by a new cut.
+        self.was_told = False
+        self.may_be_stale = True
         self.has_left = False  # its client
         self._woken = asyncio.Event()
 
@@ -45,7 +48,7 @@ class Listener:
         self._woken.set()
 
     def tell(self) -> None:
-        self.has_news = True
+        self.has_news = self.was_told = True
         self.wake()
 
     async def sleep(self, seconds: float) -> None:
@@ -86,8 +89,9 @@ class LongPolls:
         self._by_audience = _Index[Audience]()
         self._by_tables = _Index[tuple[str, ...]]()
         self._per_key: Counter[str] = Counter()
-        self.heard = service.store.syncs.latest()  # the listeners have been told of the sync times up to this
-        self._shown = 0  # and those up to this have long been in a cut of all the tables
+        self._heard = service.store.syncs.latest()
+        self.tellings = 0  # how often the watcher has found news
+        self._recent = deque[Collection[Audience] | None](maxlen=_RECENT)  # newest first. None may concern anyone.
         self._watcher: asyncio.Task[None] | None = None
         self._patroller: asyncio.Task[None] | None = None
 
@@ -107,12 +111,12 @@ class LongPolls:
         return end - end % step if wait >= _LONG_WAIT else end
 
     @contextmanager
-    def register(self, key_id: str, tables: Sequence[str], heard: int) -> Iterator[Listener]:
+    def register(self, key_id: str, tables: Sequence[str], tellings: int) -> Iterator[Listener]:
         """A member's `tables` include its hidden ones."""
         if self._per_key[key_id] >= MAX_WAITING_PER_KEY:
             message = f"This key has {MAX_WAITING_PER_KEY} requests waiting already."
             raise ApiError(429, "rate_limited", message, headers={"Retry-After": "1"})
-        listener, names, scheduler = Listener(heard), tuple(tables), self._service.sequencer.scheduler
+        listener, names, scheduler = Listener(tellings), tuple(tables), self._service.sequencer.scheduler
         self._per_key[key_id] += 1
         self._by_tables.add(listener, [names])
         scheduler.listen(names, +1)
@@ -131,12 +135,15 @@ class LongPolls:
             if not self._per_key[key_id]:
                 del self._per_key[key_id]
 
-    def listen(self, listener: Listener, audiences: set[Audience]) -> bool:
-        """These replace the ones before. Returns whether it may have missed news for one that is new."""
+    def listen(self, listener: Listener, audiences: set[Audience]) -> None:
+        """These replace the ones before. It is told if a new one has had news since its tables were freshened."""
         self._by_audience.add(listener, added := audiences - listener.audiences)
         self._by_audience.remove(listener, listener.audiences - audiences)
         listener.audiences = audiences
-        return bool(added) and listener.heard != self.heard
+        since = self.tellings - listener.tellings
+        missed = (news is None or not added.isdisjoint(news) for news in islice(self._recent, since))
+        if added and (since > _RECENT or any(missed)):
+            listener.tell()
 
     def close(self) -> None:
         self.release()
@@ -180,29 +187,25 @@ class LongPolls:
 
     async def _tell_news(self) -> None:
         syncs, lookup = self._service.store.syncs, self._service.lookup
-        if (latest := await lookup(syncs.latest)) == self.heard:
+        if (latest := await lookup(syncs.latest)) == self._heard:
             return
-        news = await lookup(syncs.after, self.heard, _MANY)
-        listeners = []
-        if any(audience == NEW_CUT for _, audience in news):  # for those who were told too early, or read an old cut
-            news |= await lookup(syncs.after, self._shown, _MANY)
-            listeners = [listener for listener in self._everyone() if listener.wants_cuts]
-        listeners += self._by_audience.under(news) if 0 < len(news) < _MANY else self._everyone()
-        self.heard = latest
-        for listener in listeners:
+        news = await lookup(syncs.after, self._heard, _MANY)
+        self._heard = latest
+        self.tellings += 1
+        self._recent.appendleft(news if 0 < len(news) < _RECENT_ITEMS else None)
+        for listener in self._by_audience.under(news) if 0 < len(news) < _MANY else self._everyone():
             listener.tell()
+        if any(audience == NEW_CUT for _, audience in news):
+            for listener in self._everyone():
+                if listener.was_told or listener.may_be_stale:
+                    listener.has_news = True
+                    listener.wake()
 
     async def _patrol(self) -> None:
-        freshness, calm = self._service.freshness, deque[int](maxlen=_CALM_PATROLS)
+        freshness = self._service.freshness
         while self._per_key:
             await asyncio.sleep(PATROL)
             if await self._authenticator.may_have_changed():
                 self._wake(self._everyone())
-            if freshness.is_any_behind():
-                calm.clear()
-                behind = [tables for tables in self._by_tables.keys if freshness.is_any_behind(tables)]
-                self._wake(self._by_tables.under(behind))
-            else:
-                calm.append(self.heard)
-                if len(calm) == _CALM_PATROLS:
-                    self._shown = calm[0]
+            elif freshness.is_any_behind():
+                self._wake(self._by_tables.under(filter(freshness.is_any_behind, self._by_tables.keys)))
