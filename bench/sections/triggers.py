@@ -19,8 +19,8 @@ KINDS = ("insert", "update", "delete")
 _SECONDS, _REPEATS = 1, 3
 _UPDATE = "UPDATE flights SET minute = minute + 1 WHERE id = :id"
 
-# Without fsync a commit is mostly its round trip, which takes about twice as long if each end must wake an idle core.
-# A busy Gapless keeps the cores awake, and so would seem to speed commits up. Hence both ends always share one core.
+# Without fsync a commit is mostly its round trip, which takes several times as long between two cores as within one.
+# A busy Gapless crowds both ends onto one core, and so would seem to speed commits up. Hence they always share one.
 _PGBENCH = r"""
 \if :first
 SELECT pg_backend_pid() AS backend \gset
