@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import gapless
 from gapless import ConfigError, GaplessError, TryAgainError
+from gapless.mirroring import incoming
 from support.vendor import Answer, exactly
 
 EXPIRED = Answer({"error": {"code": "sync_window_expired"}}, 400)
@@ -55,7 +56,8 @@ def test_the_last_news_of_a_key_wins_within_and_across_pages(vendor, copy, sync,
     assert held(copy) == [(1, "new"), (4, "revived")] + [(9, "held")] * len(earlier)
 
 
-def test_a_live_key_outlasts_the_tombstone_of_its_other_spelling(vendor, copy, sync):
+def test_a_live_key_outlasts_the_tombstone_of_its_other_spelling(vendor, copy, sync, monkeypatch):
+    monkeypatch.setattr(incoming, "_BATCH_ROWS", 1)  # as if they were far apart in a large page
     rows = [{"id": exactly("1.00")}, {"id": exactly("1.0"), "deleted": True}]
     vendor.script += [
         {"data": [{"id": exactly("0.50")}], "has_more": True, "next_cursor": "c", "watermark": 5},
@@ -414,15 +416,14 @@ def test_awkward_text_is_exact(vendor, copy, sync):
     assert [(text, json.loads(nested)) for text, nested in stored] == [(row["text"], row["nested"]) for row in rows]
 
 
-@pytest.mark.parametrize("deleted", [[], [{"id": 7, "deleted": True}]], ids=["all live", "one deleted"])
-def test_a_large_page_may_repeat_a_key_widen_a_column_and_add_one_late(vendor, copy, sync, deleted):
+@pytest.mark.parametrize("deleted", [[], [7]], ids=["all live", "one deleted"])
+def test_a_large_page_may_repeat_a_key_widen_a_column_and_add_one_late(vendor, copy, deleted):
     rows = [{"id": id_, "n": id_} for id_ in range(4100)]
-    late = [{"id": 5, "n": 2**70}, {"id": 6, "n": 0, "note": "late"}, *deleted]
-    vendor.script += [
-        {"data": rows[:1], "has_more": True, "next_cursor": "c", "watermark": 5},
-        {"data": rows[1:] + late, "has_more": False, "watermark": 5},
-    ]
+    late = [{"id": 5, "n": 2**70}, {"id": 6, "n": 0, "note": "late"}]
+    pages = [gapless.Page(rows[:1]), gapless.Page(rows[1:] + late), gapless.Page([], deleted, checkpoint=1)]
 
-    assert sync(copy) == (4100 - len(deleted), 0, 0)
+    result = gapless.mirror(vendor.url, copy.url, feeds={"items": gapless.Feed(lambda *_: pages)})
+
+    assert result.added == 4100 - len(deleted)
     found = copy.query("SELECT CAST(n AS text), note FROM items WHERE id IN (5, 6, 4099) ORDER BY id")
     assert found == [(str(2**70), None), ("0", "late"), ("4099", None)]

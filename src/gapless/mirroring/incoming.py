@@ -53,9 +53,13 @@ class Incoming:
             self.checkpoint = page.checkpoint
 
     def _batches(self, page: Page) -> list[Page]:
-        """A page stays in one piece if it has deletions, which are not in its rows' order, or has types to tell."""
+        """A page stays in one piece while it has types to tell, or if it may have deletions.
+
+        Those go before or after all of its rows, and not in their order: see `Stage.add`.
+        """
         columns = self.shape.columns
-        if page.deleted or not (columns and all(column.used or column.declared for column in columns)):
+        knows_types = columns and all(column.used or column.declared for column in columns)
+        if page.deleted or self.copy.offer.feed.tombstone_field or not knows_types:
             return [page]
         return [Page(page.rows[start : start + _BATCH_ROWS]) for start in range(0, len(page.rows), _BATCH_ROWS)]
 
