@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gapless
-from gapless.api.request import long_poll
-from gapless.api.request.call import Call
+from gapless.api.request import answering, long_poll
 from gapless.api.styles import shape
 from gapless.sequencer.maintenance.open_runs import OpenRuns
 from gapless.sequencer.sync_times import NEW_CUT
@@ -112,8 +111,8 @@ def test_a_wait_sleeps_through_all_that_does_not_concern_it(sqlite_api, hold, mo
     eventually(lambda: api.read(path, key, wait=0.3, **params) and all_is_heard())  # the news of the start
     held = hold(api, key)
     eventually(all_is_heard)
-    check_key = Call._key_has_changed
-    monkeypatch.setattr(Call, "_key_has_changed", lambda call: woken.append(call) or check_key(call))
+    check_key = answering._Wait._check_key
+    monkeypatch.setattr(answering._Wait, "_check_key", lambda wait: woken.append(wait) or check_key(wait))
     api.source.execute("INSERT INTO tasks VALUES (2, 'blue')")
     api.read("/tasks/2", api.key(raw=True))
     syncs.record("tasks", [NEW_CUT])
@@ -199,3 +198,30 @@ def test_a_long_poll_of_sync_or_a_shape_that_times_out_is_not_counted(api, monke
     counted.append(client.post(wait=30))
 
     assert [response.headers["X-RateLimit-Remaining"] for response in free + counted] == ["3", "3", "2", "1"]
+
+
+def test_a_member_that_has_left_is_told_no_later_time_as_if_it_were_fresh(sqlite_api, impatient, monkeypatch):
+    monkeypatch.setattr(long_poll.LongPolls, "_tell", lambda *_: None)  # as when another worker makes the pass
+    api, key = sqlite_api, post_office(sqlite_api)
+    [table] = api.read("/v1/changes", key, since=api.ago(days=1))
+    api.read("/v1/changes", key, since=table["last_sync_at"], wait=0.3)  # the news of the start
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(api.get, "/v1/changes", key, since=table["last_sync_at"], wait=50)
+        until_waiting(api, 1)
+        with api.site.store.write(api.config.tables["mail"].ledger, wait=30):
+            api.source.execute("BEGIN", leave(1), "UPDATE mail SET body = 'later' WHERE id = 10", "COMMIT")
+            assert "Gapless-Stale-Since" in waiting.result(30).headers
+
+
+def test_the_patrol_leaves_a_closed_service_alone(make_api):
+    api = make_api("postgres")
+    path, params = idle_requests(api, key := board(api))[0]
+    api.read(path, key, wait=0.1, **params)
+    patroller = api.pipeline.long_polls._patroller
+    api.app._keeper._close_service()  # as new settings do
+
+    def has_ended():
+        assert patroller.done()
+
+    eventually(has_ended)
+    assert patroller.exception() is None

@@ -203,8 +203,10 @@ class LongPolls:
 
     async def _patrol(self) -> None:
         freshness = self._service.freshness
-        while self._per_key:
+        while True:
             await asyncio.sleep(PATROL)
+            if not self._per_key:  # and the service may have been closed meanwhile
+                return
             if await self._authenticator.may_have_changed():
                 self._wake(self._everyone())
             elif freshness.is_any_behind():

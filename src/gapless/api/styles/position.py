@@ -7,7 +7,8 @@ not, so in the middle of a walk the second is ahead. Both read current versions 
 from starlette.responses import Response
 
 from gapless.access.rules.grants import Grant
-from gapless.api.request.call import Answer, Call
+from gapless.api.request.answering import Answer, answer_or_wait
+from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response, unavailable, window_expired
 from gapless.api.request.query import Query, whole_number
 from gapless.api.request.reading import poll_rows, read_rows
@@ -78,7 +79,7 @@ async def changes(served: Served, feed: PositionFeed, call: Call) -> Response:
         call.admit(served.name, "position")
         return await poll_rows(call, served.name, read, after=rows_mark - bool(within), limit=limit)
 
-    return await call.answer([served.name], wait, attempt)
+    return await answer_or_wait(call, [served.name], wait, attempt)
 
 
 async def list_rows(served: Served, feed: PositionFeed, call: Call) -> Response:

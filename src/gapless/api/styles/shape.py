@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from gapless.api.request.call import Answer, Call
+from gapless.api.request.answering import Answer, answer_or_wait
+from gapless.api.request.call import Call
 from gapless.api.request.errors import bad_parameter, encode, json_response
 from gapless.api.request.query import Query
 from gapless.api.styles import sync_run
@@ -118,7 +119,8 @@ class _Shape:
                 page = await sync_run.next_page(call, [self._wanted], sync_run.decode_run(run), PAGE)
                 return await self._response(page, new_copy=False)
         self._live = live and bool(self._held)
-        return await call.answer([served.name], LIVE_SECONDS if self._live else 0, self._first_page, advance=False)
+        wait = LIVE_SECONDS if self._live else 0
+        return await answer_or_wait(call, [served.name], wait, self._first_page, advance=False)
 
     def must_refetch(self) -> Response:
         return json_response(b"[%s]" % MUST_REFETCH, {"electric-handle": str(self._handle.renewed())}, 409)

@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 from starlette.responses import Response
 
+from gapless.api.request.answering import Answer, answer_or_wait
 from gapless.api.request.body import read_body
-from gapless.api.request.call import Answer, Call
+from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response
 from gapless.api.request.query import MAX_WAIT
 from gapless.api.styles import sync_checkpoints, sync_run
@@ -49,7 +50,7 @@ async def respond(directory: Directory, call: Call) -> Response:
     if body.cursor is not None:
         return await request.later_page(body.cursor)
     stored = [wanted.served.name for wanted in tables]
-    return await call.answer(stored, body.wait or 0, request.first_page, advance=False)
+    return await answer_or_wait(call, stored, body.wait or 0, request.first_page, advance=False)
 
 
 def _parse(body: bytes) -> _Body:

@@ -6,7 +6,8 @@ from urllib.parse import quote
 from starlette.responses import Response
 
 from gapless.access.rules import permissions
-from gapless.api.request.call import Answer, Call
+from gapless.api.request.answering import Answer, answer_or_wait
+from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.clock import DAY, parse_timestamp, to_datetime
 from gapless.reading.checkpoints import last_sync_for
@@ -87,7 +88,7 @@ async def changes(call: Call) -> Response:
         return json_response(listed, headers), bool(listed)
 
     tables = permissions.readable(call.key, config, "tables")
-    return await call.answer(tables, wait, read, advance=False)
+    return await answer_or_wait(call, tables, wait, read, advance=False, shows_sync_times=True)
 
 
 def _since(text: str | None, now: int) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from gapless.access.rules.grants import Grant
-from gapless.api.request.call import Answer, Call
+from gapless.api.request.answering import Answer, answer_or_wait
+from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, page_response, window_expired
 from gapless.api.request.query import Query, whole_number
 from gapless.api.request.reading import poll_rows, read_rows
@@ -102,7 +103,7 @@ async def _incremental(served: Served, call: Call, grant: Grant, query: Query, l
 
     if end:
         return (await read_rows(call, served.name, read))[0]
-    return await call.answer([served.name], wait, attempt)
+    return await answer_or_wait(call, [served.name], wait, attempt)
 
 
 def _second(text: str) -> int:
