@@ -1,6 +1,7 @@
 """One seed's run: the application writes, clients follow and things go wrong. Then all calms down, and must heal."""
 
 import hashlib
+import importlib
 import logging
 import os
 import random
@@ -25,10 +26,13 @@ from simulator.troubles import Troubles
 from simulator.upsets import UPSETS, routine_rescan
 from simulator.workload import Application
 from simulator.world import ANN, BALLAST_ROWS, BALLAST_SECONDS, BOB, RAW, TEAM, World
+from torture.clockwork.tampering import THRESHOLDS
 
 COMMITS = 190  # on average
 SECONDS = 20  # over which they are spread
 DEPLOYS = 0.1  # the share of runs that have one, which makes a run three times as long
+# These take other paths for many owners or rows. Every fifth seed lowers their thresholds, so that its few reach them.
+SHRUNK = ("gapless.access.rules.audiences", "gapless.reading.merged_rows", "gapless.reading.timeline")
 
 
 class Run:
@@ -36,6 +40,9 @@ class Run:
         """Unless `rules` says, the seed decides whether there are any, and whether all tables are polled."""
         kernel.reset()
         standins.seed(seed)
+        if seed % 5 == 4:  # it has a process of its own
+            for name in SHRUNK:
+                vars(importlib.import_module(name)).update(THRESHOLDS[name])
         self.seed = seed
         self.journal = []
         self.tally = Counter()

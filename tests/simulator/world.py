@@ -186,6 +186,8 @@ class World:
         """For Gapless's name of a table. It has its own for those that hold memberships, and for their ledgers."""
         if name is None or name in self.tables:
             return name and self.tables[name].source
+        if not name.startswith("[["):  # a deploy has added it, and no upset picks it
+            return name
         return next((link for link in self.links if f" {link}(" in name), MEMBERSHIPS)
 
     def settings(self):
