@@ -20,7 +20,7 @@ from gapless.sequencer.maintenance.packing import needs_upgrade, pack
 from gapless.sequencer.maintenance.pruning import batch_size, prune
 from gapless.sequencer.passes.table import Turn
 from gapless.sequencer.scheduling import decide
-from gapless.sequencer.scheduling.state import Table, Tables
+from gapless.sequencer.scheduling.state import ScheduledTable, ScheduledTables
 from gapless.site import Site
 from gapless.store.interface import PassRunningError, RoundRunningError, Writer
 from gapless.store.model import State
@@ -64,7 +64,7 @@ def period(spec: Spec, snapshot_ttl: float, table_count: int) -> float:
 
 
 class Cleaner:
-    def __init__(self, site: Site, tables: Tables, history: CutHistory) -> None:
+    def __init__(self, site: Site, tables: ScheduledTables, history: CutHistory) -> None:
         self._site = site
         self._tables = tables
         self._history = history
@@ -75,9 +75,9 @@ class Cleaner:
             name: _Record(time.monotonic() + min(self._period(table), self._grace + max(1, place - _FIRST_AT_ONCE)))
             for place, (name, table) in enumerate(tables.all.items(), 1)
         }
-        self.backlog: dict[str, Table] = {}  # the tables whose turn has not ended, in their order
+        self.backlog: dict[str, ScheduledTable] = {}  # the tables whose turn has not ended, in their order
 
-    def _period(self, table: Table) -> float:
+    def _period(self, table: ScheduledTable) -> float:
         return period(table.passes.spec, self._site.config.snapshot_ttl, len(self._tables.all))
 
     def due(self, now: float) -> list[str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gapless.clock import micros
 from gapless.sequencer.cuts import CutHistory
-from gapless.sequencer.scheduling.state import Moment, Tables
+from gapless.sequencer.scheduling.state import Moment, ScheduledTables
 from gapless.site import Site
 from gapless.store.model import Cut, State
 
@@ -37,7 +37,7 @@ class _Look(NamedTuple):
 
 
 class Freshness:
-    def __init__(self, site: Site, tables: Tables, history: CutHistory) -> None:
+    def __init__(self, site: Site, tables: ScheduledTables, history: CutHistory) -> None:
         self._site = site
         self._tables = tables
         self._history = history

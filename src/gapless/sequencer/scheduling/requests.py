@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gapless.sequencer.ledger_writer import Ledger
 from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
-from gapless.sequencer.scheduling.state import Moment, Table, Tables
+from gapless.sequencer.scheduling.state import Moment, ScheduledTable, ScheduledTables
 
 _FEW = 4  # tables
 
@@ -28,7 +28,7 @@ class Request:
 
 
 class Requests:
-    def __init__(self, tables: Tables, ledgers: Sequence[Ledger], known: Freshness) -> None:
+    def __init__(self, tables: ScheduledTables, ledgers: Sequence[Ledger], known: Freshness) -> None:
         self._tables = tables
         self._ledgers = ledgers
         self._known = known
@@ -39,7 +39,7 @@ class Requests:
         """Lowest for a table that some request needs alone, and infinite for one that none needs."""
         return min((len(request.tables) for request in self.waiting if name in request.tables), default=math.inf)
 
-    def is_ready(self, table: Table) -> bool:
+    def is_ready(self, table: ScheduledTable) -> bool:
         """Whether to try a table now. One that nobody waits for is tried less often."""
         now, is_wanted = time.monotonic(), self.urgency(table.name) < math.inf
         if table.failure:
@@ -93,8 +93,8 @@ class Requests:
         now, patience = time.monotonic(), freshness.PATIENCE
         if now >= request.asked + 2 * patience:
             return False
-        troubled = list(self._tables.among(request.tables & self._tables.due.keys()))
-        for table in troubled:  # a pass alone, or another try after a failure, is about to end
+        due = list(self._tables.among(request.tables & self._tables.due.keys()))
+        for table in due:  # a pass alone, or another try after a failure, is about to end
             has_had_its_turn = table.tried_at >= request.asked and (table.failure or table.polled)
             if table.busy_since:
                 is_near = now - table.busy_since < patience
@@ -108,7 +108,7 @@ class Requests:
         if self._known.is_recorded(request.tables, request.needed):
             # A slice of another process's rescan may have had the lock that it takes to reach a change of membership.
             return now < request.asked + decide.QUICK and not self._tables.polled >= {*self.short_of_members([request])}
-        failed = {table.name for table in troubled if table.failure}
+        failed = {table.name for table in due if table.failure}
         failed |= {ledger.name for ledger in self._ledgers if failed & ledger.sources}
         recent = self._known.round_at(now - patience)
         hopeful = [name for name in request.tables - failed if self._known.is_recorded([name], recent)]

@@ -23,7 +23,7 @@ from gapless.sequencer.passes.table import Passed
 from gapless.sequencer.pools import Attempt, Lane, Pools
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.requests import Requests
-from gapless.sequencer.scheduling.state import Moment, Table, Tables
+from gapless.sequencer.scheduling.state import Moment, ScheduledTable, ScheduledTables
 from gapless.site import Site
 from gapless.source.interface import Snapshot
 from gapless.store.interface import PassRunningError
@@ -34,7 +34,7 @@ class Workshop(NamedTuple):
     """What all of a scheduler's rounds work with."""
 
     site: Site
-    tables: Tables
+    tables: ScheduledTables
     ledgers: Sequence[Ledger]
     requests: Requests
     cleaner: Cleaner
@@ -151,7 +151,7 @@ class Round:
             self._horizons.pop(name, None)
         return {name: work[name] for name in (work.keys() & tables.watched) - tables.awaiting_pass_alone()}
 
-    def _is_free(self, table: Table) -> bool:
+    def _is_free(self, table: ScheduledTable) -> bool:
         """A pass that is still waiting for its turn, in a late round or a pool, gives way to this one."""
         if not self._shop.requests.is_ready(table) or decide.must_wait(table.name, self._last, self._began.time):
             return False
@@ -159,7 +159,7 @@ class Round:
         return not attempt or attempt.outcome.cancel()
 
     def _pass(
-        self, table: Table, snapshot: Snapshot, known: State, reason: str | None, stop: threading.Event
+        self, table: ScheduledTable, snapshot: Snapshot, known: State, reason: str | None, stop: threading.Event
     ) -> Passed:
         turn = self._shop.cleaner.turn(stop)
         passed = table.passes.run_in_round(snapshot, known, self._began.time, self._last.stamp, reason, turn)
@@ -185,7 +185,7 @@ class Round:
         self._waits[name] = Wait(self.number, micros(attempt.took)) if was_late else None
         self.since = self._shop.site.store.now()
 
-    def _move_horizon(self, table: Table, move: Callable[[State], State | None]) -> None:
+    def _move_horizon(self, table: ScheduledTable, move: Callable[[State], State | None]) -> None:
         attempt = self._tables.attempts.get(table.name)  # one that awaits its turn in a late round is no obstacle
         if (attempt and attempt.began) or not (table.name in self._horizons or table.polled):
             return
@@ -200,7 +200,7 @@ class Round:
             self._tables.remember(table, state)
             self._states[table.name] = state
         else:  # the next round will have its new state
-            self._tables.outdated.add(table.name)
+            self._tables.to_reload.add(table.name)
         if self._horizons.pop(table.name, None) and state:
             self._horizons[table.name] = state.horizon
 

@@ -23,7 +23,7 @@ from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.freshness import Freshness
 from gapless.sequencer.scheduling.requests import Request, Requests
 from gapless.sequencer.scheduling.rounds import Round, Workshop
-from gapless.sequencer.scheduling.state import Moment, Table, Tables
+from gapless.sequencer.scheduling.state import Moment, ScheduledTable, ScheduledTables
 from gapless.sequencer.sync_times import Tell
 from gapless.site import Site
 from gapless.store.interface import CutWriter, RoundRunningError
@@ -52,7 +52,7 @@ class _Look(NamedTuple):
 class Scheduler:
     def __init__(self, site: Site, passes: Iterable[Passes], ledgers: list[Ledger]) -> None:
         self._site = site
-        self.tables = tables = Tables(site, passes)
+        self.tables = tables = ScheduledTables(site, passes)
         self._ledgers = ledgers
         self._history = CutHistory([*tables.all, *(ledger.name for ledger in self._ledgers)])
         self.freshness = Freshness(site, tables, self._history)
@@ -233,7 +233,7 @@ class Scheduler:
         tables.acknowledge()
         if is_new_second or any(map(self._reads_our_states, self._requests.waiting)):
             self._hear_of_other_writers()
-        tables.read_outdated()
+        tables.reload_states()
         self._start_passes_alone(began, everything=is_new_second)
 
         pulse, to_clean = self._pulse(), self._cleaner.due(began.ticks) if is_new_second else []
@@ -307,7 +307,7 @@ class Scheduler:
             if ledger.name in news:
                 ledger.load()
         self._last_sync = max(news.values(), default=self._last_sync)
-        self.tables.outdated.update(news)
+        self.tables.to_reload.update(news)
 
     def _start_passes_alone(self, began: Moment, *, everything: bool = False) -> None:
         self.tables.plan(began.time, everything=everything)
@@ -323,7 +323,7 @@ class Scheduler:
                 attempt.outcome.add_done_callback(lambda _: self.wake())
                 self._shop.pools.submit(due.lane, attempt.run)
 
-    def _pass_alone(self, table: Table, lane: Lane, stop: threading.Event) -> Passed:
+    def _pass_alone(self, table: ScheduledTable, lane: Lane, stop: threading.Event) -> Passed:
         turn, forced = self._cleaner.turn(stop), table.recent.forced
         return Passed(table.passes.run(wait=_PASS_WAIT, forced=forced, quick=lane is Lane.QUICK, turn=turn))
 
@@ -354,7 +354,7 @@ class Scheduler:
         """Returns the number of the round whose cuts show this instant."""
         tables = self.tables
         with self._lock_rounds() as writer:
-            tables.read_outdated()
+            tables.reload_states()
             self._start_passes_alone(began)
             before, routine = self._history.last, self._routine_rescan(began.ticks)
             round_ = Round(self._shop, began, before)
@@ -388,7 +388,7 @@ class Scheduler:
             history.add(writer.newer)
             if tables.lineage not in (None, writer.lineage):  # the store has gone back in time
                 history.start_again(store.cuts.after(0))
-                tables.outdated.update(tables.all)
+                tables.to_reload.update(tables.all)
                 self._late, self._last_sync = [], store.syncs.latest()
             tables.lineage = writer.lineage
             tables.note_cuts_of_others(cut for cut in history.cuts if cut.number > self._last_cut)

@@ -30,7 +30,7 @@ class Moment(NamedTuple):
 
 
 @dataclass
-class Table:
+class ScheduledTable:
     passes: Passes
     state: State = field(default_factory=State)
     recent: Recent = field(default_factory=Recent)
@@ -66,30 +66,30 @@ class Table:
         return bool(self.state.layout and not self.failure and horizon.idle(self.state, now, SECOND) is not self.state)
 
 
-class Tables:
+class ScheduledTables:
     """The tables, with indexes that let a round leave the idle ones untouched."""
 
     def __init__(self, site: Site, passes: Iterable[Passes]) -> None:
         self._site = site
-        self.all = {one.table: Table(one) for one in passes}
+        self.all = {one.table: ScheduledTable(one) for one in passes}
         self.lineage: str | None = None  # the store's, as the last round saw it
         self.polled = {name for name, table in self.all.items() if table.polled}
         self.watched: dict[str, Watched] = {}  # those that have been read in, and have no `poll` of their own
         self.horizons: dict[str, int] = {}  # of the same
         self.due: dict[str, Due] = {}
         self.attempts: dict[str, Attempt[Passed]] = {}  # the passes that have not been collected
-        self.outdated = set(self.all)  # their states must be read again
+        self.to_reload = set(self.all)  # their states must be read again
         self.has_changed = False  # since the last round
         self.unreported = set(self.all)  # neither in a cut yet, nor known to be at fault
-        self.unacknowledged: list[tuple[Table, Passed]] = []
+        self.unacknowledged: list[tuple[ScheduledTable, Passed]] = []
         self._unannounced: set[str] = set()
         self._unplanned: set[str] = set()
 
-    def among(self, names: Iterable[str]) -> Iterator[Table]:
+    def among(self, names: Iterable[str]) -> Iterator[ScheduledTable]:
         """A member's request also names a ledger, which is none of these."""
         return (self.all[name] for name in names if name in self.all)
 
-    def routine_rescans(self) -> Iterator[tuple[Table, str]]:
+    def routine_rescans(self) -> Iterator[tuple[ScheduledTable, str]]:
         """Those that are for a round to make, or to make a slice of."""
         for name, due in self.due.items():
             if due.lane is Lane.ROUND and due.reason and due.is_routine and name not in self.attempts:
@@ -101,17 +101,17 @@ class Tables:
 
     def note_cuts_of_others(self, cuts: Iterable[Cut]) -> None:
         for cut in cuts:
-            self.outdated.update(name for name, at in cut.horizons.items() if at > self.horizons.get(name, 0))
+            self.to_reload.update(name for name, at in cut.horizons.items() if at > self.horizons.get(name, 0))
             for table in self.among(cut.waiting):
                 table.recent = table.recent._replace(took=cut.waiting[table.name].took / SECOND)
 
-    def read_outdated(self) -> None:
-        names, self.outdated = self.outdated, set()
+    def reload_states(self) -> None:
+        names, self.to_reload = self.to_reload, set()
         for table in self.among(sorted(names)):
             try:
                 state = self._site.state(table.name)
             except GaplessError as error:
-                self.outdated.add(table.name)
+                self.to_reload.add(table.name)
                 self.failed(table, error, time.monotonic())
                 continue
             if state != table.state:
@@ -119,7 +119,7 @@ class Tables:
                 self._unannounced.add(table.name)  # whoever wrote it may have crashed before announcing
             self.remember(table, state)
 
-    def remember(self, table: Table, state: State) -> None:
+    def remember(self, table: ScheduledTable, state: State) -> None:
         name, table.state = table.name, state
         self._unplanned.add(name)
         if table.polled != (name in self.polled):
@@ -146,16 +146,16 @@ class Tables:
                     self.unreported.discard(table.name)
         self._unplanned = set()
 
-    def ask_for_rescan(self, table: Table) -> None:
+    def ask_for_rescan(self, table: ScheduledTable) -> None:
         table.rescan_asked = True
         self._unplanned.add(table.name)
 
-    def begin(self, table: Table, attempt: Attempt[Passed]) -> None:
+    def begin(self, table: ScheduledTable, attempt: Attempt[Passed]) -> None:
         if table.rescan_asked:  # it stays owed if this pass fails. One that is asked for meanwhile is another.
             table.recent, table.rescan_asked = table.recent._replace(forced=table.recent.forced or rescans.POLL), False
         self.attempts[table.name] = attempt
 
-    def collect(self, table: Table, attempt: Attempt[Passed]) -> State | None:
+    def collect(self, table: ScheduledTable, attempt: Attempt[Passed]) -> State | None:
         """Take note of an attempt that has ended. Returns the table's new state, if it passed."""
         if self.attempts.get(table.name) is attempt:
             del self.attempts[table.name]
@@ -181,8 +181,8 @@ class Tables:
             self.remember(table, passed.state)  # unless we have heard of a later pass meanwhile
         return passed.state
 
-    def _did_not_pass(self, table: Table, attempt: Attempt[Passed], error: Exception) -> None:
-        self.outdated.add(table.name)
+    def _did_not_pass(self, table: ScheduledTable, attempt: Attempt[Passed], error: Exception) -> None:
+        self.to_reload.add(table.name)
         now, in_round = time.monotonic(), attempt.lane is Lane.ROUND
         if isinstance(error, PassRunningError):
             table.locked_since = table.locked_since or now
@@ -203,11 +203,11 @@ class Tables:
         else:
             self.failed(table, error, attempt.began, attempt.took)
 
-    def _hand_over(self, table: Table, due: Due | None) -> None:
+    def _hand_over(self, table: ScheduledTable, due: Due | None) -> None:
         table.recent = table.recent._replace(handed_over=due)
         self._unplanned.add(table.name)
 
-    def failed(self, table: Table, error: Exception, began: float, took: float = 0.0) -> None:
+    def failed(self, table: ScheduledTable, error: Exception, began: float, took: float = 0.0) -> None:
         """Whatever went wrong, the table keeps its last state, and we try again."""
         now, cheap = time.monotonic(), isinstance(error, TryAgainError | ConfigError | MissingTableError)
         table.failing_since = table.failing_since if table.failure else now
