@@ -152,7 +152,7 @@ def behind_by_turns(api, first, second, writes):
     store, scheduler = api.site.store, api.sequencer.scheduler
 
     def await_behind(*tables):
-        scheduler.ask(request := Request(frozenset(), advance=False))
+        scheduler.ask(request := Request(frozenset(), move_horizons=False))
         request.done.result()
         assert set(scheduler.freshness.stale([first, second], request.needed)) == set(tables)
         return request.needed

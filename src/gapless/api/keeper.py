@@ -154,7 +154,7 @@ class Keeper:
             log.info("No server with newer settings is left, so this one's own are in force.")
         sequencer.start()
         # A run's later pages wait for no round, so before the first they would all be called stale.
-        sequencer.scheduler.ask(first := Request(frozenset(sequencer.passes), advance=False))
+        sequencer.scheduler.ask(first := Request(frozenset(sequencer.passes), move_horizons=False))
         wait([first.done], _BRIEFLY)
         self.config, self.routes, self._digest, self.pipeline = site.config, routes, digest, pipeline
 

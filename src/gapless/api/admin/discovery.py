@@ -32,7 +32,7 @@ def ways_for(key: ApiKey, served: Served) -> list[permissions.Way]:
 async def offers(tables: list[Served], call: Call) -> list[Offer]:
     ways = {served: ways_for(call.key, served) for served in tables}
     usable = [served for served in tables if ways[served]]
-    await call.freshen([served.name for served in usable], advance=False)
+    await call.freshen([served.name for served in usable], move_horizons=False)
     state = call.service.site.state
     return [Offer(t, ways[t], t.safe_layout(await call.service.lookup(state, t.name))) for t in usable]
 
@@ -89,7 +89,7 @@ async def health(service: Service) -> Response:
         raise unavailable("Tables are still being read in.")
     fitness = await _fitness(service)
     if awaited := _awaited(service, fitness):
-        await service.freshen(awaited, advance=False)  # as a request for them would
+        await service.freshen(awaited, move_horizons=False)  # as a request for them would
         fitness = await _fitness(service)
         # Every server lacks the same tables, so for an old one to leave the balancer would only take the rest down.
         is_of_use = service.opening.was_healthy and any(fitness.get(table.name) for table in service.tables)

@@ -17,7 +17,13 @@ Read = Callable[[], Awaitable[Answer]]
 
 
 async def answer_or_wait(
-    call: Call, tables: Sequence[str], wait: float, read: Read, *, advance: bool = True, shows_sync_times: bool = False
+    call: Call,
+    tables: Sequence[str],
+    wait: float,
+    read: Read,
+    *,
+    move_horizons: bool = True,
+    shows_sync_times: bool = False,
 ) -> Response:
     """Read from fresh tables. While that reports nothing, wait for news and read again.
 
@@ -27,15 +33,15 @@ async def answer_or_wait(
     # The first deadline holds, if the request is answered again.
     deadline = call.request.scope.setdefault("gapless.deadline", long_polls.deadline(wait))
     tellings = long_polls.tellings
-    await call.freshen(tables, advance=advance)
+    await call.freshen(tables, move_horizons=move_horizons)
     if wait:
         call.log_entry.long_poll = True
         with long_polls.register(call.key.id, [*tables, *call.caller.hidden_tables(tables)], tellings) as listener:
             waiting = _Wait(call, tables, listener, read, shows_sync_times)
             if response := await waiting.until(deadline):
                 return response
-        if advance or not await waiting.is_still_fresh():
-            await call.freshen(tables, advance=advance)
+        if move_horizons or not await waiting.is_still_fresh():
+            await call.freshen(tables, move_horizons=move_horizons)
     return (await read())[0]
 
 
@@ -102,7 +108,7 @@ class _Wait:
 
     async def _freshen_and_read(self) -> Response | None:
         self._listener.tellings = self._call.long_polls.tellings
-        await self._call.freshen(self._tables, advance=False)
+        await self._call.freshen(self._tables, move_horizons=False)
         return await self._listen_and_read()
 
     async def _read_news(self) -> Response | None:

@@ -68,14 +68,14 @@ class Call:
         access = await self.access(name)
         return as_seen(await self.service.lookup(self.service.site.state, name), access)
 
-    async def freshen(self, tables: Sequence[str], *, advance: bool = True, rescan: bool = False) -> None:
+    async def freshen(self, tables: Sequence[str], *, move_horizons: bool = True, rescan: bool = False) -> None:
         """As `Service.freshen`, with the caller's memberships. The answer will say so if a table stays behind."""
         service, hidden = self.service, self.caller.hidden_tables(tables)
         if rescan and hidden:  # the memberships need none
             await service.freshen(tables, rescan=True)
             rescan = False
         for tries_left in reversed(range(4)):
-            self._needed = await service.freshen([*tables, *hidden], advance=advance, rescan=rescan)
+            self._needed = await service.freshen([*tables, *hidden], move_horizons=move_horizons, rescan=rescan)
             self.caller.note_freshened(hidden, self._needed)
             self.note_stale(tables)
             await self.caller.note_bad_rows(tables)
@@ -113,14 +113,14 @@ class Call:
                 instant = await self.caller.view_of(of_source, tables)
             if was_stale or of_source.stale or not instant.stale or not tries_left:
                 break
-            await self.freshen(tables, advance=False)  # the caller's memberships have changed since the last time
+            await self.freshen(tables, move_horizons=False)  # the caller's memberships have changed since the last time
         self.stale = dict.fromkeys(instant.stale, instant.stale_since or 0)
         return instant
 
     def stale_headers(self) -> dict[str, str]:
         if self._needed is None and not self.stale:  # a later page, which waits for no pass
             self.note_stale(self._admitted)
-        times = [*self.stale.values(), *self.caller.bad_since.values(), *self.caller.behind.values()]
+        times = [*self.stale.values(), *self.caller.bad_since.values(), *self.caller.stale_ledgers.values()]
         since = min(filter(None, times), default=None)
         return {STALE_HEADER: stale_text(since)} if since else {}
 

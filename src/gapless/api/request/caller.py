@@ -25,7 +25,7 @@ class Caller:
         self._accesses: dict[Hashable, Access] = {}  # as read since the memberships were last freshened
         self._last_cut: Cut | None = None  # that was known by then, so that they are no older
         self._needed: dict[str, int] = {}  # for each ledger, what `Service.freshen` last gave
-        self.behind: dict[str, int] = {}  # the ledgers that were last found stale, and how far each is complete
+        self.stale_ledgers: dict[str, int] = {}  # the ledgers that were last found stale, and how far each is complete
         self.bad_since: dict[str, int] = {}  # the tables in which it may see a row that cannot be published
 
     def grant(self, table: str) -> Grant:
@@ -61,8 +61,8 @@ class Caller:
         if not (access.ledger and access.ledger.spec):
             raise memberships_unknown()
         self._accesses[grant.question], ledger = access, grant.ledger.table
-        if ledger in self.behind and (lag := access.ledger.lags.get(table)) and lag.polled:  # it reads no later poll
-            self.behind[ledger] = min(self.behind[ledger], lag.polled)
+        if ledger in self.stale_ledgers and (lag := access.ledger.lags.get(table)) and lag.polled:
+            self.stale_ledgers[ledger] = min(self.stale_ledgers[ledger], lag.polled)  # it reads no later poll
         return access.in_table(table)
 
     async def accesses(self, tables: Sequence[str]) -> dict[str, Access]:
@@ -71,14 +71,14 @@ class Caller:
     async def _require_recent_memberships(self, table: str, hidden: Sequence[str]) -> None:
         service, ledger = self._service, hidden[0]
         if ledger not in self._needed:  # a later page waits for no pass over its table, but must see a leaving
-            self._needed[ledger] = await service.freshen(hidden, advance=False)
-        behind = service.freshness.stale(hidden[1:], self._needed[ledger], beside=[ledger])
-        self.behind.pop(ledger, None)
-        if behind:
-            self.behind[ledger] = min(behind.values())
+            self._needed[ledger] = await service.freshen(hidden, move_horizons=False)
+        stale = service.freshness.stale(hidden[1:], self._needed[ledger], beside=[ledger])
+        self.stale_ledgers.pop(ledger, None)
+        if stale:
+            self.stale_ledgers[ledger] = min(stale.values())
         for members in service.config.tables[table].members:
             longest = _LONGEST_UNRECORDED + micros(members.poll or service.config.poll or 0)
-            if members.name in behind and service.store.now() - behind[members.name] > longest:
+            if members.name in stale and service.store.now() - stale[members.name] > longest:
                 raise memberships_unknown()
 
     def stale(self, tables: Sequence[str], needed: int | None) -> dict[str, int]:

@@ -31,7 +31,7 @@ async def _was_member_at(call: Call, table: str, access: Access, stamp: int) -> 
     if not (access.ledger and access.memberships) or stamp <= access.ledger.horizon:
         return True
     stale = call.stale
-    await call.freshen([table], advance=False)
+    await call.freshen([table], move_horizons=False)
     call.stale |= stale
     now = await call.access(table)
     assert now.ledger and now.memberships

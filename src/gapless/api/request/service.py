@@ -42,7 +42,7 @@ class Opening(NamedTuple):
 
 class _Fresh(NamedTuple):
     tables: frozenset[str]
-    advance: bool
+    move_horizons: bool
     rescan: bool
 
 
@@ -145,13 +145,13 @@ class Service:
                     return [poll.outcome(view) for poll in polls]
         return await self.in_thread(read)
 
-    def freshen(self, tables: Iterable[str], *, advance: bool = True, rescan: bool = False) -> Awaitable[int]:
+    def freshen(self, tables: Iterable[str], *, move_horizons: bool = True, rescan: bool = False) -> Awaitable[int]:
         """Wait until the store has every write committed so far, or those tables' passes have had their time.
 
-        To `advance` is to bring their horizons into the present second too, which costs a commit for each idle table.
+        To `move_horizons` is to bring them into the present second too, which costs a commit for each idle table.
         The result is the round that `Freshness` needs to judge whether the wait succeeded.
         """
-        return self._passes.join(_Fresh(frozenset(tables), advance, rescan), None)
+        return self._passes.join(_Fresh(frozenset(tables), move_horizons, rescan), None)
 
     async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[int]:
         while time.monotonic() < self._waking_until and self.sequencer.is_reading_in(wanted.tables):

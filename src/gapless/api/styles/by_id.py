@@ -75,7 +75,7 @@ async def patch_row(served: Served, call: Call) -> Response:
     call.query()
     document = await patches.read_document(call.request)
     version, state = await _live(served, call)
-    if call.caller.behind:  # it may have left this owner, and a write cannot be taken back as a stale row can
+    if call.caller.stale_ledgers:  # it may have left this owner, and a write cannot be taken back as a stale row can
         raise memberships_unknown()
     layout, service = served.layout(state), call.service
     values = patches.values_for(document, served.table, layout)

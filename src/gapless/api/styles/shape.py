@@ -120,7 +120,7 @@ class _Shape:
                 return await self._response(page, new_copy=False)
         self._live = live and bool(self._held)
         wait = LIVE_SECONDS if self._live else 0
-        return await answer_or_wait(call, [served.name], wait, self._first_page, advance=False)
+        return await answer_or_wait(call, [served.name], wait, self._first_page, move_horizons=False)
 
     def must_refetch(self) -> Response:
         return json_response(b"[%s]" % MUST_REFETCH, {"electric-handle": str(self._handle.renewed())}, 409)

@@ -50,7 +50,7 @@ async def respond(directory: Directory, call: Call) -> Response:
     if body.cursor is not None:
         return await request.later_page(body.cursor)
     stored = [wanted.served.name for wanted in tables]
-    return await answer_or_wait(call, stored, body.wait or 0, request.first_page, advance=False)
+    return await answer_or_wait(call, stored, body.wait or 0, request.first_page, move_horizons=False)
 
 
 def _parse(body: bytes) -> _Body:

@@ -116,7 +116,7 @@ async def first_page(
         try:
             return await _read(call, tables, run, size)
         except RunLostError:  # a table expired after the run was planned
-            await call.freshen([wanted.served.name for wanted in tables], advance=False)
+            await call.freshen([wanted.served.name for wanted in tables], move_horizons=False)
     raise unavailable()
 
 
@@ -152,7 +152,7 @@ def _require_key(wanted: Wanted, state: State) -> None:
 
 
 async def _catch_up(call: Call, tables: Sequence[Wanted], run: SyncRun) -> SyncRun:
-    await call.freshen([wanted.served.name for wanted in tables], advance=False)
+    await call.freshen([wanted.served.name for wanted in tables], move_horizons=False)
     reached = [span.at for span in run.spans]
     later = await plan(call, tables, reached)
     if not all(span.held for span in later.spans):

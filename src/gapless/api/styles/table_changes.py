@@ -88,7 +88,7 @@ async def changes(call: Call) -> Response:
         return json_response(listed, headers), bool(listed)
 
     tables = permissions.readable(call.key, config, "tables")
-    return await answer_or_wait(call, tables, wait, read, advance=False, shows_sync_times=True)
+    return await answer_or_wait(call, tables, wait, read, move_horizons=False, shows_sync_times=True)
 
 
 def _since(text: str | None, now: int) -> int:
@@ -132,7 +132,7 @@ async def catalog(call: Call) -> Response:
 async def raw_tables(call: Call) -> Response:
     call.query()
     names = sorted(call.service.config.tables) if call.key.raw else []
-    await call.freshen(names, advance=False)
+    await call.freshen(names, move_horizons=False)
     times, listed = await sync_times(call, names), []
     for name in names:
         state = await call.service.lookup(call.service.site.state, name)

@@ -20,7 +20,7 @@ class Request:
     """A wish that these tables have every write committed so far. A member's names its ledger too."""
 
     tables: frozenset[str]
-    advance: bool  # whether it also needs their horizons in the present second, for a checkpoint that is a time
+    move_horizons: bool  # whether it also needs their horizons in the present second, for a checkpoint that is a time
     rescan: bool = False
     asked: float = field(default_factory=lambda: time.monotonic())
     needed: int = NO_ROUND  # see `freshness`
@@ -75,7 +75,7 @@ class Requests:
 
     def horizons_lag(self, request: Request, left_out: Set[str], now: int) -> bool:
         """Whether a round could do more for it, though nothing was committed."""
-        if request.advance and any(table.lags(now) for table in self._tables.among(request.tables - left_out)):
+        if request.move_horizons and any(table.lags(now) for table in self._tables.among(request.tables - left_out)):
             return True
         has_memberships = left_out.isdisjoint(ledger.name for ledger in self.ledgers_of(request))
         return has_memberships and not self.short_of_members([request]).keys() <= left_out
@@ -103,7 +103,12 @@ class Requests:
             if is_near and not has_had_its_turn:
                 return True
             attempt = self._tables.attempts.get(table.name) if self._tables.due[table.name].is_routine else None
-            if request.advance and attempt and now - (attempt.began or request.asked) < patience and table.lags(clock):
+            if (
+                request.move_horizons
+                and attempt
+                and now - (attempt.began or request.asked) < patience
+                and table.lags(clock)
+            ):
                 return True  # a routine rescan has the lock that it takes to move the horizon
         if self._known.is_recorded(request.tables, request.needed):
             # A slice of another process's rescan may have had the lock that it takes to reach a change of membership.

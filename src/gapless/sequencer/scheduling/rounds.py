@@ -101,8 +101,8 @@ class Round:
     def settle(self, to_clean: Collection[str]) -> None:
         """Then tell the ledgers, and move the horizons that requests need, and those of the tables in `to_clean`."""
         tables, requests, ledgers = self._tables, self._shop.requests, self._shop.ledgers
-        advance = {*to_clean, *(name for request in requests.waiting if request.advance for name in request.tables)}
-        for table in tables.among(sorted(advance)):
+        asked = (name for request in requests.waiting if request.move_horizons for name in request.tables)
+        for table in tables.among(sorted({*to_clean, *asked})):
             if table.lags(self._began.time):
                 self._move_horizon(table, partial(table.passes.advance, began=self._began.time))
         # The stamp for changes of membership: after what this round shows so far, and before what later ones will.

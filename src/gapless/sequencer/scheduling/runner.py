@@ -154,7 +154,7 @@ class Scheduler:
 
     def _reads_our_states(self, request: Request) -> bool:
         """Whether it relies on our cuts or our ledgers, which lack what another process has written since."""
-        return not request.advance or bool(self._requests.ledgers_of(request))
+        return not request.move_horizons or bool(self._requests.ledgers_of(request))
 
     def _loop(self) -> None:
         self._site.source.listen(self._captured, self._on_commit)
