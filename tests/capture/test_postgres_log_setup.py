@@ -1,5 +1,6 @@
 """What the log needs, as the commands see to it; and the log behind a whole server."""
 
+import time
 from contextlib import closing
 
 import psycopg
@@ -8,9 +9,11 @@ import pytest
 from gapless.commands import install
 from gapless.commands.check import check
 from gapless.config import read_config
-from gapless.db.postgres import connect
+from gapless.db.pool import Pool
+from gapless.db.postgres import connect, is_idle
 from gapless.errors import ConfigError, GaplessError
 from gapless.source import open_source
+from gapless.source.postgres.log import stream
 from gapless.status.collecting import collect
 from gapless.status.terminal import table_rows
 from support.database import Database
@@ -68,6 +71,21 @@ def test_check_names_all_that_is_missing_with_the_statement_that_mends_it(source
     assert f'`ALTER ROLE "{name}" REPLICATION`' in misfits
     assert "10 of 10 in use" in misfits and "`ALTER SYSTEM SET max_replication_slots = 14`" in misfits
     assert "would take Gapless for a standby" in misfits
+
+
+def test_a_source_that_nobody_writes_to_keeps_speaking(source, logged, monkeypatch):
+    """Or its stream would be taken for lost."""
+    monkeypatch.setattr(stream, "_ACKNOWLEDGE_EVERY", 0.02)
+    logged.follow()
+    with (
+        closing(Pool(lambda: connect(source.url), is_idle, 1)) as pool,
+        closing(stream.Stream(source.url, pool)) as feed,
+    ):
+        heard, deadline = set(), time.monotonic() + 30
+        while len(heard) < 12 and time.monotonic() < deadline:
+            feed.read(0.02)
+            heard.add(feed._heard_at)
+    assert len(heard) == 12
 
 
 def test_check_tries_the_connection_that_would_read_the_log(source, logged, site, cluster, pooler):
