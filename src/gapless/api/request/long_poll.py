@@ -119,7 +119,7 @@ class LongPolls:
         listener, names, scheduler = Listener(tellings), tuple(tables), self._service.sequencer.scheduler
         self._per_key[key_id] += 1
         self._by_tables.add(listener, [names])
-        scheduler.listen(names, +1)
+        scheduler.listen(+1, names)
         if not self._watcher or self._watcher.done():
             stop_signals.overhear()
             self._watcher = asyncio.create_task(self._watch())
@@ -128,7 +128,7 @@ class LongPolls:
         try:
             yield listener
         finally:
-            scheduler.listen(names, -1)
+            scheduler.listen(-1, names)
             self._by_audience.remove(listener, listener.audiences)
             self._by_tables.remove(listener, [names])
             self._per_key[key_id] -= 1

@@ -115,8 +115,8 @@ class Scheduler:
         """Whether no process is likely to have news before `on_news` is next called."""
         return self._hears_of_commits and time.monotonic() > self._commit_heard_at + _BURST
 
-    def listen(self, tables: Iterable[str], more: int) -> None:
-        """Count the long polls that are waiting."""
+    def listen(self, more: int, tables: Iterable[str] = ()) -> None:
+        """Count the long polls that are waiting, and those on each of these tables."""
         with self._changed:
             self._requests.listeners.update(dict.fromkeys(tables, more))
             self.listeners += more
