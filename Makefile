@@ -5,7 +5,7 @@ COMMIT_OF_0.2.0 := 66e19e1
 # The tests and the benchmarks start many processes, and with this set, each would compile Gapless anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs install demo mail clients mysql vendors test simulate torture lint constraints bench bench-publish
+.PHONY: docs install demo mail clients mysql vendors test test-more simulate torture lint constraints bench bench-publish
 
 install: .venv/installed
 
@@ -23,8 +23,13 @@ mail: install
 # The tests' files go in memory if it has room, since they wait for a disk much of the time.
 IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk '$$4 + 0 > 8000000 { print "/dev/shm" }')
 
-test: install $(if $(shell command -v npm),clients)
-	TMPDIR="$(or $(TMPDIR),$(IN_MEMORY),/tmp)" $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+PYTEST = TMPDIR="$(or $(TMPDIR),$(IN_MEMORY),/tmp)" $(BIN)/pytest -n 4 --dist worksteal
+
+test: install
+	$(PYTEST) -m "not more" $(ARGS)
+
+test-more: install $(if $(shell command -v npm),clients)
+	$(PYTEST) -m more $(ARGS)
 
 # The JavaScript libraries that the tests run against Gapless. Gapless itself needs no Node.js.
 clients: tests/clients/node_modules/installed

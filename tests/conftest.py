@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import signal
 from contextlib import ExitStack, closing
@@ -24,8 +25,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# The tests that `make test` leaves to `make test-more`, by their ids.
+MORE = [
+    r"^tests/mysql/|\[.*(mysql|mariadb)",  # the third engine
+    r"^tests/cluster/",  # many servers
+    r"^tests/clients/|test_(real_vendors|migration_tools|console|guides)\.py",  # other people's programs
+    r"test_every_guarantee_holds\[(?!sqlite)|test_a_deliberate_fault_is_caught",  # long rounds
+]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks among them
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with them at the end."""
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in MORE):
+            item.add_marker("more")
     items.sort(key=lambda item: item.path.parent.name not in ("torture", "clients"))
 
 
