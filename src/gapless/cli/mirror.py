@@ -83,8 +83,6 @@ def mirror(
         return
     if dest is None:
         raise click.UsageError("Missing argument 'DEST'.")
-    # Threads fetch and write while this one decodes. They need Python for a moment, but often, and must not queue long.
-    sys.setswitchinterval(0.0005)
     wanted = _parse_filters(filters)
     with _Bar() as bar, Job(url, dest, filters=wanted, patient=follow, progress=bar.show, **options) as job:
         if not follow:

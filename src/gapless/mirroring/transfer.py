@@ -23,7 +23,7 @@ from gapless.mirroring.staging import stage_for
 Progress = Callable[[str, int, int | None], None]  # a table, the run's rows received so far, and their total if known
 
 # After saving a first copy's progress we work this many times as long as that took, so a slow disk saves less often.
-_WORK_PER_SAVE = 30
+_WORK_PER_SAVE = 10
 _MOST_SECONDS_UNSAVED = 30
 
 

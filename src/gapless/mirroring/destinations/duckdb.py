@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -39,7 +38,6 @@ _MEMORY_PER_COLUMN = 2**20
 _MEMORY_STEP = 2**22  # to change the limit is slow, so it is raised by this much more than is needed
 _VECTOR_ROWS = 2048
 _GATHERED_BYTES = 2**20
-_QUEUED_BYTES = 2**22  # enough to go on decoding while DuckDB stops to compress a group of rows
 _HERE = "database_name = current_database() AND schema_name = current_schema()"
 _OF_TABLE = f"{_HERE} AND table_name = $1"
 # A view has columns, but is not among the tables.
@@ -64,12 +62,12 @@ class DuckDB(FileDestination):
         self._limits_memory = True
         self._gathered: dict[tuple[str, Shape], Arrays] = {}
         self._inserter = ThreadPoolExecutor(1, "gapless insert")
-        self._inserts: deque[tuple[Future[object], int]] = deque()  # in the order that they run, with their sizes
+        self._inserting: Future[object] | None = None
 
     @property
     def db(self) -> duckdb.DuckDBPyConnection:
         self._start_inserts()
-        self._finish_inserts()
+        self._finish_insert()
         if self._db is None:
             self.hold_lock()
             self._db = self._connect()
@@ -80,10 +78,12 @@ class DuckDB(FileDestination):
             self._allow_memory(_MEMORY)
         return self._db
 
-    def _finish_inserts(self, bytes_left: int = 0) -> None:
-        while sum(size for _, size in self._inserts) > bytes_left:
-            self._inserts[0][0].result()
-            self._inserts.popleft()
+    def _finish_insert(self) -> None:
+        """An insert runs while the next rows are decoded. Its failure is raised by the next use of the connection."""
+        if self._inserting:
+            wait([self._inserting])
+            inserted, self._inserting = self._inserting, None
+            inserted.result()
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
         path, deadline = os.path.abspath(self.label), time.monotonic() + _LOCK_WAIT
@@ -116,8 +116,8 @@ class DuckDB(FileDestination):
                 self.db.commit()
             except BaseException:
                 self._gathered.clear()
-                wait([insert for insert, _ in self._inserts])
-                self._inserts.clear()
+                with suppress(duckdb.Error):
+                    self._finish_insert()
                 with suppress(duckdb.Error):
                     self.db.rollback()
                 raise
@@ -151,9 +151,7 @@ class DuckDB(FileDestination):
             vector = arrays.size * _VECTOR_ROWS // max(arrays.rows, 100)  # what each of DuckDB's operators holds
             self._allow_memory(_MEMORY + _MEMORY_PER_COLUMN * len(shape.columns) + max(16 * arrays.size, 6 * vector))
             statement = f"INSERT INTO {quote(table)} ({names(shape.columns)}) {arrays.query}"
-            self._finish_inserts(max(_QUEUED_BYTES - arrays.size, 0))
-            assert self._db  # not `db`, which would wait for every insert
-            self._inserts.append((self._inserter.submit(self._db.execute, statement, arrays.parameters), arrays.size))
+            self._inserting = self._inserter.submit(self.db.execute, statement, arrays.parameters)
 
     def describe(self, tables: Sequence[str]) -> dict[str, Existing]:
         found = self.query(_DESCRIBE, encode([table.lower() for table in tables]).decode(), MARK)
