@@ -6,10 +6,10 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import httpx2
@@ -26,7 +26,7 @@ RESPONSE_SECONDS = 600.0
 ATTEMPTS = 4
 _MAX_REDIRECTS = 5
 _LONGEST_IMPATIENT_WAIT = 60
-_SECONDS_TO_SEND = 0.01
+_TIME_TO_SEND = 0.001  # seconds
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -41,7 +41,6 @@ class Request:
     secret_as: Literal["bearer", "x-api-key"] = "x-api-key"
     etag: str | None = None
     shared: bool = False  # other tables may ask the same, and one answer serves them all
-    trace: Callable[[str, object], None] | None = None  # httpx2 tells it of each step
 
     @property
     def identity(self) -> str:
@@ -160,23 +159,17 @@ class Http:
     def start(self, request: Request, *, wait: int = 0) -> Future[Response]:
         """Send in the background. Unlike an executor's, the thread does not keep an interrupted process waiting."""
         future: Future[Response] = Future()
-        sent = threading.Event()
-
-        def trace(event: str, _: object) -> None:
-            if event.endswith("receive_response_headers.started"):
-                sent.set()
 
         def send() -> None:
             try:
-                future.set_result(self.send(replace(request, trace=trace), wait=wait))
+                future.set_result(self.send(request, wait=wait))
             except BaseException as error:
                 future.set_exception(error)
-            sent.set()
 
         threading.Thread(target=send, daemon=True).start()
         # Decoding a page holds the GIL for long stretches. Let the request go out first, so that the server makes the
         # next page meanwhile.
-        sent.wait(_SECONDS_TO_SEND)
+        time.sleep(_TIME_TO_SEND)
         return future
 
     def send(self, request: Request, *, wait: int = 0) -> Response:
@@ -229,7 +222,7 @@ class Http:
                 content, headers["Content-Type"] = msgspec.json.encode(params), "application/json"
             elif params:
                 url = url.copy_merge_params(params)
-            answer, body = self._download(request, url, headers, content or None, wait)
+            answer, body = self._download(request.method, url, headers, content or None, wait)
         except httpx2.RequestError as error:
             reason = self._scrub(str(error) or type(error).__name__).rstrip(".")
             if "CERTIFICATE_VERIFY_FAILED" in reason:
@@ -260,7 +253,7 @@ class Http:
         return headers
 
     def _download(
-        self, request: Request, url: httpx2.URL, headers: httpx2.Headers, content: bytes | None, wait: int
+        self, method: str, url: httpx2.URL, headers: httpx2.Headers, content: bytes | None, wait: int
     ) -> tuple[httpx2.Response, bytes]:
         deadline, silence = time.monotonic() + RESPONSE_SECONDS, SILENCE_SECONDS + wait
         for _ in range(_MAX_REDIRECTS):
@@ -269,14 +262,7 @@ class Http:
                     f"{self.shown(url)} is not on {shown(self._home.join('/'))}, so it was not sent the key.",
                     hint="If you trust that address, give it as the URL.",
                 )
-            with self._http.stream(
-                request.method,
-                url,
-                headers=headers,
-                content=content,
-                timeout=silence,
-                extensions={"trace": request.trace},
-            ) as response:
+            with self._http.stream(method, url, headers=headers, content=content, timeout=silence) as response:
                 if response.next_request:
                     url = response.next_request.url
                     continue
