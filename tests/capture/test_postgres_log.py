@@ -60,6 +60,13 @@ def test_writes_arrive_with_no_scan_and_wake_the_scheduler(source, logged):
     assert not source.query("SELECT FROM pg_namespace WHERE nspname = 'gapless'")
 
 
+def test_many_changed_rows_are_read_in_the_order_of_their_keys(source, logged):
+    source.execute("INSERT INTO birds SELECT generate_series(4, 3000), 'gull'")
+    logged.follow()
+    source.execute("UPDATE birds SET name = 'skua' WHERE id % 10 = 0")
+    assert [row["id"] for row in logged.sync().put] == list(range(10, 3001, 10))
+
+
 def test_a_late_commit_arrives_and_no_other_waits_for_it(source, logged):
     logged.follow()
     with closing(source.connect()) as late:

@@ -28,7 +28,7 @@ from gapless.source.postgres.catalog import native
 from gapless.source.postgres.changes import roots
 from gapless.source.postgres.fingerprint import CATALOG_VERSION, families, families_query
 from gapless.source.postgres.grants import selecting
-from gapless.source.postgres.queue import START, Moment, as_column
+from gapless.source.postgres.queue import START, Moment, as_column, has_plain_values
 
 MOST_KEYS = 20_000  # that are written into a query. For more, each query scans again.
 FARTHEST = 2**30  # transactions. A row's id has 32 bits, so it can be compared only with those near it.
@@ -325,11 +325,12 @@ def _given(tap: Tap, key: list[str], keys: Keys) -> str:
     """A subquery for these keys, under their columns' names and types."""
     places = range(len(key))
     typed = ", ".join(f"{as_column(f'k{place}', tap, column)} AS {quote(column)}" for place, column in enumerate(key))
-    # In order, neighbouring rows are read together, both here and in the store. A longer number is a greater one.
-    ordered = sorted(keys)
-    ordered.sort(key=lambda one: len(one[0]))
-    arrays = ", ".join(_text_array([one[place] for one in ordered]) for place in places)
-    return f"(SELECT {typed} FROM unnest({arrays}) AS given ({', '.join(f'k{place}' for place in places)}))"
+    arrays = ", ".join(_text_array([one[place] for one in keys]) for place in places)
+    given = f"{typed} FROM unnest({arrays}) AS given ({', '.join(f'k{place}' for place in places)})"
+    if not has_plain_values(replace(tap, columns=key)):
+        return f"(SELECT {given})"
+    # In order, neighbouring rows are read together, both here and in the store. Without DISTINCT, a join shuffles them.
+    return f"(SELECT DISTINCT {given} ORDER BY {', '.join(str(place + 1) for place in places)})"
 
 
 def _text_array(values: list[str]) -> str:
