@@ -167,6 +167,8 @@ class _LastWord:
 
     def allows(self, key: bytes, deletion: Event) -> bool:
         entries = self._shown_until[key]
+        if len(entries) == 1 and deletion in entries:  # as for most of a leaving's rows
+            return True
         last = max(entries, key=lambda entry: (entries[entry], entry), default=deletion)
         return last == deletion or (deletion not in entries and last < deletion)
 

@@ -7,7 +7,7 @@ At one stamp, the leavings come first, each in the order of keys; then the rows 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, islice
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -172,7 +172,7 @@ class Timeline:
         while more:
             stays = self._view.stays(leaving.owner, after, self._batch)
             for stay in stays:
-                if stay.key != previous and _is_during(stay, spans):
+                if stay.key != previous and _last_during(stay, spans):
                     yield (previous := stay.key)
                 after = stay.key, stay.came
             more = len(stays) == self._batch
@@ -186,16 +186,20 @@ class Timeline:
         """Those of these keys that are among the entries of a leaving, each with a stamp until which it was shown."""
         spans = self._spans_until(leaving)
         for stay in self._view.stays_of(leaving.owner, keys):
-            yield from ((stay.key, min(stay.went, span.until)) for span in spans if _is_during(stay, [span]))
+            if span := _last_during(stay, spans):
+                yield stay.key, min(stay.went, span.until)
 
     def _spans_until(self, leaving: Event) -> list[Span]:
-        """Not those from before there were stays, which would include rows that were made after the span had ended."""
-        spans = self._memberships.spans[leaving.owner]
+        """The latest first. Not those from before there were stays, which would include rows made after they ended."""
+        spans = sorted(self._memberships.spans[leaving.owner], key=attrgetter("until"), reverse=True)
         return [span for span in spans if span.left <= leaving.stamp and span.until >= self._stays_since]
 
 
-def _is_during(stay: Stay, spans: Iterable[Span]) -> bool:
-    return any(stay.came <= span.until and stay.went > span.joined for span in spans)
+def _last_during(stay: Stay, latest_first: Iterable[Span]) -> Span | None:
+    for span in latest_first:
+        if stay.came <= span.until and stay.went > span.joined:
+            return span
+    return None
 
 
 def merged(
