@@ -424,6 +424,16 @@ def test_a_member_of_too_many_owners_is_refused_until_it_has_fewer(sqlite_api, m
     assert listed(sqlite_api, key) == [10, 30]
 
 
+def test_members_who_ask_at_once_each_get_their_own_rows_or_refusal(api, monkeypatch):
+    monkeypatch.setattr(chains, "MAX_OWNERS", 2)
+    keys = [post_office(api), *(api.key(f"user {n}", owners={"user_id": str(n)}, **GRANTS) for n in (6, 7))]
+    api.source.execute(join(1, user=7), join(2, user=7), join(3, user=7))
+    with ThreadPoolExecutor(12) as pool:
+        answers = list(pool.map(lambda key: api.get("/mail", key), keys * 4))
+    got = [[row["id"] for row in one.json()["data"]] if one.status_code == 200 else one.status_code for one in answers]
+    assert got == [[10], [20, 21, 22], 403] * 4
+
+
 def test_a_tokens_checkpoints_expire_when_its_list_of_owners_changes(sqlite_api):
     api, secret = sqlite_api, "a secret that is long enough for HS256"
     auth = f'[auth.jwt]\nsecret = "{secret}"\naudience = "a"\nowners = {{ box = "boxes" }}\nscopes = ["*:read"]\n'

@@ -171,19 +171,35 @@ class AccessReader:
         self._remembered = Cache[_Known](_REMEMBERED)
 
     def read(self, grant: Grant) -> Access:
+        if grant.ledger:
+            with self._store.read(grant.ledger.table) as view:
+                return self._in_ledger(view, grant)
         if grant.named > MAX_OWNERS:
             raise TooManyOwnersError
-        if not grant.ledger:
-            return Access(grant, fixed(grant.owners) if grant.several else None)
-        with self._store.read(grant.ledger.table) as view:
-            if view.state.spec != grant.ledger or not view.state.bookmark:  # it is not yet made from these settings
-                return Access(grant, fixed(grant.owners), State())
-            known = self._remembered.get(grant.question)
-            if not (known and known.still_holds(view)):
-                reach = self._chains.follow(view, grant.members)
-                size = len(reach.spans) + len(reach.members)
-                known = _Known(_access(grant, reach), list(reach.members), reach.tallies, size)
-            access = known.access._replace(grant=grant, ledger=view.state)
+        return Access(grant, fixed(grant.owners) if grant.several else None)
+
+    def read_together(self, ledger: str, grants: Sequence[Grant]) -> list[Access | TooManyOwnersError]:
+        """From one snapshot of the ledger that they all have."""
+        outcomes: list[Access | TooManyOwnersError] = []
+        with self._store.read(ledger) as view:
+            for grant in grants:
+                try:
+                    outcomes.append(self._in_ledger(view, grant))
+                except TooManyOwnersError as refusal:
+                    outcomes.append(refusal)
+        return outcomes
+
+    def _in_ledger(self, view: View, grant: Grant) -> Access:
+        if grant.named > MAX_OWNERS:
+            raise TooManyOwnersError
+        if view.state.spec != grant.ledger or not view.state.bookmark:  # it is not yet made from these settings
+            return Access(grant, fixed(grant.owners), State())
+        known = self._remembered.get(grant.question)
+        if not (known and known.still_holds(view)):
+            reach = self._chains.follow(view, grant.members)
+            size = len(reach.spans) + len(reach.members)
+            known = _Known(_access(grant, reach), list(reach.members), reach.tallies, size)
+        access = known.access._replace(grant=grant, ledger=view.state)
         self._remembered.put(grant.question, known._replace(access=access), known.size)
         if not access.memberships:
             raise TooManyOwnersError(access.members)

@@ -106,9 +106,7 @@ class Call:
         self.reads_instants, hidden = True, self.caller.hidden_tables(tables)
         for tries_left in reversed(range(3)):
             was_stale = bool(self.stale)
-            instant = of_source = await self.service.lookup(
-                self.service.freshness.instant, tables, self._needed, hidden
-            )
+            instant = of_source = await self.service.instant(tables, self._needed, hidden)
             if hidden:
                 instant = await self.caller.view_of(of_source, tables)
             if was_stale or of_source.stale or not instant.stale or not tries_left:

@@ -55,7 +55,7 @@ class Caller:
                 return service.accesses.read(grant)
             if not (access := self._accesses.get(grant.question)):
                 await self._require_recent_memberships(table, grant.follows)
-                access = await service.lookup(service.accesses.read, grant)
+                access = await service.access(grant.ledger.table, grant)
         except TooManyOwnersError:
             raise ApiError(403, "not_permitted", f"A caller may have up to {MAX_OWNERS:,} owners.") from None
         if not (access.ledger and access.ledger.spec):

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from gapless.access.rules.audiences import SyncTimes
-from gapless.access.rules.grants import AccessReader
+from gapless.access.rules.grants import Access, AccessReader, Grant
 from gapless.access.rules.owners import find_lookalikes
 from gapless.api.request.batching import Batcher
 from gapless.api.request.errors import ApiError
@@ -19,6 +20,7 @@ from gapless.config.spec import Spec
 from gapless.sequencer import Sequencer
 from gapless.sequencer.maintenance.open_runs import OpenRuns
 from gapless.sequencer.scheduling import freshness
+from gapless.sequencer.scheduling.freshness import Instant
 from gapless.sequencer.scheduling.requests import Request
 from gapless.status.recorder import Recorder
 from gapless.store.interface import View
@@ -98,6 +100,8 @@ class Service:
         self._token_threads = ThreadPoolExecutor(8, "gapless tokens")  # a key server that hangs holds up no page
         self._passes = Batcher(self._freshen_together)
         self._polls = Batcher(self._poll_together)
+        self._accesses = Batcher(partial(self.slow_lookup, self.accesses.read_together))
+        self._instants = Batcher(self._instants_together)
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
@@ -117,6 +121,23 @@ class Service:
     async def slow_lookup(self, work: Callable[..., T], *args: Any) -> T:
         """For one that may have to wait."""
         return await asyncio.get_running_loop().run_in_executor(self._lookup_threads, work, *args)
+
+    async def access(self, ledger: str, grant: Grant) -> Access:
+        """A member's. Long polls end and begin in groups, and each group shares its trips to a distant store."""
+        if self.store.local:
+            return self.accesses.read(grant)
+        access: Access = await self._accesses.join(ledger, grant)
+        return access
+
+    async def instant(self, tables: Sequence[str], needed: int | None, hidden: Sequence[str]) -> Instant:
+        """As `Freshness.instant`, and shared in the same way."""
+        if self.store.local:
+            return self.freshness.instant(tables, needed, hidden)
+        instant: Instant = await self._instants.join(None, (tables, needed, hidden))
+        return instant
+
+    async def _instants_together(self, _: None, wanted: list[freshness.InstantWanted]) -> list[Instant]:
+        return await self.slow_lookup(self.freshness.instants, wanted)
 
     async def read(self, table: str, reader: Callable[[View], T]) -> T:
         """Read from one snapshot."""

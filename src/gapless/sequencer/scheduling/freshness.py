@@ -7,7 +7,8 @@ Under the top-level `poll`, a round has only the writes that the last poll saw, 
 
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import starmap
 from typing import NamedTuple
 
 from gapless.clock import micros
@@ -18,6 +19,8 @@ from gapless.store.model import Cut, State
 
 PATIENCE = 2.0  # seconds that a request waits for its tables, before it is answered from their last good state
 NO_ROUND = sys.maxsize  # for a request that the scheduler has not reached
+
+InstantWanted = tuple[Collection[str], int | None, Collection[str]]  # the arguments of `Freshness.instant`
 
 
 class Instant(NamedTuple):
@@ -124,8 +127,15 @@ class Freshness:
 
     def instant(self, names: Collection[str], needed: int | None, beside: Collection[str] = ()) -> Instant:
         """The newest instant at which these tables were all recorded. It blocks, to look in the store."""
+        return self.instants([(names, needed, beside)])[0]
+
+    def instants(self, wanted: Iterable[InstantWanted]) -> list[Instant]:
+        """The same for several requests, with one look at the store's cuts."""
+        self._history.add(self._site.store.cuts.after(self._history.last.number))
+        return list(starmap(self._known_instant, wanted))
+
+    def _known_instant(self, names: Collection[str], needed: int | None, beside: Collection[str]) -> Instant:
         tables, history, everything = self._tables, self._history, [*names, *beside]
-        history.add(self._site.store.cuts.after(history.last.number))
         # These two first, so that the cut cannot be older than they say.
         needed = self._or_a_while_ago(needed)
         stale = self.holding_back(names, needed, beside)
