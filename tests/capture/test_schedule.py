@@ -11,7 +11,7 @@ from gapless.sequencer.passes import rescans
 from gapless.sequencer.passes.rescans import SMALL
 from gapless.sequencer.scheduling import decide
 from gapless.sequencer.scheduling.decide import Due, Lane, Recent
-from gapless.store.model import Cut, LateRound, State, Wait
+from gapless.store.model import Cut, LateRound, Poll, State, Wait
 
 NOW = 1000 * DAY
 POLL = 60
@@ -93,6 +93,17 @@ def test_a_cut_hands_on_the_late_rounds_of_others_and_nobody_waits_once_the_last
     empty = Cut(number=40, round=40, time=NOW, horizons={})
     assert decide.with_late_rounds(empty, cut(), {40: None}, {}, NOW).waiting == cut().waiting
     assert decide.with_late_rounds(empty, cut(), {20: None}, {"lines": Wait(20, 1)}, NOW) == empty
+
+
+def test_after_a_late_poll_a_table_rests_for_its_own_slowness_and_not_for_another_tables():
+    def resting(seconds):
+        poll = Poll(20, round(sum(seconds.values()) * SECOND), NOW, NOW)
+        late = Cut(number=40, round=20, time=NOW, horizons=dict.fromkeys(seconds, NOW), poll=poll)
+        waits = {name: Wait(20, round(took * SECOND)) for name, took in seconds.items()}
+        return decide.with_late_rounds(late, cut(), {20: None}, waits, NOW).resting
+
+    assert resting({"orders": 3, "lines": 0.01}) == ["orders"]
+    assert len(resting({f"table{n}": 0.01 for n in range(300)})) == 300
 
 
 def test_a_round_never_goes_by_the_number_of_one_that_may_still_gain_tables():

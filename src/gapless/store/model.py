@@ -199,7 +199,7 @@ class Cut(Struct, kw_only=True, omit_defaults=True):
     late: dict[int, LateRound] = {}
     waiting: dict[str, Wait] = {}
     poll: Poll | None = None
-    resting: list[str] = []  # the tables that a poll was late with
+    resting: list[str] = []  # the slow tables that a poll was late with
     rested: int = 0  # the time until which those stay out of polls
 
     @property

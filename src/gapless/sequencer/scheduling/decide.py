@@ -98,9 +98,16 @@ def with_late_rounds(
     youngest = max(late, default=-1)
     waiting = {table: wait for table, wait in {**last.waiting, **waits}.items() if wait and wait.round <= youngest}
     tired, rested = resting(last, now), last.rested if resting(last, now) else 0
-    if cut.poll and cut.poll.round == cut.round and cut.is_late and (ended := [*filter(waits.get, waits)]):
-        tired, rested = sorted({*tired, *ended}), max(rested, now + min(cut.poll.took, _LONGEST_REST))
+    if cut.poll and cut.poll.round == cut.round and cut.is_late:
+        slow = _in_need_of_rest(waits, table_count=len(cut.horizons.keys() | waiting.keys()))
+        if slow:
+            tired, rested = sorted({*tired, *slow}), max(rested, now + min(cut.poll.took, _LONGEST_REST))
     return replace(cut, late=late, waiting=waiting, resting=tired, rested=rested)
+
+
+def _in_need_of_rest(waits: Mapping[str, Wait | None], table_count: int) -> list[str]:
+    """The others were late only for standing behind these. They all fit in the quick part of a poll."""
+    return [name for name, wait in waits.items() if wait and wait.took * table_count >= micros(QUICK)]
 
 
 def alive(last: Cut, now: int) -> dict[int, LateRound]:
