@@ -37,6 +37,10 @@ FINDINGS_WITH_RULES = [
     60028,  # a server that deploys kept opening again never came to prune
     62012,  # a deletion was left to a later leaving, whose old stay was pruned before the next page
 ]
+FINDINGS_OF_EITHER_KIND = [
+    100135,  # /v1/changes was dated by a cut whose changes had no sync time yet
+    100347,  # a quick table sat out some polls, for having once stood behind a slow one
+]
 
 
 def simulate(*arguments):
@@ -46,10 +50,15 @@ def simulate(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("rules", "seeds"), [("--no-rules", [*range(1, 6), *FINDINGS]), ("--rules", [*range(11, 19), *FINDINGS_WITH_RULES])]
+    ("flags", "seeds"),
+    [
+        (["--no-rules"], [*range(1, 6), *FINDINGS]),
+        (["--rules"], [*range(11, 19), *FINDINGS_WITH_RULES]),
+        ([], FINDINGS_OF_EITHER_KIND),
+    ],
 )
-def test_fixed_seeds_keep_every_guarantee(rules, seeds):
-    run = simulate(rules, "--only", *seeds)
+def test_fixed_seeds_keep_every_guarantee(flags, seeds):
+    run = simulate(*flags, "--only", *seeds)
     assert run.returncode == 0, run.stdout
     assert f"{len(seeds)} seeds" in run.stdout
 

@@ -10,8 +10,9 @@ from gapless.api.request.answering import Answer, answer_or_wait
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.clock import DAY, parse_timestamp, to_datetime
+from gapless.errors import GaplessError
 from gapless.reading.checkpoints import last_sync_for
-from gapless.sequencer.sync_times import audience, key_audience
+from gapless.sequencer.sync_times import announce, audience, key_audience
 
 STANDARD_CATEGORIES = ("accounting", "contracts", "depreciation", "operations", "property", "stakeholder")
 
@@ -49,6 +50,17 @@ async def sync_times(call: Call, tables: list[str]) -> dict[str, int]:
     return {table: time for table, time in times.items() if table in service.read_in}
 
 
+async def _complete_sync_times(call: Call, tables: list[str]) -> None:
+    """Make them as fresh as the answer will claim to be. The scheduler may be a moment away from doing so."""
+    service = call.service
+    for table in service.freshness.perhaps_unannounced(tables):
+        try:
+            state = await service.lookup(service.site.state, table)
+            await service.slow_lookup(announce, service.store, table, state)
+        except GaplessError:  # the other tables are still listed
+            call.stale[table] = service.sequencer.scheduler.tables.all[table].state.born
+
+
 async def changes(call: Call) -> Response:
     config = call.service.config
     query = call.query(("since", "category", "wait"))
@@ -58,6 +70,7 @@ async def changes(call: Call) -> Response:
     held = {tag.strip().removeprefix("W/") for tag in call.request.headers.get("if-none-match", "").split(",")}
 
     async def read() -> Answer:
+        await _complete_sync_times(call, tables)
         # The key is read again after the times: with a grant in between, we would show a time later than the new
         # table's, and the client would never hear of it.
         while True:
@@ -67,18 +80,18 @@ async def changes(call: Call) -> Response:
             if call.key == key:
                 break
         _check_category(call, category)
-        tables, states = config.tables, call.service.sequencer.known_states()
+        settings, states = config.tables, call.service.sequencer.known_states()
         times |= {name: last_sync_for(states[name], times[name], since) for name in times.keys() & states.keys()}
         listed = [
             {
                 "table_name": name,
                 "last_sync_at": sync_text(time),
-                "category": tables[name].category,
-                "api_table_name": tables[name].api_name if tables[name].category else None,
+                "category": settings[name].category,
+                "api_table_name": settings[name].api_name if settings[name].category else None,
                 "endpoint_url": quote(config.table_path(name)),
             }
             for name, time in sorted(times.items(), key=lambda item: -item[1])
-            if time > since and category in (None, tables[name].category)
+            if time > since and category in (None, settings[name].category)
         ]
         grants = key.raw, key.categories, key.tables, key.scopes, sorted(key.owners.items())
         etag = f'"{hashlib.sha256(encode([since, category, grants, sorted(times.items())])).hexdigest()[:32]}"'

@@ -125,6 +125,15 @@ class Freshness:
         newest = self._history.cuts[0].horizons.keys() | self._tables.polled  # they have been in cuts only by turns
         return sorted(set(names) - newest or names)
 
+    def perhaps_unannounced(self, names: Iterable[str]) -> list[str]:
+        """A cut is recorded before its changes get their sync times. So these may be fresher than their times show."""
+        cuts, tables = self._history.cuts, self._tables
+
+        def has_newer_pass(name: str) -> bool:  # of another worker's
+            return any(cut.horizons.get(name, 0) > tables.horizons.get(name, 0) for cut in cuts)
+
+        return [name for name in names if has_newer_pass(name) or name in tables.unannounced]
+
     def instant(self, names: Collection[str], needed: int | None, beside: Collection[str] = ()) -> Instant:
         """The newest instant at which these tables were all recorded. It blocks, to look in the store."""
         return self.instants([(names, needed, beside)])[0]

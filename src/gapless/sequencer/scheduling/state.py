@@ -82,7 +82,7 @@ class ScheduledTables:
         self.has_changed = False  # since the last round
         self.unreported = set(self.all)  # neither in a cut yet, nor known to be at fault
         self.unacknowledged: list[tuple[ScheduledTable, Passed]] = []
-        self._unannounced: set[str] = set()
+        self.unannounced: set[str] = set()  # their last changes may have no sync time yet
         self._unplanned: set[str] = set()
 
     def among(self, names: Iterable[str]) -> Iterator[ScheduledTable]:
@@ -116,7 +116,7 @@ class ScheduledTables:
                 continue
             if state != table.state:
                 self.has_changed = True
-                self._unannounced.add(table.name)  # whoever wrote it may have crashed before announcing
+                self.unannounced.add(table.name)  # whoever wrote it may have crashed before announcing
             self.remember(table, state)
 
     def remember(self, table: ScheduledTable, state: State) -> None:
@@ -175,7 +175,7 @@ class ScheduledTables:
         table.recent, table.failure = Recent(took=attempt.took), None
         table.retry_at = attempt.began + 2 * attempt.took if table.polled else 0  # or a slow view is read without end
         table.tried_at, table.busy_since, table.locked_since = attempt.began, None, None
-        self._unannounced.add(table.name)
+        self.unannounced.add(table.name)
         self.unacknowledged.append((table, passed))
         if passed.state.horizon >= table.state.horizon or passed.state.lineage != table.state.lineage:
             self.remember(table, passed.state)  # unless we have heard of a later pass meanwhile
@@ -230,7 +230,7 @@ class ScheduledTables:
         # A long poll on several tables may have slept through news, if no cut showed it when it was announced.
         is_different = cut is not before and (cut.is_late or before.is_late)
         heard_too_early = set(cut.horizons) if is_different else cut.horizons.keys() - before.horizons.keys()
-        for name in sorted(self._unannounced):
+        for name in sorted(self.unannounced):
             state = self.all[name].state
             try:
                 is_news = sync_times.announce(store, name, state, tell)
@@ -241,7 +241,7 @@ class ScheduledTables:
                 has_news = True
             elif before.horizons.get(name, 0) < max(state.changed, state.renewed) <= cut.horizons.get(name, 0):
                 heard_too_early.add(name)
-            self._unannounced.remove(name)
+            self.unannounced.remove(name)
         if heard_too_early:
             store.syncs.record(min(heard_too_early), [sync_times.NEW_CUT])
         return has_news or bool(heard_too_early)
