@@ -272,9 +272,14 @@ class Scheduler:
         unpolled = () if decide.alive(last, began.time) else self._unpolled(self._left_out - busy)
         if not tables.unreported.isdisjoint(unpolled):  # just read in, so there is no earlier instant to serve
             return True
-        is_behind = any(not table.failure for table in tables.among(unpolled))
+        is_behind = any(not table.failure for table in tables.among(unpolled)) or self._is_any_held_up(began.time)
         is_wanted = not self._look or is_asked or is_behind or self._routine_rescan(began.ticks)
         return decide.poll_is_due(self._history.poll, 0 if is_wanted else interval, began.time)
+
+    def _is_any_held_up(self, now: int) -> bool:
+        """Whether a pass in a late round still awaits its turn, behind one that is much slower than itself."""
+        waiting = (name for late in self._late for name, attempt in late.attempts.items() if not attempt.began)
+        return any(not decide.must_wait(table.name, self._history.last, now) for table in self.tables.among(waiting))
 
     def _unpolled(self, names: Iterable[str]) -> set[str]:
         watched = self.tables.among(self.tables.watched.keys() & names)
