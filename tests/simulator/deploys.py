@@ -4,6 +4,7 @@ A guest reads the new table. Each release also changes the clients' settings, in
 """
 
 import random
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,7 +77,9 @@ def deploy(run, rng):
     """Once in a run at most, since it takes so long."""
     with run.deployment.operator:
         if _Guest.reader not in run.deployment.keys:
-            with run.troubles.during(Kind.SCHEMA):
+            with run.troubles.during(Kind.SCHEMA), ExitStack() as stack:
+                if run.world.large:  # new settings have it read whole, which takes seconds: a limit of G2
+                    stack.enter_context(run.troubles.during(Kind.SLOW, [run.world.large]))
                 _Rollout(run, rng).play()
 
 
