@@ -157,6 +157,8 @@ async def _catch_up(call: Call, tables: Sequence[Wanted], run: SyncRun) -> SyncR
     later = await plan(call, tables, reached)
     if not all(span.held for span in later.spans):
         raise RunLostError
+    if later.stale and later.last_leaving > run.last_leaving:
+        raise RunLostError  # some pages have left out that owner's rows, and this instant may be from before it left
     if [span.at for span in later.spans] == reached:
         raise unavailable("These tables have no newer instant yet. Please retry.")
     spans = [replace(new, held=old.held) for old, new in zip(run.spans, later.spans, strict=True)]
