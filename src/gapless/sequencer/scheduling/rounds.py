@@ -242,7 +242,8 @@ class Round:
         if recorded.known is not None:
             self._known[ledger.name] = recorded.known
             if ledger.name not in self._owed:
-                self._horizons[ledger.name] = recorded.known
+                # Members read on to this. Any further, they might meet a pass alone that has a later snapshot.
+                self._horizons[ledger.name] = min(recorded.known, ledger.last_change)
 
     def cut(self, last: Cut, now: int) -> tuple[Cut, dict[str, Wait | None]]:
         """What it shows so far, and who has begun or ceased to wait. The scheduler is woken whenever more has ended."""
