@@ -89,22 +89,26 @@ class NewSync(Sync):
 
 
 class Shape(Client):
-    """Electric's protocol. The tables here always fit on one page of it."""
+    """Electric's protocol. The tables here fit on one page, so only a run that has lost its instant has another."""
 
     def __init__(self, *args):
         super().__init__(*args)
         self._position, self._since = {"offset": "-1"}, None
+        self._began = None  # the window of the first page, while there is more to come
 
     def turn(self):
-        statuses = [200, 409] if self._since else [200]
+        statuses = [200, 409] if self._since or self._began else [200]
         answer, window = self.get("/_gapless/shape", statuses, table=self.table, **self._position)
         if answer.status == 409:
-            self.judge.needed_rebuild(self, self.table, self._since)
-            self._position, self._since, self.rows = {"offset": "-1"}, None, {}
+            if self._began:
+                self.judge.needed_restart(self, self._began, filter(None, [self._since]))
+            else:
+                self.judge.needed_rebuild(self, self.table, self._since)
+            self._position, self._since, self._began, self.rows = {"offset": "-1"}, None, None, {}
             return None
         types = msgspec.json.decode(answer.headers["electric-schema"])
-        *changes, _ = answer.body
-        for change in changes:
+        is_last = "electric-up-to-date" in answer.headers
+        for change in answer.body[:-1] if is_last else answer.body:
             row = {
                 name: text if text is None or types[name]["type"] == "text" else msgspec.json.decode(text)
                 for name, text in change["value"].items()
@@ -118,6 +122,10 @@ class Shape(Client):
             if is_insert:
                 self.rows |= received
         self._position = {name: answer.headers[f"electric-{name}"] for name in ("offset", "handle")}
-        self._since = window
-        self.judge.no_gaps(self, {self.table: self.rows}, window)
-        return window
+        began = self._began or window
+        if not is_last:
+            self._began = began
+            return None
+        self._since, self._began = began, None
+        self.judge.no_gaps(self, {self.table: self.rows}, began.until(window))
+        return began

@@ -40,6 +40,10 @@ FINDINGS_WITH_RULES = [
 FINDINGS_OF_EITHER_KIND = [
     100135,  # /v1/changes was dated by a cut whose changes had no sync time yet
     100347,  # a quick table sat out some polls, for having once stood behind a slow one
+    101007,  # a quick table stayed behind a newly slow one until that one's pass had ended
+    103321,  # a member read on past a poll's instant, into another worker's pass alone
+    103795,  # a member's list was refused in the middle of a poll
+    104990,  # a run that had left out an owner's rows ended at an instant from before the leaving
 ]
 
 

@@ -22,7 +22,7 @@ class Application:
         self.db.execute("PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA foreign_keys = ON").fetchall()
         self.turn = Lock()  # for the connection, which the upsets use too
         self.committed = Signal()
-        self._notes = (f"<{n}>" for n in itertools.count())
+        self._notes = (f"<{n:05}>" for n in itertools.count())  # too long for a file to spell by chance
         self._data_version = None
         self._last_commit = kernel.now
         self._writes = self._WRITES | (self._WRITES_FOR_RULES if self._world.has_rules else {})
