@@ -10,7 +10,7 @@ def next_stamp(state: State, now: int) -> int:
     if state.horizon - now > 2 * SECOND:
         # The clock has jumped back. If the horizon waited for it, the watermark would stick and every run repeat.
         # So go on with the time that passes, a little slower, and let the clock catch up.
-        return state.horizon + max(1, (now - state.clock) * 15 // 16)
+        return past_downtime(state, state.horizon + max(1, (now - state.clock) * 15 // 16))
     return past_downtime(state, max(now, state.horizon + 1))
 
 
