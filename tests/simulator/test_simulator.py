@@ -44,6 +44,8 @@ FINDINGS_OF_EITHER_KIND = [
     103321,  # a member read on past a poll's instant, into another worker's pass alone
     103795,  # a member's list was refused in the middle of a poll
     104990,  # a run that had left out an owner's rows ended at an instant from before the leaving
+    110179,  # a request gave up on quick tables that had stood behind two slow ones
+    112239,  # a member was stale between a joining and its poll's cut
 ]
 
 

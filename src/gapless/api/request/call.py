@@ -68,14 +68,18 @@ class Call:
         access = await self.access(name)
         return as_seen(await self.service.lookup(self.service.site.state, name), access)
 
-    async def freshen(self, tables: Sequence[str], *, move_horizons: bool = True, rescan: bool = False) -> None:
+    async def freshen(
+        self, tables: Sequence[str], *, move_horizons: bool = True, rescan: bool = False, new_round: bool = False
+    ) -> None:
         """As `Service.freshen`, with the caller's memberships. The answer will say so if a table stays behind."""
         service, hidden = self.service, self.caller.hidden_tables(tables)
         if rescan and hidden:  # the memberships need none
             await service.freshen(tables, rescan=True)
             rescan = False
         for tries_left in reversed(range(4)):
-            self._needed = await service.freshen([*tables, *hidden], move_horizons=move_horizons, rescan=rescan)
+            self._needed = await service.freshen(
+                [*tables, *hidden], move_horizons=move_horizons, rescan=rescan, new_round=new_round
+            )
             self.caller.note_freshened(hidden, self._needed)
             self.note_stale(tables)
             await self.caller.note_bad_rows(tables)
@@ -87,6 +91,7 @@ class Call:
                 self.stale |= {table: min(since, self.stale.get(table, since)) for table, since in short.items()}
                 return
             await self._poll_for_joinings(hopeful)
+            new_round = True
 
     async def _poll_for_joinings(self, tables: Collection[str]) -> None:
         """A joining awaits the next poll of its table, and of its chain's links. All else needs only another round."""
@@ -111,7 +116,7 @@ class Call:
                 instant = await self.caller.view_of(of_source, tables)
             if was_stale or of_source.stale or not instant.stale or not tries_left:
                 break
-            await self.freshen(tables, move_horizons=False)  # the caller's memberships have changed since the last time
+            await self.freshen(tables, move_horizons=False, new_round=True)  # the caller's memberships have changed
         self.stale = dict.fromkeys(instant.stale, instant.stale_since or 0)
         return instant
 

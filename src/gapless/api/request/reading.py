@@ -1,7 +1,5 @@
 """How a handler reads one table, as its caller may see it."""
 
-import asyncio
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +7,6 @@ from gapless.access.rules.grants import Access
 from gapless.api.request.call import Call
 from gapless.api.request.caller import memberships_unknown
 from gapless.reading.rows import Rows, rows_for
-from gapless.sequencer.scheduling.freshness import PATIENCE
 from gapless.store.interface import View
 
 T = TypeVar("T")
@@ -33,17 +30,14 @@ async def _was_member_at(call: Call, table: str, access: Access, stamp: int) -> 
     """A list shows rows as they are now, which may be later than the memberships were known when it was read."""
     if not (access.ledger and access.memberships) or stamp <= access.ledger.horizon:
         return True
-    stale, deadline = call.stale, time.monotonic() + PATIENCE
-    while True:
-        await call.freshen([table], move_horizons=False)
-        call.stale |= stale
-        now = await call.access(table)
-        assert now.ledger and now.memberships
-        if now.ledger.horizon >= stamp:
-            return access.memberships.present.items() <= now.memberships.present.items()
-        if call.stale or time.monotonic() > deadline:
-            raise memberships_unknown()
-        await asyncio.sleep(0.02)  # the last poll is fresh enough, and the one that wrote these rows has yet to end
+    stale = call.stale
+    await call.freshen([table], move_horizons=False, new_round=True)
+    call.stale |= stale
+    now = await call.access(table)
+    assert now.ledger and now.memberships
+    if now.ledger.horizon < stamp:
+        raise memberships_unknown()
+    return access.memberships.present.items() <= now.memberships.present.items()
 
 
 async def poll_rows(call: Call, table: str, reader: Callable[[Rows], T], *, after: int, limit: int) -> T:

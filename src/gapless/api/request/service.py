@@ -46,6 +46,7 @@ class _Fresh(NamedTuple):
     tables: frozenset[str]
     move_horizons: bool
     rescan: bool
+    new_round: bool
 
 
 class _Poll(NamedTuple):
@@ -166,13 +167,16 @@ class Service:
                     return [poll.outcome(view) for poll in polls]
         return await self.in_thread(read)
 
-    def freshen(self, tables: Iterable[str], *, move_horizons: bool = True, rescan: bool = False) -> Awaitable[int]:
+    def freshen(
+        self, tables: Iterable[str], *, move_horizons: bool = True, rescan: bool = False, new_round: bool = False
+    ) -> Awaitable[int]:
         """Wait until the store has every write committed so far, or those tables' passes have had their time.
 
         To `move_horizons` is to bring them into the present second too, which costs a commit for each idle table.
+        A `new_round` is for a caller who has met the first half of one, such as a joining with no cut yet.
         The result is the round that `Freshness` needs to judge whether the wait succeeded.
         """
-        return self._passes.join(_Fresh(frozenset(tables), move_horizons, rescan), None)
+        return self._passes.join(_Fresh(frozenset(tables), move_horizons, rescan, new_round), None)
 
     async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[int]:
         while time.monotonic() < self._waking_until and self.sequencer.is_reading_in(wanted.tables):

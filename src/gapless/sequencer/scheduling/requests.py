@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from gapless.sequencer.ledger_writer import Ledger
+from gapless.sequencer.pools import Lane
 from gapless.sequencer.scheduling import decide, freshness
 from gapless.sequencer.scheduling.freshness import NO_ROUND, Freshness
 from gapless.sequencer.scheduling.state import Moment, ScheduledTable, ScheduledTables
@@ -22,6 +23,8 @@ class Request:
     tables: frozenset[str]
     move_horizons: bool  # whether it also needs their horizons in the present second, for a checkpoint that is a time
     rescan: bool = False
+    # Even if the last will do, as it does between two polls. A new one comes after any worker's that is under way.
+    new_round: bool = False
     asked: float = field(default_factory=lambda: time.monotonic())
     needed: int = NO_ROUND  # see `freshness`
     done: Future[None] = field(default_factory=Future)
@@ -117,4 +120,13 @@ class Requests:
         failed |= {ledger.name for ledger in self._ledgers if failed & ledger.sources}
         recent = self._known.round_at(now - patience)
         hopeful = [name for name in request.tables - failed if self._known.is_recorded([name], recent)]
+        if now < request.asked + patience:
+            hopeful += filter(self._is_held_up, request.tables - failed)
         return not self._known.is_recorded(hopeful, request.needed)
+
+    def _is_held_up(self, name: str) -> bool:
+        """Whether a quick table has had to stand behind a slow one in a late round, and is about to have its turn."""
+        attempt, table = self._tables.attempts.get(name), self._tables.all.get(name)
+        if not (attempt and table and attempt.lane is Lane.ROUND) or table.slowness:
+            return False
+        return not attempt.began or time.monotonic() < attempt.began + decide.QUICK

@@ -127,7 +127,7 @@ class Scheduler:
         """Its `done` is set when its tables are fresh, or there is no use in waiting for that. It never blocks."""
         request.done.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
         look, began = self._look, self._step_began
-        if look and not request.rescan and self._stands_for(look, request):
+        if look and not (request.rescan or request.new_round) and self._stands_for(look, request):
             request.needed = look.round
             request.done.set_result(None)
         elif self._stopped or (began and request.asked - began > freshness.PATIENCE and not request.rescan):
@@ -343,6 +343,8 @@ class Scheduler:
         """Whether there is any for a round, though nothing was committed."""
         tables, requests, left_out = self.tables, self._requests, self._left_out
         if tables.has_changed or self._routine_rescan(began.ticks) or self._poll_is_due(began):
+            return True
+        if any(request.new_round and request.needed == freshness.NO_ROUND for request in requests.waiting):
             return True
         if any(requests.horizons_lag(request, left_out, began.time) for request in requests.waiting):
             return True
