@@ -100,7 +100,8 @@ class Freshness:
             if cut := self._history.newest_with(watched):
                 times.append(max(cut.time, self._true_until.get(cut.round, 0)))
             else:
-                times.append(min((_last_read_whole(table.state) for table in self._tables.among(watched)), default=0))
+                states = (table.state for table in self._tables.among(watched))
+                times.append(min((_last_read_whole(state, beside=watched) for state in states), default=0))
         return min(times, default=None)
 
     def _in_trouble(self, names: Collection[str]) -> list[str]:
@@ -168,6 +169,10 @@ class Freshness:
         return Instant(horizons, states, stale, since or None, cut)
 
 
-def _last_read_whole(state: State) -> int:
-    """An expiry forgets when the last rescan began. The table was complete at least when it was first read in."""
-    return state.rescanned or state.born
+def _last_read_whole(state: State, beside: Collection[str] = ()) -> int:
+    """The table was complete at least when it was first read in.
+
+    An expiry forgets when the last rescan began. And a member may not read that yet, if no cut has the ledger too.
+    """
+    is_for_member = state.spec and state.spec.ledger in beside
+    return state.born if is_for_member else state.rescanned or state.born
