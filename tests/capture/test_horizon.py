@@ -5,8 +5,7 @@ import pytest
 from gapless.clock import DAY, SECOND
 from gapless.errors import GaplessError
 from gapless.reading.checkpoints import can_follow
-from gapless.sequencer import horizon
-from gapless.store.model import Downtime, Selection, State
+from gapless.store.model import Selection, State
 from support.rig import ids, only
 from support.tidying import prune
 
@@ -29,14 +28,13 @@ def test_after_the_clock_jumps_the_horizon_moves_on_with_the_time_that_passes(so
     assert ids(birds.sync().deleted) == [1]
 
 
-def test_a_clock_that_goes_back_just_after_a_start_leaves_no_horizon_within_the_downtime():
-    state = State(
-        horizon=YEAR * SECOND, clock=YEAR * SECOND, downtimes=[Downtime(YEAR * SECOND, 0, (YEAR + 5) * SECOND)]
-    )
-    moved = horizon.idle(state, now=(YEAR - 3600) * SECOND, period=SECOND)
+def test_a_clock_that_goes_back_just_after_a_start_leaves_no_horizon_within_the_downtime(source, birds):
+    birds.jump(5)
+    birds.sequencer.note_start()
+    birds.jump(-3600)
+    assert not birds.sync()
 
-    assert moved.horizon > state.horizon
-    assert can_follow(moved, moved.horizon)
+    assert can_follow(birds.state(), birds.state().horizon)
 
 
 def test_expiry_leaves_no_watermark_that_could_be_from_before_or_after(birds):

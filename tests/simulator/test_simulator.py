@@ -46,6 +46,8 @@ FINDINGS_OF_EITHER_KIND = [
     104990,  # a run that had left out an owner's rows ended at an instant from before the leaving
     110179,  # a request gave up on quick tables that had stood behind two slow ones
     112239,  # a member was stale between a joining and its poll's cut
+    120108,  # a member's stale answer was dated by a pass that it could not read yet
+    121101,  # the late round of a closed scheduler put off the poll that new settings needed
 ]
 
 

@@ -269,7 +269,8 @@ class Scheduler:
         tables, last = self.tables, self._history.last
         is_asked = any(request.rescan and request.needed == freshness.NO_ROUND for request in self._requests.waiting)
         busy = {*tables.awaiting_pass_alone(), *tables.attempts, *decide.resting(last, began.time)}
-        unpolled = () if decide.alive(last, began.time) else self._unpolled(self._left_out - busy)
+        busy.update(last.waiting if decide.alive(last, began.time) else ())
+        unpolled = self._unpolled(self._left_out - busy)
         if not tables.unreported.isdisjoint(unpolled):  # just read in, so there is no earlier instant to serve
             return True
         is_behind = any(not table.failure for table in tables.among(unpolled)) or self._is_any_held_up(began.time)
