@@ -48,6 +48,7 @@ FINDINGS_OF_EITHER_KIND = [
     112239,  # a member was stale between a joining and its poll's cut
     120108,  # a member's stale answer was dated by a pass that it could not read yet
     121101,  # the late round of a closed scheduler put off the poll that new settings needed
+    122727,  # a request that had woken a server went on waiting for a scheduler that a deploy had stopped
 ]
 
 

@@ -179,9 +179,12 @@ class Service:
         return self._passes.join(_Fresh(frozenset(tables), move_horizons, rescan, new_round), None)
 
     async def _freshen_together(self, wanted: _Fresh, callers: list[None]) -> list[int]:
-        while time.monotonic() < self._waking_until and self.sequencer.is_reading_in(wanted.tables):
+        sequencer, scheduler = self.sequencer, self.sequencer.scheduler
+        while time.monotonic() < self._waking_until and sequencer.is_reading_in(wanted.tables):
+            if scheduler.is_stopped:  # newer settings have come into force
+                break
             await asyncio.sleep(0.02)
-        self.sequencer.scheduler.ask(request := Request(*wanted))
+        scheduler.ask(request := Request(*wanted))
         if not request.done.done():
             await asyncio.wait([asyncio.wrap_future(request.done)], timeout=2 * freshness.PATIENCE)
         return [request.needed] * len(callers)

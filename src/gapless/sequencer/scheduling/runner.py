@@ -78,14 +78,14 @@ class Scheduler:
         self._changed = threading.Condition()  # guards what other threads set:
         self._new_requests: list[Request] = []
         self.listeners = 0
-        self._woken = self._stopped = False
+        self._woken = self.is_stopped = False
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
         """Each pass stops at its next batch, and no request waits any longer."""
-        self._stopped = True
+        self.is_stopped = True
         self.wake()
         deadline = time.monotonic() + 2
         threads = self._shop.pools.close()
@@ -130,7 +130,7 @@ class Scheduler:
         if look and not (request.rescan or request.new_round) and self._stands_for(look, request):
             request.needed = look.round
             request.done.set_result(None)
-        elif self._stopped or (began and request.asked - began > freshness.PATIENCE and not request.rescan):
+        elif self.is_stopped or (began and request.asked - began > freshness.PATIENCE and not request.rescan):
             request.done.set_result(None)  # the source or the store is not answering
         else:
             with self._changed:
@@ -158,7 +158,7 @@ class Scheduler:
 
     def _loop(self) -> None:
         self._site.source.listen(self._captured, self._on_commit)
-        while not self._stopped:
+        while not self.is_stopped:
             with self._changed:
                 new, self._new_requests, self._woken = self._new_requests, [], False
             began = Moment(time.monotonic(), self._site.store.now())
@@ -180,7 +180,7 @@ class Scheduler:
         self._requests.release(None)
 
     def _step_failed(self, error: Exception) -> None:
-        if self.failure != str(error) and not self._stopped:
+        if self.failure != str(error) and not self.is_stopped:
             log.warning("Tables are served as they last were: %s", error, exc_info=not isinstance(error, GaplessError))
         if not self.failure:
             self._failing_since = time.monotonic()
@@ -206,7 +206,7 @@ class Scheduler:
             else:
                 tick = idle_tick
             if spent > tick / 2 and not is_awaited:  # work that nobody waits for gets half of the time
-                self._changed.wait_for(lambda: self._new_requests or self._stopped, min(spent, _TICK))
+                self._changed.wait_for(lambda: self._new_requests or self.is_stopped, min(spent, _TICK))
                 tick = 0
             self._changed.wait_for(lambda: self._new_requests or self._woken, idle_tick if self._is_told else tick)
 
