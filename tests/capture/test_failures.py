@@ -95,7 +95,7 @@ def test_a_round_that_begins_as_the_server_stops_lets_its_snapshot_go(source, bi
 
     def take_while_stopping(store_id):
         snapshot = take(store_id)
-        scheduler._stopped = True
+        scheduler.is_stopped = True
         scheduler._shop.pools.close()
         snapshot._release.callback(closed.set)
         return snapshot
