@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from gapless.config.members import followed
-from gapless.sequencer import restarts
+from gapless.errors import GaplessError
+from gapless.sequencer import restarts, sync_times
 from gapless.sequencer.ledger_writer import Ledger
 from gapless.sequencer.passes import rescans
 from gapless.sequencer.passes.table import Passes
@@ -51,6 +52,16 @@ class Sequencer:
             else:  # a server has taken it up
                 pause = 0.5
         return after.rows, after.changes - before.changes
+
+    def announce(self, tables: Iterable[str]) -> set[str]:
+        """Give sync times to these tables' stored changes, unless they have them. Returns the tables that fail."""
+        failed = set()
+        for table in tables:
+            try:
+                sync_times.announce(self.site.store, table, self.site.state(table))
+            except GaplessError:
+                failed.add(table)
+        return failed
 
     def start(self) -> None:
         self.scheduler.start()

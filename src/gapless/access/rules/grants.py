@@ -179,7 +179,7 @@ class AccessReader:
         return Access(grant, fixed(grant.owners) if grant.several else None)
 
     def read_together(self, ledger: str, grants: Sequence[Grant]) -> list[Access | TooManyOwnersError]:
-        """From one snapshot of the ledger that they all have."""
+        """For grants that have the same ledger, from one snapshot of it. A refusal is returned, and not raised."""
         outcomes: list[Access | TooManyOwnersError] = []
         with self._store.read(ledger) as view:
             for grant in grants:

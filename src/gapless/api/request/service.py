@@ -17,6 +17,7 @@ from gapless.api.request.sending import room_for_a_page
 from gapless.api.styles.cursors import Cursors
 from gapless.api.styles.served import Served
 from gapless.config.spec import Spec
+from gapless.errors import GaplessError
 from gapless.sequencer import Sequencer
 from gapless.sequencer.maintenance.open_runs import OpenRuns
 from gapless.sequencer.scheduling import freshness
@@ -103,6 +104,7 @@ class Service:
         self._polls = Batcher(self._poll_together)
         self._accesses = Batcher(partial(self.slow_lookup, self.accesses.read_together))
         self._instants = Batcher(self._instants_together)
+        self._announcements = Batcher(self._announce_together)
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
@@ -124,7 +126,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._lookup_threads, work, *args)
 
     async def access(self, ledger: str, grant: Grant) -> Access:
-        """A member's. Long polls end and begin in groups, and each group shares its trips to a distant store."""
+        """A member's owners. Long polls end and begin in groups, and each group shares its trips to a distant store."""
         if self.store.local:
             return self.accesses.read(grant)
         access: Access = await self._accesses.join(ledger, grant)
@@ -137,8 +139,18 @@ class Service:
         instant: Instant = await self._instants.join(None, (tables, needed, hidden))
         return instant
 
-    async def _instants_together(self, _: None, wanted: list[freshness.InstantWanted]) -> list[Instant]:
+    async def _instants_together(self, _: None, wanted: list[freshness.InstantWanted]) -> list[Instant | GaplessError]:
         return await self.slow_lookup(self.freshness.instants, wanted)
+
+    async def complete_sync_times(self, tables: Iterable[str]) -> set[str]:
+        """Give sync times to all that these tables' cuts show, if the scheduler has yet to. Returns those that fail."""
+        if not (doubtful := set(self.freshness.perhaps_unannounced(tables))):
+            return doubtful
+        failed: set[str] = await self._announcements.join(None, doubtful)
+        return failed & doubtful
+
+    async def _announce_together(self, _: None, wanted: list[set[str]]) -> list[set[str]]:
+        return [await self.slow_lookup(self.sequencer.announce, sorted(set().union(*wanted)))] * len(wanted)
 
     async def read(self, table: str, reader: Callable[[View], T]) -> T:
         """Read from one snapshot."""
@@ -173,7 +185,7 @@ class Service:
         """Wait until the store has every write committed so far, or those tables' passes have had their time.
 
         To `move_horizons` is to bring them into the present second too, which costs a commit for each idle table.
-        A `new_round` is for a caller who has met the first half of one, such as a joining with no cut yet.
+        A `new_round` is for a caller who has seen the writes of a round that has yet to record its cut.
         The result is the round that `Freshness` needs to judge whether the wait succeeded.
         """
         return self._passes.join(_Fresh(frozenset(tables), move_horizons, rescan, new_round), None)

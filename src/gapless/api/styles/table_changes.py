@@ -10,9 +10,8 @@ from gapless.api.request.answering import Answer, answer_or_wait
 from gapless.api.request.call import Call
 from gapless.api.request.errors import ApiError, bad_parameter, encode, json_response, unavailable
 from gapless.clock import DAY, parse_timestamp, to_datetime
-from gapless.errors import GaplessError
 from gapless.reading.checkpoints import last_sync_for
-from gapless.sequencer.sync_times import announce, audience, key_audience
+from gapless.sequencer.sync_times import audience, key_audience
 
 STANDARD_CATEGORIES = ("accounting", "contracts", "depreciation", "operations", "property", "stakeholder")
 
@@ -50,17 +49,6 @@ async def sync_times(call: Call, tables: list[str]) -> dict[str, int]:
     return {table: time for table, time in times.items() if table in service.read_in}
 
 
-async def _complete_sync_times(call: Call, tables: list[str]) -> None:
-    """Make them as fresh as the answer will claim to be. The scheduler may be a moment away from doing so."""
-    service = call.service
-    for table in service.freshness.perhaps_unannounced(tables):
-        try:
-            state = await service.lookup(service.site.state, table)
-            await service.slow_lookup(announce, service.store, table, state)
-        except GaplessError:  # the other tables are still listed
-            call.stale[table] = service.sequencer.scheduler.tables.all[table].state.born
-
-
 async def changes(call: Call) -> Response:
     config = call.service.config
     query = call.query(("since", "category", "wait"))
@@ -70,7 +58,8 @@ async def changes(call: Call) -> Response:
     held = {tag.strip().removeprefix("W/") for tag in call.request.headers.get("if-none-match", "").split(",")}
 
     async def read() -> Answer:
-        await _complete_sync_times(call, tables)
+        for name in await call.service.complete_sync_times(tables):  # only its first read is sure to have a time
+            call.stale[name] = call.service.sequencer.scheduler.tables.all[name].state.born
         # The key is read again after the times: with a grant in between, we would show a time later than the new
         # table's, and the client would never hear of it.
         while True:

@@ -66,7 +66,7 @@ def poll_is_due(last: Poll | None, interval: float, now: int) -> bool:
 
 
 def resting(last: Cut, now: int) -> list[str]:
-    """So is the late part. Its tables all start again together, and meanwhile the others are polled as ever."""
+    """A late poll's slow tables rest as long as it took, then start again together. The others are polled as ever."""
     return last.resting if 0 < last.rested - now <= _LONGEST_REST else []
 
 
@@ -106,7 +106,7 @@ def with_late_rounds(
 
 
 def _in_need_of_rest(waits: Mapping[str, Wait | None], table_count: int) -> list[str]:
-    """The others were late only for standing behind these. They all fit in the quick part of a poll."""
+    """Those that took more than their share of a poll's quick part. The others were late only for standing behind."""
     return [name for name, wait in waits.items() if wait and wait.took * table_count >= micros(QUICK)]
 
 

@@ -8,10 +8,10 @@ Under the top-level `poll`, a round has only the writes that the last poll saw, 
 import sys
 import time
 from collections.abc import Collection, Iterable
-from itertools import starmap
 from typing import NamedTuple
 
 from gapless.clock import micros
+from gapless.errors import GaplessError
 from gapless.sequencer.cuts import CutHistory
 from gapless.sequencer.scheduling.state import Moment, ScheduledTables
 from gapless.site import Site
@@ -137,12 +137,22 @@ class Freshness:
 
     def instant(self, names: Collection[str], needed: int | None, beside: Collection[str] = ()) -> Instant:
         """The newest instant at which these tables were all recorded. It blocks, to look in the store."""
-        return self.instants([(names, needed, beside)])[0]
+        self._hear_of_cuts()
+        return self._known_instant(names, needed, beside)
 
-    def instants(self, wanted: Iterable[InstantWanted]) -> list[Instant]:
-        """The same for several requests, with one look at the store's cuts."""
+    def instants(self, wanted: Iterable[InstantWanted]) -> list[Instant | GaplessError]:
+        """The same for several requests, with one look at the store's cuts. A broken table fails only its own."""
+        self._hear_of_cuts()
+        outcomes: list[Instant | GaplessError] = []
+        for one in wanted:
+            try:
+                outcomes.append(self._known_instant(*one))
+            except GaplessError as error:
+                outcomes.append(error)
+        return outcomes
+
+    def _hear_of_cuts(self) -> None:
         self._history.add(self._site.store.cuts.after(self._history.last.number))
-        return list(starmap(self._known_instant, wanted))
 
     def _known_instant(self, names: Collection[str], needed: int | None, beside: Collection[str]) -> Instant:
         tables, history, everything = self._tables, self._history, [*names, *beside]
@@ -172,7 +182,7 @@ class Freshness:
 def _last_read_whole(state: State, beside: Collection[str] = ()) -> int:
     """The table was complete at least when it was first read in.
 
-    An expiry forgets when the last rescan began. And a member may not read that yet, if no cut has the ledger too.
+    An expiry forgets when the last rescan began. And a member may not get that rescan's rows until a cut has them.
     """
     is_for_member = state.spec and state.spec.ledger in beside
     return state.born if is_for_member else state.rescanned or state.born

@@ -23,7 +23,7 @@ class Request:
     tables: frozenset[str]
     move_horizons: bool  # whether it also needs their horizons in the present second, for a checkpoint that is a time
     rescan: bool = False
-    # Even if the last will do, as it does between two polls. A new one comes after any worker's that is under way.
+    # Wait for a round even if nothing calls for one, as between two polls. Any worker's that is under way ends first.
     new_round: bool = False
     asked: float = field(default_factory=lambda: time.monotonic())
     needed: int = NO_ROUND  # see `freshness`

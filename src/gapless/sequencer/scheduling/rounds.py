@@ -242,7 +242,8 @@ class Round:
         if recorded.known is not None:
             self._known[ledger.name] = recorded.known
             if ledger.name not in self._owed:
-                # Members read on to this. Any further, they might meet a pass alone that has a later snapshot.
+                # Members read each table at least this far, to have every joining and leaving. Later stamps
+                # may be those of a pass outside the rounds, whose snapshot is newer than this instant.
                 self._horizons[ledger.name] = min(recorded.known, ledger.last_change)
 
     def cut(self, last: Cut, now: int) -> tuple[Cut, dict[str, Wait | None]]:

@@ -278,9 +278,14 @@ class Scheduler:
         return decide.poll_is_due(self._history.poll, 0 if is_wanted else interval, began.time)
 
     def _is_any_held_up(self, now: int) -> bool:
-        """Whether a pass in a late round still awaits its turn, behind one that is much slower than itself."""
-        waiting = (name for late in self._late for name, attempt in late.attempts.items() if not attempt.began)
-        return any(not decide.must_wait(table.name, self._history.last, now) for table in self.tables.among(waiting))
+        """Whether a table in a late round stands behind a much slower one, and no later poll could have taken it."""
+        last, poll = self._history.last, self._history.poll
+        for late in self._late:
+            for table in self.tables.among(name for name, attempt in late.attempts.items() if not attempt.began):
+                had_offer = poll and poll.round > late.number and not decide.must_wait(table.name, last, poll.began)
+                if not (had_offer or decide.must_wait(table.name, last, now)):
+                    return True
+        return False
 
     def _unpolled(self, names: Iterable[str]) -> set[str]:
         watched = self.tables.among(self.tables.watched.keys() & names)
