@@ -56,11 +56,11 @@ class _Record:
 def period(spec: Spec, snapshot_ttl: float, table_count: int) -> float:
     """Seconds between two turns of an idle table, which move its horizon and prune it.
 
-    Many tables take turns, one each second. The horizon must still move several times within the retention, or the
-    checkpoints of a quiet table would expire at its next change.
+    Many tables take turns, one each second. The horizon must still move many times within the retention, since a sync
+    checkpoint of a quiet table is as old as that horizon.
     """
     seconds = max(min(30.0, snapshot_ttl / 2), table_count)
-    return max(1.0, min(seconds, spec.retention / 4)) if spec.retention else seconds
+    return max(1.0, min(seconds, spec.retention / 10)) if spec.retention else seconds
 
 
 class Cleaner:
