@@ -119,6 +119,6 @@ def test_a_pause_after_a_failure_grows_with_its_cost_up_to_a_limit():
     assert decide.pause_after_failure(3600, 3600, cheap=True) < 1
 
 
-def test_many_tables_take_turns_at_upkeep_but_each_has_several_within_its_retention(specs):
+def test_many_tables_take_turns_at_upkeep_but_each_has_many_within_its_retention(specs):
     periods = [cleaner.period(specs["birds"], 600, count) for count in (1, 250, 100_000)]
-    assert periods == [30, 250, 900]
+    assert periods == [30, 250, 360]
