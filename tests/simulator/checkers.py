@@ -138,10 +138,11 @@ class Judge:
             missing = {owner for id_, _, owners in true if id_ not in rows for owner in owners}
             if window.mixed:
                 missing = {owner for owner in missing if not self._has_left(client, [owner], window)}
-            # An owner's rows come all together, or not at all.
-            if any(map(missing.issuperset, held.values())) or any(
-                history.kept_access(reader, owner, first, last) for owner in missing
-            ):
+            # An owner's rows come all together, or not at all. One that has moved there may be left over from another.
+            early = (id_ for id_, reasons in held.items() if missing.issuperset(reasons))
+            if not all(window.mixed and self._is_left_over(client, table, id_, rows[id_], window) for id_ in early):
+                return False
+            if any(history.kept_access(reader, owner, first, last) for owner in missing):
                 return False
         return True
 
