@@ -16,6 +16,7 @@ POLL_GRACE = 2  # seconds for which a poll may be overdue before its table is ca
 MEMBERS_GRACE = 60  # seconds for which members are served while their memberships cannot be read
 RECOVERY = 5  # seconds from the end of a trouble, besides the time that passes take, until answers are fresh again
 _ROUNDING = 3  # a quiet horizon moves once a second, a watermark is whole seconds, and an expiry rounds up
+_IDLE_LOOK = 1  # seconds for which a commit may stay unread, while no request comes
 _PRUNING = 15  # seconds for a version that nothing needs to go
 
 
@@ -336,7 +337,7 @@ class Judge:
         unread = self._troubles.since(
             history.times[back] - self.recovery(), Kind.SLOW, Kind.BROKEN, tables=self._world.links
         )
-        return any(trouble.began <= history.times[left] for trouble in unread)
+        return any(trouble.began <= history.times[left] + _IDLE_LOOK for trouble in unread)
 
     def owners_apart(self, client, table, answer, rows=(), ids=()):
         """G7. Each id and content was the reader's to see at some time: not before it joined, nor after it left."""
