@@ -10,7 +10,7 @@ The splits are not served. They are published as children of their entry.
 
 LANES = 4
 LASTING_ACCOUNTS, ACCOUNTS, ENTRIES, SPLITS = 8, 20, 48, 40
-SECRET = "hush"
+SECRET = "hush!"  # which no checkpoint can spell by chance
 
 SCHEMA = (
     "CREATE TABLE accounts (id integer PRIMARY KEY, company_id integer, balance integer, note text, secret text)",
